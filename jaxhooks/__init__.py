@@ -1,0 +1,7 @@
+"""A training loop for JAX: as fast as an on-device scan, with hooks on exact steps."""
+
+import lazy_loader
+
+# The public names stand in __init__.pyi. They load on first use, so that the command line answers
+# without waiting for JAX.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

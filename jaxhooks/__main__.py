@@ -1,0 +1,3 @@
+from jaxhooks.cli import main
+
+main(prog_name="jaxhooks")

@@ -1,0 +1,60 @@
+"""Checks of the arguments that users give, with errors that name the value and the fix."""
+
+import math
+import numbers
+import operator
+from collections.abc import Collection, Iterable
+from typing import Any
+
+
+def whole_number(name: str, value: Any, minimum: int = 1) -> int:
+    """`value` as an int, if it is a whole number of at least `minimum`."""
+    wanted = f"{name} must be a whole number of at least {minimum}, but is {value!r}."
+    if isinstance(value, float):
+        fix = f" Write {int(value)}." if value.is_integer() and value >= minimum else ""
+        raise ValueError(wanted + fix)
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(wanted)
+    if operator.index(value) < minimum:
+        raise ValueError(wanted)
+    return operator.index(value)
+
+
+def seconds(name: str, value: Any) -> float:
+    """`value` as a float, if it is a positive, finite number."""
+    wanted = f"{name} must be a positive number of seconds, but is {value!r}."
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(wanted)
+    if not 0 < float(value) < math.inf:
+        raise ValueError(wanted)
+    return float(value)
+
+
+def one_of(name: str, value: Any, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        listed = ", ".join(map(repr, choices))
+        raise ValueError(f"{name} must be one of {listed}, but is {value!r}.")
+
+
+def function(name: str, value: Any) -> None:
+    if not callable(value):
+        raise TypeError(f"{name} must be a function, but is {value!r}.")
+
+
+def names(name: str, value: str | Iterable[str]) -> tuple[str, ...]:
+    """One name or several, as a tuple."""
+    listed = (value,) if isinstance(value, str) or not isinstance(value, Iterable) else tuple(value)
+    if not all(isinstance(item, str) for item in listed):
+        raise TypeError(f"{name} must be a name or a list of names, but is {value!r}.")
+    return listed
+
+
+def known_metrics(asker: str, wanted: Iterable[str], known: Collection[str]) -> None:
+    """Refuses a metric name that is not among `known`."""
+    for name in wanted:
+        if name not in known:
+            listed = ", ".join(map(repr, sorted(known))) or "none"
+            raise ValueError(
+                f"{asker} asks for the metric {name!r}, but the metrics are: {listed}. "
+                f"Name one of those, or return {name!r} from the step."
+            )

@@ -1,0 +1,1 @@
+"""Finding a NaN's origin, and watching tensors."""

@@ -1,0 +1,1 @@
+"""Chips, meshes, sharding and agreement between processes."""

@@ -1,0 +1,1 @@
+"""Plans, dispatches and reads runs of steps, and calls the hooks."""

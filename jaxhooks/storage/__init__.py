@@ -1,0 +1,1 @@
+"""The workdir: checkpoints, summaries and the record of each start."""

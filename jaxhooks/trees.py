@@ -1,0 +1,72 @@
+"""Which leaves of a pytree are traced, and what they are called."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import jax
+import numpy as np
+from jax.extend.core.primitives import convert_element_type_p
+from jax.tree_util import KeyPath, PyTreeDef, keystr
+
+
+def is_traced(leaf: object) -> bool:
+    """Arrays, ints and floats are traced and saved. Other leaves, bools among them, are static."""
+    if isinstance(leaf, np.ndarray | np.generic):
+        return leaf.dtype.kind not in "OSU"
+    return isinstance(leaf, jax.Array | jax.ShapeDtypeStruct) or type(leaf) in (int, float)
+
+
+def slash_name(path: KeyPath) -> str:
+    """A leaf's name in rules, watches and summaries, such as `params/Dense_0/kernel`."""
+    return keystr(path, simple=True, separator="/")
+
+
+def describe(spec: Any) -> str:
+    """An array's type as errors show it, such as `float32[3,4]`."""
+    return f"{spec.dtype}[{','.join(map(str, spec.shape))}]"
+
+
+def spec_of(leaf: Any, sharding: jax.sharding.Sharding | None = None) -> jax.ShapeDtypeStruct:
+    """The shape and dtype that JAX gives a traced leaf."""
+    aval = leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.typeof(leaf)
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding, weak_type=aval.weak_type)
+
+
+def with_weak_type(array: jax.Array, weak_type: bool) -> jax.Array:
+    """The same values, promoting as a Python number does or as an array does."""
+    if jax.typeof(array).weak_type == weak_type:
+        return array
+    converted: jax.Array = convert_element_type_p.bind(
+        array, new_dtype=array.dtype, weak_type=weak_type, sharding=None
+    )
+    return converted
+
+
+@dataclass(frozen=True)
+class Skeleton:
+    """All of a pytree but its traced leaves: the structure and the static leaves."""
+
+    treedef: PyTreeDef
+    static: dict[int, Any]  # by position among all leaves
+    paths: tuple[KeyPath, ...]  # of all leaves
+
+    @classmethod
+    def split(cls, tree: Any) -> tuple[Self, list[Any]]:
+        """The skeleton of `tree`, and its traced leaves."""
+        entries, treedef = jax.tree.flatten_with_path(tree)
+        static = {i: leaf for i, (_, leaf) in enumerate(entries) if not is_traced(leaf)}
+        traced = [leaf for i, (_, leaf) in enumerate(entries) if i not in static]
+        return cls(treedef, static, tuple(path for path, _ in entries)), traced
+
+    def fill(self, traced: Iterable[Any]) -> Any:
+        """A new pytree with `traced` in the places of the traced leaves."""
+        traced = iter(traced)
+        leaves = (
+            self.static[i] if i in self.static else next(traced) for i in range(len(self.paths))
+        )
+        return self.treedef.unflatten(leaves)
+
+    @property
+    def traced_paths(self) -> Sequence[KeyPath]:
+        return [path for i, path in enumerate(self.paths) if i not in self.static]

@@ -1,0 +1,39 @@
+import os
+
+# Set before JAX starts, and inherited by the processes that tests start. They keep libtpu and
+# Google's clients from asking a cloud metadata address.
+os.environ.update(
+    TPU_SKIP_MDS_QUERY="1",
+    NO_GCE_CHECK="true",
+    CLOUDSDK_CORE_CHECK_GCE_METADATA="false",
+    GCSFS_NO_TELEMETRY="1",
+)
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.pop("JAXHOOKS_WORKDIR", None)
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import settings
+
+jax.config.update("jax_num_cpu_devices", 8)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def _mesh_of(count):
+    if jax.device_count() < count:
+        pytest.skip(f"needs {count} devices")
+    return jax.sharding.Mesh(np.array(jax.devices()[:count]), ("data",))
+
+
+@pytest.fixture(scope="session")
+def mesh_of():
+    """Makes a one-axis mesh over the first devices."""
+    return _mesh_of
+
+
+@pytest.fixture(params=[1, 8], ids=["1 device", "8 devices"])
+def mesh(request):
+    return _mesh_of(request.param)
