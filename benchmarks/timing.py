@@ -1,0 +1,40 @@
+"""Times contenders side by side, so that a busy machine slows all of them alike."""
+
+import random
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Spread:
+    """A median with its quartiles."""
+
+    median: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, values: Sequence[float]) -> "Spread":
+        low, median, high = statistics.quantiles(values, n=4, method="inclusive")
+        return cls(median, low, high)
+
+    def __str__(self) -> str:
+        return f"{self.median:.2f} ({self.low:.2f} to {self.high:.2f})"
+
+
+def interleave(
+    contenders: Mapping[str, Callable[[], float]], rounds: int
+) -> dict[str, list[float]]:
+    """Each contender's result in each round, in shuffled order, after a round to warm up."""
+    order = random.Random(0)
+    results: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds + 1):
+        for name in order.sample(list(contenders), len(contenders)):
+            results[name].append(contenders[name]())
+    return {name: values[1:] for name, values in results.items()}
+
+
+def ratio(times: Sequence[float], baseline: Sequence[float]) -> Spread:
+    """`times` over `baseline`, round by round."""
+    return Spread.of([time / base for time, base in zip(times, baseline, strict=True)])
