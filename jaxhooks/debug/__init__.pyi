@@ -1,0 +1,2 @@
+from .summary import NumericSummary as NumericSummary
+from .summary import numeric_summary as numeric_summary

@@ -1,0 +1,110 @@
+"""What is in an array, in a dozen numbers that are computed on the device."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxhooks.trees import describe, is_traced
+
+COUNTS = ("nan", "neg_inf", "negative", "zero", "positive", "pos_inf")
+STATISTICS = ("min", "max", "mean", "variance")
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, kw_only=True)
+class NumericSummary:
+    """How many elements of each kind an array has, and statistics of the finite ones.
+
+    The six counts add up to `count`. With no finite element, `min` is inf, `max` is -inf, and
+    `mean` and `variance` are NaN. It is a pytree whose `dtype` and `shape` are static.
+    """
+
+    nan: Any
+    neg_inf: Any
+    negative: Any
+    zero: Any
+    positive: Any
+    pos_inf: Any
+    min: Any
+    max: Any
+    mean: Any
+    variance: Any
+    dtype: np.dtype[Any] = field(metadata={"static": True})
+    shape: tuple[int, ...] = field(metadata={"static": True})
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    def __str__(self) -> str:
+        """One line, such as `float32[3]: 1 NaN, min -2, max 4, mean 1, std 3`."""
+        if np.ndim(self.mean) or isinstance(self.mean, jax.core.Tracer):
+            return repr(self)
+        kinds = {"NaN": self.nan, "-inf": self.neg_inf, "+inf": self.pos_inf, "zero": self.zero}
+        parts = [f"{int(number)} {kind}" for kind, number in kinds.items() if number]
+        if self.min <= self.max:
+            std = math.sqrt(self.variance)
+            figures = {"min": self.min, "max": self.max, "mean": self.mean, "std": std}
+            parts += [f"{label} {float(figure):.4g}" for label, figure in figures.items()]
+        return f"{describe(self)}: {', '.join(parts) or 'empty'}"
+
+
+def numeric_summary(x: Any) -> NumericSummary:
+    """The summary of an array, computed where the array is. It also works under `jit` and `vmap`.
+
+    Complex numbers count by their magnitude, and random keys by their bits.
+    """
+    if not (is_traced(x) or isinstance(x, bool | complex)):
+        raise TypeError(
+            f"numeric_summary takes one array, but got a {type(x).__name__}. "
+            "For a pytree, use jax.tree.map(numeric_summary, tree)."
+        )
+    summary: NumericSummary = _summarise(x)
+    return summary
+
+
+def as_numbers(x: jax.Array) -> jax.Array:
+    """`x` itself, or the bits of a random key: something that NumPy can hold."""
+    return jax.random.key_data(x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else x
+
+
+@jax.jit
+def _summarise(array: jax.Array) -> NumericSummary:
+    array = as_numbers(array)
+    x = (abs(array) if jnp.iscomplexobj(array) else array).astype(float)
+    finite = jnp.isfinite(x)
+
+    def count(mask: jax.Array) -> jax.Array:
+        return jnp.sum(mask, dtype=jnp.int32 if x.size < 2**31 else float)
+
+    low = jnp.min(x, where=finite, initial=jnp.inf)
+    high = jnp.max(x, where=finite, initial=-jnp.inf)
+    if x.dtype == jnp.float64:
+        mean, variance = jnp.mean(x, where=finite), jnp.var(x, where=finite)
+    else:
+        # Sums of large values would overflow. Dividing by a power of two loses no digit.
+        _, exponent = jnp.frexp(jnp.maximum(abs(low), abs(high)))
+        scale = jnp.ldexp(1.0, jnp.clip(exponent, -100, 100))
+        scaled = x / scale
+        # The clip gives a constant array its exact mean, and so no variance.
+        centre = jnp.clip(jnp.mean(scaled, where=finite), low / scale, high / scale)
+        mean = centre * scale
+        variance = jnp.mean(jnp.square(scaled - centre), where=finite) * scale * scale
+    return NumericSummary(
+        nan=count(jnp.isnan(x)),
+        neg_inf=count(jnp.isneginf(x)),
+        negative=count(finite & (x < 0)),
+        zero=count(x == 0),
+        positive=count(finite & (x > 0)),
+        pos_inf=count(jnp.isposinf(x)),
+        min=low,
+        max=high,
+        mean=mean,
+        variance=variance,
+        dtype=array.dtype,
+        shape=array.shape,
+    )
