@@ -1,0 +1,236 @@
+"""Finds the taps in a jaxpr, and evaluates it so that chosen ones come out."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
+from jax.interpreters.ad import zeros_like_aval
+
+from jaxhooks.debug.summary import as_numbers
+from jaxhooks.debug.taps import tap_p
+
+# The way to a tap: an equation's index, the index of one of its bodies, an equation's index...
+Place = tuple[int, ...]
+
+
+class Site(NamedTuple):
+    """A tap in a jaxpr."""
+
+    place: Place
+    eqn: JaxprEqn
+    spec: jax.ShapeDtypeStruct  # of the harvested value
+
+
+class Crop(NamedTuple):
+    """A tap's value, with a leading axis for each scan, shard_map and vmap around it."""
+
+    value: jax.Array
+    reached: jax.Array | None  # over the leading axes; None: nothing can pass the tap by
+
+
+Wanted = Mapping[Place, str]
+Harvest = tuple[list[Any], dict[str, Crop]]  # the ordinary outputs, and the taps by name
+Body = Callable[..., Harvest]
+
+
+def find_taps(jaxpr: Any, place: Place = (), stack: tuple[int, ...] = ()) -> Iterator[Site]:
+    """The taps that `harvest` can return, in the order of the program."""
+    for index, eqn in enumerate(jaxpr.eqns):
+        # The backward pass of a remat repeats its forward pass, taps and all.
+        if "rematted_computation" in str(eqn.source_info.name_stack):
+            continue
+        if eqn.primitive is tap_p:
+            aval: Any = eqn.invars[0].aval
+            spec = jax.eval_shape(as_numbers, jax.ShapeDtypeStruct(aval.shape, aval.dtype))
+            shape = tuple(spec.shape[axis] for axis in _mapped_first(eqn, spec.ndim))
+            yield Site((*place, index), eqn, jax.ShapeDtypeStruct(stack + shape, spec.dtype))
+        for number, body in enumerate(_bodies(eqn)):
+            yield from find_taps(body, (*place, index, number), stack + _stacked_axes(eqn))
+
+
+def harvest(jaxpr: Any, wanted: Wanted, *args: Any) -> Harvest:
+    """Traces `jaxpr` on `args`, less its prints and callbacks, and keeps the `wanted` taps."""
+    consts = getattr(jaxpr, "consts", ())
+    jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
+    crops: dict[str, Crop] = {}
+
+    def read(atom: Any) -> Any:
+        return atom.val if isinstance(atom, Literal) else values[atom]
+
+    for index, eqn in enumerate(jaxpr.eqns):
+        if _only_tells_the_host(eqn):
+            continue
+        inputs, inside = [read(atom) for atom in eqn.invars], _within(wanted, index)
+        with source_info_util.user_context(eqn.source_info.traceback), eqn.ctx.manager:
+            if eqn.primitive is tap_p:
+                outputs = inputs
+                crops |= {name: Crop(_tapped_value(eqn, *inputs), None) for name in inside.values()}
+            elif _bodies(eqn) and (inside or _holds_host_calls(eqn)):
+                bodies = [
+                    partial(harvest, body, _within(inside, number))
+                    for number, body in enumerate(_bodies(eqn))
+                ]
+                outputs, found = _RULES[eqn.primitive.name](eqn, bodies, inputs)
+                crops |= found
+            else:
+                result = eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(eqn.params))
+                outputs = result if eqn.primitive.multiple_results else [result]
+        values.update(zip(eqn.outvars, outputs, strict=True))
+    return [read(atom) for atom in jaxpr.outvars], crops
+
+
+def _within(wanted: Wanted, index: int) -> Wanted:
+    return {place[1:]: name for place, name in wanted.items() if place[0] == index}
+
+
+def _tapped_value(eqn: JaxprEqn, x: Any) -> jax.Array:
+    value = as_numbers(jnp.asarray(x))
+    return value.transpose(_mapped_first(eqn, value.ndim))
+
+
+def _mapped_first(eqn: JaxprEqn, ndim: int) -> list[int]:
+    mapped = eqn.params["mapped_axes"]
+    return [*mapped, *(axis for axis in range(ndim) if axis not in mapped)]
+
+
+def _bodies(eqn: JaxprEqn) -> Sequence[Any]:
+    """The jaxprs inside `eqn`, if a rule can bring values out of them."""
+    if eqn.primitive.name == "while":
+        return eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]
+    if eqn.primitive.name not in _RULES:
+        return ()
+    return eqn.params.get("branches") or [eqn.params.get("jaxpr") or eqn.params["call_jaxpr"]]
+
+
+def _stacked_axes(eqn: JaxprEqn) -> tuple[int, ...]:
+    if eqn.primitive.name == "shard_map":
+        return tuple(eqn.params["mesh"].shape[axis] for axis in _manual_axes(eqn))
+    return (eqn.params["length"],) if eqn.primitive.name == "scan" else ()
+
+
+def _manual_axes(eqn: JaxprEqn) -> list[str]:
+    manual = eqn.params["newly_manual_axes"]
+    return [axis for axis in eqn.params["mesh"].axis_names if axis in manual]
+
+
+def _only_tells_the_host(eqn: JaxprEqn) -> bool:
+    names = ("debug_print", "debug_callback", "io_callback")
+    return eqn.primitive.name in names and not eqn.outvars
+
+
+def _holds_host_calls(eqn: JaxprEqn) -> bool:
+    inner = (inner for body in jaxprs_in_params(eqn.params) for inner in body.eqns)
+    return bool(eqn.effects) and (_only_tells_the_host(eqn) or any(map(_holds_host_calls, inner)))
+
+
+def _flagged(body: Body, *args: Any) -> Harvest:
+    """What `body` returns, with every crop saying whether it was reached."""
+    outputs, crops = body(*args)
+    return outputs, {
+        name: Crop(value, jnp.array(True) if reached is None else reached)
+        for name, (value, reached) in crops.items()
+    }
+
+
+def _unreached(body: Body, *args: Any) -> dict[str, Crop]:
+    """Crops of the types that `body` gives, all marked as not reached."""
+    traced, shapes = jax.make_jaxpr(lambda: _flagged(body, *args)[1], return_shape=True)()
+    zeros = map(zeros_like_aval, traced.out_avals)
+    crops: dict[str, Crop] = jax.tree.unflatten(jax.tree.structure(shapes), zeros)
+    return crops
+
+
+def _choose(mask: Any, new: Any, old: Any) -> Any:
+    """`new` where `mask`, which covers the leading axes, is set. Elsewhere `old`."""
+    return jnp.where(jnp.expand_dims(mask, range(jnp.ndim(mask), jnp.ndim(new))), new, old)
+
+
+def _call(eqn: JaxprEqn, bodies: Sequence[Body], args: list[Any]) -> Harvest:
+    # The step is differentiated already, so remats and custom derivatives have done their work.
+    return bodies[0](*args)
+
+
+def _scan(eqn: JaxprEqn, bodies: Sequence[Body], args: list[Any]) -> Harvest:
+    # JAX versions spell these counts differently, but only what is scanned over changes its rank.
+    def unscanned(outside: Sequence[Any], inside: Sequence[Any]) -> int:
+        return sum(a.aval.ndim == b.ndim for a, b in zip(outside, inside, strict=True))
+
+    carried = unscanned(eqn.outvars, eqn.params["jaxpr"].out_avals)
+    whole = unscanned(eqn.invars, eqn.params["jaxpr"].in_avals)
+    consts, first, xs = args[: whole - carried], args[whole - carried : whole], args[whole:]
+
+    def iterate(carry: list[Any], x: list[Any]) -> tuple[list[Any], Harvest]:
+        outputs, crops = bodies[0](*consts, *carry, *x)
+        return outputs[:carried], (outputs[carried:], crops)
+
+    last, (ys, crops) = jax.lax.scan(
+        iterate, first, xs, length=eqn.params["length"], reverse=eqn.params["reverse"]
+    )
+    return last + ys, crops
+
+
+def _cond(eqn: JaxprEqn, bodies: Sequence[Body], args: list[Any]) -> Harvest:
+    index, *operands = args
+    blanks = {name: crop for body in bodies for name, crop in _unreached(body, *operands).items()}
+
+    def branch(body: Body) -> Harvest:
+        outputs, crops = _flagged(body, *operands)
+        return outputs, blanks | crops
+
+    result: Harvest = jax.lax.switch(index, [partial(branch, body) for body in bodies])
+    return result
+
+
+def _while(eqn: JaxprEqn, bodies: Sequence[Body], args: list[Any]) -> Harvest:
+    split = eqn.params["cond_nconsts"]
+    start = split + eqn.params["body_nconsts"]
+    test, body = partial(bodies[0], *args[:split]), partial(bodies[1], *args[split:start])
+
+    def goes_on(carry: Sequence[Any]) -> Any:
+        return test(*carry)[0][0]
+
+    def iterate(before: Harvest) -> Harvest:
+        carry, crops = _flagged(body, *before[0])
+        # Under vmap the condition has a value for each lane, and lanes that are done stand still.
+        if jnp.ndim(lanes := goes_on(before[0])):
+            carry = list(map(partial(_choose, lanes), carry, before[0]))
+        return carry, {
+            name: jax.tree.map(partial(_choose, crop.reached), crop, before[1][name])
+            for name, crop in crops.items()
+        }
+
+    first = args[start:], _unreached(body, *args[start:])
+    last, crops = jax.lax.while_loop(lambda now: jnp.any(goes_on(now[0])), iterate, first)
+    return last, test(*last)[1] | crops
+
+
+def _shard_map(eqn: JaxprEqn, bodies: Sequence[Body], args: list[Any]) -> Harvest:
+    axes = _manual_axes(eqn)
+
+    def on_shard(*shards: Any) -> Harvest:
+        outputs, crops = bodies[0](*shards)
+        return outputs, jax.tree.map(lambda x: jnp.expand_dims(x, range(len(axes))), crops)
+
+    result: Harvest = jax.shard_map(
+        on_shard,
+        mesh=eqn.params["mesh"],
+        axis_names=frozenset(axes),
+        in_specs=tuple(eqn.params["in_specs"]),
+        out_specs=(list(eqn.params["out_specs"]), jax.P(*axes)),
+        check_vma=eqn.params["check_vma"],
+    )(*args)
+    return result
+
+
+_CALLS = ("jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call")
+_RULES = dict.fromkeys(_CALLS, _call) | {
+    "scan": _scan,
+    "cond": _cond,
+    "while": _while,
+    "shard_map": _shard_map,
+}
