@@ -1,0 +1,179 @@
+"""What a hook sees of the job, and what it can ask of it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from jaxhooks import checks
+
+if TYPE_CHECKING:
+    from etils import epath
+    from jax.sharding import Mesh
+
+    from jaxhooks.engine.activity import Activity
+    from jaxhooks.engine.call import StepCall
+    from jaxhooks.engine.engine import Engine
+    from jaxhooks.engine.halt import Halt
+    from jaxhooks.storage.checkpoints import Retention
+    from jaxhooks.storage.writer import Writer
+
+
+class Context:
+    """One hook's view of the job. A request made on any process applies to all."""
+
+    def __init__(self, engine: Engine, hook_index: int) -> None:
+        self._engine = engine
+        self._hook = hook_index
+
+    @property
+    def step(self) -> int:
+        """How many steps are done: the step of a pause, or the last of the run in `after_run`."""
+        return self._engine.step
+
+    @property
+    def last_step(self) -> int | None:
+        """The step at which training will stop, if there is a limit."""
+        return self._engine.planner.last_step
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        """The metrics of `step`, on the host. Later hooks see what a hook adds at a pause."""
+        return self._engine.metrics
+
+    @property
+    def state(self) -> Any:
+        """A fresh view of the state at `step`. Its arrays are donated later: copy what you keep."""
+        self._require_pause("ctx.state")
+        return self._engine.settled_state()
+
+    @property
+    def constants(self) -> dict[str, Any]:
+        return self._engine.runner.constants.tree()  # type: ignore[no-any-return]
+
+    @property
+    def workdir(self) -> epath.Path | None:
+        return self._engine.workdir
+
+    @property
+    def mesh(self) -> Mesh:
+        return self._engine.runner.mesh
+
+    @property
+    def is_chief(self) -> bool:
+        return self._engine.agreement.is_chief
+
+    @property
+    def writer(self) -> Writer:
+        """Takes scalars, histograms, images and text for logs/train. Does nothing off the chief."""
+        return self.writer_for("train")
+
+    def writer_for(self, name: str) -> Writer:
+        """The writer for logs/`name`."""
+        return self._engine.summaries.writer(name)
+
+    @property
+    def activity(self) -> Activity:
+        """What the training thread is doing, and where its time has gone."""
+        return self._engine.activity
+
+    def now(self) -> float:
+        """The time in seconds on the job's clock."""
+        return self._engine.settings.clock()
+
+    @property
+    def stop_requested(self) -> bool:
+        """Whether a hook or a signal has asked to stop. A hook that blocks should watch this."""
+        return self._engine.agreement.stop_requested
+
+    def request_stop(self, reason: str = "hook") -> None:
+        """Stops training: at this step from a pause, within two runs from `after_run`."""
+        if not isinstance(reason, str) or not reason:
+            raise TypeError(f"A stop's reason must be some text, but is {reason!r}.")
+        self._engine.agreement.request("stop", reason)
+
+    def stop_at(self, step: int) -> None:
+        """Lowers `last_step` to `step`."""
+        self._engine.agreement.request("last_step", checks.whole_number("step", step, minimum=0))
+
+    def request_save(self) -> None:
+        """Saves a checkpoint after this pause's hooks, or else as soon as the device can wait."""
+        self._require_workdir("ctx.request_save()")
+        self._engine.agreement.request("save")
+
+    def keep_checkpoints(self, retention: Retention) -> None:
+        """Has the job save at a fresh start and at any stop, and prune what no retention keeps.
+
+        `retention` gets the checkpoints, oldest first, and returns the steps to keep.
+        """
+        self._require_workdir("ctx.keep_checkpoints()")
+        self._engine.saver.retentions.append(retention)
+
+    def pause_at(self, step: int) -> None:
+        """Calls this hook's `at_pause` at `step`, also after a resume.
+
+        From `after_run` the device may be past that step: the pause then comes as soon as it can.
+        From `begin`, a step that an earlier start has passed is ignored.
+        """
+        self._request_pause("pause_at", step)
+
+    def pause_before(self, step: int) -> None:
+        """Calls this hook's `before_step` before `step`, on the terms of `pause_at`."""
+        self._request_pause("pause_before", step)
+
+    def replace_state(self, state: Any) -> None:
+        """Goes on with a copy of `state`, which has the structure and types of `ctx.state`."""
+        self._require_pause("ctx.replace_state()")
+        self._engine.replace_state(state)
+
+    @property
+    def halt(self) -> Halt:
+        """In `on_halt`, why training halted."""
+        if self._engine.halt is None:
+            raise RuntimeError("Training has not halted. Use this in on_halt.")
+        return self._engine.halt
+
+    def request_halt(self, step: int, reason: str) -> None:
+        """In `after_run`, halts at a step of that run, and calls this hook's `on_halt`."""
+        if self._engine.roster.calling != "after_run" or step not in self._engine.delivering:
+            raise ValueError(f"Step {step} is not of the run that after_run is being given.")
+        self._engine.agreement.request("halt", int(step), self._hook, reason)
+
+    def rewind(self, time_limit: float | None = None) -> StepCall:
+        """In `on_halt`, replays to just before the first step that went bad, and returns that step.
+
+        `step`, `state` and `metrics` are then the last good ones. Raises `ReplayError`, with the
+        reason, if that cannot be done or takes more than `time_limit` seconds.
+        """
+        return self._engine.rewind(self.halt, time_limit)
+
+    def roll_back(self) -> None:
+        """In `on_halt`, returns to the last checkpoint, and goes on with the batch after the halt.
+
+        The other hooks get back the state that they had there.
+        """
+        self._require_workdir("ctx.roll_back()")
+        self._engine.roll_back(self.halt, self._hook)
+
+    def _request_pause(self, kind: str, step: int) -> None:
+        step = checks.whole_number("step", step, minimum=0)
+        calling = self._engine.roster.calling
+        if step <= self.step and calling != "after_run":
+            if calling != "begin":
+                raise ValueError(
+                    f"ctx.{kind}({step}) names a step that is done: training is at step "
+                    f"{self.step}. Name a later one."
+                )
+            if self.step > 0:
+                return
+        self._engine.agreement.request(kind, self._hook, step)
+
+    def _require_pause(self, what: str) -> None:
+        if self._engine.roster.calling in ("after_run", "feed") or self._engine.runs.in_flight:
+            raise RuntimeError(
+                f"{what} works only while the device waits, and in after_run it is running ahead. "
+                "Use it in at_pause, with a schedule or ctx.pause_at(step)."
+            )
+
+    def _require_workdir(self, what: str) -> None:
+        if self.workdir is None:
+            raise ValueError(f"{what} needs a place for checkpoints. Give the job a workdir.")
