@@ -1,0 +1,134 @@
+"""`jaxhooks launch`: rehearses a job of several hosts on this machine."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from typing import IO
+
+import click
+
+GRACE_SECS = 60.0  # for the others to save and exit after one process has failed
+
+_printing = threading.Lock()
+
+
+@click.command("launch", context_settings={"allow_interspersed_args": False})
+@click.option(
+    "-n", "--processes", type=click.IntRange(min=1), default=2, show_default=True, help="Hosts."
+)
+@click.option(
+    "--devices",
+    type=click.IntRange(min=1),
+    default=1,
+    show_default=True,
+    help="CPU devices in each process.",
+)
+@click.argument("arguments", nargs=-1, required=True, metavar="-- COMMAND...")
+def command(processes: int, devices: int, arguments: tuple[str, ...]) -> None:
+    """Rehearse several hosts on this machine.
+
+    Runs COMMAND once for each host, on CPU devices, connected over loopback. The script calls
+    jh.initialize() first. The exit status is that of the first process to fail.
+
+    \b
+    jaxhooks launch -n 2 -- python train.py
+    """
+    cluster = _cluster_environment(processes, devices)
+    children: list[subprocess.Popen[bytes]] = []
+
+    def pass_on(number: int, _: object) -> None:
+        for child in children:
+            child.send_signal(number)
+
+    signal.signal(signal.SIGINT, pass_on)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda _, frame: pass_on(signal.SIGTERM, frame))
+    copiers = []
+    try:
+        for index in range(processes):
+            child = _start(arguments, cluster | {"JAX_PROCESS_ID": str(index)})
+            children.append(child)
+            for streams in ((child.stdout, sys.stdout.buffer), (child.stderr, sys.stderr.buffer)):
+                copiers.append(threading.Thread(target=_copy, args=(index, *streams), daemon=True))
+                copiers[-1].start()
+        status = _wait(children)
+    finally:
+        for child in children:
+            # The whole group: a loader's workers or a shell's children must not stay behind.
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(child.pid, signal.SIGKILL)
+        for copier in copiers:
+            copier.join(timeout=5)
+    sys.exit(status)
+
+
+def _cluster_environment(processes: int, devices: int) -> dict[str, str]:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    return {
+        **os.environ,
+        "JAX_COORDINATOR_ADDRESS": address,
+        "JAX_COORDINATOR_BIND_ADDRESS": address,  # or JAX listens on every interface
+        "JAX_NUM_PROCESSES": str(processes),
+        "JAX_PLATFORMS": "cpu",  # processes cannot share an accelerator
+        "JAX_NUM_CPU_DEVICES": str(devices),
+        "PYTHONUNBUFFERED": "1",
+    }
+
+
+def _start(arguments: tuple[str, ...], env: dict[str, str]) -> "subprocess.Popen[bytes]":
+    try:
+        return subprocess.Popen(
+            arguments,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            start_new_session=True,  # or one Ctrl-C arrives twice, which stops a job unsaved
+        )
+    except OSError as error:
+        raise click.ClickException(
+            f"Cannot run {arguments[0]!r}: {error.strerror}. "
+            "Give a whole command, such as: jaxhooks launch -n 2 -- python train.py"
+        ) from None
+
+
+def _copy(index: int, source: IO[bytes], target: IO[bytes]) -> None:
+    with source:
+        for line in source:
+            # A progress bar redraws itself after each carriage return: keep its last drawing.
+            text = line.rstrip(b"\r\n").rpartition(b"\r")[2]
+            with _printing, contextlib.suppress(OSError):  # a closed pipe must not block the job
+                target.write(b"[%d] %s\n" % (index, text))
+                target.flush()
+
+
+def _wait(children: "list[subprocess.Popen[bytes]]") -> int:
+    """The status of the first to fail, once all have exited or the rest have had their time."""
+    running = dict(enumerate(children))
+    status, deadline = 0, float("inf")
+    while running and time.monotonic() < deadline:
+        time.sleep(0.05)
+        for index, child in list(running.items()):
+            if (code := child.poll()) is None:
+                continue
+            del running[index]
+            if code:
+                how = f"was ended by signal {-code}" if code < 0 else f"exited with status {code}"
+                _say(f"Process {index} {how}.")
+            if code and not status:
+                status, deadline = 128 - code if code < 0 else code, time.monotonic() + GRACE_SECS
+    for index in running:
+        _say(f"Killing process {index}, which still runs {GRACE_SECS:g} s after the first failure.")
+    return status
+
+
+def _say(text: str) -> None:
+    with _printing:
+        click.echo(text, err=True)

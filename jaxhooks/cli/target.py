@@ -1,0 +1,70 @@
+"""Loads the job that a command names as MODULE:FUNCTION."""
+
+import importlib
+import inspect
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import click
+
+_CONTRACT = (
+    "It must take no arguments and return the keyword arguments of jh.train, such as "
+    "dict(step_fn=step, state=init, batches=data)."
+)
+
+
+def load_job(text: str) -> dict[str, Any]:
+    """The keyword arguments of `train` that the function `package.module:name` returns.
+
+    The module is looked for in the current folder first, and may be given as `path/to/file.py`.
+    Errors in the user's own code keep their tracebacks.
+    """
+    from jaxhooks.training.train import train
+
+    function = _find_function(text)
+    try:
+        inspect.signature(function).bind()
+    except TypeError as error:
+        raise click.UsageError(f"{text} cannot be called: {error}. {_CONTRACT}") from None
+    job = function()
+    if not isinstance(job, Mapping):
+        raise click.UsageError(f"{text} returned a {type(job).__name__}. {_CONTRACT}")
+    try:
+        inspect.signature(train).bind(**job)
+    except TypeError as error:
+        raise click.UsageError(f"{text} returned {list(job)}: {error}. {_CONTRACT}") from None
+    return dict(job)
+
+
+def _find_function(text: str) -> Any:
+    module_name, _, name = text.rpartition(":")
+    folder = os.getcwd()
+    if module_name.endswith(".py"):
+        path = Path(module_name).expanduser().absolute()
+        folder, module_name = str(path.parent), path.stem
+    if not module_name or module_name.startswith(".") or not name:
+        raise click.UsageError(f"Name the job as MODULE:FUNCTION, such as train:job, not {text!r}.")
+    sys.path.insert(0, folder)
+    try:
+        module = importlib.import_module(module_name)
+    except ModuleNotFoundError as error:
+        if not f"{module_name}.".startswith(f"{error.name}."):
+            raise
+        raise click.UsageError(
+            f"There is no module {module_name!r} in {folder} or among the installed packages. "
+            "Run the command in its folder, or give its path, such as src/train.py:job."
+        ) from None
+    function = getattr(module, name, None)
+    if not callable(function):
+        own = [
+            key
+            for key, value in vars(module).items()
+            if inspect.isfunction(value) and value.__module__ == module.__name__
+        ]
+        raise click.UsageError(
+            f"{module_name} has no function {name!r}. It has: {', '.join(own) or 'none'}."
+        )
+    return function

@@ -1,0 +1,56 @@
+"""The key-value store that `jax.distributed` runs on process 0.
+
+It works on the hosts alone, so nothing here waits for a device. JAX has no public way to reach it:
+this is the one module that uses the private one.
+"""
+
+from typing import Any
+
+import jax
+from jax._src import distributed
+
+_ROOT = "jaxhooks/"
+
+
+def membership() -> tuple[int, int]:
+    """This process's id, and the number of processes. It starts no backend."""
+    return distributed.global_state.process_id, distributed.global_state.num_processes
+
+
+def put(key: str, value: str) -> None:
+    _client().key_value_set(_ROOT + key, value, allow_overwrite=True)
+
+
+def get(key: str, secs: float) -> str | None:
+    """The value of `key` as soon as it has one, or None if it has none after `secs`."""
+    try:
+        return str(_client().blocking_key_value_get(_ROOT + key, int(secs * 1000)))
+    except jax.errors.JaxRuntimeError as error:
+        if "DEADLINE_EXCEEDED" in str(error):
+            return None
+        raise
+
+
+def increment(key: str) -> int:
+    """Adds one to a counter that starts at 0, and returns the sum."""
+    return int(_client().key_value_increment(_ROOT + key, 1))
+
+
+def under(folder: str) -> dict[str, str]:
+    """All that `folder` holds, by the rest of its key."""
+    prefix = f"{_ROOT}{folder}/"
+    return {key.removeprefix(prefix): value for key, value in _client().key_value_dir_get(prefix)}
+
+
+def delete(key: str) -> None:
+    """Removes a key or a whole folder, if it exists."""
+    _client().key_value_delete(_ROOT + key)
+
+
+def _client() -> Any:
+    if distributed.global_state.client is None:
+        raise RuntimeError(
+            "This process is not connected to the others. Call jh.initialize() at the start of "
+            "the script, and jax.distributed.shutdown(), if at all, after the last job."
+        )
+    return distributed.global_state.client

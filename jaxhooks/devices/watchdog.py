@@ -1,0 +1,143 @@
+"""Ends every process in bounded time when one has failed.
+
+A process that waits in a collective cannot be interrupted, and JAX's own time-outs take minutes.
+So a failure is posted as an alarm in the store, and a thread in each process ends that process
+when an alarm has stood for `GRACE_SECS`. Processes that settle a failure withdraw its alarm.
+"""
+
+import atexit
+import contextlib
+import os
+import socket
+import sys
+import threading
+import time
+from types import TracebackType
+from typing import NoReturn
+
+from jaxhooks.devices import store
+
+GRACE_SECS = 30.0
+SILENCE_SECS = 20.0  # without a heartbeat, before that raises an alarm
+POLL_SECS = 1.0
+
+
+class Watchdog:
+    """One for each process, from when it joins the others until it exits."""
+
+    def __init__(self, *, heartbeats: bool) -> None:
+        self.jobs_begun = 0
+        self.jobs_open = 0
+        self._id, self._count = store.membership()
+        self._name = f"Process {self._id} on {socket.gethostname()}"
+        self._heartbeats = heartbeats
+        self._last_beat: str | None = None
+        self._last_beat_time = 0.0
+        self._exiting = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="jaxhooks-watchdog", daemon=True)
+        self._thread.start()
+        self._excepthook, sys.excepthook = sys.excepthook, self._on_uncaught
+        atexit.register(self._on_exit)  # runs before JAX's own, which waits for all processes
+
+    def raise_alarm(self, topic: str, error: BaseException) -> None:
+        with contextlib.suppress(RuntimeError):  # without a store, `_watch` ends the process
+            summary = f"{type(error).__name__}: {error}"[:2000]
+            store.put(f"watch/alarm/{topic}/{self._id}", f"{self._name} failed with {summary}")
+
+    def withdraw_alarm(self, topic: str, *, everyones: bool = False) -> None:
+        store.delete(f"watch/alarm/{topic}" if everyones else f"watch/alarm/{topic}/{self._id}")
+
+    def alarms(self) -> list[str]:
+        return list(store.under("watch/alarm").values())
+
+    def exited(self) -> list[int]:
+        """The processes whose scripts have ended."""
+        return sorted(map(int, store.under("watch/exited")))
+
+    def _watch(self) -> None:
+        since: dict[str, float] = {}
+        while not self._exiting.wait(POLL_SECS):
+            try:
+                troubles = self._troubles()
+            except RuntimeError as error:
+                # Between jobs this is the script's own call of jax.distributed.shutdown().
+                troubles = (
+                    {"store": f"Process 0 does not answer: {error}"} if self.jobs_open else {}
+                )
+            now = time.monotonic()
+            since = {key: since.get(key, now) for key in troubles}
+            for key, start in since.items():
+                if now - start >= GRACE_SECS:
+                    self._abort(troubles[key])
+
+    def _troubles(self) -> dict[str, str]:
+        posted = store.under("watch")
+        troubles = {key: text for key, text in posted.items() if key.startswith("alarm/")}
+        for key, jobs_done in posted.items():
+            if key.startswith("exited/") and self.jobs_open and int(jobs_done) < self.jobs_begun:
+                troubles[key] = (
+                    f"Process {key.removeprefix('exited/')} exited before this job ended"
+                )
+        if self._heartbeats:
+            self._check_neighbour(posted)
+        return troubles
+
+    def _check_neighbour(self, posted: dict[str, str]) -> None:
+        """Each process listens to the next, so that the traffic grows only with their number."""
+        now, neighbour = time.monotonic(), (self._id + 1) % self._count
+        store.put(f"beat/{self._id}/time", str(now))
+        beat = store.under(f"beat/{neighbour}").get("time")
+        excused = beat is None or not self.jobs_open or f"exited/{neighbour}" in posted
+        if excused or beat != self._last_beat:
+            self._last_beat, self._last_beat_time = beat, now
+        silent = now - self._last_beat_time >= SILENCE_SECS
+        key = f"alarm/silent/{neighbour}"
+        if silent and key not in posted:
+            store.put(f"watch/{key}", f"Process {neighbour} died or stopped answering")
+        elif not silent and key in posted:
+            store.delete(f"watch/{key}")
+
+    def _on_uncaught(
+        self, kind: type[BaseException], error: BaseException, trace: TracebackType | None
+    ) -> None:
+        self._excepthook(kind, error, trace)
+        if hasattr(sys, "ps1"):  # an interactive session goes on
+            return
+        self.raise_alarm("uncaught", error)
+        # The watching thread ends with the script, but JAX's exit waits for all other processes.
+        timer = threading.Timer(GRACE_SECS, self._abort, [f"{self._name} failed as shown above"])
+        timer.daemon = True
+        timer.start()
+
+    def _on_exit(self) -> None:
+        self._exiting.set()
+        self._thread.join(GRACE_SECS)  # a thread inside jaxlib would crash the interpreter's exit
+        with contextlib.suppress(RuntimeError):
+            store.put(f"watch/exited/{self._id}", str(self.jobs_begun - self.jobs_open))
+
+    def _abort(self, reason: str) -> NoReturn:
+        try:
+            print(
+                f"{reason.rstrip('.')}.\njaxhooks ends process {self._id}, since the processes "
+                f"could not stop together within {GRACE_SECS:g} s. Checkpoints that were complete "
+                "are safe.",
+                file=sys.stderr,
+                flush=True,
+            )
+            sys.stdout.flush()
+        finally:
+            os._exit(1)
+
+
+_running: Watchdog | None = None
+
+
+def watch(*, heartbeats: bool = True) -> Watchdog:
+    """This process's watchdog, which the first call starts.
+
+    `heartbeats` makes up for JAX's own when their time-out may be its default of 100 s.
+    """
+    global _running
+    if _running is None:
+        _running = Watchdog(heartbeats=heartbeats)
+    return _running
