@@ -1,0 +1,96 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+import jaxhooks as jh
+from tests.steps.linear import assert_close, descend, errors, loss_and_grads, loss_fn, problem
+
+SGD = optax.sgd(0.1)
+
+
+@pytest.mark.parametrize("micro_batches", [2, 16])
+def test_accumulation_equals_the_large_batch(micro_batches):
+    def with_metrics(params, batch):
+        error = errors(params, batch)
+        metrics = {"mean": error.mean(), "over": (error > 0).sum(), "far": (error > 2).any()}
+        return loss_fn(params, batch), metrics
+
+    params, batch = problem()
+    step = jax.jit(jh.make_step(with_metrics, SGD, micro_batches=micro_batches))
+    state, metrics = step(jh.make_state(params, SGD), batch)
+    loss, grads = loss_and_grads(params, batch)
+    assert_close(state.params, descend(params, grads, 0.1))
+    assert_close(metrics, {"loss": loss, **with_metrics(params, batch)[1]})
+
+
+def masked_loss(params, batch):
+    error, count = errors(params, batch), batch["mask"].sum()
+    loss, bias = ((x * batch["mask"]).sum() / count for x in (error**2, error))
+    return loss, {"count": count, "bias": bias}
+
+
+masked_step = jax.jit(jh.make_step(masked_loss, SGD, micro_batches=4, weight="count"))
+
+
+@given(st.lists(st.booleans(), min_size=16, max_size=16).filter(any))
+@example([True] + [False] * 15)
+def test_a_weight_makes_any_mask_exact(mask):
+    params, batch = problem()
+    state, metrics = masked_step(jh.make_state(params, SGD), batch | {"mask": np.array(mask)})
+    kept = {name: rows[mask] for name, rows in batch.items()}
+    loss, grads = loss_and_grads(params, kept)
+    assert_close(state.params, descend(params, grads, 0.1))
+    assert_close(metrics, {"loss": loss, "count": sum(mask), "bias": errors(params, kept).mean()})
+
+
+def test_each_micro_batch_has_its_own_key():
+    def noise(params, batch, key):
+        return params, {"draws": jax.nn.one_hot(batch[0], 4) * jax.random.uniform(key)}
+
+    step = jax.jit(jh.make_step(noise, SGD, micro_batches=4))
+    state = jh.make_state(1.0, SGD)
+    draws = [step(state, np.arange(4), key=jax.random.key(i))[1]["draws"] for i in range(2)]
+    assert len(np.unique(draws)) == 8
+
+
+def test_bfloat16_gradients_are_summed_in_float32():
+    optimizer = optax.sgd(1.0)
+    step = jax.jit(jh.make_step(lambda w, x: (w * x).mean(), optimizer, micro_batches=1024))
+    state, _ = step(jh.make_state(jnp.bfloat16(0), optimizer), jnp.ones(1024, jnp.bfloat16))
+    assert (state.params, state.params.dtype) == (-1, jnp.bfloat16)
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_rows_stay_on_their_devices(axis_type):
+    mesh = jax.make_mesh((8,), ("data",), axis_types=(axis_type,))
+    params, batch = problem(rows=64)
+    with jax.set_mesh(mesh):
+        placed = jax.device_put(batch, NamedSharding(mesh, PartitionSpec("data")))
+        state = jh.make_state(params, SGD)
+        program = (
+            jax.jit(jh.make_step(loss_fn, SGD, micro_batches=4)).lower(state, placed).compile()
+        )
+        state, _ = program(state, placed)
+    assert_close(state.params, descend(params, loss_and_grads(params, batch)[1], 0.1))
+    text = program.as_text()
+    assert "all-reduce" in text
+    assert not any(move in text for move in ("all-gather", "all-to-all", "collective-permute"))
+
+
+def test_accumulation_saves_memory():
+    def deep(w, x):
+        for _ in range(8):
+            x = jnp.tanh(x @ w)
+        return x.mean()
+
+    def scratch(micro_batches):
+        step = jax.jit(jh.make_step(deep, SGD, micro_batches=micro_batches))
+        program = step.lower(jh.make_state(np.eye(16), SGD), np.ones((4096, 16))).compile()
+        return program.memory_analysis().temp_size_in_bytes
+
+    assert scratch(16) < scratch(1) / 3
