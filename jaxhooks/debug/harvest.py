@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import JaxprEqn, Literal
 from jax.interpreters.ad import zeros_like_aval
 
 from jaxhooks.debug.summary import as_numbers
@@ -40,9 +40,6 @@ Body = Callable[..., Harvest]
 def find_taps(jaxpr: Any, place: Place = (), stack: tuple[int, ...] = ()) -> Iterator[Site]:
     """The taps that `harvest` can return, in the order of the program."""
     for index, eqn in enumerate(jaxpr.eqns):
-        # The backward pass of a remat repeats its forward pass, taps and all.
-        if "rematted_computation" in str(eqn.source_info.name_stack):
-            continue
         if eqn.primitive is tap_p:
             aval: Any = eqn.invars[0].aval
             spec = jax.eval_shape(as_numbers, jax.ShapeDtypeStruct(aval.shape, aval.dtype))
@@ -63,14 +60,12 @@ def harvest(jaxpr: Any, wanted: Wanted, *args: Any) -> Harvest:
         return atom.val if isinstance(atom, Literal) else values[atom]
 
     for index, eqn in enumerate(jaxpr.eqns):
-        if _only_tells_the_host(eqn):
-            continue
         inputs, inside = [read(atom) for atom in eqn.invars], _within(wanted, index)
         with source_info_util.user_context(eqn.source_info.traceback), eqn.ctx.manager:
-            if eqn.primitive is tap_p:
-                outputs = inputs
+            if eqn.primitive.name in _ONLY_EFFECTS and not eqn.outvars:
+                outputs = []
                 crops |= {name: Crop(_tapped_value(eqn, *inputs), None) for name in inside.values()}
-            elif _bodies(eqn) and (inside or _holds_host_calls(eqn)):
+            elif eqn.effects and _bodies(eqn):
                 bodies = [
                     partial(harvest, body, _within(inside, number))
                     for number, body in enumerate(_bodies(eqn))
@@ -116,16 +111,6 @@ def _stacked_axes(eqn: JaxprEqn) -> tuple[int, ...]:
 def _manual_axes(eqn: JaxprEqn) -> list[str]:
     manual = eqn.params["newly_manual_axes"]
     return [axis for axis in eqn.params["mesh"].axis_names if axis in manual]
-
-
-def _only_tells_the_host(eqn: JaxprEqn) -> bool:
-    names = ("debug_print", "debug_callback", "io_callback")
-    return eqn.primitive.name in names and not eqn.outvars
-
-
-def _holds_host_calls(eqn: JaxprEqn) -> bool:
-    inner = (inner for body in jaxprs_in_params(eqn.params) for inner in body.eqns)
-    return bool(eqn.effects) and (_only_tells_the_host(eqn) or any(map(_holds_host_calls, inner)))
 
 
 def _flagged(body: Body, *args: Any) -> Harvest:
@@ -227,6 +212,7 @@ def _shard_map(eqn: JaxprEqn, bodies: Sequence[Body], args: list[Any]) -> Harves
     return result
 
 
+_ONLY_EFFECTS = ("tap", "debug_print", "debug_callback", "io_callback")
 _CALLS = ("jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call")
 _RULES = dict.fromkeys(_CALLS, _call) | {
     "scan": _scan,

@@ -10,9 +10,10 @@ import numpy as np
 
 from jaxhooks.debug.harvest import Crop, Place, find_taps, harvest
 from jaxhooks.debug.summary import as_numbers
+from jaxhooks.debug.taps import leaf_name, recording_taps
 from jaxhooks.engine.call import StepCall
 from jaxhooks.engine.metrics import flatten_metrics
-from jaxhooks.trees import Skeleton, slash_name
+from jaxhooks.trees import Skeleton
 
 Reduction = Callable[[jax.Array], Any] | None  # None: the whole value
 _COPIES_KEPT = 16  # compiled choices of one step
@@ -84,7 +85,7 @@ class _TracedStep:
             labels.extend((name, kind) for kind, name, _ in named)
             return [as_numbers(leaf) for _, _, leaf in named]
 
-        with jax.set_mesh(call.mesh):
+        with jax.set_mesh(call.mesh), recording_taps():
             self._jaxpr = jax.make_jaxpr(step)(arrays)
         self._everywhere = jax.NamedSharding(call.mesh, jax.P())
         self._sources: dict[str, int | Place] = {}  # an output's position, or a tap's place
@@ -122,8 +123,8 @@ class _TracedStep:
 
 def _leaves(kind: str, tree: Any) -> list[tuple[str, str, Any]]:
     skeleton, leaves = Skeleton.split(tree)
-    names = (f"{kind}/{slash_name(path)}" if path else kind for path in skeleton.traced_paths)
-    return [(kind, name, leaf) for name, leaf in zip(names, leaves, strict=True)]
+    pairs = zip(skeleton.traced_paths, leaves, strict=True)
+    return [(kind, leaf_name(kind, path), leaf) for path, leaf in pairs]
 
 
 def _reduced(value: Any, reduce: Reduction) -> Any:

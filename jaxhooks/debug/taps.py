@@ -1,6 +1,9 @@
 """`tap`: a name on an intermediate value, which costs nothing until it is watched."""
 
-from collections.abc import Sequence
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import jax
@@ -11,12 +14,13 @@ from jaxhooks.trees import is_traced, slash_name
 
 Tree = TypeVar("Tree")
 
+_recording = ContextVar("recording", default=False)
+
 
 def tap(name: str, x: Tree) -> Tree:
     """Returns `x`, and makes it watchable as `name`. The compiled program does not change.
 
-    The leaves of a pytree are named `name/path/to/leaf`. Go on with the result: JAX may drop a tap
-    whose result nothing uses.
+    The leaves of a pytree are named `name/path/to/leaf`.
     """
     if not isinstance(name, str):
         raise TypeError(
@@ -25,38 +29,60 @@ def tap(name: str, x: Tree) -> Tree:
         )
     if not name:
         raise ValueError("A tap's name is empty. Give it one, as in tap('hidden', x).")
+    if _recording.get():
+        for path, leaf in jax.tree.leaves_with_path(x):
+            if is_traced(leaf):
+                tap_p.bind(leaf, name=leaf_name(name, path), mapped_axes=())
+    return x
 
-    def mark(path: jax.tree_util.KeyPath, leaf: Any) -> Any:
-        if not is_traced(leaf):
-            return leaf
-        full_name = f"{name}/{slash_name(path)}" if path else name
-        marked = tap_p.bind(leaf, name=full_name, mapped_axes=())
-        # A constant stays one: it may yet serve as a shape or a condition.
-        return marked if isinstance(leaf, jax.core.Tracer) else leaf
 
-    tapped: Tree = jax.tree.map_with_path(mark, x)
-    pairs = zip(jax.tree.leaves(tapped), jax.tree.leaves(x), strict=True)
-    return x if all(new is old for new, old in pairs) else tapped
+def leaf_name(tree_name: str, path: jax.tree_util.KeyPath) -> str:
+    return f"{tree_name}/{slash_name(path)}" if path else tree_name
+
+
+@contextlib.contextmanager
+def recording_taps() -> Iterator[None]:
+    """What is traced in here has a `tap_p` equation for each tapped leaf."""
+    token = _recording.set(True)
+    try:
+        with _cache_key()(True):
+            yield
+    finally:
+        _recording.reset(token)
+
+
+@functools.cache
+def _cache_key() -> Any:
+    # Keeps traces with taps apart from those without in JAX's caches. Making it outdates what
+    # they hold, so it is not made on import, which a program that only calls `tap` also does.
+    return jax.make_user_context(default_value=False)
+
+
+@functools.cache
+def _debug_effects() -> Any:
+    # Differentiation prunes an equation without results unless it has an effect. That of
+    # `jax.debug.callback` is allowed under every transformation.
+    return jax.make_jaxpr(lambda: jax.debug.callback(print))().effects
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
-    return tap_p.bind(*primals, **params), tangents[0]
+    return tap_p.bind(*primals, **params), []
 
 
 def _batch(
     args: Sequence[Any], axes: Sequence[int], *, name: str, mapped_axes: tuple[int, ...]
-) -> tuple[Any, int]:
-    # The new axis is only noted, outermost first: moving it would change the program.
+) -> tuple[Any, Any]:
     (axis,) = axes
     inner = (other + (other >= axis) for other in mapped_axes)
-    return tap_p.bind(*args, name=name, mapped_axes=(axis, *inner)), axis
+    return tap_p.bind(*args, name=name, mapped_axes=(axis, *inner)), []
 
 
-# Not `checkpoint_name`'s primitive: remat policies act on that one.
+# `mapped_axes` are those that vmaps have added to the value, the outermost first.
 tap_p = Primitive("tap")
-tap_p.def_impl(lambda x, **_: x)
-tap_p.def_abstract_eval(lambda x, **_: x)
-mlir.register_lowering(tap_p, lambda ctx, x, **_: [x])
+tap_p.multiple_results = True
+tap_p.def_impl(lambda x, **_: [])
+tap_p.def_effectful_abstract_eval(lambda x, **_: ([], _debug_effects()))
+mlir.register_lowering(tap_p, lambda ctx, x, **_: [])
 ad.primitive_jvps[tap_p] = _jvp
-ad.primitive_transposes[tap_p] = lambda cotangent, x, **_: [cotangent]
+ad.primitive_transposes[tap_p] = lambda cotangents, x, **_: [None]
 batching.primitive_batchers[tap_p] = _batch

@@ -1,5 +1,3 @@
-import re
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -40,6 +38,11 @@ def square(x):
     return jnp.sum(tap("h", 2 * x) ** 2)
 
 
+def aside(x):
+    tap("h", 2 * x)
+    return jnp.sum(x**2)
+
+
 @jax.custom_vjp
 def tap_gradient(x):
     return x
@@ -64,7 +67,11 @@ WRAPPED = {
     "grad of scan of remat": jax.grad(lambda x: lax.map(jax.remat(square), x).sum()),
     "grad of cond": jax.grad(lambda x: lax.cond(x[0] > 0, square, jnp.sum, x)),
     "custom derivative": jax.grad(smooth),
-    "result unused": jax.grad(lambda x: (square(x), x.sum())[1]),
+    "unused, in grad of jit": jax.grad(jax.jit(aside)),
+    "unused, in grad of remat": jax.grad(jax.remat(aside)),
+    "unused, in grad of scan": jax.grad(lambda x: lax.map(aside, x).sum()),
+    "unused, in grad of cond": jax.grad(lambda x: lax.cond(x[0] > 0, aside, jnp.sum, x)),
+    "unused, in a jit of its own": jax.grad(jax.jit(lambda x: (jax.jit(aside)(x), x.sum())[1])),
 }
 
 
@@ -86,17 +93,19 @@ def test_taps_leave_the_compiled_program_unchanged():
         gradient = jax.jit(jax.vmap(jax.grad(loss), (None, 1)))
         return gradient.lower(np.ones((2, 3, 3), "f4"), np.ones((3, 4), "f4")).as_text()
 
-    def unnumbered(text):
-        return re.sub(r"(@[a-z_]+?)_\d+", r"\1", text)
+    assert compiled(tap) == compiled(lambda name, x: x)
 
-    assert unnumbered(compiled(tap)) == unnumbered(compiled(lambda name, x: x))
+
+def test_watching_leaves_no_tap_in_the_caches_that_training_uses(taps_of):
+    fn = jax.grad(jax.jit(lambda x: lax.map(jax.remat(lambda y: aside(y)), x).sum()))
+    assert "h" in taps_of(fn)
+    assert "tap" not in jax.jit(fn).trace(X).jaxpr.pretty_print(source_info=False)
 
 
 def test_a_tap_returns_what_it_is_given():
     tree = {"w": jnp.ones(2), "n": 3, "label": "text", "none": None}
     assert tap("tree", tree) is tree
     assert jax.jit(lambda: jnp.zeros(tap("size", 3)))().shape == (3,)
-    assert_array_equal(jax.linear_transpose(lambda x: 2 * tap("x", x), X)(X)[0], 2 * X)
 
 
 def test_leaves_and_repeated_names_get_names_of_their_own(taps_of):
@@ -170,6 +179,13 @@ def test_a_shard_map_stacks_its_shards(taps_of, mesh_of):
     fn = jax.shard_map(on_shard, in_specs=jax.P("data"), out_specs=jax.P())
     values = taps_of(jax.grad(fn), np.arange(4, dtype="f4"), mesh=mesh_of(2))
     assert (values["h"].tolist(), values["late"].tolist()) == ([[0, 2], [4, 6]], [[2, 3]])
+
+
+def test_a_tap_where_no_value_can_come_out_does_no_harm(taps_of):
+    def solve(x):
+        return jax.scipy.sparse.linalg.cg(lambda v: 2 * tap("inner", v), x, maxiter=2)[0]
+
+    assert taps_of(jax.grad(lambda x: square(solve(2 * x))))["h"].tolist() == [2, 4, 6]
 
 
 def test_a_watched_step_does_not_repeat_prints_and_callbacks(mesh_of):
