@@ -1,0 +1,93 @@
+"""Writes and reads a checkpoint's arrays. The only importer of Orbax, which is slow to import."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+from etils import epath
+from jax.sharding import Sharding
+
+from jaxhooks.storage.errors import DamagedCheckpointError
+from jaxhooks.storage.manifest import Manifest
+from jaxhooks.storage.outline import Outline, for_orbax
+
+_TIMEOUT_SECS = 3600
+# Replicas share the writing of an array only if that is worth a slicing program on each.
+_MIN_SLICE_BYTES = 2**24
+
+
+def _handler(array_metadata: bool) -> Any:
+    # Our own registry: the global one's handler remembers random keys from save to save.
+    extra = {} if array_metadata else {"array_metadata_store": None}
+    arrays = ocp.type_handlers.ArrayHandler(
+        min_slice_bytes_for_replica_parallel=_MIN_SLICE_BYTES, **extra
+    )
+    registry = ocp.type_handlers.create_type_handler_registry(
+        (jax.Array, arrays), (np.ndarray, ocp.type_handlers.NumpyHandler())
+    )
+    # Weights hardly compress, and the attempt takes the cores that feed the devices.
+    return ocp.PyTreeCheckpointHandler(use_compression=False, type_handler_registry=registry)
+
+
+class ArrayWrite:
+    """Starts writing `leaves` to `folder`. Once it is made, they have left the devices."""
+
+    def __init__(self, folder: epath.Path, outline: Outline, leaves: Sequence[jax.Array]) -> None:
+        self._checkpointer = ocp.AsyncCheckpointer(_handler(True), timeout_secs=_TIMEOUT_SECS)
+        # Orbax refuses empty arrays, and a tree without any. The manifest has their shapes.
+        stored = [leaf if leaf.size else None for leaf in leaves]
+        if any(leaf is not None for leaf in stored):
+            self._checkpointer.save(folder, args=ocp.args.PyTreeSave(for_orbax(outline, stored)))
+
+    def finish(self) -> None:
+        """Waits for all processes' writes. Orbax reports a failed one only here, and only once."""
+        self._checkpointer.close()
+
+
+def barrier(name: str) -> None:
+    """Waits for all processes without using the devices, so that any thread may call it."""
+    ocp.multihost.get_barrier_sync_fn()(key=f"jaxhooks:{name}", timeout_ms=_TIMEOUT_SECS * 1000)
+
+
+def read_arrays(
+    folder: epath.Path, manifest: Manifest, shardings: Mapping[int, Sharding | None]
+) -> dict[int, Any]:
+    """The leaves with those numbers, unchecked: on the host where the sharding is None.
+
+    Random keys come as their raw data. Empty arrays are left out.
+    """
+    item: list[Any] = [ocp.PLACEHOLDER if math.prod(x.shape) else None for x in manifest.leaves]
+    args = [None if slot is None else ocp.RestoreArgs() for slot in item]
+    wanted = [number for number in shardings if item[number] is not None]
+    if not wanted:
+        return {}
+    for number in wanted:
+        item[number] = number
+        args[number] = (
+            ocp.RestoreArgs(restore_type=np.ndarray)
+            if shardings[number] is None
+            else ocp.ArrayRestoreArgs(sharding=shardings[number])
+        )
+    request = for_orbax(manifest.outline, item)
+    try:
+        # The handler alone, since a Checkpointer would wait for the other processes.
+        restored = _handler(False).restore(
+            folder, args=ocp.args.PyTreeRestore(request, for_orbax(manifest.outline, args))
+        )
+    except Exception as error:
+        if _shows_damage(error):
+            raise DamagedCheckpointError(f"its arrays cannot be read ({error!s:.200})") from error
+        raise
+    pairs = zip(jax.tree.leaves(request), jax.tree.leaves(restored), strict=True)
+    return {number: array for number, array in pairs if number is not ocp.PLACEHOLDER}
+
+
+def _shows_damage(error: BaseException | None) -> bool:
+    """Whether TensorStore found bad bytes, as opposed to being unable to get at them."""
+    if error is None:
+        return False
+    return bool(re.match(r"DATA_LOSS|OUT_OF_RANGE", str(error))) or _shows_damage(error.__cause__)

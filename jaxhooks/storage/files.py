@@ -1,0 +1,133 @@
+"""File operations that mean the same on a local disk and on gs://."""
+
+import errno
+import os
+from pathlib import Path
+from typing import Any
+
+from etils import epath
+
+
+def is_remote(path: epath.Path) -> bool:
+    return os.fspath(path).startswith("gs://")
+
+
+def _bucket() -> Any:
+    """The client behind `epath`, rid of the listings that it would otherwise trust for ever."""
+    import fsspec
+
+    client = fsspec.filesystem("gcs", finalize_on_close=True)
+    client.invalidate_cache()
+    return client
+
+
+def exists(path: epath.Path) -> bool:
+    """Whether `path` is there. Unlike `Path.exists`, it raises when it cannot tell."""
+    try:
+        _bucket().info(os.fspath(path)) if is_remote(path) else os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return True
+
+
+def subfolders(folder: epath.Path) -> list[str]:
+    """The names of the folders in `folder`; none if it is missing."""
+    try:
+        if is_remote(folder):
+            listed = _bucket().ls(os.fspath(folder), detail=True)
+            return [Path(item["name"]).name for item in listed if item["type"] == "directory"]
+        with os.scandir(folder) as entries:
+            return [entry.name for entry in entries if entry.is_dir()]
+    except FileNotFoundError:
+        return []
+
+
+def sizes(folder: epath.Path) -> dict[str, int]:
+    """The size of each file below `folder`, by its path from there; none if it is missing."""
+    if is_remote(folder):
+        prefix = os.fspath(folder).removeprefix("gs://") + "/"
+        return {
+            name.removeprefix(prefix): item["size"]
+            for name, item in _bucket().find(os.fspath(folder), detail=True).items()
+            if name.startswith(prefix) and not name.endswith("/")
+        }
+    found = {}
+    try:
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                if entry.is_dir():
+                    below = sizes(folder / entry.name)
+                    found.update({f"{entry.name}/{name}": size for name, size in below.items()})
+                else:
+                    found[entry.name] = entry.stat().st_size
+    except (FileNotFoundError, NotADirectoryError):
+        pass
+    return found
+
+
+def read(path: epath.Path) -> bytes:
+    content: bytes = _bucket().cat_file(os.fspath(path)) if is_remote(path) else path.read_bytes()
+    return content
+
+
+def write(path: epath.Path, content: bytes) -> None:
+    """Writes `path` whole or not at all."""
+    if is_remote(path):
+        _bucket().pipe_file(os.fspath(path), content)
+        return
+    draft = path.with_name(path.name + ".draft")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft.write_bytes(content)
+    sync(draft)
+    os.replace(draft, path)
+
+
+def move_file(source: epath.Path, target: epath.Path) -> None:
+    """Moves a file over `target`. If interrupted, it can be done again."""
+    if is_remote(source):
+        _bucket().cp_file(os.fspath(source), os.fspath(target))
+        _bucket().rm_file(os.fspath(source))
+    else:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        os.replace(source, target)
+
+
+def move_folder(source: epath.Path, target: epath.Path) -> None:
+    """Renames a folder: at one stroke on a disk, and file by file on gs://."""
+    if is_remote(source):
+        for name in sizes(source):
+            move_file(source / name, target / name)
+        remove(source)
+    else:
+        os.rename(source, target)
+
+
+def remove(path: epath.Path) -> None:
+    """Deletes a file, or a folder with all in it, if it is there."""
+    if is_remote(path):
+        # Not `rm`, which takes brackets and stars in a name for a pattern.
+        for name in _bucket().find(os.fspath(path)):
+            _bucket().rm_file(name)
+    else:
+        path.rmtree(missing_ok=True)
+
+
+def sync(path: epath.Path) -> None:
+    """Makes a file, or a folder's list of names, outlast a power cut."""
+    if is_remote(path):
+        return
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some mounts cannot sync a folder
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def sync_tree(folder: epath.Path) -> None:
+    """Syncs `folder` and all below it."""
+    if not is_remote(folder):
+        for path in [*Path(folder).rglob("*"), folder]:
+            sync(epath.Path(path))

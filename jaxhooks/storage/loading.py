@@ -1,0 +1,82 @@
+"""Loads a checkpoint's leaves onto devices, and checks them against its manifest."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+from etils import epath
+from jax.sharding import Sharding
+
+from jaxhooks.storage.checksums import checksum
+from jaxhooks.storage.errors import DamagedCheckpointError
+from jaxhooks.storage.manifest import STATE, Manifest, SavedLeaf
+from jaxhooks.storage.outline import Address, addresses, outline_of
+from jaxhooks.trees import Skeleton, describe, spec_of
+
+
+def leaf_name(address: Address) -> str:
+    return "/".join(address) or "the state"
+
+
+def match_leaves(manifest: Manifest, like: Any, below: Address | None = None) -> list[int]:
+    """For each traced leaf of `like`, its number in the checkpoint. Raises if the two differ.
+
+    With `below`, `like` is any part of what lies at that address, instead of the whole state.
+    """
+    saved = addresses(manifest.outline)
+    leaves = Skeleton.split(like)[1]
+    wanted = {(below or ()) + at: leaves[i] for at, i in addresses(outline_of(like)).items()}
+    differences = []
+    for address in wanted if below is not None else saved | wanted:
+        there = manifest.leaves[saved[address]] if address in saved else None
+        if there and there.shape == () and type(wanted.get(address)) in (int, float):
+            continue  # a Python number has no dtype to keep
+        was = describe(there) if there else "absent"
+        now = describe(spec_of(wanted[address])) if address in wanted else "absent"
+        if was != now:
+            differences.append(f"  {leaf_name(address)}: {was} in the checkpoint, {now} here")
+    if differences:
+        fix = (
+            "Give the state that was saved, or start in a new workdir and take over the parts "
+            "that fit with jh.restore(old_workdir, like=part)."
+            if below is None
+            else "Give `like` the saved names, shapes and dtypes; without `like` you get them all."
+        )
+        heading = f"The state does not match the checkpoint of step {manifest.step}:"
+        raise ValueError("\n".join([heading, *differences, fix]))
+    return [saved[address] for address in wanted]
+
+
+def read_leaves(
+    folder: epath.Path, manifest: Manifest, shardings: Mapping[int, Sharding | None]
+) -> dict[int, jax.Array]:
+    """The leaves with those numbers, yet unchecked. It waits for no other process.
+
+    Without a sharding a leaf goes to the default device, free to move as a new array is.
+    """
+    from jaxhooks.storage.arrays import read_arrays
+
+    arrays = read_arrays(folder / STATE, manifest, shardings)
+    return {
+        number: _on_device(arrays.pop(number, None), manifest.leaves[number], sharding)
+        for number, sharding in shardings.items()
+    }
+
+
+def check_leaves(manifest: Manifest, leaves: Mapping[int, jax.Array]) -> None:
+    """Raises unless every leaf has the bits that were saved."""
+    with jax.set_mesh(None):
+        sums = {number: checksum(leaf) for number, leaf in leaves.items()}
+    for address, number in addresses(manifest.outline).items():
+        if number in sums and jax.device_get(sums[number]) != manifest.leaves[number].checksum:
+            raise DamagedCheckpointError(f"{leaf_name(address)} fails its checksum")
+
+
+def _on_device(data: Any, saved: SavedLeaf, sharding: Sharding | None) -> jax.Array:
+    if data is None:
+        dtype = jax.random.key_dtype(saved.key_impl) if saved.key_impl else saved.dtype
+        make = jax.jit(lambda: jax.numpy.zeros(saved.shape, dtype), out_shardings=sharding)
+        empty: jax.Array = make()
+        return empty
+    array: jax.Array = jax.device_put(data) if sharding is None else data
+    return jax.random.wrap_key_data(array, impl=saved.key_impl) if saved.key_impl else array

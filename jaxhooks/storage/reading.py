@@ -1,0 +1,201 @@
+"""Reads checkpoints from outside the trainer. It changes nothing, so it is safe beside one."""
+
+import math
+import os
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+from etils import epath
+from jax.sharding import NamedSharding, Sharding
+
+from jaxhooks import checks
+from jaxhooks.log import logger
+from jaxhooks.storage.errors import CheckpointError, DamagedCheckpointError
+from jaxhooks.storage.loading import check_leaves, leaf_name, match_leaves, read_leaves
+from jaxhooks.storage.manifest import Manifest
+from jaxhooks.storage.outline import Address, addresses, fill, outline_of
+from jaxhooks.storage.shelf import Shelf
+from jaxhooks.storage.workdir import resolve_path
+from jaxhooks.trees import Skeleton, spec_of, with_weak_type
+
+_POLL_SECS = 0.2
+
+
+def latest_checkpoint(workdir: str | os.PathLike[str]) -> int | None:
+    """The step of the newest complete checkpoint in `workdir`, or None."""
+    shelf = Shelf(resolve_path(workdir))
+    while True:
+        steps = shelf.steps()
+        latest = next(_complete(shelf, steps[::-1]), None)
+        # A trainer may have deleted all of these, after it committed a newer one.
+        if latest is not None or shelf.steps() == steps:
+            return latest
+
+
+def complete_steps(workdir: str | os.PathLike[str]) -> list[int]:
+    """The steps of the complete checkpoints in `workdir`, oldest first."""
+    shelf = Shelf(resolve_path(workdir))
+    return list(_complete(shelf, shelf.steps()))
+
+
+def restore(
+    workdir: str | os.PathLike[str],
+    like: Any = None,
+    step: int | None = None,
+    *,
+    wait_secs: float | None = None,
+) -> Any:
+    """The state saved in `workdir` at `step`, or else the newest good one, checksums verified.
+
+    `like` gives the result its classes, static leaves and shardings. It is a state, any part of
+    one (such as `{"params": params}`), the same with `jax.ShapeDtypeStruct` leaves, or a function
+    that builds one, which is only traced. Without it the result is nested dicts and lists.
+
+    Raises FileNotFoundError if there is no such checkpoint within `wait_secs`.
+    """
+    shelf = Shelf(resolve_path(workdir))
+    step = None if step is None else checks.whole_number("step", step, minimum=0)
+    patience = 0 if wait_secs in (None, 0, math.inf) else checks.seconds("wait_secs", wait_secs)
+    deadline = time.monotonic() + (math.inf if wait_secs == math.inf else patience)
+    if callable(like) and jax.tree_util.all_leaves([like]):
+        like = _trace(like)
+    while True:
+        steps, damage = shelf.steps(), []
+        for candidate in steps[::-1] if step is None else {step} & {*steps}:
+            try:
+                state = _load(shelf, candidate, like)
+            except _Changing:
+                continue
+            except DamagedCheckpointError as error:
+                damage.append(f"The checkpoint {shelf.folder(candidate)} is damaged: {error}.")
+                continue
+            for report in damage:
+                warnings.warn(f"{report} Restoring step {candidate} instead.", stacklevel=2)
+            return state
+        if damage:
+            raise CheckpointError("\n".join(damage))
+        if shelf.steps() != steps:
+            continue
+        if time.monotonic() >= deadline:
+            which = "no checkpoint" if step is None else f"no checkpoint of step {step}"
+            waited = f" after {wait_secs} s" if wait_secs else ""
+            others = complete_steps(workdir)
+            hint = f"It has the steps {others}." if others else "Check the path, or give wait_secs."
+            raise FileNotFoundError(f"{shelf.root.parent} has {which}{waited}. {hint}")
+        time.sleep(_POLL_SECS)
+
+
+def load_checked(
+    folder: epath.Path, manifest: Manifest, shardings: Mapping[int, Sharding | None]
+) -> dict[int, jax.Array]:
+    """The leaves with those numbers, verified, in their saved dtypes even without x64."""
+    wide = any(manifest.leaves[n].dtype in _WIDE_DTYPES for n in shardings)
+    with jax.enable_x64(wide or jax.config.read("jax_enable_x64")):
+        leaves = read_leaves(folder, manifest, shardings)
+        check_leaves(manifest, leaves)
+    return leaves
+
+
+_WIDE_DTYPES = ("float64", "int64", "uint64", "complex128")
+
+
+class _Changing(Exception):
+    """The trainer is writing or deleting that checkpoint."""
+
+
+def _complete(shelf: Shelf, steps: list[int]) -> Iterator[int]:
+    for step in steps:
+        try:
+            Manifest.read_complete(shelf.folder(step))
+        except DamagedCheckpointError:
+            continue
+        yield step
+
+
+def _load(shelf: Shelf, step: int, like: Any) -> Any:
+    folder = shelf.folder(step)
+    for last_try in (False, True):  # the first may have met a save that replaced this step
+        try:
+            manifest = Manifest.read_complete(folder)
+            return (
+                _load_all(folder, manifest) if like is None else _load_like(folder, manifest, like)
+            )
+        except Exception:
+            if shelf.is_changing(step):
+                raise _Changing from None
+            if last_try:
+                raise
+
+
+def _load_all(folder: epath.Path, manifest: Manifest) -> Any:
+    leaves = load_checked(folder, manifest, dict.fromkeys(range(len(manifest.leaves))))
+    values = [
+        leaves[n].item() if saved.weak_type and saved.shape == () else leaves[n]
+        for n, saved in enumerate(manifest.leaves)
+    ]
+    return fill(manifest.outline, values)
+
+
+def _load_like(folder: epath.Path, manifest: Manifest, like: Any) -> Any:
+    skeleton, models = Skeleton.split(like)
+    numbers = match_leaves(manifest, like, below=_locate(manifest, like))
+    shardings = {n: _sharding_of(model) for n, model in zip(numbers, models, strict=True)}
+    leaves = load_checked(folder, manifest, shardings)
+    return skeleton.fill(
+        leaves[n].item()
+        if type(model) in (int, float)
+        else with_weak_type(leaves[n], spec_of(model).weak_type)
+        for n, model in zip(numbers, models, strict=True)
+    )
+
+
+def _locate(manifest: Manifest, like: Any) -> Address:
+    """The address in the checkpoint below which all the names in `like` occur.
+
+    An optimizer's moments repeat the names of the parameters, further down: the highest wins.
+    """
+    saved, wanted = addresses(manifest.outline), addresses(outline_of(like))
+    for depth in range(max(map(len, saved), default=0) + 1):
+        places = sorted({address[:depth] for address in saved if len(address) >= depth})
+        fits = [place for place in places if all(place + name in saved for name in wanted)]
+        if len(fits) > 1:
+            raise ValueError(
+                f"`like` fits several parts of the checkpoint: {', '.join(map(leaf_name, fits))}. "
+                f"Wrap it in the names that lead to one, such as {{{fits[0][-1]!r}: ...}}."
+            )
+        if fits:
+            if depth:
+                logger.info("Restoring %s from step %d.", leaf_name(fits[0]), manifest.step)
+            return fits[0]
+    return ()
+
+
+def _sharding_of(leaf: Any) -> Sharding | None:
+    if isinstance(leaf, jax.Array) and not leaf.committed:
+        return None
+    sharding: Sharding | None = getattr(leaf, "sharding", None)
+    if isinstance(sharding, NamedSharding) and not isinstance(sharding.mesh, jax.sharding.Mesh):
+        mesh = jax.sharding.get_mesh()  # `eval_shape` gives shardings on a mesh without devices
+        return None if mesh.empty else NamedSharding(mesh, sharding.spec)
+    return sharding
+
+
+def _trace(build: Callable[[], Any]) -> Any:
+    """What `build` would return, with shapes for arrays. Under `jax.set_mesh` they are sharded."""
+    built: list[Any] = []
+
+    def arrays() -> list[Any]:
+        built.extend(Skeleton.split(build()))
+        return list(built[1])
+
+    traced = jax.jit(arrays).trace()
+    skeleton, leaves = built
+    meshless = jax.sharding.get_mesh().empty
+    shardings = [None] * len(leaves) if meshless else traced.lower().compile().output_shardings
+    return skeleton.fill(
+        leaf if type(leaf) in (int, float) else spec_of(info, sharding)
+        for leaf, info, sharding in zip(leaves, traced.out_info, shardings, strict=True)
+    )

@@ -1,0 +1,98 @@
+"""Exact JSON snapshots of small values: hook state, iterator state and metrics.
+
+What JSON lacks is written as `{"$": kind, ...}`. Nothing is pickled, so reading runs no code.
+"""
+
+import base64
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxhooks.trees import with_weak_type
+
+_TAG = "$"
+
+
+def encode(value: Any, name: str = "value") -> Any:
+    """A snapshot of `value` that `json` can write. Errors call the value `name`.
+
+    Subclasses of the built-in types, such as named tuples, come back as their base type.
+    """
+    if isinstance(value, np.ndarray | np.generic | jax.Array):
+        return _encode_array(value, name)
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, int):
+        return int(value)
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else {_TAG: "float", "value": repr(value)}
+    if isinstance(value, bytes):
+        return {_TAG: "bytes", "value": base64.b64encode(value).decode()}
+    if isinstance(value, list | tuple):
+        items = [encode(item, f"{name}[{i}]") for i, item in enumerate(value)]
+        return items if isinstance(value, list) else {_TAG: "tuple", "value": items}
+    if isinstance(value, Mapping):
+        pairs = [
+            [encode(key, f"a key of {name}"), encode(item, f"{name}[{key!r}]")]
+            for key, item in value.items()
+        ]
+        if all(isinstance(key, str) and key != _TAG for key, _ in pairs):
+            return dict(pairs)
+        return {_TAG: "dict", "value": pairs}
+    raise _unsavable(name, f"a {type(value).__name__}")
+
+
+def decode(snapshot: Any) -> Any:
+    """The value of which `encode` made `snapshot`."""
+    match snapshot:
+        case list():
+            return [decode(item) for item in snapshot]
+        case {"$": "float", "value": text}:
+            return float(text)
+        case {"$": "bytes", "value": text}:
+            return base64.b64decode(text)
+        case {"$": "tuple", "value": items}:
+            return tuple(decode(items))
+        case {"$": "dict", "value": pairs}:
+            return dict(decode(pairs))
+        case {"$": "ndarray", "dtype": dtype, "shape": shape, "value": text}:
+            return np.ndarray(shape, jnp.dtype(dtype), bytearray(base64.b64decode(text)))
+        case {"$": "scalar", "value": array}:
+            return decode(array)[()]
+        case {"$": "jax", "value": array, "weak": weak}:
+            return with_weak_type(jax.device_put(decode(array)), weak)
+        case {"$": "key", "impl": impl, "value": array}:
+            return jax.random.wrap_key_data(decode(array), impl=impl)
+        case dict():
+            return {key: decode(item) for key, item in snapshot.items()}
+    return snapshot
+
+
+def _encode_array(array: Any, name: str) -> dict[str, Any]:
+    if isinstance(array, jax.Array):
+        if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+            data = _encode_array(jax.device_get(jax.random.key_data(array)), name)
+            return {_TAG: "key", "impl": str(jax.random.key_impl(array)), "value": data}
+        data = _encode_array(jax.device_get(array), name)
+        return {_TAG: "jax", "weak": jax.typeof(array).weak_type, "value": data}
+    if isinstance(array, np.generic):
+        return {_TAG: "scalar", "value": _encode_array(np.asarray(array), name)}
+    if array.dtype.hasobject or array.dtype.names:
+        raise _unsavable(name, f"an array of {array.dtype}")
+    # bfloat16 and its kin have a name, but no code of their own.
+    dtype = array.dtype.name if array.dtype.isbuiltin == 2 else array.dtype.str
+    text = base64.b64encode(array.tobytes()).decode()
+    return {_TAG: "ndarray", "dtype": dtype, "shape": list(array.shape), "value": text}
+
+
+def _unsavable(name: str, what: str) -> TypeError:
+    return TypeError(
+        f"{name} is {what}, which a checkpoint cannot hold. Use dicts, lists, tuples, strings, "
+        "bytes, numbers, None and numeric arrays."
+    )

@@ -1,0 +1,106 @@
+"""One save: a snapshot while training waits, then the writing and the commit in a thread."""
+
+import json
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import jax
+from etils import epath
+
+from jaxhooks.storage import arrays, files
+from jaxhooks.storage.checksums import checksum
+from jaxhooks.storage.manifest import RECORD, STATE, Manifest, SavedFile, SavedLeaf
+from jaxhooks.storage.outline import outline_of
+from jaxhooks.storage.shelf import Shelf
+from jaxhooks.trees import Skeleton
+
+
+class Save(threading.Thread):
+    """Saves one step. On the chief it calls `then` after the commit, before any process is done."""
+
+    def __init__(
+        self,
+        shelf: Shelf,
+        step: int,
+        state: Any,
+        record: Any,
+        metrics: Mapping[str, float],
+        then: Callable[[], None],
+    ) -> None:
+        # Orbax's threads inherit `daemon`, so that a second Ctrl-C need not wait for them.
+        super().__init__(name=f"jaxhooks-save-{step}", daemon=True)
+        self.step = step
+        self.error: BaseException | None = None
+        self.cancelled = False
+        self.left_devices = threading.Event()  # from then on the state may be donated
+        self.done = threading.Event()
+        self._shelf, self._then = shelf, then
+        self._record = json.dumps(record).encode()
+        self._metrics = dict(metrics)
+        self._outline = outline_of(state)
+        with jax.set_mesh(None):
+            self._leaves = [_snapshot(leaf) for leaf in Skeleton.split(state)[1]]
+            self._checksums = [checksum(leaf) for leaf in self._leaves]
+        self._kinds = [_kind(leaf) for leaf in self._leaves]
+
+    def run(self) -> None:
+        try:
+            self._save()
+        except BaseException as error:
+            self.error = error
+        finally:
+            if (self.error or self.cancelled) and jax.process_index() == 0:
+                with suppress(Exception):  # what stays is set aside at the next start
+                    self._shelf.discard_save(self.step)
+            self._leaves = []
+            self.left_devices.set()
+            self.done.set()
+
+    def _save(self) -> None:
+        is_chief = jax.process_index() == 0
+        target = self._shelf.state_target(self.step)
+        if is_chief:
+            files.remove(target)
+            files.remove(self._shelf.staging(self.step))
+            files.write(self._shelf.staging(self.step) / RECORD, self._record)
+        arrays.barrier("staged")
+        # Orbax syncs the processes through the devices here, while the training thread waits.
+        write = arrays.ArrayWrite(target, self._outline, self._leaves)
+        self._leaves = []
+        self.left_devices.set()
+        write.finish()
+        if is_chief and not self.cancelled:
+            self._manifest(target).write(self._shelf.staging(self.step))
+            self._shelf.commit(self.step)
+            self._then()
+        arrays.barrier("committed")
+
+    def _manifest(self, target: epath.Path) -> Manifest:
+        listed = {RECORD: SavedFile.of(self._shelf.staging(self.step), RECORD, len(self._record))}
+        for name, size in sorted(files.sizes(target).items()):
+            listed[f"{STATE}/{name}"] = SavedFile.of(target, name, size)
+        leaves = [
+            SavedLeaf(*kind, int(total))
+            for kind, total in zip(self._kinds, jax.device_get(self._checksums), strict=True)
+        ]
+        return Manifest(self.step, self._metrics, self._outline, leaves, listed)
+
+
+def _snapshot(leaf: jax.Array) -> jax.Array:
+    """`leaf`, copied if it lies in host memory.
+
+    There Orbax would write from the array itself. The next step could not reuse its buffer, and
+    would copy it far more slowly.
+    """
+    sharding = leaf.sharding
+    on_host = next(iter(sharding.device_set)).platform == "cpu" or sharding.memory_kind != "device"
+    copy: jax.Array = jax.device_put(leaf, sharding, may_alias=False) if on_host else leaf
+    return copy
+
+
+def _kind(leaf: jax.Array) -> tuple[tuple[int, ...], str, bool, str | None]:
+    is_key = jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    key_impl = str(jax.random.key_impl(leaf)) if is_key else None
+    return leaf.shape, str(leaf.dtype), jax.typeof(leaf).weak_type, key_impl

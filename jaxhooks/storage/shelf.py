@@ -1,0 +1,117 @@
+"""The `checkpoints/` folder. A kill between any two of its operations loses nothing.
+
+    12/            committed, once it holds its manifest
+    12.saving/     being written; complete once it holds its manifest
+    12.damaged/    set aside, as are 12.torn/ and 12.abandoned/, and never deleted
+
+Only the chief changes it.
+"""
+
+import re
+from contextlib import suppress
+from itertools import count
+
+from etils import epath
+
+from jaxhooks.storage import files
+from jaxhooks.storage.errors import DamagedCheckpointError
+from jaxhooks.storage.manifest import MANIFEST, RECORD, STATE, Manifest
+
+_DELETING = "deleting.json"  # the manifest's name while the other files go
+
+
+class Shelf:
+    def __init__(self, workdir: epath.Path) -> None:
+        self.root = workdir / "checkpoints"
+
+    def folder(self, step: int) -> epath.Path:
+        return self.root / str(step)
+
+    def staging(self, step: int) -> epath.Path:
+        return self.root / f"{step}.saving"
+
+    def steps(self, suffix: str = "") -> list[int]:
+        """The steps of the folders with that suffix, oldest first, whatever is in them."""
+        found = (re.fullmatch(r"(0|[1-9][0-9]*)(.*)", name) for name in files.subfolders(self.root))
+        return sorted(int(match[1]) for match in found if match and match[2] == suffix)
+
+    def set_aside_names(self) -> list[str]:
+        pattern = r"[0-9]+\.(damaged|torn|abandoned)(-[0-9]+)?"
+        return sorted(name for name in files.subfolders(self.root) if re.fullmatch(pattern, name))
+
+    def is_changing(self, step: int) -> bool:
+        """Whether a trainer has begun to write, replace or delete that step, or has deleted it."""
+        # In the order in which they appear, so that a change cannot slip between two looks.
+        folder = self.folder(step)
+        if files.exists(self.staging(step)) or files.exists(folder / _DELETING):
+            return True
+        return not any(files.exists(folder / name) for name in (MANIFEST, RECORD, STATE))
+
+    def state_target(self, step: int) -> epath.Path:
+        """Where a save of `step` writes its arrays."""
+        # A bucket cannot rename, so the bulk goes straight to its place unless that is taken.
+        direct = files.is_remote(self.root) and not files.exists(self.folder(step) / MANIFEST)
+        return (self.folder(step) if direct else self.staging(step)) / STATE
+
+    def commit(self, step: int) -> None:
+        """Puts a complete staged save in its place. If interrupted, it can be done again."""
+        staging, folder = self.staging(step), self.folder(step)
+        files.sync_tree(staging)
+        if files.is_remote(folder) or files.exists(folder):
+            kept = Manifest.read(staging).files
+            files.remove(folder / MANIFEST)
+            for name in files.sizes(folder):
+                if name.startswith(f"{STATE}/") and name not in kept:
+                    files.remove(folder / name)
+            for name in files.sizes(staging).keys() - {MANIFEST}:
+                files.move_file(staging / name, folder / name)
+            files.sync_tree(folder)
+            files.move_file(staging / MANIFEST, folder / MANIFEST)
+            files.sync(folder)
+            files.remove(staging)
+        else:
+            files.move_folder(staging, folder)
+        files.sync(self.root)
+        files.sync(self.root.parent)
+
+    def discard_save(self, step: int) -> None:
+        """Frees the space of a save that will not be completed."""
+        if not files.exists(self.staging(step) / MANIFEST):
+            files.remove(self.state_target(step))
+            files.remove(self.staging(step))
+
+    def delete(self, step: int) -> None:
+        """Deletes a checkpoint, but no file that somebody else put in its folder."""
+        folder = self.folder(step)
+        with suppress(FileNotFoundError):
+            files.move_file(folder / MANIFEST, folder / _DELETING)
+        for name in (MANIFEST, STATE, RECORD, _DELETING):
+            files.remove(folder / name)
+        if not files.sizes(folder):
+            files.remove(folder)
+
+    def set_aside(self, folder: epath.Path, step: int, why: str) -> epath.Path:
+        names = (f"{step}.{why}" + (f"-{n}" if n > 1 else "") for n in count(1))
+        target = next(self.root / name for name in names if not files.exists(self.root / name))
+        files.move_folder(folder, target)
+        return target
+
+    def recover(self) -> dict[int, epath.Path]:
+        """Finishes what a killed trainer began. Returns where each torn save was set aside."""
+        for step in self.steps():
+            if files.exists(self.folder(step) / _DELETING):
+                self.delete(step)
+        torn = {}
+        for step in self.steps(".saving"):
+            staging, state = self.staging(step), self.state_target(step)
+            try:
+                Manifest.read(staging)
+                self.commit(step)
+            except DamagedCheckpointError:
+                if state.parent != staging:
+                    files.move_folder(state, staging / STATE)
+                if files.sizes(staging):
+                    torn[step] = self.set_aside(staging, step, "torn")
+                else:
+                    files.remove(staging)
+        return torn
