@@ -4,6 +4,7 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Iterable
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -15,6 +16,9 @@ from jaxhooks import checks
 from jaxhooks.log import logger
 
 Device: TypeAlias = Any  # jaxlib ships no annotations
+
+# What stands in for `jax.devices()` while a job is compiled for a TPU that is not there.
+imagined_devices: ContextVar[tuple[Device, ...]] = ContextVar("imagined_devices", default=())
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +61,7 @@ def _assignment(devices: tuple[Device, ...], cores: int) -> DeviceAssignment:
 def choose_devices(devices: Iterable[Device] | None) -> tuple[Device, ...]:
     """`devices` in a fixed order. None is all those of the best platform: TPU, GPU, then CPU."""
     if devices is None:
-        devices = jax.devices()
+        devices = imagined_devices.get() or jax.devices()
     chosen = list(devices.flat if isinstance(devices, np.ndarray) else _listed(devices))
     if not chosen or not all(isinstance(device, jax.Device) for device in chosen):
         raise ValueError(
@@ -77,7 +81,8 @@ def arrange(devices: tuple[Device, ...], shape: tuple[int, ...]) -> np.ndarray:
         grid = np.array(devices).reshape(shape)
     grid.flags.writeable = False
     if len(devices) > 1 and devices[0].process_index == 0 == jax.process_index():
-        logger.info("Arranged %s as %s.", describe_devices(devices), " x ".join(map(str, shape)))
+        layout = f", arranged as {' x '.join(map(str, shape))}" if len(shape) > 1 else ""
+        logger.info("Using %s%s.", describe_devices(devices), layout)
     return grid
 
 
