@@ -20,11 +20,13 @@ _TIMEOUT_SECS = 3600
 _MIN_SLICE_BYTES = 2**24
 
 
-def _handler(array_metadata: bool) -> Any:
-    # Our own registry: the global one's handler remembers random keys from save to save.
-    extra = {} if array_metadata else {"array_metadata_store": None}
+def _handler(note_keys: bool) -> Any:
+    # Orbax's notes on which arrays are typed random keys, for those who read with Orbax alone. It
+    # has no public name for their store, and we can do without it.
+    default = ocp.type_handlers.get_type_handler(jax.Array)
     arrays = ocp.type_handlers.ArrayHandler(
-        min_slice_bytes_for_replica_parallel=_MIN_SLICE_BYTES, **extra
+        array_metadata_store=getattr(default, "_array_metadata_store", None) if note_keys else None,
+        min_slice_bytes_for_replica_parallel=_MIN_SLICE_BYTES,
     )
     registry = ocp.type_handlers.create_type_handler_registry(
         (jax.Array, arrays), (np.ndarray, ocp.type_handlers.NumpyHandler())
@@ -37,7 +39,9 @@ class ArrayWrite:
     """Starts writing `leaves` to `folder`. Once it is made, they have left the devices."""
 
     def __init__(self, folder: epath.Path, outline: Outline, leaves: Sequence[jax.Array]) -> None:
-        self._checkpointer = ocp.AsyncCheckpointer(_handler(True), timeout_secs=_TIMEOUT_SECS)
+        self._checkpointer = ocp.AsyncCheckpointer(
+            _handler(note_keys=True), timeout_secs=_TIMEOUT_SECS
+        )
         # Orbax refuses empty arrays, and a tree without any. The manifest has their shapes.
         stored = [leaf if leaf.size else None for leaf in leaves]
         if any(leaf is not None for leaf in stored):
@@ -75,7 +79,7 @@ def read_arrays(
     request = for_orbax(manifest.outline, item)
     try:
         # The handler alone, since a Checkpointer would wait for the other processes.
-        restored = _handler(False).restore(
+        restored = _handler(note_keys=False).restore(
             folder, args=ocp.args.PyTreeRestore(request, for_orbax(manifest.outline, args))
         )
     except Exception as error:

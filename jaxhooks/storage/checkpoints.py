@@ -7,15 +7,14 @@ import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
 import jax
-import numpy as np
 from etils import epath
-from jax.experimental import multihost_utils
 
 from jaxhooks.log import logger
+from jaxhooks.storage.agreement import from_chief, is_chief, together
 from jaxhooks.storage.errors import CheckpointError, DamagedCheckpointError
 from jaxhooks.storage.loading import check_leaves, match_leaves, read_leaves
 from jaxhooks.storage.manifest import RECORD, Manifest, read_part
@@ -24,8 +23,6 @@ from jaxhooks.trees import Skeleton, with_weak_type
 
 if TYPE_CHECKING:
     from jaxhooks.storage.saving import Save
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -112,7 +109,7 @@ class Checkpoints:
         Damaged ones that are newer are set aside, once a good one is in hand.
         """
         self.wait()
-        steps = _from_chief(_together(lambda: self._recover() if _is_chief() else []))
+        steps = from_chief(together(lambda: self._recover() if is_chief() else []))
         damage: dict[int, str] = {}
         for step in reversed(steps):
             if at_most is not None and step > at_most:
@@ -122,7 +119,7 @@ class Checkpoints:
             except DamagedCheckpointError as error:
                 damage[step] = str(error)
             else:
-                _together(lambda: self._set_aside(damage, instead=step))  # noqa: B023
+                together(lambda: self._set_aside(damage, instead=step))  # noqa: B023
                 return restored
         earlier = [name for name in self._shelf.set_aside_names() if ".torn" not in name]
         if not steps and not earlier:
@@ -149,23 +146,22 @@ class Checkpoints:
     def _load(self, step: int, like: Any) -> Restored:
         folder, specs = self._shelf.folder(step), Skeleton.split(like)[1]
 
-        def read() -> tuple[Manifest, dict[int, jax.Array], Any]:
-            manifest = Manifest.read_complete(folder) if _is_chief() else Manifest.read(folder)
-            numbers = match_leaves(manifest, like)
-            shardings = {n: spec.sharding for n, spec in zip(numbers, specs, strict=True)}
-            leaves = read_leaves(folder, manifest, shardings)
-            return manifest, leaves, json.loads(read_part(folder, RECORD))
-
-        manifest, leaves, record = _together(read)
-        _together(lambda: check_leaves(manifest, leaves))
+        # The chief alone looks at every file. No process reads arrays before it is content.
+        read = Manifest.read_complete if is_chief() else Manifest.read
+        manifest = together(lambda: read(folder))
+        numbers = match_leaves(manifest, like)
+        shardings = {number: spec.sharding for number, spec in zip(numbers, specs, strict=True)}
+        record = together(lambda: json.loads(read_part(folder, RECORD)))
+        leaves = together(lambda: read_leaves(folder, manifest, shardings))
+        together(lambda: check_leaves(manifest, leaves))
         typed = [
             with_weak_type(leaves.pop(number), spec.weak_type)
-            for number, spec in zip(list(leaves), specs, strict=True)
+            for number, spec in zip(numbers, specs, strict=True)
         ]
         return Restored(step, typed, record)
 
     def _set_aside(self, damage: Mapping[int, str], instead: int) -> None:
-        for step, why in damage.items() if _is_chief() else ():
+        for step, why in damage.items() if is_chief() else ():
             place = self._shelf.set_aside(self._shelf.folder(step), step, "damaged")
             warnings.warn(
                 f"The checkpoint of step {step} is damaged: {why}. It is set aside as {place}. "
@@ -194,37 +190,3 @@ class Checkpoints:
                     self._shelf.delete(step)
                 except OSError as error:
                     logger.warning("Could not delete the checkpoint of step %d: %s", step, error)
-
-
-def _is_chief() -> bool:
-    return jax.process_index() == 0
-
-
-def _from_chief(steps: list[int]) -> list[int]:
-    if jax.process_count() == 1:
-        return steps
-    text = np.frombuffer(json.dumps(steps).encode(), np.uint8)
-    size = multihost_utils.broadcast_one_to_all(np.int32(text.size))
-    shared = multihost_utils.broadcast_one_to_all(np.resize(text, size))
-    return list(json.loads(shared.astype(np.uint8).tobytes()))
-
-
-def _together(action: Callable[[], T]) -> T:
-    """Runs `action`. If it finds damage or fails on any process, it does so on all."""
-    if jax.process_count() == 1:
-        return action()
-    fine, damaged, failed = range(3)
-    error: Exception | None = None
-    try:
-        result, mine = action(), fine
-    except Exception as caught:
-        error, mine = caught, damaged if isinstance(caught, DamagedCheckpointError) else failed
-    outcomes = multihost_utils.process_allgather(np.int32(mine))
-    worst, where = outcomes.max(), outcomes.argmax()
-    if error is not None and mine == worst:
-        raise error
-    if worst == damaged:
-        raise DamagedCheckpointError(f"process {where} found it so")
-    if worst == failed:
-        raise CheckpointError(f"Process {where} could not read the checkpoints: see its error.")
-    return result

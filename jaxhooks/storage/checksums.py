@@ -5,15 +5,36 @@ order, so every sharding gives the same sum. The mix is one to one, so any chang
 word changes the sum.
 """
 
+from collections.abc import Iterable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 
-@jax.jit
-def checksum(array: jax.Array) -> jax.Array:
-    """A uint32 for one array. One small program a shape compiles faster than one for a state."""
+def start_checksums(arrays: Iterable[jax.Array]) -> list[jax.Array]:
+    """Queues the checksum of each array on its devices. `finish_checksums` reads them."""
+    pending = []
+    with jax.set_mesh(None):
+        for array in arrays:
+            pending.append(_checksum(array))
+            # CPU devices deadlock when many programs that communicate are queued at once.
+            if is_on_cpu(array) and not array.is_fully_replicated:
+                pending[-1].block_until_ready()
+    return pending
+
+
+def finish_checksums(pending: list[jax.Array]) -> list[str]:
+    return [f"{high:08x}{low:08x}" for high, low in jax.device_get(pending)]
+
+
+def is_on_cpu(array: jax.Array) -> bool:
+    return next(iter(array.sharding.device_set)).platform == "cpu"
+
+
+@jax.jit  # one small program a shape compiles far faster than one for a whole state
+def _checksum(array: jax.Array) -> jax.Array:
     if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
         array = jax.random.key_data(array)
     words = _words(jax.device_put(array, jax.memory.Space.Device))
@@ -22,9 +43,18 @@ def checksum(array: jax.Array) -> jax.Array:
     for axis, length in enumerate(words.shape):
         index = lax.broadcasted_iota(jnp.uint32, words.shape, axis)
         position = position * np.uint32(length % 2**32) + index
-    mixed = (words ^ (position * np.uint32(0x9E3779B1))) * np.uint32(0x85EBCA6B)
-    mixed = (mixed ^ (mixed >> 15)) * np.uint32(0xC2B2AE35)
-    return jnp.sum(mixed ^ (mixed >> 16), dtype=jnp.uint32)
+    once = _mix(words ^ (position * np.uint32(0x9E3779B1)), 0x85EBCA6B)
+    twice = _mix(once, 0xC2B2AE35)
+    # On a CPU, two sums in one reduction are fused with the mixing. A lone sum would first write
+    # out a copy of the array, and take ten times as long.
+    zero, axes = np.uint32(0), range(words.ndim)
+    sums = lax.reduce((once, twice), (zero, zero), lambda a, b: (a[0] + b[0], a[1] + b[1]), axes)
+    return jnp.stack(sums)
+
+
+def _mix(words: jax.Array, odd: int) -> jax.Array:
+    product = words * np.uint32(odd)
+    return product ^ (product >> 15)
 
 
 def _words(array: jax.Array) -> jax.Array:

@@ -2,10 +2,13 @@
 
 import errno
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from etils import epath
+
+_REQUESTS_AT_ONCE = 16
 
 
 def is_remote(path: epath.Path) -> bool:
@@ -106,8 +109,10 @@ def remove(path: epath.Path) -> None:
     """Deletes a file, or a folder with all in it, if it is there."""
     if is_remote(path):
         # Not `rm`, which takes brackets and stars in a name for a pattern.
-        for name in _bucket().find(os.fspath(path)):
-            _bucket().rm_file(name)
+        name = os.fspath(path).removeprefix("gs://")
+        found = [item for item in _bucket().find(name) if f"{item}/".startswith(f"{name}/")]
+        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+            list(pool.map(_bucket().rm_file, found))
     else:
         path.rmtree(missing_ok=True)
 

@@ -7,7 +7,7 @@ import jax
 from etils import epath
 from jax.sharding import Sharding
 
-from jaxhooks.storage.checksums import checksum
+from jaxhooks.storage.checksums import finish_checksums, start_checksums
 from jaxhooks.storage.errors import DamagedCheckpointError
 from jaxhooks.storage.manifest import STATE, Manifest, SavedLeaf
 from jaxhooks.storage.outline import Address, addresses, outline_of
@@ -65,10 +65,9 @@ def read_leaves(
 
 def check_leaves(manifest: Manifest, leaves: Mapping[int, jax.Array]) -> None:
     """Raises unless every leaf has the bits that were saved."""
-    with jax.set_mesh(None):
-        sums = {number: checksum(leaf) for number, leaf in leaves.items()}
+    sums = dict(zip(leaves, finish_checksums(start_checksums(leaves.values())), strict=True))
     for address, number in addresses(manifest.outline).items():
-        if number in sums and jax.device_get(sums[number]) != manifest.leaves[number].checksum:
+        if number in sums and sums[number] != manifest.leaves[number].checksum:
             raise DamagedCheckpointError(f"{leaf_name(address)} fails its checksum")
 
 

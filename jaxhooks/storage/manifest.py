@@ -25,7 +25,7 @@ class SavedLeaf:
     dtype: str
     weak_type: bool
     key_impl: str | None  # of a typed random key
-    checksum: int
+    checksum: str
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import os
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import jax
@@ -22,6 +23,7 @@ from jaxhooks.storage.workdir import resolve_path
 from jaxhooks.trees import Skeleton, spec_of, with_weak_type
 
 _POLL_SECS = 0.2
+_WIDE_DTYPES = ("float64", "int64", "uint64", "complex128")
 
 
 def latest_checkpoint(workdir: str | os.PathLike[str]) -> int | None:
@@ -58,8 +60,9 @@ def restore(
     """
     shelf = Shelf(resolve_path(workdir))
     step = None if step is None else checks.whole_number("step", step, minimum=0)
-    patience = 0 if wait_secs in (None, 0, math.inf) else checks.seconds("wait_secs", wait_secs)
-    deadline = time.monotonic() + (math.inf if wait_secs == math.inf else patience)
+    if wait_secs not in (None, 0, math.inf):
+        checks.seconds("wait_secs", wait_secs)
+    deadline = time.monotonic() + (wait_secs or 0)
     if callable(like) and jax.tree_util.all_leaves([like]):
         like = _trace(like)
     while True:
@@ -93,13 +96,10 @@ def load_checked(
 ) -> dict[int, jax.Array]:
     """The leaves with those numbers, verified, in their saved dtypes even without x64."""
     wide = any(manifest.leaves[n].dtype in _WIDE_DTYPES for n in shardings)
-    with jax.enable_x64(wide or jax.config.read("jax_enable_x64")):
+    with jax.enable_x64(True) if wide else nullcontext():
         leaves = read_leaves(folder, manifest, shardings)
         check_leaves(manifest, leaves)
     return leaves
-
-
-_WIDE_DTYPES = ("float64", "int64", "uint64", "complex128")
 
 
 class _Changing(Exception):

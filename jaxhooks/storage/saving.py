@@ -10,7 +10,8 @@ import jax
 from etils import epath
 
 from jaxhooks.storage import arrays, files
-from jaxhooks.storage.checksums import checksum
+from jaxhooks.storage.agreement import is_chief
+from jaxhooks.storage.checksums import finish_checksums, is_on_cpu, start_checksums
 from jaxhooks.storage.manifest import RECORD, STATE, Manifest, SavedFile, SavedLeaf
 from jaxhooks.storage.outline import outline_of
 from jaxhooks.storage.shelf import Shelf
@@ -42,7 +43,7 @@ class Save(threading.Thread):
         self._outline = outline_of(state)
         with jax.set_mesh(None):
             self._leaves = [_snapshot(leaf) for leaf in Skeleton.split(state)[1]]
-            self._checksums = [checksum(leaf) for leaf in self._leaves]
+        self._checksums = start_checksums(self._leaves)
         self._kinds = [_kind(leaf) for leaf in self._leaves]
 
     def run(self) -> None:
@@ -51,7 +52,7 @@ class Save(threading.Thread):
         except BaseException as error:
             self.error = error
         finally:
-            if (self.error or self.cancelled) and jax.process_index() == 0:
+            if (self.error or self.cancelled) and is_chief():
                 with suppress(Exception):  # what stays is set aside at the next start
                     self._shelf.discard_save(self.step)
             self._leaves = []
@@ -59,9 +60,8 @@ class Save(threading.Thread):
             self.done.set()
 
     def _save(self) -> None:
-        is_chief = jax.process_index() == 0
         target = self._shelf.state_target(self.step)
-        if is_chief:
+        if is_chief():
             files.remove(target)
             files.remove(self._shelf.staging(self.step))
             files.write(self._shelf.staging(self.step) / RECORD, self._record)
@@ -71,9 +71,8 @@ class Save(threading.Thread):
         self._leaves = []
         self.left_devices.set()
         write.finish()
-        if is_chief and not self.cancelled:
-            self._manifest(target).write(self._shelf.staging(self.step))
-            self._shelf.commit(self.step)
+        if is_chief() and not self.cancelled:
+            self._shelf.commit(self._manifest(target))
             self._then()
         arrays.barrier("committed")
 
@@ -82,8 +81,8 @@ class Save(threading.Thread):
         for name, size in sorted(files.sizes(target).items()):
             listed[f"{STATE}/{name}"] = SavedFile.of(target, name, size)
         leaves = [
-            SavedLeaf(*kind, int(total))
-            for kind, total in zip(self._kinds, jax.device_get(self._checksums), strict=True)
+            SavedLeaf(*kind, checksum)
+            for kind, checksum in zip(self._kinds, finish_checksums(self._checksums), strict=True)
         ]
         return Manifest(self.step, self._metrics, self._outline, leaves, listed)
 
@@ -94,9 +93,8 @@ def _snapshot(leaf: jax.Array) -> jax.Array:
     There Orbax would write from the array itself. The next step could not reuse its buffer, and
     would copy it far more slowly.
     """
-    sharding = leaf.sharding
-    on_host = next(iter(sharding.device_set)).platform == "cpu" or sharding.memory_kind != "device"
-    copy: jax.Array = jax.device_put(leaf, sharding, may_alias=False) if on_host else leaf
+    on_host = is_on_cpu(leaf) or leaf.sharding.memory_kind != "device"
+    copy: jax.Array = jax.device_put(leaf, leaf.sharding, may_alias=False) if on_host else leaf
     return copy
 
 

@@ -53,15 +53,21 @@ class Shelf:
         direct = files.is_remote(self.root) and not files.exists(self.folder(step) / MANIFEST)
         return (self.folder(step) if direct else self.staging(step)) / STATE
 
-    def commit(self, step: int) -> None:
-        """Puts a complete staged save in its place. If interrupted, it can be done again."""
-        staging, folder = self.staging(step), self.folder(step)
+    def commit(self, manifest: Manifest) -> None:
+        """Makes a staged save durable, and puts it in the place of any other of its step."""
+        staging = self.staging(manifest.step)
         files.sync_tree(staging)
+        manifest.write(staging)
+        files.sync(staging)
+        self._promote(manifest)
+
+    def _promote(self, manifest: Manifest) -> None:
+        """If interrupted, it can be done again."""
+        staging, folder = self.staging(manifest.step), self.folder(manifest.step)
         if files.is_remote(folder) or files.exists(folder):
-            kept = Manifest.read(staging).files
             files.remove(folder / MANIFEST)
             for name in files.sizes(folder):
-                if name.startswith(f"{STATE}/") and name not in kept:
+                if name.startswith(f"{STATE}/") and name not in manifest.files:
                     files.remove(folder / name)
             for name in files.sizes(staging).keys() - {MANIFEST}:
                 files.move_file(staging / name, folder / name)
@@ -105,8 +111,7 @@ class Shelf:
         for step in self.steps(".saving"):
             staging, state = self.staging(step), self.state_target(step)
             try:
-                Manifest.read(staging)
-                self.commit(step)
+                self._promote(Manifest.read(staging))
             except DamagedCheckpointError:
                 if state.parent != staging:
                     files.move_folder(state, staging / STATE)
