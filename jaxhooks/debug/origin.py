@@ -1,0 +1,73 @@
+"""Where a NaN or an infinity came from, and how that is told."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from jaxhooks.debug.summary import NumericSummary
+
+_PHASES = {
+    "forward": "in the forward pass",
+    "backward": "in the backward pass",
+    "update": "after the gradient was taken",
+}
+_MOST_LISTED = 8
+
+
+class NoOrigin(Exception):
+    """The origin cannot be found. The message completes "because ..."."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Origin:
+    """The operation that made a NaN or an infinity, or the argument that already held it.
+
+    `str(origin)` is the report.
+
+    Attributes:
+        step: The first step that went bad.
+        spoiled: What it spoiled first, such as `the metric 'loss'` or `state['w']`.
+        value: `"NaN"`, `"inf"` or `"-inf"`, as it began.
+        operation: JAX's name for it, such as `log`. None if an argument is to blame.
+        file, line, source: The innermost line of the user's code, and its text.
+        module: The path in the model, such as `Net/Block_1/Dense_0`, if there is one.
+        phase: `"forward"`, `"backward"`, or `"update"` for what comes after the gradient.
+        inputs: A summary of each input of the operation.
+        leaf: The argument to blame, such as `batch['image']`. None if an operation is.
+        rows: The leaf's indices on axis 0 that are not finite, counted over all processes.
+        notes: Further sentences of the report.
+    """
+
+    step: int
+    spoiled: str
+    value: str
+    operation: str | None = None
+    file: str | None = None
+    line: int | None = None
+    source: str | None = None
+    module: str | None = None
+    phase: Literal["forward", "backward", "update"] | None = None
+    inputs: tuple[NumericSummary, ...] = ()
+    leaf: str | None = None
+    rows: tuple[int, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        began = f"The {self.value} that spoiled {self.spoiled}"
+        if self.phase is None:
+            lines = [f"{began} was already in {self.leaf} at step {self.step}{self._in_rows()}."]
+        else:
+            lines = [f"{began} began at step {self.step}, {_PHASES[self.phase]}:", ""]
+            if self.file:
+                lines += [f"  {self.file}:{self.line}", f"    {self.source or '(no source)'}", ""]
+            lines += [f"  operation  {self.operation}"]
+            lines += [f"  module     {self.module}"] if self.module else []
+            lines += [f"  input {i:<4} {x}" for i, x in enumerate(self.inputs[:_MOST_LISTED])]
+            lines += [""] if self.notes else []
+        return "\n".join([*lines, *self.notes])
+
+    def _in_rows(self) -> str:
+        if not self.rows:
+            return ""
+        listed = ", ".join(map(str, self.rows[:_MOST_LISTED]))
+        more = f" and {len(self.rows) - _MOST_LISTED} more" if self.rows[_MOST_LISTED:] else ""
+        return f", in row{'s' if self.rows[1:] else ''} {listed}{more}"

@@ -1,0 +1,214 @@
+"""Lays a jaxpr out on a tape: calls inlined, loops unrolled, only the branches that are taken."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Literal, jaxprs_in_params
+from jax.sharding import PartitionSpec
+
+from jaxhooks.debug.elements import can_be_nan, fetch
+from jaxhooks.debug.origin import NoOrigin
+from jaxhooks.debug.sites import Site
+from jaxhooks.debug.tape import Given, Operation, Result, Tape, Value
+
+# A loop that would make the tape longer than this stays one operation.
+MOST_OPERATIONS = 200_000
+_CALLS = {"jit", "closed_call", "eval_jaxpr", "remat2", "custom_jvp_call", "custom_vjp_call"}
+
+_Fn = Callable[..., Sequence[Any]]
+
+
+@dataclass(frozen=True)
+class _Shards:
+    """The devices of a shard_map. A value in it is one array, with a leading axis over them."""
+
+    mesh: Any
+    axes: tuple[str, ...]
+
+    @property
+    def spec(self) -> PartitionSpec:
+        return PartitionSpec(self.axes)
+
+    def map(self, fn: _Fn, in_specs: Any, out_specs: Any) -> _Fn:
+        options = {"in_specs": in_specs, "out_specs": out_specs, "axis_names": set(self.axes)}
+        return jax.jit(jax.shard_map(fn, mesh=self.mesh, check_vma=False, **options))
+
+
+@dataclass(frozen=True)
+class Unroller:
+    tape: Tape
+    site: Site | None = None  # of the equation being laid out
+    shards: _Shards | None = None
+
+    def jaxpr(self, jaxpr: Any, inputs: Sequence[Value]) -> list[Value]:
+        """Appends the operations of a jaxpr, open or closed, and returns its outputs."""
+        consts = [self._constant(const) for const in getattr(jaxpr, "consts", ())]
+        jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
+        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *inputs], strict=True))
+
+        def value_of(atom: Any) -> Value:
+            if isinstance(atom, Literal):
+                return self._constant(np.asarray(atom.val, atom.aval.dtype))  # type: ignore[attr-defined]
+            return values[atom]
+
+        for eqn in jaxpr.eqns:
+            inner = replace(self, site=Site(eqn, self.site))
+            outputs = inner._equation(eqn, [value_of(atom) for atom in eqn.invars])
+            values.update(zip(eqn.outvars, outputs, strict=True))
+        return [value_of(atom) for atom in jaxpr.outvars]
+
+    def _equation(self, eqn: Any, inputs: list[Value]) -> list[Value]:
+        name = eqn.primitive.name
+        if any(isinstance(var.aval, jax.ref.AbstractRef) for var in eqn.outvars):
+            raise NoOrigin("the step uses jax.new_ref, whose changes in place cannot be followed")
+        if name in _CALLS:
+            (body,) = (eqn.params[key] for key in ("jaxpr", "call_jaxpr") if key in eqn.params)
+            return self.jaxpr(body, inputs)
+        if name == "cond" and (index := self._decision(inputs[0])) is not None:
+            return self.jaxpr(eqn.params["branches"][index], inputs[1:])
+        if name == "scan" and eqn.params["length"] and self._fits(eqn):
+            return self._scan(eqn, inputs)
+        if name == "while":
+            return self._while(eqn, inputs)
+        if name == "shard_map" and not self.shards:
+            return self._shard_map(eqn, inputs)
+        return self._whole(eqn, inputs)
+
+    def _whole(self, eqn: Any, inputs: Sequence[Value]) -> list[Value]:
+        fn = _compiled(eqn.primitive, tuple(eqn.params.items()), eqn.ctx, self.shards)
+        return self._add(fn, inputs, eqn.primitive.name, len(eqn.outvars))
+
+    def _scan(self, eqn: Any, inputs: list[Value]) -> list[Value]:
+        body, length = eqn.params["jaxpr"], eqn.params["length"]
+        # JAX's versions record these counts differently, but what is scanned has an extra axis.
+        carried = sum(
+            a.aval.ndim == b.ndim for a, b in zip(eqn.outvars, body.out_avals, strict=True)
+        )
+        whole = sum(a.aval.ndim == b.ndim for a, b in zip(eqn.invars, body.in_avals, strict=True))
+        consts, carry, xs = (
+            inputs[: whole - carried],
+            inputs[whole - carried : whole],
+            inputs[whole:],
+        )
+        rows: list[list[Value]] = [[] for _ in range(length)]
+        for i in reversed(range(length)) if eqn.params["reverse"] else range(length):
+            outputs = self.jaxpr(body, [*consts, *carry, *(self._row(x, i) for x in xs)])
+            carry, rows[i] = outputs[:carried], outputs[carried:]
+        stack = _stack(bool(self.shards))
+        return carry + [self._add(stack, column)[0] for column in zip(*rows, strict=True)]
+
+    def _row(self, value: Value, index: int) -> Value:
+        axis = bool(self.shards)
+        if isinstance(value, Result) and value.operation.fn is _stack(axis):
+            return value.operation.inputs[index]
+        return self._add(_take(axis), [value, Given(np.int32(index))])[0]
+
+    def _while(self, eqn: Any, inputs: list[Value]) -> list[Value]:
+        middle = eqn.params["cond_nconsts"]
+        end = middle + eqn.params["body_nconsts"]
+        carry = inputs[end:]
+        while self._fits(eqn):
+            (condition,) = self.jaxpr(eqn.params["cond_jaxpr"], inputs[:middle] + carry)
+            goes_on = self._decision(condition)
+            if goes_on is None:
+                break
+            if not goes_on:
+                return carry
+            carry = self.jaxpr(eqn.params["body_jaxpr"], inputs[middle:end] + carry)
+        return self._whole(eqn, inputs[:end] + carry)
+
+    def _shard_map(self, eqn: Any, inputs: list[Value]) -> list[Value]:
+        params = eqn.params
+        axes = tuple(a for a in params["mesh"].axis_names if a in params["newly_manual_axes"])
+        shards = _Shards(params["mesh"], axes)
+        entered = [
+            self._add(_enter(shards, spec), [value])[0]
+            for value, spec in zip(inputs, params["in_specs"], strict=True)
+        ]
+        outputs = replace(self, shards=shards).jaxpr(params["jaxpr"], entered)
+        return [
+            self._add(_leave(shards, spec), [value])[0]
+            for value, spec in zip(outputs, params["out_specs"], strict=True)
+        ]
+
+    def _constant(self, array: Any) -> Value:
+        if self.shards:
+            return self._add(_enter(self.shards, PartitionSpec()), [Given(array)])[0]
+        return Given(array)
+
+    def _decision(self, value: Value) -> int | None:
+        """A branch's index or a loop's condition. None if it differs by shard or under vmap."""
+        choices = np.unique(fetch(self.tape.read([value])[0]))
+        return int(choices[0]) if len(choices) == 1 else None
+
+    def _fits(self, eqn: Any) -> bool:
+        return len(self.tape.operations) + _size(eqn) <= MOST_OPERATIONS
+
+    def _add(
+        self, fn: _Fn, inputs: Sequence[Value], name: str | None = None, count: int = 1
+    ) -> list[Value]:
+        assert self.site
+        operations = self.tape.operations
+        operations.append(
+            Operation(len(operations), name, fn, inputs, self.site, bool(self.shards))
+        )
+        return [Result(operations[-1], position) for position in range(count)]
+
+
+def _size(eqn: Any) -> int:
+    """About how many operations an equation unrolls into."""
+    inner = sum(_size(e) for jaxpr in jaxprs_in_params(eqn.params) for e in jaxpr.eqns)
+    return int(eqn.params["length"]) * inner if eqn.primitive.name == "scan" else inner or 1
+
+
+@functools.lru_cache(maxsize=4096)
+def _compiled(primitive: Any, params: Any, context: Any, shards: _Shards | None) -> _Fn:
+    def apply(*arrays: Any) -> Sequence[Any]:
+        if primitive.name == "io_callback":
+            raise NoOrigin("it depends on an io_callback, which may not be called again")
+        with context.manager:
+            results = primitive.bind(*arrays, **primitive.get_bind_params(dict(params)))
+        return list(results) if primitive.multiple_results else [results]
+
+    def apply_to_shard(*arrays: Any) -> Sequence[Any]:
+        # Here no value is known to be the same on all shards, which these two insist on.
+        if primitive.name == "pvary":
+            return arrays
+        if primitive.name == "psum_invariant":
+            return [jax.lax.psum(array, dict(params)["axes"]) for array in arrays]
+        return [result[None] for result in apply(*(array[0] for array in arrays))]
+
+    return shards.map(apply_to_shard, shards.spec, shards.spec) if shards else jax.jit(apply)
+
+
+@functools.cache
+def _stack(axis: int) -> _Fn:
+    return jax.jit(lambda *rows: [jnp.stack(rows, int(axis))])
+
+
+@functools.cache
+def _take(axis: int) -> _Fn:
+    return jax.jit(lambda x, i: [jax.lax.dynamic_index_in_dim(x, i, int(axis), keepdims=False)])
+
+
+@functools.cache
+def _enter(shards: _Shards, spec: PartitionSpec) -> _Fn:
+    return shards.map(lambda x: [x[None]], spec, shards.spec)
+
+
+@functools.cache
+def _leave(shards: _Shards, spec: PartitionSpec) -> _Fn:
+    copies = tuple(axis for axis in shards.axes if axis not in jax.tree.leaves(tuple(spec)))
+
+    def leave(x: Any) -> Sequence[Any]:
+        # The search changes single shards. Copies must stay equal, or processes would disagree.
+        if copies and can_be_nan(x):
+            x = jax.lax.psum(jnp.where(jax.lax.axis_index(copies) == 0, x, 0), copies)
+        return [x[0]]
+
+    return shards.map(leave, shards.spec, spec)
