@@ -73,7 +73,8 @@ def make_step(
 
         (loss, grads), aux = measure(trained, with_grads=True)
         # For complex parameters, JAX's gradient is the conjugate of the direction of ascent.
-        grads = tap("grads", jax.tree.map(jnp.conj, grads))
+        grads = jax.tree.map(jnp.conj, grads)
+        tap("grads", grads)
         extras = {
             "value": loss,
             "grad": grads,

@@ -4,8 +4,8 @@ import dataclasses
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 import optax
-from jax.experimental.shard_alike import shard_alike
 
 from jaxhooks.training.parameters import Frozen, Roles
 
@@ -67,8 +67,9 @@ def _shard_as(params: Any, opt_state: Any) -> Any:
     def tie(path: jax.tree_util.KeyPath, leaf: Any) -> Any:
         for start in range(len(path) + 1):
             param = by_path.get(path[start:])
-            if isinstance(leaf, jax.core.Tracer) and param is not None:
-                return shard_alike(param, leaf)[1] if param.shape == leaf.shape else leaf
+            if isinstance(param, jax.core.Tracer) and param.shape == getattr(leaf, "shape", None):
+                # The compiler spreads shardings along this select, and then removes it.
+                return jnp.where(False, param.astype(leaf.dtype), leaf)
         return leaf
 
     return jax.tree.map_with_path(tie, opt_state)

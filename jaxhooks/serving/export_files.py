@@ -1,0 +1,93 @@
+"""The files of an export.
+
+export.json     the format, the weights' names, the assets' names, the program's checksum
+program.jax     a serialised `jax.export` program of (weights, batch)
+weights.npz     entry "i" is the program's weight i
+assets/         copies of the user's files
+program.mlir    if asked for, the program as text
+"""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+from zipfile import BadZipFile
+
+import jax
+import numpy as np
+from etils import epath
+
+from jaxhooks.storage import files
+
+FORMAT = 1
+MANIFEST = "export.json"
+ASSETS = "assets"
+TEXT = "program.mlir"
+_PROGRAM = "program.jax"
+_WEIGHTS = "weights.npz"
+
+
+class Contents(NamedTuple):
+    program: jax.export.Exported
+    weights: list[np.ndarray]
+    assets: list[str]
+    x64: bool
+
+
+def write_contents(folder: epath.Path, contents: Contents, weight_names: Sequence[str]) -> None:
+    serialised = contents.program.serialize()
+    (folder / _PROGRAM).write_bytes(serialised)
+    # NumPy's format does not know bfloat16 and its kin: their bits go as unsigned integers.
+    storable = (w if w.dtype.isbuiltin == 1 else w.view(f"u{w.itemsize}") for w in contents.weights)
+    entries: dict[str, Any] = {str(i): weight for i, weight in enumerate(storable)}
+    np.savez(str(folder / _WEIGHTS), **entries)
+    manifest = {
+        "format": FORMAT,
+        "jax": jax.__version__,
+        "x64": contents.x64,
+        "program_sha256": hashlib.sha256(serialised).hexdigest(),
+        "weights": list(weight_names),
+        "assets": contents.assets,
+    }
+    (folder / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
+
+
+def read_contents(folder: epath.Path) -> Contents:
+    if not files.exists(folder / MANIFEST):
+        raise FileNotFoundError(
+            f"There is no export in {folder}: it has no {MANIFEST}. "
+            "Name the directory that jh.export was given."
+        )
+    try:
+        manifest = json.loads(files.read(folder / MANIFEST))
+        if manifest["format"] <= FORMAT:
+            return _read_format_1(folder, manifest)
+    except (FileNotFoundError, EOFError, KeyError, TypeError, ValueError, BadZipFile) as error:
+        raise ValueError(
+            f"The export in {folder} is damaged ({error}). Copy or export it again."
+        ) from error
+    raise ValueError(
+        f"The export in {folder} has format {manifest['format']}, but this jaxhooks reads formats "
+        f"up to {FORMAT}. Upgrade jaxhooks."
+    )
+
+
+def _read_format_1(folder: epath.Path, manifest: dict[str, Any]) -> Contents:
+    serialised = files.read(folder / _PROGRAM)
+    if hashlib.sha256(serialised).hexdigest() != manifest["program_sha256"]:
+        raise ValueError(f"{_PROGRAM} does not match its checksum")
+    try:
+        program = jax.export.deserialize(bytearray(serialised))
+    except Exception as error:
+        raise RuntimeError(
+            f"JAX {jax.__version__} cannot read the program in {folder}, which JAX "
+            f"{manifest['jax']} wrote. Install that version, or export the model again."
+        ) from error
+    specs = program.in_avals[: len(manifest["weights"])]
+    # The archive checks each entry against its CRC.
+    with (folder / _WEIGHTS).open("rb") as file, np.load(file, allow_pickle=False) as archive:
+        weights = [archive[str(i)].view(spec.dtype) for i, spec in enumerate(specs)]
+    for name in manifest["assets"]:
+        if not files.exists(folder / ASSETS / name):
+            raise FileNotFoundError(f"the asset {name!r} is missing")
+    return Contents(program, weights, manifest["assets"], manifest["x64"])

@@ -1,0 +1,88 @@
+"""Runs an export, with none of the model's code."""
+
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from etils import epath
+
+from jaxhooks.serving.export_files import ASSETS, read_contents
+from jaxhooks.serving.plain import children
+from jaxhooks.serving.rows import count_rows
+from jaxhooks.storage.workdir import resolve_path
+from jaxhooks.trees import describe
+
+
+class ExportedModel:
+    """Call it on a batch to get NumPy arrays. It compiles once for each number of rows.
+
+    Attributes:
+        inputs: The shapes and dtypes of a batch, as a pytree.
+        outputs: Those of the result.
+        assets: The paths of the copied files, by name.
+    """
+
+    def __init__(self, directory: epath.Path) -> None:
+        program, weights, assets, self._x64 = read_contents(directory)
+        with jax.enable_x64(self._x64), jax.set_mesh(None):
+            specs = [
+                jax.ShapeDtypeStruct(aval.shape, aval.dtype)
+                for aval in (*program.in_avals, *program.out_avals)
+            ]
+            self._weights = jax.device_put(weights)
+        count = len(program.in_avals)
+        (_, self.inputs), _ = program.in_tree.unflatten(specs[:count])
+        self.outputs: Any = program.out_tree.unflatten(specs[count:])
+        self.assets: Mapping[str, epath.Path] = {name: directory / ASSETS / name for name in assets}
+        self._call = jax.jit(program.call)
+
+    def __call__(self, batch: Any) -> Any:
+        with jax.enable_x64(self._x64), jax.set_mesh(None):
+            batch = jax.tree.structure(self.inputs).unflatten(_arrays(self.inputs, batch, "batch"))
+            if not count_rows(batch):
+                raise ValueError("The batch has no rows. An export needs at least one.")
+            return jax.device_get(self._call(self._weights, batch))
+
+
+def load_export(directory: str | os.PathLike[str]) -> ExportedModel:
+    """The model that `export` wrote to `directory`, as a function of a batch."""
+    return ExportedModel(resolve_path(directory, "directory"))
+
+
+def _arrays(wanted: Any, given: Any, name: str) -> Iterator[Any]:
+    """The arrays of `given` in the order of `wanted`, which they are checked against."""
+    if isinstance(wanted, jax.ShapeDtypeStruct):
+        yield _array(wanted, given, name)
+        return
+    parts, found = children(wanted) or {}, children(given)
+    if found is None or found.keys() != parts.keys():
+        has = f"is of type {type(given).__name__}" if found is None else f"holds {list(found)}"
+        raise ValueError(f"{name} {has}, but the export takes {jax.tree.map(describe, wanted)}.")
+    for key, part in parts.items():
+        index = repr(key) if isinstance(wanted, dict) else key
+        yield from _arrays(part, found[key], f"{name}[{index}]")
+
+
+def _array(spec: jax.ShapeDtypeStruct, given: Any, name: str) -> Any:
+    wanted = f"but the export takes {describe(spec)}"
+    if not hasattr(given, "__array__") and not isinstance(given, list | tuple | int | float):
+        raise TypeError(f"{name} is of type {type(given).__name__}, {wanted}.")
+    try:
+        array = np.asarray(given)
+    except ValueError:
+        raise ValueError(f"{name} is a list of unequal rows, {wanted}. Pad them.") from None
+    if array.ndim != spec.ndim or array.shape[1:] != spec.shape[1:]:
+        hint = " Add a leading axis for the rows." if array.ndim + 1 == spec.ndim else ""
+        raise ValueError(f"{name} is {describe(array)}, {wanted}.{hint}")
+    if array.dtype == spec.dtype:
+        return array
+    if array.dtype.kind in "OSU" or jax.dtypes.canonicalize_dtype(array.dtype) != spec.dtype:
+        raise TypeError(f"{name} is {describe(array)}, {wanted}. Convert it with astype.")
+    narrowed = array.astype(spec.dtype)  # from 64 bits, as JAX does
+    if spec.dtype.kind in "iu" and (narrowed != array).any():
+        raise ValueError(
+            f"{name} holds {array[narrowed != array][0]}, {wanted}, which is too small."
+        )
+    return narrowed
