@@ -1,5 +1,6 @@
 """The lines of metrics.jsonl, and reading the last metrics back from them."""
 
+import io
 import json
 import math
 import re
@@ -9,6 +10,8 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from etils import epath
+
+from jaxhooks.storage import files
 
 FORMAT = 1
 FILE_NAME = "metrics.jsonl"
@@ -59,7 +62,7 @@ def last_metrics(workdir: epath.Path, name: str = "train") -> dict[str, Point]:
 
 def _standing_lines(folder: epath.Path) -> Iterator[dict[str, Any]]:
     """The lines of metrics that no rewind took back, the last first."""
-    parts = _parts(path.name for path in folder.iterdir()) if folder.is_dir() else {}
+    parts = _parts(files.sizes(folder))
     limit = math.inf
     for path in (folder / parts[number] for number in sorted(parts, reverse=True)):
         for text in _lines_backwards(path):
@@ -84,8 +87,9 @@ def _parts(names: Iterable[str]) -> dict[int, str]:
 
 
 def _lines_backwards(path: epath.Path) -> Iterator[bytes]:
-    end, rest = path.stat().length, b""
-    with path.open("rb") as file:
+    # A local file can be huge. A remote one is small, and may be replaced while it is read.
+    with io.BytesIO(files.read(path)) if files.is_remote(path) else open(path, "rb") as file:
+        end, rest = file.seek(0, io.SEEK_END), b""
         while end:
             start = max(0, end - _BLOCK_BYTES)
             file.seek(start)

@@ -6,7 +6,8 @@ import numpy as np
 from etils import epath
 
 from jaxhooks.storage import events, json_lines
-from jaxhooks.storage.spool import LocalSpool, RemoteSpool, Spool, is_remote
+from jaxhooks.storage.files import is_remote
+from jaxhooks.storage.spool import LocalSpool, RemoteSpool, Spool
 from jaxhooks.storage.writer import Histogram, Writer
 
 

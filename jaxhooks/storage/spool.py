@@ -1,4 +1,4 @@
-"""Log files that take records at the speed of memory, and the thread that stores them."""
+"""Log files that take records at the speed of memory, and store them later."""
 
 import os
 import threading
@@ -6,15 +6,12 @@ from collections.abc import Callable, Iterable
 
 from etils import epath
 
+from jaxhooks.storage import files
+
 PART_BYTES = 1 << 18
 BACKLOG_BYTES = 1 << 26
-FLUSH_LIMIT_SECS = 20.0
 
 Namer = Callable[[Iterable[str]], str]  # from the names in a folder to that of the next file
-
-
-def is_remote(path: epath.Path) -> bool:
-    return "://" in os.fspath(path)
 
 
 class Spool:
@@ -46,7 +43,7 @@ class Spool:
     def store(self) -> None:
         with self._lock:
             data, has_values = bytes(self._waiting), self._has_values
-        if data and (has_values or self.folder.exists()):
+        if data and (has_values or files.exists(self.folder)):
             self._write(data)
         else:
             self._forget(len(data))
@@ -59,8 +56,7 @@ class Spool:
             del self._waiting[:count]
 
     def _next_path(self) -> epath.Path:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        return self.folder / self._namer(path.name for path in self.folder.iterdir())
+        return self.folder / self._namer(files.sizes(self.folder))
 
 
 class LocalSpool(Spool):
@@ -68,6 +64,7 @@ class LocalSpool(Spool):
 
     def _write(self, data: bytes) -> None:
         if self._path is None or not self._path.exists():
+            self.folder.mkdir(parents=True, exist_ok=True)
             self._path = self._next_path()
             opening = b"\n" if _ends_within_a_line(self._path) else self._header
             self._path.touch()
@@ -90,7 +87,7 @@ class RemoteSpool(Spool):
     def _write(self, data: bytes) -> None:
         if self._path is None or len(self._uploaded) >= PART_BYTES:
             self._path, self._uploaded = self._next_path(), self._header
-        self._path.write_bytes(self._uploaded + data)
+        files.write(self._path, self._uploaded + data)
         self._uploaded += data
         self._forget(len(data))
 
@@ -101,45 +98,3 @@ def _ends_within_a_line(path: epath.Path) -> bool:
     with open(path, "rb") as file:
         file.seek(-1, os.SEEK_END)
         return file.read() != b"\n"
-
-
-class Courier:
-    """Calls `task` on a thread of its own, at intervals and on demand. `task` must not raise."""
-
-    def __init__(self, task: Callable[[], None], every_secs: float, name: str) -> None:
-        self._task = task
-        self._every_secs = every_secs
-        self._changed = threading.Condition()
-        self._asked = self._done = 0
-        self._closed = False
-        self._thread = threading.Thread(target=self._work, name=name, daemon=True)
-        self._thread.start()
-
-    def flush(self) -> bool:
-        """Whether a call that began after this moment ended in time."""
-        with self._changed:
-            stuck = self._done < self._asked  # since the last flush, so do not wait again
-            self._asked += 1
-            self._changed.notify_all()
-            limit = 0 if stuck else FLUSH_LIMIT_SECS
-            return self._changed.wait_for(lambda: self._done == self._asked, limit)
-
-    def close(self) -> bool:
-        """Whether a last call ended in time."""
-        with self._changed:
-            self._closed = True
-            self._asked += 1
-            self._changed.notify_all()
-        self._thread.join(FLUSH_LIMIT_SECS)
-        return not self._thread.is_alive()
-
-    def _work(self) -> None:
-        last = False
-        while not last:
-            with self._changed:
-                self._changed.wait_for(lambda: self._done < self._asked, self._every_secs)
-                asked, last = self._asked, self._closed
-            self._task()
-            with self._changed:
-                self._done = asked
-                self._changed.notify_all()

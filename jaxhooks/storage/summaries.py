@@ -8,7 +8,9 @@ from etils import epath
 
 from jaxhooks import checks
 from jaxhooks.storage import summary_values
-from jaxhooks.storage.spool import Courier, Spool, is_remote
+from jaxhooks.storage.courier import Courier
+from jaxhooks.storage.files import is_remote
+from jaxhooks.storage.spool import Spool
 from jaxhooks.storage.writer import Writer
 
 LOCAL_EVERY_SECS = 1.0
@@ -93,7 +95,8 @@ class Summaries:
     def _store(self) -> None:
         for spool in self._spools:
             if spool.overflowed:
-                self._note(spool, f"Summaries for {spool.folder} piled up, and some were dropped.")
+                problem = f"Summaries for {spool.folder} piled up, and some were dropped."
+                self._note(spool.folder, problem)
             try:
                 spool.store()
             except Exception as error:

@@ -1,0 +1,81 @@
+"""`jaxhooks tensorboard`: serves a workdir's curves and traces."""
+
+import contextlib
+import errno
+import importlib.util
+import socket
+import threading
+
+import click
+
+
+@click.command("tensorboard")
+@click.argument("workdir")
+@click.option(
+    "--host",
+    default="127.0.0.1",
+    show_default=True,
+    help="The address to listen on. TensorBoard lets in anyone who can reach it.",
+)
+@click.option(
+    "--port",
+    type=click.IntRange(0, 65535),
+    default=6006,
+    show_default=True,
+    help="0 takes a free one.",
+)
+def command(workdir: str, host: str, port: int) -> None:
+    """Show a job's curves and traces in TensorBoard.
+
+    WORKDIR is a job's workdir, or a folder of them. Prints the URL, and serves until Ctrl-C.
+    """
+    from jaxhooks.storage import files
+    from jaxhooks.storage.workdir import resolve_path
+
+    if not all(map(importlib.util.find_spec, ("tensorboard", "xprof"))):
+        raise click.ClickException(
+            "This needs TensorBoard and XProf. "
+            'In the jaxhooks folder, run: pip install ".[tensorboard]"'
+        )
+    try:
+        folder = resolve_path(workdir, "WORKDIR")
+        if not files.exists(folder):
+            raise click.ClickException(f"{folder} does not exist. Name a job's workdir.")
+        logs = folder / "logs" if files.exists(folder / "logs") else folder
+    except (ValueError, OSError, ImportError) as error:
+        raise click.ClickException(str(error)) from error
+    host = host.removeprefix("[").removesuffix("]")
+    _check_address(host, port)
+    with contextlib.suppress(KeyboardInterrupt):
+        click.echo(f"TensorBoard is at {_launch(str(logs), host, port)} (Ctrl-C stops it)")
+        threading.Event().wait()
+
+
+def _check_address(host: str, port: int) -> None:
+    """Fails at once and in one line, where TensorBoard would first load for seconds."""
+    if not host:  # sockets take it for every address
+        raise click.ClickException("--host is empty. Give an address, or leave --host out.")
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        socket.create_server((host, port), family=family).close()
+    except (OSError, TypeError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            raise click.ClickException(_port_is_taken(port)) from error
+        raise click.ClickException(
+            f"Cannot listen on port {port} of {host!r}: {error}. Give another --host or --port."
+        ) from error
+
+
+def _launch(logs: str, host: str, port: int) -> str:
+    from tensorboard import program
+
+    board = program.TensorBoard()
+    board.configure(logdir=logs, host=host, port=port)
+    try:
+        return str(board.launch())
+    except program.TensorBoardPortInUseError as error:  # it minds other addresses' ports too
+        raise click.ClickException(_port_is_taken(port)) from error
+
+
+def _port_is_taken(port: int) -> str:
+    return f"Port {port} is taken. Give another --port, or --port 0 for a free one."

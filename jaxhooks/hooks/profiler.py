@@ -1,0 +1,174 @@
+"""Traces of exact steps, on a schedule or on request."""
+
+import contextlib
+import shutil
+import tempfile
+import warnings
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Self, Unpack
+
+import jax
+from etils import epath
+
+from jaxhooks import checks
+from jaxhooks.engine.call import StepCall
+from jaxhooks.engine.context import Context
+from jaxhooks.engine.hook import Hook, Run
+from jaxhooks.engine.schedule import Schedule, ScheduleKeywords
+from jaxhooks.log import logger
+from jaxhooks.storage import traces
+
+
+class ProfilerHook(Hook):
+    """Traces `num_steps` steps, the first being the scheduled one, and on `jaxhooks profile`.
+
+    Each trace opens in XProf, and is also `logs/train/timeline-<first step>.json`, a Chrome trace.
+    Traced steps run one at a time, each under a marker. A trace that fails is only a warning.
+    """
+
+    needs_workdir = True
+
+    def __init__(self, *, num_steps: int = 3, **schedule: Unpack[ScheduleKeywords]) -> None:
+        self.schedule = Schedule(**schedule)
+        if self.schedule.at_end:
+            raise ValueError(
+                "ProfilerHook cannot take at_end=True, since no step is left to trace then. "
+                "Give every_steps or every_secs alone."
+            )
+        self.num_steps = checks.whole_number("num_steps", num_steps)
+        self._last_traced: int | None = None  # where the current window ends
+        self._tracer: _Tracer | None = None
+        self._requests: traces.Requests | None = None
+
+    @classmethod
+    def on_request(cls, *, num_steps: int = 3) -> Self:
+        """A hook that traces only when `jaxhooks profile` asks. A job with a workdir has one."""
+        hook = cls(num_steps=num_steps, every_steps=1)
+        hook.schedule = None
+        return hook
+
+    def begin(self, ctx: Context) -> None:
+        assert ctx.workdir is not None
+        self._tracer = _Tracer(ctx.workdir)
+        self._requests = traces.Requests(ctx.workdir) if ctx.is_chief else None
+
+    def after_run(self, ctx: Context, run: Run) -> None:
+        if self._requests and self._requests.pending and self._last_traced is None:
+            self._requests.pending = False
+            ctx.pause_before(ctx.step + 1)
+
+    def before_step(self, ctx: Context, call: StepCall) -> None:
+        assert self._tracer
+        if self._last_traced is None or call.step > self._last_traced:
+            self._last_traced = call.step + self.num_steps - 1
+        self._tracer.begin_step(call.step)
+        ctx.pause_at(call.step)
+
+    def at_pause(self, ctx: Context) -> None:
+        assert self._tracer
+        self._tracer.end_step()
+        if self._last_traced is None:
+            return
+        if ctx.step < self._last_traced and ctx.step != ctx.last_step:
+            ctx.pause_before(ctx.step + 1)
+        else:
+            self._last_traced = None
+            self._tracer.finish()
+
+    def close(self) -> None:
+        requests, tracer = self._requests, self._tracer
+        self._requests = self._tracer = None
+        if requests:
+            requests.close()
+        if tracer:
+            tracer.close()
+
+    def get_state(self) -> int | None:
+        return self._last_traced
+
+    def set_state(self, saved: int | None) -> None:
+        self._last_traced = saved
+
+
+class _Tracer:
+    """Records consecutive steps into one trace, which a thread then copies to the workdir."""
+
+    def __init__(self, workdir: epath.Path) -> None:
+        self._workdir = workdir
+        self._steps = range(0)
+        self._scratch: Path | None = None  # while a trace of ours is running
+        self._marker = contextlib.ExitStack()
+        self._copier = ThreadPoolExecutor(1, "jaxhooks-traces")
+        self._copy: tuple[int, Future[None]] | None = None
+
+    def begin_step(self, step: int) -> None:
+        if not self._steps or step != self._steps.stop:  # the latter after a rollback
+            self.finish()
+            self._steps = range(step, step)
+            self._start(step)
+        self.end_step()
+        self._steps = range(self._steps.start, step + 1)
+        if self._scratch:
+            self._marker.enter_context(jax.profiler.StepTraceAnnotation("train", step_num=step))
+
+    def end_step(self) -> None:
+        self._marker.close()
+
+    def finish(self) -> None:
+        self.end_step()
+        scratch, steps = self._scratch, self._steps
+        self._scratch, self._steps = None, range(0)
+        if scratch is None:
+            return
+        try:
+            jax.profiler.stop_trace()
+        except Exception as error:
+            shutil.rmtree(scratch, ignore_errors=True)
+            _warn(steps.start, error)
+        else:
+            self._copy = steps.start, self._copier.submit(self._publish, scratch, steps)
+
+    def close(self) -> None:
+        with self._copier:
+            self.finish()
+            self._await_copy()
+
+    def _start(self, step: int) -> None:
+        self._await_copy()
+        options = jax.profiler.ProfileOptions()
+        options.python_tracer_level = 0  # it slows the host, and buries the device's events
+        scratch = None
+        try:
+            # JAX finds out that it cannot write only at the stop, and then never traces again.
+            scratch = Path(tempfile.mkdtemp(prefix="jaxhooks-trace-"))
+            jax.profiler.start_trace(scratch, profiler_options=options)
+        except Exception as error:
+            if scratch:
+                scratch.rmdir()
+            _warn(step, error)
+        else:
+            self._scratch = scratch
+
+    def _publish(self, scratch: Path, steps: range) -> None:
+        try:
+            traces.publish(
+                scratch, self._workdir, steps.start, jax.process_index(), jax.process_count()
+            )
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+        if jax.process_index() == 0:
+            logger.info("Traced steps %d to %d into %s/logs", steps[0], steps[-1], self._workdir)
+
+    def _await_copy(self) -> None:
+        copy, self._copy = self._copy, None
+        if copy and (error := copy[1].exception()):
+            _warn(copy[0], error)
+
+
+def _warn(step: int, error: BaseException) -> None:
+    warnings.warn(
+        f"The trace from step {step} failed ({type(error).__name__}: {error}). "
+        "Training is not affected.",
+        stacklevel=2,
+    )

@@ -1,0 +1,61 @@
+"""A histogram and a norm of an array, computed where its shards are."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxhooks.storage.summary_values import BUCKETS, bucket_edges
+from jaxhooks.storage.writer import Histogram, Writer
+
+
+class Spread(NamedTuple):
+    """A few numbers that describe an array's finite values."""
+
+    counts: jax.Array  # in equal buckets from `low` to `high`
+    low: jax.Array
+    high: jax.Array
+    sum: jax.Array
+    norm: jax.Array  # NaN unless every value is finite
+
+
+@jax.jit
+def spread_of(array: jax.Array) -> Spread:
+    """Reduces an array of real numbers without gathering it. Also works inside `jit`."""
+    values = array.astype(jnp.float64 if array.dtype == jnp.float64 else jnp.float32)
+    finite = jnp.isfinite(values)
+    low = values.min(where=finite, initial=jnp.inf)
+    high = values.max(where=finite, initial=-jnp.inf)
+
+    # Within [-1, 1] no difference or square overflows. A power of two scales without rounding.
+    _, exponent = jnp.frexp(jnp.where(low <= high, jnp.maximum(-low, high), 1))
+    scale = jnp.ldexp(jnp.ones_like(low), jnp.clip(exponent, max=jnp.finfo(low.dtype).maxexp - 2))
+    scaled = jnp.where(finite, values / scale, 0)
+    width = jnp.where(low < high, high / scale - low / scale, 1)
+    bucket = jnp.clip((scaled - low / scale) / width * BUCKETS, 0, BUCKETS - 1).astype(jnp.int8)
+    bucket = jnp.where(finite, bucket, -1)
+
+    # A pass for each bucket: `jnp.histogram` flattens, which gathers, and scatters slowly on TPUs.
+    count_type = jnp.int32 if array.size < 2**31 else jnp.float32
+    counts = jax.lax.map(
+        lambda index: (bucket == index).sum(dtype=count_type), jnp.arange(BUCKETS, dtype=jnp.int8)
+    )
+    norm = jnp.where(finite.all(), jnp.sqrt(jnp.square(scaled).sum()) * scale, jnp.nan)
+    return Spread(counts, low, high, scaled.sum() * scale, norm)
+
+
+def write_spreads(writer: Writer, step: int, spreads: Mapping[str, Spread]) -> None:
+    """Writes each spread as `histogram/<name>` and `norm/<name>`."""
+    spreads = jax.device_get(dict(spreads))
+    writer.histograms(step, {f"histogram/{name}": _histogram(s) for name, s in spreads.items()})
+    writer.scalars(step, {f"norm/{name}": spread.norm for name, spread in spreads.items()})
+
+
+def _histogram(spread: Spread) -> Histogram:
+    low, high = float(spread.low), float(spread.high)
+    edges = bucket_edges(low, high) if low <= high else np.zeros(0)
+    counts = np.asarray(spread.counts, np.int64)[: max(len(edges) - 1, 0)]
+    norm = float(spread.norm)
+    return Histogram(counts=counts, edges=edges, sum=float(spread.sum), sum_squares=norm * norm)
