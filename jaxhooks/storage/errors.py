@@ -7,3 +7,7 @@ class CheckpointError(RuntimeError):
 
 class DamagedCheckpointError(CheckpointError):
     """The files are not those that were saved. Only this makes a resume try an older step."""
+
+
+class CheckpointChanging(Exception):
+    """A trainer is writing or deleting the checkpoint that a reader beside it was after."""

@@ -1,6 +1,7 @@
 """Loads a checkpoint's leaves onto devices, and checks them against its manifest."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import jax
@@ -12,6 +13,8 @@ from jaxhooks.storage.errors import DamagedCheckpointError
 from jaxhooks.storage.manifest import STATE, Manifest, SavedLeaf
 from jaxhooks.storage.outline import Address, addresses, outline_of
 from jaxhooks.trees import Skeleton, describe, spec_of
+
+_WIDE_DTYPES = ("float64", "int64", "uint64", "complex128")
 
 
 def leaf_name(address: Address) -> str:
@@ -69,6 +72,17 @@ def check_leaves(manifest: Manifest, leaves: Mapping[int, jax.Array]) -> None:
     for address, number in addresses(manifest.outline).items():
         if number in sums and sums[number] != manifest.leaves[number].checksum:
             raise DamagedCheckpointError(f"{leaf_name(address)} fails its checksum")
+
+
+def load_checked(
+    folder: epath.Path, manifest: Manifest, shardings: Mapping[int, Sharding | None]
+) -> dict[int, jax.Array]:
+    """The leaves with those numbers, checked, in their saved dtypes even if x64 is off."""
+    wide = any(manifest.leaves[number].dtype in _WIDE_DTYPES for number in shardings)
+    with jax.enable_x64(True) if wide else nullcontext():
+        leaves = read_leaves(folder, manifest, shardings)
+        check_leaves(manifest, leaves)
+    return leaves
 
 
 def _on_device(data: Any, saved: SavedLeaf, sharding: Sharding | None) -> jax.Array:

@@ -4,8 +4,7 @@ import math
 import os
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -14,8 +13,8 @@ from jax.sharding import NamedSharding, Sharding
 
 from jaxhooks import checks
 from jaxhooks.log import logger
-from jaxhooks.storage.errors import CheckpointError, DamagedCheckpointError
-from jaxhooks.storage.loading import check_leaves, leaf_name, match_leaves, read_leaves
+from jaxhooks.storage.errors import CheckpointChanging, CheckpointError, DamagedCheckpointError
+from jaxhooks.storage.loading import leaf_name, load_checked, match_leaves
 from jaxhooks.storage.manifest import Manifest
 from jaxhooks.storage.outline import Address, addresses, fill, outline_of
 from jaxhooks.storage.shelf import Shelf
@@ -23,7 +22,6 @@ from jaxhooks.storage.workdir import resolve_path
 from jaxhooks.trees import Skeleton, spec_of, with_weak_type
 
 _POLL_SECS = 0.2
-_WIDE_DTYPES = ("float64", "int64", "uint64", "complex128")
 
 
 def latest_checkpoint(workdir: str | os.PathLike[str]) -> int | None:
@@ -70,7 +68,7 @@ def restore(
         for candidate in steps[::-1] if step is None else {step} & {*steps}:
             try:
                 state = _load(shelf, candidate, like)
-            except _Changing:
+            except CheckpointChanging:
                 continue
             except DamagedCheckpointError as error:
                 damage.append(f"The checkpoint {shelf.folder(candidate)} is damaged: {error}.")
@@ -91,21 +89,6 @@ def restore(
         time.sleep(_POLL_SECS)
 
 
-def load_checked(
-    folder: epath.Path, manifest: Manifest, shardings: Mapping[int, Sharding | None]
-) -> dict[int, jax.Array]:
-    """The leaves with those numbers, verified, in their saved dtypes even without x64."""
-    wide = any(manifest.leaves[n].dtype in _WIDE_DTYPES for n in shardings)
-    with jax.enable_x64(True) if wide else nullcontext():
-        leaves = read_leaves(folder, manifest, shardings)
-        check_leaves(manifest, leaves)
-    return leaves
-
-
-class _Changing(Exception):
-    """The trainer is writing or deleting that checkpoint."""
-
-
 def _complete(shelf: Shelf, steps: list[int]) -> Iterator[int]:
     for step in steps:
         try:
@@ -117,17 +100,9 @@ def _complete(shelf: Shelf, steps: list[int]) -> Iterator[int]:
 
 def _load(shelf: Shelf, step: int, like: Any) -> Any:
     folder = shelf.folder(step)
-    for last_try in (False, True):  # the first may have met a save that replaced this step
-        try:
-            manifest = Manifest.read_complete(folder)
-            return (
-                _load_all(folder, manifest) if like is None else _load_like(folder, manifest, like)
-            )
-        except Exception:
-            if shelf.is_changing(step):
-                raise _Changing from None
-            if last_try:
-                raise
+    if like is None:
+        return shelf.read_beside_trainer(step, lambda manifest: _load_all(folder, manifest))
+    return shelf.read_beside_trainer(step, lambda manifest: _load_like(folder, manifest, like))
 
 
 def _load_all(folder: epath.Path, manifest: Manifest) -> Any:

@@ -8,14 +8,18 @@ Only the chief changes it.
 """
 
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
+from typing import TypeVar
 
 from etils import epath
 
 from jaxhooks.storage import files
-from jaxhooks.storage.errors import DamagedCheckpointError
+from jaxhooks.storage.errors import CheckpointChanging, DamagedCheckpointError
 from jaxhooks.storage.manifest import MANIFEST, RECORD, STATE, Manifest
+
+T = TypeVar("T")
 
 _DELETING = "deleting.json"  # the manifest's name while the other files go
 
@@ -39,13 +43,26 @@ class Shelf:
         pattern = r"[0-9]+\.(damaged|torn|abandoned)(-[0-9]+)?"
         return sorted(name for name in files.subfolders(self.root) if re.fullmatch(pattern, name))
 
-    def is_changing(self, step: int) -> bool:
-        """Whether a trainer has begun to write, replace or delete that step, or has deleted it."""
-        # In the order in which they appear, so that a change cannot slip between two looks.
+    def read_beside_trainer(self, step: int, read: Callable[[Manifest], T]) -> T:
+        """What `read` makes of a complete checkpoint. A trainer's changes never pass for damage."""
         folder = self.folder(step)
-        if files.exists(self.staging(step)) or files.exists(folder / _DELETING):
-            return True
-        return not any(files.exists(folder / name) for name in (MANIFEST, RECORD, STATE))
+
+        def attempt() -> T:
+            try:
+                return read(Manifest.read_complete(folder))
+            except Exception:
+                # Each sign is looked for before the one that follows it in time.
+                if (
+                    files.exists(self.staging(step))
+                    or files.exists(folder / _DELETING)
+                    or not any(files.exists(folder / name) for name in (MANIFEST, RECORD, STATE))
+                ):
+                    raise CheckpointChanging from None
+                raise
+
+        with suppress(Exception):  # a save may have replaced this step in the meantime
+            return attempt()
+        return attempt()
 
     def state_target(self, step: int) -> epath.Path:
         """Where a save of `step` writes its arrays."""

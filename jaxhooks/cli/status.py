@@ -1,0 +1,140 @@
+"""`jaxhooks status`: how a job is doing, from its workdir alone."""
+
+import json
+import math
+import sys
+import time
+from collections.abc import Iterable
+from dataclasses import asdict
+from typing import Any
+
+import click
+
+_REASONS = {
+    "steps": "it reached its last step",
+    "data": "its data ran out",
+    "nan": "a metric was not finite",
+    "error": "it raised an error",
+    "SIGTERM": "it was sent SIGTERM",
+    "SIGINT": "it was interrupted (SIGINT)",
+}
+
+
+@click.command("status")
+@click.argument("workdir")
+@click.option(
+    "--verify", is_flag=True, help="Read every array and check it. Exit with 1 if one is damaged."
+)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def command(workdir: str, verify: bool, as_json: bool) -> None:
+    """Show a job's checkpoints, its last metrics and why it stopped.
+
+    It changes nothing and uses no accelerator, so it is safe beside a running trainer.
+    """
+    import jax
+
+    jax.config.update("jax_platforms", "cpu")
+    try:
+        report = _gather(workdir, verify)
+    except (OSError, ValueError, ImportError, RuntimeError) as error:
+        raise click.ClickException(str(error)) from None
+    if as_json:
+        click.echo(json.dumps(_strict(report), indent=2))
+    else:
+        click.echo("\n".join(map(_printable, _describe(report))))
+    if verify and any(row["health"] in ("damaged", "unreadable") for row in report["checkpoints"]):
+        sys.exit(1)
+
+
+def _gather(path: str, verify: bool) -> dict[str, Any]:
+    from jaxhooks.storage import files
+    from jaxhooks.storage.health import examine
+    from jaxhooks.storage.json_lines import last_metrics
+    from jaxhooks.storage.workdir import last_start, resolve_path, trainer_is_live
+
+    workdir = resolve_path(path, "WORKDIR")
+    if not files.exists(workdir):
+        raise FileNotFoundError(f"{workdir} does not exist. Give the workdir of a job.")
+    start = last_start(workdir)
+    findings = examine(workdir, verify)
+    good = [finding.step for finding in findings if finding.health in ("complete", "verified")]
+    logs = sorted(files.subfolders(workdir / "logs"), key=lambda name: (name != "train", name))
+    metrics = {name: last_metrics(workdir, name) for name in logs}
+    if not (start or findings or any(metrics.values()) or trainer_is_live(workdir)):
+        raise FileNotFoundError(f"No job has run in {workdir}. Give the workdir of a job.")
+    return {
+        "workdir": str(workdir),
+        "running": trainer_is_live(workdir),
+        "last_start": start and asdict(start),
+        "latest_checkpoint": max(good, default=None),
+        "checkpoints": [asdict(finding) for finding in findings],
+        "metrics": {
+            log: {name: {"step": at.step, "value": at.value} for name, at in points.items()}
+            for log, points in metrics.items()
+            if points
+        },
+    }
+
+
+def _describe(report: dict[str, Any]) -> list[str]:
+    lines = [report["workdir"], *_describe_job(report["running"], report["last_start"])]
+    lines += ["", "Checkpoints" if report["checkpoints"] else "No checkpoints"]
+    lines += _table(
+        [
+            row["folder"],
+            _size(row["bytes"]),
+            ": ".join(filter(None, (row["health"], row["detail"]))),
+        ]
+        for row in report["checkpoints"]
+    )
+    for log, points in report["metrics"].items():
+        lines += ["", f"Last metrics of {log}"]
+        lines += _table(
+            [name, f"{at['value']:.6g}", f"step {at['step']}"] for name, at in points.items()
+        )
+    return lines
+
+
+def _describe_job(running: bool | None, start: dict[str, Any] | None) -> list[str]:
+    if start is None or (running and start["reason"]):
+        return ["Starting." if running else "No start is on record."]
+    began = f"from step {start['first_step']} at {_time(start['started_at'])}"
+    if running:
+        return [f"Running, {began}."]
+    if start["reason"] is None:
+        return [f"Started {began}. It is running or was killed: this storage cannot tell which."]
+    if start["stopped_at"] is None:
+        return [f"Started {began}, and was killed: it recorded no stop."]
+    why = _REASONS.get(start["reason"], f"a hook gave the reason {start['reason']!r}")
+    stopped = f"Stopped at step {start['last_step']} at {_time(start['stopped_at'])}: {why}."
+    return [stopped, *(f"  {line}" for line in start["detail"].splitlines())]
+
+
+def _table(cells: Iterable[list[str]]) -> list[str]:
+    rows = list(cells)
+    names, values = (max((len(row[i]) for row in rows), default=0) for i in (0, 1))
+    return [f"  {name:<{names}}  {value:>{values}}  {note}" for name, value, note in rows]
+
+
+def _size(count: int) -> str:
+    from tqdm import tqdm
+
+    return tqdm.format_sizeof(count, suffix="B")
+
+
+def _time(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(seconds))
+
+
+def _printable(line: str) -> str:
+    """`line` with its control characters spelt out, so that a name cannot drive the terminal."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line)
+
+
+def _strict(value: Any) -> Any:
+    """`value` with "NaN" and "Infinity" as strings, since JSON has no such numbers."""
+    if isinstance(value, dict):
+        return {key: _strict(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_strict(item) for item in value]
+    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value

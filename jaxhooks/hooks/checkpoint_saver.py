@@ -1,0 +1,107 @@
+"""When to save checkpoints, and which to keep."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any, Unpack
+
+import numpy as np
+
+from jaxhooks import checks
+from jaxhooks.engine.context import Context
+from jaxhooks.engine.hook import Hook
+from jaxhooks.engine.schedule import Schedule, ScheduleKeywords
+from jaxhooks.storage.checkpoints import CheckpointInfo
+
+
+class CheckpointSaverHook(Hook):
+    """Saves in the background on its schedule, at a fresh start, and at the stop.
+
+    A checkpoint that none of the rules keeps is deleted once a newer one is durable.
+
+    Args:
+        keep: how many of the newest to keep. None keeps all.
+        keep_every: also keep those whose step is a multiple of this.
+        keep_best: also keep the one with the best value of this metric, which may be one that a
+            hook adds, such as "eval/loss". Only saves at steps that have the metric compete.
+        best: "min" or "max", whichever is better.
+    """
+
+    needs_workdir = True
+
+    def __init__(
+        self,
+        *,
+        keep: int | None = 5,
+        keep_every: int | None = None,
+        keep_best: str | None = None,
+        best: str = "min",
+        **schedule: Unpack[ScheduleKeywords],
+    ) -> None:
+        self.schedule = Schedule(**schedule)
+        self._keep = None if keep is None else checks.whole_number("keep", keep)
+        self._keep_every = (
+            None if keep_every is None else checks.whole_number("keep_every", keep_every)
+        )
+        if keep_best is not None and not isinstance(keep_best, str):
+            raise TypeError(f"keep_best must be the name of a metric, but is {keep_best!r}.")
+        checks.one_of("best", best, ("min", "max"))
+        self._metric = keep_best
+        self._sign = 1 if best == "min" else -1
+        self._metric_seen: str | None = None
+        self._saves_without_metric = 0
+
+    def begin(self, ctx: Context) -> None:
+        self._saves_without_metric = 0
+        ctx.keep_checkpoints(self._steps_to_keep)
+
+    def at_pause(self, ctx: Context) -> None:
+        ctx.request_save()
+
+    def before_save(self, ctx: Context) -> None:
+        if self._metric is None or self._metric == self._metric_seen or not ctx.metrics:
+            return
+        if self._metric in ctx.metrics and np.ndim(ctx.metrics[self._metric]) == 0:
+            self._metric_seen = self._metric
+            return
+        # A hook may add the metric at only some of the saves, so one miss proves nothing.
+        self._saves_without_metric += 1
+        if self._saves_without_metric == self._keep:
+            self._warn_of_missing_metric(ctx)
+
+    def end(self, ctx: Context) -> None:
+        if self._metric != self._metric_seen and 0 < self._saves_without_metric < (self._keep or 0):
+            self._warn_of_missing_metric(ctx)
+
+    def get_state(self) -> Any:
+        return self._metric_seen
+
+    def set_state(self, saved: Any) -> None:
+        self._metric_seen = saved
+
+    def _steps_to_keep(self, checkpoints: Sequence[CheckpointInfo]) -> set[int]:
+        steps = [checkpoint.step for checkpoint in checkpoints]
+        if self._keep is None:
+            return set(steps)
+        kept = set(steps[-self._keep :])
+        if self._keep_every is not None:
+            kept.update(step for step in steps if step % self._keep_every == 0)
+        if self._metric is not None:
+            scores = [
+                (self._sign * checkpoint.metrics[self._metric], checkpoint.step)
+                for checkpoint in checkpoints
+                if not math.isnan(checkpoint.metrics.get(self._metric, math.nan))
+            ]
+            # Without a score any of them may be the best: the name could be misspelt.
+            kept.update([min(scores)[1]] if scores else steps)
+        return kept
+
+    def _warn_of_missing_metric(self, ctx: Context) -> None:
+        scalars = sorted(name for name, value in ctx.metrics.items() if np.ndim(value) == 0)
+        warnings.warn(
+            f"CheckpointSaverHook(keep_best={self._metric!r}) has not seen that metric at any "
+            f"save, and deletes nothing until it does. The scalar metrics of step {ctx.step} are: "
+            f"{', '.join(map(repr, scalars))}. Name one of those, or save at the steps that "
+            "are evaluated.",
+            stacklevel=2,
+        )
