@@ -1,0 +1,100 @@
+"""One archive with all that a worker needs: the user's files, the command and the set-up."""
+
+import dataclasses
+import hashlib
+import json
+import os
+import re
+import subprocess
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from .kit import archive, toolkit
+from .shell import LaunchError
+
+MAX_BYTES = 200_000_000
+# A rehearsal's checkpoints and logs must not land in the workdir of the real job.
+_OUTPUTS = re.compile(r"(^|/)(checkpoints/\d+[^/]*/|events\.out\.tfevents\.)")
+
+
+@dataclasses.dataclass(frozen=True)
+class Bundle:
+    data: bytes
+    command: list[str]
+    file_count: int
+
+    @property
+    def digest(self) -> str:
+        """The same for the same files, command, environment and set-up."""
+        return hashlib.sha256(self.data).hexdigest()[:16]
+
+    def __str__(self) -> str:
+        files = "1 file" if self.file_count == 1 else f"{self.file_count} files"
+        return f"{files} ({len(self.data) / 1e6:.1f} MB)"
+
+
+def pack(
+    folder: Path, command: Sequence[str], env: Mapping[str, str], setup: Path | None
+) -> Bundle:
+    names = sorted(
+        name for name in _listing(folder) if (folder / name).is_file() and not _OUTPUTS.search(name)
+    )
+    _check(folder, names, command)
+    try:
+        files = {f"code/{name}": (folder / name).read_bytes() for name in names}
+    except OSError as error:
+        raise LaunchError(f"Cannot send {error.filename}: {error.strerror}.") from None
+    job = {"command": list(command), "env": dict(env), "files": list(files)}
+    kit = {"job.json": json.dumps(job, sort_keys=True).encode()}
+    if setup:
+        kit.update(toolkit(), **{"setup.sh": setup.read_bytes()})
+    data = archive(
+        {**{f"kit/{name}": content for name, content in kit.items()}, **files},
+        executable={f"code/{name}" for name in names if (folder / name).stat().st_mode & 0o100},
+    )
+    return Bundle(data, list(command), len(names))
+
+
+def _listing(folder: Path, *, ask_git: bool = True) -> Iterator[str]:
+    """In a git repository, what git does not ignore. Elsewhere, all but hidden things and venvs."""
+    # git lists nothing in a folder that an enclosing repository ignores.
+    names = (_git_listing(folder) if ask_git else None) or {
+        path.name for path in folder.iterdir() if not re.match(r"\.|__pycache__$", path.name)
+    }
+    for name in names:
+        path = folder / name
+        if not path.is_dir():
+            yield name
+        elif not path.is_symlink() and not (path / "pyvenv.cfg").exists():
+            inside = _listing(path, ask_git=(path / ".git").exists())  # as in a submodule
+            yield from (f"{name}/{inner}" for inner in inside)
+
+
+def _git_listing(folder: Path) -> set[str]:
+    git = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
+    try:
+        listed = subprocess.run(git, cwd=folder, capture_output=True).stdout
+    except FileNotFoundError:
+        return set()
+    return {name.rstrip("/") for name in os.fsdecode(listed).split("\0") if name}
+
+
+def _check(folder: Path, names: list[str], command: Sequence[str]) -> None:
+    sizes = {name: (folder / name).stat().st_size for name in names}
+    if sum(sizes.values()) > MAX_BYTES:
+        largest = sorted(sizes, key=sizes.__getitem__, reverse=True)[:3]
+        raise LaunchError(
+            f"{folder} holds {sum(sizes.values()) / 1e6:,.0f} MB to send, over the limit of "
+            f"{MAX_BYTES / 1e6:.0f} MB. The largest files are {', '.join(largest)}. List data in "
+            ".gitignore and read it from a bucket, or name a smaller folder with --code."
+        )
+    for name in names:
+        if re.search("[\ud800-\udfff]", name):
+            raise LaunchError(f"Cannot send {name!a}: its name is not UTF-8. Rename it.")
+    # Worth knowing before a wait of hours for machines.
+    script = command[1] if len(command) > 1 and command[0].startswith("python") else ""
+    if re.fullmatch(r"[^/-].*\.py", script) and os.path.normpath(script) not in sizes:
+        raise LaunchError(
+            f"{script} is not among the files to send from {folder}. Check the name and "
+            ".gitignore, or name its folder with --code."
+        )

@@ -1,0 +1,177 @@
+"""The `jaxhooks-tpu` command."""
+
+import contextlib
+import shlex
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+import click
+
+from . import jobs, supervisor
+from . import options as given
+from .crew import Crew, listed
+from .logs import Logs
+from .machines import Hosts
+from .shell import LaunchError, Shell
+from .verdict import Outcome, Verdict, describe, judge
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="jaxhooks")
+def main() -> None:
+    """Get Cloud TPUs, and run a job on all their workers.
+
+    TARGET is a TPU's name, with --zone, or a list of hosts such as ssh:box1,me@box2.
+    """
+
+
+@main.command()
+@given.target_options
+@given.order_options
+def create(**options: Any) -> None:
+    """Ask for a TPU as a queued resource, and wait until it is ready."""
+    shell = given.shell_from(options, tpu_exists=False)
+    tpu = given.tpu_from(shell, options)
+    with _on_ctrl_c(shell, f"The request stays queued until `jaxhooks-tpu delete {tpu.target}`."):
+        tpu.create(given.order_from(options))
+
+
+@main.command()
+@given.target_options
+def delete(**options: Any) -> None:
+    """Delete a queued resource, with its machines and all that is on their disks."""
+    shell = given.shell_from(options)
+    existed = given.tpu_from(shell, options).delete()
+    shell.say("Deleted." if existed else f"There is no {options['target']} in {options['zone']}.")
+
+
+@main.command()
+@given.target_options
+@given.job_options
+@click.option("-f", "--follow", is_flag=True, help="Print the logs, and exit as the job does.")
+def run(follow: bool, **options: Any) -> None:
+    """Send your code to every worker, and start COMMAND there, detached."""
+    shell = given.shell_from(options)
+    machines = given.machines_from(shell, options)
+    bundle = given.bundle_from(options)
+    crew = Crew(shell, machines)
+    attempt = jobs.start(crew, bundle)
+    if follow:
+        _follow(crew, Logs(crew, attempt))
+    shell.say(f"Watch it with `jaxhooks-tpu logs {machines.target} --follow`.")
+
+
+@main.command()
+@given.target_options
+@given.order_options
+@given.job_options
+@click.option("--max-restarts", type=click.IntRange(min=0), default=10, show_default=True)
+@click.option("--delete-when-done", is_flag=True, help="Delete the TPU if the job succeeds.")
+def supervise(max_restarts: int, delete_when_done: bool, **options: Any) -> None:
+    """Create the TPU, run COMMAND, and do both again after each preemption.
+
+    A TPU that was preempted is deleted first. The job's own error is never retried.
+    """
+    on_hosts = options["target"].startswith(Hosts.PREFIX)
+    on_tpu = not on_hosts or delete_when_done or given.orders_a_tpu(options)
+    shell = given.shell_from(options, tpu_exists=False, preempt_once=on_tpu and max_restarts > 0)
+    tpu = given.tpu_from(shell, options) if on_tpu else None
+    order = given.order_from(options) if on_tpu else None
+    machines = tpu or given.machines_from(shell, options)
+    bundle = given.bundle_from(options)
+    with _on_ctrl_c(
+        shell, "The job and its machines go on. Repeat the command to supervise again."
+    ):
+        verdict = supervisor.supervise(shell, machines, order, bundle, max_restarts)
+    shell.say(verdict.summary)
+    if tpu and delete_when_done and verdict.outcome is Outcome.FINISHED:
+        tpu.delete()
+    elif tpu:
+        shell.say(f"A TPU is billed or holds quota until `jaxhooks-tpu delete {tpu.target}`.")
+    sys.exit(verdict.exit_status)
+
+
+@main.command()
+@given.target_options
+def status(**options: Any) -> None:
+    """Show the job's state on every worker. Exits 0 unless something is wrong."""
+    crew = _crew(options)
+    _, reports = jobs.latest(crew)
+    if job := next((each for each in reports if each.command), None):
+        started = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(job.started_at))
+        crew.shell.show(f"{shlex.join(job.command)}  (started {started})")
+    verdict = judge(reports)
+    if verdict.outcome in (Outcome.UNKNOWN, Outcome.FAILED) and (loss := crew.machines.loss()):
+        verdict = Verdict.after(loss)
+    for report in reports:
+        crew.shell.show(f"  {report.worker} {describe(report)}")
+    crew.shell.show(verdict.summary)
+    sys.exit(verdict.exit_status)
+
+
+@main.command()
+@given.target_options
+@click.option("-f", "--follow", is_flag=True, help="Go on to the job's end, and exit as it does.")
+@click.option("-n", "--tail", type=click.IntRange(min=1), help="Only each worker's last lines.")
+@click.option("--worker", "only", multiple=True, help="Only this one, as `status` names it.")
+def logs(follow: bool, tail: int | None, only: tuple[str, ...], **options: Any) -> None:
+    """Print the latest job's output from every worker."""
+    crew = _crew(options)
+    for name in only:
+        if name not in crew.names and not options["dry_run"]:
+            raise LaunchError(f"There is no worker {name!r}. They are: {', '.join(crew.names)}.")
+    attempt, reports = jobs.latest(crew)
+    if attempt or options["dry_run"]:
+        log = Logs(crew, attempt, tail=tail, only=only)
+        if follow and attempt:
+            _follow(crew, log)
+        reports = log.poll()
+    jobs.reached([each for each in reports if not only or each.worker in only], "Logs are missing.")
+    if not attempt:
+        crew.shell.say("No job has been started.")
+
+
+@main.command()
+@given.target_options
+@click.option(
+    "--grace",
+    type=click.IntRange(min=0),
+    default=jobs.GRACE_SECS,
+    show_default=True,
+    help="Seconds to save in, before SIGKILL.",
+)
+def stop(grace: int, **options: Any) -> None:
+    """Send the job SIGTERM on every worker, and wait while it saves. The machines stay."""
+    crew = _crew(options)
+    reports = jobs.stop(crew, grace)
+    answered = [each for each in reports if each.state != "unreachable"]
+    if answered:
+        crew.shell.say(listed((each.worker, describe(each)) for each in answered))
+    jobs.reached(reports, "The job may still be running there.")
+    if any(each.state == "running" for each in reports):
+        raise LaunchError("The job has outlived SIGKILL. Reboot the workers that still run it.")
+
+
+def _crew(options: dict[str, Any]) -> Crew:
+    shell = given.shell_from(options)
+    return Crew(shell, given.machines_from(shell, options))
+
+
+def _follow(crew: Crew, log: Logs) -> NoReturn:
+    with _on_ctrl_c(
+        crew.shell, f"The job goes on until `jaxhooks-tpu stop {crew.machines.target}`."
+    ):
+        verdict = jobs.watch(crew, log)
+    crew.shell.say(verdict.summary)
+    sys.exit(verdict.exit_status)
+
+
+@contextlib.contextmanager
+def _on_ctrl_c(shell: Shell, what_remains: str) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        shell.say(f"\n{what_remains}")
+        sys.exit(130)

@@ -1,0 +1,114 @@
+"""The options that several commands share, and the objects that they stand for."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from .bundle import Bundle, pack
+from .cloud import Tpu
+from .dry_run import DryRun
+from .machines import Hosts, Machines
+from .order import Order
+from .shell import Shell
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _group(*options: Callable[[F], F]) -> Callable[[F], F]:
+    def decorate(command: F) -> F:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+target_options = _group(
+    click.argument("target"),
+    click.option(
+        "--zone", envvar="CLOUDSDK_COMPUTE_ZONE", show_envvar=True, help="The TPU's zone."
+    ),
+    click.option("--project", help="The Google Cloud project.  [default: gcloud's]"),
+    click.option("--dry-run", is_flag=True, help="Print every command, and run none."),
+)
+order_options = _group(
+    click.option("--type", "kind", metavar="TYPE", help="Of each slice, such as v5e-16."),
+    click.option("--slices", type=click.IntRange(min=1), help="How many slices.  [default: 1]"),
+    click.option("--spot", is_flag=True, help="Cheaper machines that can be preempted."),
+    click.option("--runtime", help="The VM image.  [default: the one that suits the type]"),
+    click.option(
+        "--gcloud-flag",
+        "extra_flags",
+        metavar="FLAG",
+        multiple=True,
+        help="Passed to gcloud's create, as in --gcloud-flag=--network=lab. Repeatable.",
+    ),
+)
+job_options = _group(
+    click.option(
+        "--code",
+        type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
+        default=".",
+        help="The folder to send, and to run the command in.  [default: the current one]",
+    ),
+    click.option("--env", metavar="NAME=VALUE", multiple=True, help="For the job. Repeatable."),
+    click.option(
+        "--setup",
+        type=click.Path(exists=True, dir_okay=False, path_type=Path),
+        help="A bash script to run on each worker first, in place of the standard set-up.",
+    ),
+    click.option("--no-setup", is_flag=True, help="Use the workers as they are."),
+    click.argument("command", nargs=-1, required=True, metavar="-- COMMAND..."),
+)
+
+
+def shell_from(
+    options: dict[str, Any], *, tpu_exists: bool = True, preempt_once: bool = False
+) -> Shell:
+    if options["dry_run"]:
+        return DryRun(tpu_exists=tpu_exists, preempt_once=preempt_once)
+    return click.get_current_context().ensure_object(Shell)
+
+
+def machines_from(shell: Shell, options: dict[str, Any]) -> Machines:
+    if options["target"].startswith(Hosts.PREFIX):
+        return Hosts(options["target"].removeprefix(Hosts.PREFIX).split(","))
+    return tpu_from(shell, options)
+
+
+def tpu_from(shell: Shell, options: dict[str, Any]) -> Tpu:
+    target = options["target"]
+    if target.startswith(Hosts.PREFIX):
+        raise click.UsageError(f"Only TPUs are created and deleted, but {target} names ssh hosts.")
+    if not options["zone"]:
+        raise click.UsageError(
+            f"Give the --zone of the TPU {target!r}. For plain hosts, write ssh:{target}."
+        )
+    return Tpu(shell, target, options["zone"], options["project"])
+
+
+def order_from(options: dict[str, Any]) -> Order:
+    if not options["kind"]:
+        raise click.UsageError("Give the --type of TPU to create, such as v5e-16.")
+    slices = options["slices"] or 1
+    return Order.checked(
+        options["kind"], options["runtime"], slices, options["spot"], options["extra_flags"]
+    )
+
+
+def orders_a_tpu(options: dict[str, Any]) -> bool:
+    return any(options[name] for name in ("kind", "slices", "spot", "runtime", "extra_flags"))
+
+
+def bundle_from(options: dict[str, Any]) -> Bundle:
+    if options["setup"] and options["no_setup"]:
+        raise click.UsageError("Give --setup or --no-setup, not both.")
+    for setting in options["env"]:
+        if not re.match(r"[A-Za-z_][A-Za-z0-9_]*=", setting):
+            raise click.UsageError(f"--env takes NAME=VALUE, but got {setting!r}.")
+    env = dict(setting.split("=", 1) for setting in options["env"])
+    setup = options["setup"] or Path(__file__).with_name("setup.sh")
+    return pack(options["code"], options["command"], env, None if options["no_setup"] else setup)
