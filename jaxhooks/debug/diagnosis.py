@@ -25,12 +25,17 @@ from jaxhooks.trees import Skeleton
 _MOST_ZEROS = 8
 
 
-def find_origin(call: StepCall, metrics: Sequence[str], time_limit: float) -> Origin:
+def find_origin(
+    call: StepCall,
+    metrics: Sequence[str],
+    time_limit: float,
+    is_interrupted: Callable[[], bool] = lambda: False,
+) -> Origin:
     """The origin of what spoils one of `metrics` in that step, or else a leaf of the state.
 
     Every process must call it, and gets the same answer. Raises `NoOrigin` if there is none.
     """
-    tape = Tape(_deadline(time_limit))
+    tape = Tape(_watchman(time_limit, is_interrupted))
     with jax.set_mesh(call.mesh), jax.transfer_guard("allow"), jax.debug_nans(False):
         inputs, outputs = _record(call, tape)
         watched = (f"the metric {metric!r}" for metric in metrics)
@@ -111,16 +116,20 @@ def _is_bad_argument(clue: Clue, after_zeros: bool) -> bool:
     return clue.kind == Kind.NAN or not is_mask
 
 
-def _deadline(seconds: float) -> Callable[[], None]:
-    """A function that raises once the time is up, at the same call on every process."""
+def _watchman(seconds: float, is_interrupted: Callable[[], bool]) -> Callable[[], None]:
+    """A function that raises when the search must end, at the same call on every process."""
     end = time.monotonic() + seconds
     calls = itertools.count()
 
     def tick() -> None:
-        is_late = time.monotonic() > end
+        is_late, is_stopped = time.monotonic() > end, is_interrupted()
         if jax.process_count() > 1:
+            if next(calls) % 16:
+                return
             with jax.set_mesh(None):
-                is_late = next(calls) % 16 == 0 and process_allgather(np.array(is_late)).any()
+                is_late, is_stopped = process_allgather(np.array([is_late, is_stopped])).any(axis=0)
+        if is_stopped:
+            raise NoOrigin("the job was told to stop")
         if is_late:
             raise NoOrigin("the search ran out of time; give NanTensorHook a larger time_limit")
 

@@ -37,14 +37,12 @@ class FailedStep:
         state: The last good state, that of `step - 1`.
         batch: The rows of all processes.
         keywords: The key and what hooks fed. The job's `constants` are not kept.
-        report: What the job said of it.
     """
 
     step: int
     state: Any
     batch: Any
     keywords: dict[str, Any]
-    report: str
 
 
 def load_failed_step(
@@ -72,23 +70,23 @@ def load_failed_step(
     parts = {}
     for name, model in {"state": like, "batch": batch_like, "keywords": None}.items():
         parts[name] = _plain(saved, name) if model is None else _like(folder, step, name, model)
-    return FailedStep(step=step, report=record["report"], **parts)
+    return FailedStep(step=step, **parts)
 
 
-def keep_failed_step(
-    workdir: epath.Path, call: StepCall, constants: Collection[str], report: str
-) -> epath.Path:
-    """Replaces the workdir's failed step, and returns its folder. Every process must call it."""
+def keep_failed_step(workdir: epath.Path, call: StepCall, constants: Collection[str]) -> None:
+    """Replaces the workdir's failed step. Every process must call it."""
     folder = workdir / _FOLDER
     if jax.process_index() == 0:
         files.remove(Shelf(folder).root)
-        files.write(folder / "report.txt", f"{report}\n".encode())
     keywords = {name: value for name, value in call.keywords.items() if name not in constants}
     parts = {"state": call.state, "batch": call.batch, "keywords": keywords}
     checkpoints = Checkpoints(folder)
-    checkpoints.save(call.step, parts, {"format": FORMAT, "report": report}, metrics={}, keep=None)
+    checkpoints.save(call.step, parts, {"format": FORMAT}, metrics={}, keep=None)
     checkpoints.close()
-    return folder
+
+
+def keep_report(workdir: epath.Path, report: str) -> None:
+    files.write(workdir / _FOLDER / "report.txt", f"{report}\n".encode())
 
 
 def _plain(saved: epath.Path, name: str) -> Any:

@@ -1,0 +1,173 @@
+"""Guards against NaN and infinity: names their origin, and stops, skips or rolls back."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+from jaxhooks import checks
+from jaxhooks.engine.errors import NanLossDuringTrainingError, ReplayError
+from jaxhooks.engine.hook import Hook, Run
+from jaxhooks.hooks.spikes import WINDOW, first_spike
+from jaxhooks.log import logger
+
+if TYPE_CHECKING:
+    from jaxhooks.engine.context import Context
+    from jaxhooks.engine.program import Program
+
+
+class NanTensorHook(Hook):
+    """Acts at the first step where one of `metrics`, or the state, is NaN or infinite.
+
+    Args:
+        metrics: The metrics to watch; `"loss"` if none are named.
+        action: `"raise"` a `NanLossDuringTrainingError` that names the origin; `"stop"` with the
+            last good state; `"skip"` that update; or `"rollback"` to the last checkpoint, and go on
+            with the batch after the bad one.
+        max_skips: How many steps in a row may be skipped. The next one raises.
+        max_rollbacks: How many times a workdir's job may roll back. The next time it raises.
+        spike_factor: Also roll back when the first of `metrics` is over that many times its median
+            of the last 50 steps.
+        time_limit: The seconds that finding the origin may take. With 0 it is not looked for.
+
+    Attributes:
+        skips, rollbacks, stops: How often it has done each, counting from the job's first start.
+    """
+
+    def __init__(
+        self,
+        metrics: str | Iterable[str] | None = None,
+        action: Literal["raise", "stop", "skip", "rollback"] = "raise",
+        *,
+        max_skips: int = 10,
+        max_rollbacks: int = 3,
+        spike_factor: float | None = None,
+        time_limit: float = 600,
+    ) -> None:
+        checks.one_of("action", action, ("raise", "stop", "skip", "rollback"))
+        self._metrics = checks.names("metrics", "loss" if metrics is None else metrics)
+        if not self._metrics and action != "raise":
+            raise ValueError(f"action={action!r} needs a metric to watch, but metrics is empty.")
+        self._action = action
+        self._loss_is_optional = metrics is None and action == "raise"
+        self._max_skips = checks.whole_number("max_skips", max_skips)
+        self._max_rollbacks = checks.whole_number("max_rollbacks", max_rollbacks)
+        self._spike_factor = None if spike_factor is None else _factor(spike_factor, action)
+        self._time_limit = 0 if time_limit == 0 else checks.seconds("time_limit", time_limit)
+        if action == "skip":
+            self.skip_on = self._metrics
+        else:
+            self.halt_on = self._metrics
+        self.skips = self.rollbacks = self.stops = self._skips_in_a_row = 0
+        self._recent_losses: list[float] = []
+
+    def begin(self, ctx: Context) -> None:
+        if self._action == "rollback" and ctx.workdir is None:
+            raise ValueError(
+                "NanTensorHook(action='rollback') needs checkpoints to return to. Give the job a "
+                "workdir, or use action='skip'."
+            )
+
+    def on_compile(self, ctx: Context, program: Program) -> None:
+        if self._loss_is_optional:
+            self.halt_on = ("loss",) if "loss" in program.metrics else ()
+
+    def after_run(self, ctx: Context, run: Run) -> None:
+        if self._action == "skip":
+            self._count_skips(ctx, run)
+        elif self._spike_factor:
+            self._look_for_a_spike(ctx, run, self._spike_factor)
+
+    def on_halt(self, ctx: Context) -> None:
+        if ctx.step < ctx.halt.step:
+            return  # another guard has dealt with it
+        lead = str(ctx.halt)
+        if self._action == "rollback":
+            obstacle = self._roll_back(ctx)
+            if obstacle is None:
+                return
+            lead += f" Training is not rolled back, because {obstacle}."
+
+        from jaxhooks.debug.inquest import hold_inquest  # a healthy job never loads it
+
+        stops, watched = self._action == "stop", self.halt_on or self.skip_on
+        findings = hold_inquest(ctx, lead, watched, self._time_limit, must_rewind=stops)
+        if not (stops and findings.is_rewound):
+            raise NanLossDuringTrainingError(findings.report, ctx.halt.step, findings.origin)
+        self.stops += 1
+        message = f"{findings.report}\n\nStopping with the state of step {ctx.step}."
+        _announce(ctx, ctx.step, "stops", self.stops, message)
+        ctx.request_stop("nan")
+
+    def get_state(self) -> Any:
+        counts = {"skips": self.skips, "rollbacks": self.rollbacks, "stops": self.stops}
+        return counts | {"skips_in_a_row": self._skips_in_a_row, "losses": self._recent_losses}
+
+    def set_state(self, saved: Any) -> None:
+        self.skips, self.rollbacks, self.stops = saved["skips"], saved["rollbacks"], saved["stops"]
+        self._skips_in_a_row, self._recent_losses = saved["skips_in_a_row"], saved["losses"]
+
+    def _count_skips(self, ctx: Context, run: Run) -> None:
+        previous = int(run.steps[0]) - 1
+        for step in run.skipped.tolist():
+            self._skips_in_a_row = self._skips_in_a_row + 1 if step == previous + 1 else 1
+            previous = step
+            if self._skips_in_a_row > self._max_skips:
+                reason = f"{self._skips_in_a_row} updates in a row were not finite"
+                ctx.request_halt(step, f"{reason}, which is more than max_skips={self._max_skips}")
+                return
+            self.skips += 1
+            message = (
+                f"Skipped the update of step {step}, which was not finite ({self.skips} so far)."
+            )
+            _announce(ctx, step, "skips", self.skips, message)
+        if previous != run.steps[-1]:
+            self._skips_in_a_row = 0
+
+    def _look_for_a_spike(self, ctx: Context, run: Run, factor: float) -> None:
+        name = self._metrics[0]
+        losses = np.asarray(run.metrics[name], float).reshape(len(run.steps), -1).max(axis=1)
+        if spike := first_spike(self._recent_losses, losses, factor):
+            index, median = spike
+            reason = f"the metric {name!r} spiked to {losses[index]:g} from a median of {median:g}"
+            ctx.request_halt(run.steps[index], reason)
+        self._recent_losses = (self._recent_losses + losses.tolist())[-WINDOW:]
+
+    def _roll_back(self, ctx: Context) -> str | None:
+        """What stood in the way, if anything did."""
+        if self.rollbacks >= self._max_rollbacks:
+            return f"max_rollbacks={self._max_rollbacks} is used up"
+        try:
+            ctx.roll_back()
+        except ReplayError as error:
+            return str(error)
+        self.rollbacks += 1
+        self._recent_losses = []  # the checkpoint's higher losses would look like a spike
+        ctx.request_save()  # or a resume would meet the same batches again
+        message = (
+            f"{ctx.halt} Rolled back to step {ctx.step}, to go on with the batch after that one "
+            f"(rollback {self.rollbacks} of at most {self._max_rollbacks})."
+        )
+        _announce(ctx, ctx.step, "rollbacks", self.rollbacks, message)
+        return None
+
+
+def _announce(ctx: Context, step: int, name: str, count: int, message: str) -> None:
+    ctx.writer.scalars(step, {f"nan/{name}": count})
+    if ctx.is_chief:
+        logger.warning("%s", message)
+
+
+def _factor(value: Any, action: str) -> float:
+    wanted = f"spike_factor must be a number above 1, such as 10, but is {value!r}."
+    if not isinstance(value, numbers.Real):
+        raise TypeError(wanted)
+    if not 1 < float(value) < math.inf:
+        raise ValueError(wanted)
+    if action != "rollback":
+        raise ValueError(f"spike_factor needs action='rollback', but action is {action!r}.")
+    return float(value)
