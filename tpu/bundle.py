@@ -13,8 +13,8 @@ from .kit import archive, toolkit
 from .shell import LaunchError
 
 MAX_BYTES = 200_000_000
-# A rehearsal's checkpoints and logs must not land in the workdir of the real job.
-_OUTPUTS = re.compile(r"(^|/)(checkpoints/\d+[^/]*/|events\.out\.tfevents\.)")
+# What jaxhooks keeps in a workdir. A rehearsal's must not land in that of the real job.
+_WORKDIR_PARTS = ("checkpoints", "logs", "last_start.json", "trainer.lock")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +37,7 @@ def pack(
     folder: Path, command: Sequence[str], env: Mapping[str, str], setup: Path | None
 ) -> Bundle:
     names = sorted(
-        name for name in _listing(folder) if (folder / name).is_file() and not _OUTPUTS.search(name)
+        name for name in _listing(folder) if (folder / name).is_file() and _is_source(folder, name)
     )
     _check(folder, names, command)
     try:
@@ -77,6 +77,14 @@ def _git_listing(folder: Path) -> set[str]:
     except FileNotFoundError:
         return set()
     return {name.rstrip("/") for name in os.fsdecode(listed).split("\0") if name}
+
+
+def _is_source(folder: Path, name: str) -> bool:
+    parts = name.split("/")
+    return not any(
+        part in _WORKDIR_PARTS and folder.joinpath(*parts[:depth], "last_start.json").exists()
+        for depth, part in enumerate(parts)
+    )
 
 
 def _check(folder: Path, names: list[str], command: Sequence[str]) -> None:

@@ -15,7 +15,7 @@ _SSH_OPTIONS = ("-oBatchMode=yes", "-oConnectTimeout=10", "-oServerAliveInterval
 AGENT = Path(agent.__file__).read_bytes()
 # Stdin carries the agent, a line of arguments and any payload, so that nothing of the user's
 # passes through a shell.
-_BOOT = f'python3 -I -c "import sys; exec(sys.stdin.buffer.read({len(AGENT)}))"'
+_BOOT = f'python3 -ISc "import sys; exec(sys.stdin.buffer.read({len(AGENT)}))"'
 
 
 @dataclasses.dataclass(frozen=True)

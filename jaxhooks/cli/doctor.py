@@ -1,0 +1,47 @@
+"""`jaxhooks doctor`: what is wrong with this machine, and how to fix it."""
+
+import os
+import sys
+from collections.abc import Iterator
+
+import click
+
+from jaxhooks.cli import doctor_findings as findings
+from jaxhooks.cli.doctor_findings import Finding
+from jaxhooks.cli.doctor_machine import Machine, inspect_machine
+from jaxhooks.cli.doctor_probe import probe
+
+_COLOURS = {"ok": "green", "warning": "yellow", "problem": "red"}
+
+
+@click.command("doctor")
+@click.option("--workdir", help="Also check that this folder or gs:// address can be written.")
+@click.option(
+    "--timeout",
+    type=click.IntRange(min=1),
+    default=120,
+    show_default=True,
+    help="Seconds that JAX and the workdir each get to answer.",
+)
+def command(workdir: str | None, timeout: int) -> None:
+    """Check the devices, the JAX installation and a workdir. Exits 1 on a problem."""
+    levels = set()
+    for finding in _examine(inspect_machine(), workdir, timeout):
+        levels.add(finding.level)
+        label = click.style(f"{finding.level:8}", fg=_COLOURS[finding.level])
+        text = finding.text + (f"\nFix: {finding.fix}" if finding.fix else "")
+        click.echo(f"{label} " + text.replace("\n", "\n" + " " * 9))
+    sys.exit(1 if "problem" in levels else 0)
+
+
+def _examine(machine: Machine, workdir: str | None, timeout: int) -> Iterator[Finding]:
+    yield from findings.versions(machine)
+    yield from findings.tpu_access(machine)
+    has_tpu, hosts = bool(machine.tpu_files), 1
+    if not machine.tpu_users:  # JAX could only fail, or wait for peers that are busy too
+        devices = probe("devices", has_tpu=has_tpu, timeout=timeout)
+        hosts = devices.found.get("hosts", 1)
+        yield from findings.devices(machine, devices)
+    if workdir is not None or "JAXHOOKS_WORKDIR" in os.environ:
+        written = probe("workdir", workdir, has_tpu=has_tpu, timeout=timeout)
+        yield from findings.workdir(machine, written, hosts)

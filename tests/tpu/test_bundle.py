@@ -1,0 +1,110 @@
+"""What is sent to the workers, and what sets them up."""
+
+import io
+import os
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import jax
+import jaxhooks_tpu
+import pytest
+import yaml
+from jaxhooks_tpu import bundle
+from jaxhooks_tpu.shell import LaunchError
+
+TPU = Path(jaxhooks_tpu.__file__).parent
+
+
+def write(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(name)
+
+
+def sent(folder):
+    names = zipfile.ZipFile(io.BytesIO(bundle.pack(folder, ["true"], {}, None).data)).namelist()
+    return [name.removeprefix("code/") for name in names if name.startswith("code/")]
+
+
+def test_in_a_repository_all_that_git_does_not_ignore_is_sent(tmp_path):
+    write(tmp_path, "gone.py", "é b.py", "data/big", "lib/inner.py", ".config", "data/train.py")
+    (tmp_path / ".gitignore").write_text("data/\n")
+    for command in ("init", "add gone.py", "init lib"):
+        subprocess.run(["git", *command.split()], cwd=tmp_path, check=True, capture_output=True)
+    (tmp_path / "gone.py").unlink()
+    assert sent(tmp_path) == [".config", ".gitignore", "lib/inner.py", "é b.py"]
+    assert sent(tmp_path / "data") == ["big", "train.py"]
+
+
+def test_elsewhere_hidden_files_venvs_and_a_rehearsals_output_stay_behind(tmp_path):
+    write(tmp_path, "train.py", "checkpoints/load.py", ".env", "env/pyvenv.cfg", "env/bin/python")
+    write(tmp_path, "a/__pycache__/b.pyc", "runs/a/checkpoints/8/state/d", "runs/a/trainer.lock")
+    write(tmp_path, "runs/a/logs/train/metrics.jsonl", "runs/a/last_start.json", "runs/notes.txt")
+    (tmp_path / "loop").symlink_to(tmp_path)
+    assert sent(tmp_path) == ["checkpoints/load.py", "runs/notes.txt", "train.py"]
+
+
+def test_the_digest_follows_the_content_and_not_the_time(tmp_path):
+    def digest(command=("a",), env=()):
+        return bundle.pack(tmp_path, command, dict(env), None).digest
+
+    write(tmp_path, "train.py")
+    first = digest()
+    os.utime(tmp_path / "train.py", (0, 0))
+    assert digest() == first
+    others = {digest(command=["b"]), digest(env={"A": "1"})}
+    (tmp_path / "train.py").write_text("changed")
+    assert len({first, digest(), *others}) == 4
+
+
+def test_a_folder_full_of_data_is_refused_by_its_largest_files(tmp_path):
+    write(tmp_path, "train.py", "images.npy")
+    os.truncate(tmp_path / "images.npy", 300_000_000)
+    with pytest.raises(LaunchError, match=r"holds 300 MB .* largest files are images\.npy"):
+        sent(tmp_path)
+
+
+def test_the_set_up_installs_this_jaxhooks_and_this_jax_in_one_resolution(site, a):
+    # Stand-ins, since the real ones would fetch a gigabyte and change this machine.
+    version = f"{sys.version_info.major}.{sys.version_info.minor}"
+    uv = f"""echo "$*" >> ~/uv.log; cd ~/.jaxhooks; mkdir -p venv/bin
+    echo 'echo Python {version}.0' > venv/bin/python; chmod +x venv/bin/python"""
+    for name, script in {"uv": uv, "sudo": ""}.items():
+        (site.root / "bin" / name).write_text(f"#!/bin/sh\n{script}")
+        (site.root / "bin" / name).chmod(0o755)
+    write(site.project, "requirements.txt")
+    show = "command -v python; echo $JAX_COMPILATION_CACHE_DIR"
+    root = a.home / ".jaxhooks"
+    for option, cache in [("", root / "compiled"), ("--env JAX_COMPILATION_CACHE_DIR=/c", "/c")]:
+        site.launch(f"run ssh:a {option} -- sh -c", show)
+        a.ended()
+        assert site.launch("logs ssh:a") == f"[a] {root}/venv/bin/python\n[a] {cache}\n"
+
+    venv, install, again = (a.home / "uv.log").read_text().splitlines()
+    (wheel,) = (root / "kit").glob("*.whl")
+    assert f"--python {version} " in venv and install == again
+    assert all(part in install for part in (" jax[", f"{wheel}[gcs]", " requirements.txt"))
+    assert f"jax=={jax.__version__}\n" in (root / "kit" / "constraints.txt").read_text()
+    # The wheel has the packages and the commands, with nothing else of jaxhooks on the path.
+    code = (
+        "import importlib.metadata as m, jaxhooks_tpu as t; print(t.__file__, "
+        "*sorted(e.name for e in m.distribution('jaxhooks').entry_points))"
+    )
+    env = {"PYTHONPATH": str(wheel)}
+    done = subprocess.run([sys.executable, "-Sc", code], env=env, capture_output=True, text=True)
+    assert done.stdout == f"{wheel}/jaxhooks_tpu/__init__.py jaxhooks jaxhooks-tpu\n"
+
+
+def test_the_manifest_is_consistent():
+    jobset = yaml.safe_load((TPU / "jobset.yaml").read_text())["spec"]
+    job = jobset["replicatedJobs"][0]["template"]["spec"]
+    pod = job["template"]["spec"]
+    (container,) = pod["containers"]
+    x, y = map(int, pod["nodeSelector"]["cloud.google.com/gke-tpu-topology"].split("x"))
+    hosts = x * y // container["resources"]["limits"]["google.com/tpu"]
+    assert job["parallelism"] == job["completions"] == hosts
+    assert (job["backoffLimit"], pod["restartPolicy"]) == (0, "Never")  # podFailurePolicy needs it
+    codes = job["podFailurePolicy"]["rules"][1]["onExitCodes"]
+    assert (codes["containerName"], codes["values"]) == (container["name"], [143])
