@@ -1,3 +1,13 @@
+from .choice import Watchable as Watchable
+from .dump_hook import DumpHook as DumpHook
+from .dumps import DumpReader as DumpReader
+from .failed_step import FailedStep as FailedStep
+from .failed_step import load_failed_step as load_failed_step
+from .grpc_hook import GrpcDebugHook as GrpcDebugHook
+from .job import Event as Event
+from .job import Job as Job
+from .origin import Origin as Origin
+from .server import DebugServer as DebugServer
 from .summary import NumericSummary as NumericSummary
 from .summary import numeric_summary as numeric_summary
 from .taps import tap as tap

@@ -10,6 +10,7 @@ from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 from jax.interpreters.ad import zeros_like_aval
 
+from jaxhooks.debug.sites import Site
 from jaxhooks.debug.summary import as_numbers
 from jaxhooks.debug.taps import tap_p
 
@@ -17,11 +18,11 @@ from jaxhooks.debug.taps import tap_p
 Place = tuple[int, ...]
 
 
-class Site(NamedTuple):
+class Tap(NamedTuple):
     """A tap in a jaxpr."""
 
     place: Place
-    eqn: JaxprEqn
+    site: Site
     spec: jax.ShapeDtypeStruct  # of the harvested value
 
 
@@ -37,16 +38,19 @@ Harvest = tuple[list[Any], dict[str, Crop]]  # the ordinary outputs, and the tap
 Body = Callable[..., Harvest]
 
 
-def find_taps(jaxpr: Any, place: Place = (), stack: tuple[int, ...] = ()) -> Iterator[Site]:
+def find_taps(
+    jaxpr: Any, place: Place = (), outer: Site | None = None, stack: tuple[int, ...] = ()
+) -> Iterator[Tap]:
     """The taps that `harvest` can return, in the order of the program."""
     for index, eqn in enumerate(jaxpr.eqns):
+        site = Site(eqn, outer)
         if eqn.primitive is tap_p:
             aval: Any = eqn.invars[0].aval
             spec = jax.eval_shape(as_numbers, jax.ShapeDtypeStruct(aval.shape, aval.dtype))
             shape = tuple(spec.shape[axis] for axis in _mapped_first(eqn, spec.ndim))
-            yield Site((*place, index), eqn, jax.ShapeDtypeStruct(stack + shape, spec.dtype))
+            yield Tap((*place, index), site, jax.ShapeDtypeStruct(stack + shape, spec.dtype))
         for number, body in enumerate(_bodies(eqn)):
-            yield from find_taps(body, (*place, index, number), stack + _stacked_axes(eqn))
+            yield from find_taps(body, (*place, index, number), site, stack + _stacked_axes(eqn))
 
 
 def harvest(jaxpr: Any, wanted: Wanted, *args: Any) -> Harvest:

@@ -1,39 +1,30 @@
 """Copies of a step that return chosen values in place of the new state."""
 
 import functools
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxhooks.debug.choice import Form, Frame, Watchable
 from jaxhooks.debug.harvest import Crop, Place, find_taps, harvest
-from jaxhooks.debug.summary import as_numbers
-from jaxhooks.debug.taps import leaf_name, recording_taps
+from jaxhooks.debug.summary import as_numbers, numeric_summary
+from jaxhooks.debug.taps import TapRecorder, leaf_name
 from jaxhooks.engine.call import StepCall
 from jaxhooks.engine.metrics import flatten_metrics
-from jaxhooks.trees import Skeleton
+from jaxhooks.trees import Skeleton, spec_of
 
 Reduction = Callable[[jax.Array], Any] | None  # None: the whole value
+REDUCTIONS: dict[Form, Reduction] = {"value": None, "summary": numeric_summary}
 _COPIES_KEPT = 16  # compiled choices of one step
-
-
-@dataclass(frozen=True)
-class Watchable:
-    """A tap, a leaf of the state or the batch that a step is given, or one of its metrics."""
-
-    name: str
-    kind: str  # "tap", "state", "batch" or "metric"
-    dtype: np.dtype[Any]
-    shape: tuple[int, ...]
-    traceback: Any = field(default=None, repr=False, compare=False)  # JAX's, of a tap
 
 
 class Instrument:
     """Looks inside the steps of one job, and keeps what it has traced and compiled for that."""
 
     def __init__(self) -> None:
+        self._recorder = TapRecorder()
         self._traced: list[tuple[Any, _TracedStep]] = []
 
     def watchables(self, call: StepCall) -> list[Watchable]:
@@ -61,11 +52,12 @@ class Instrument:
 
     def _trace(self, call: StepCall) -> tuple["_TracedStep", list[Any]]:
         skeleton, arrays = Skeleton.split((call.state, call.batch, call.keywords))
-        types = [(aval.shape, aval.dtype) for aval in map(jax.typeof, arrays)]
+        types = [(spec.shape, spec.dtype) for spec in map(spec_of, arrays)]
         key = call.fn, skeleton, types  # static leaves need not be hashable
         step = next((step for known, step in self._traced if known == key), None)
         if step is None:
-            step = _TracedStep(call, skeleton, arrays)
+            with self._recorder.recording():
+                step = _TracedStep(call, skeleton, arrays)
             self._traced.append((key, step))
         return step, arrays
 
@@ -85,25 +77,31 @@ class _TracedStep:
             labels.extend((name, kind) for kind, name, _ in named)
             return [as_numbers(leaf) for _, _, leaf in named]
 
-        with jax.set_mesh(call.mesh), recording_taps():
+        with jax.set_mesh(call.mesh):
             self._jaxpr = jax.make_jaxpr(step)(arrays)
         self._everywhere = jax.NamedSharding(call.mesh, jax.P())
         self._sources: dict[str, int | Place] = {}  # an output's position, or a tap's place
         self.watchables: list[Watchable] = []
         for position, aval in enumerate(self._jaxpr.out_avals):
-            self._add(position, *labels[position], aval.dtype, aval.shape)
-        for place, eqn, spec in find_taps(self._jaxpr):
-            name, traceback = eqn.params["name"], eqn.source_info.traceback
-            self._add(place, name, "tap", spec.dtype, spec.shape, traceback)
+            self._add(position, *labels[position], aval)
+        for place, site, spec in find_taps(self._jaxpr):
+            frames = [Frame(at.file_name, at.line_num, at.function_name) for at in site.frames()]
+            self._add(place, site.eqn.params["name"], "tap", spec, frames[::-1])
         self.copy = functools.lru_cache(_COPIES_KEPT)(self._copy)
 
-    def _add(self, source: int | Place, name: str, *details: Any) -> None:
+    def _add(
+        self, source: int | Place, name: str, kind: str, spec: Any, frames: Sequence[Frame] = ()
+    ) -> None:
         unique, uses = name, 1
         while unique in self._sources:
             uses += 1
             unique = f"{name}#{uses}"
         self._sources[unique] = source
-        self.watchables.append(Watchable(unique, *details))
+        self.watchables.append(
+            Watchable(
+                name=unique, kind=kind, dtype=spec.dtype, shape=spec.shape, traceback=tuple(frames)
+            )
+        )
 
     def _copy(self, choice: tuple[tuple[str, Reduction], ...]) -> Callable[..., dict[str, Crop]]:
         sources = {name: self._sources[name] for name, _ in choice}

@@ -44,6 +44,9 @@ class NumericSummary:
         """One line, such as `float32[3]: 1 NaN, min -2, max 4, mean 1, std 3`."""
         if np.ndim(self.mean) or isinstance(self.mean, jax.core.Tracer):
             return repr(self)
+        if self.count == 1:
+            only = math.inf if self.pos_inf else -math.inf if self.neg_inf else self.mean
+            return f"{describe(self)}: {float(only):.7g}"
         kinds = {"NaN": self.nan, "-inf": self.neg_inf, "+inf": self.pos_inf, "zero": self.zero}
         parts = [f"{int(number)} {kind}" for kind, number in kinds.items() if number]
         if self.min <= self.max:

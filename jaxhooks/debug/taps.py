@@ -40,15 +40,21 @@ def leaf_name(tree_name: str, path: jax.tree_util.KeyPath) -> str:
     return f"{tree_name}/{slash_name(path)}" if path else tree_name
 
 
-@contextlib.contextmanager
-def recording_taps() -> Iterator[None]:
-    """What is traced in here has a `tap_p` equation for each tapped leaf."""
-    token = _recording.set(True)
-    try:
-        with _cache_key()(True):
-            yield
-    finally:
-        _recording.reset(token)
+class TapRecorder:
+    """Makes taps show in traces. Make it before the job compiles anything."""
+
+    def __init__(self) -> None:
+        self._cache_key = _cache_key()
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        """What is traced in here has a `tap_p` equation for each tapped leaf."""
+        token = _recording.set(True)
+        try:
+            with self._cache_key(True):
+                yield
+        finally:
+            _recording.reset(token)
 
 
 @functools.cache

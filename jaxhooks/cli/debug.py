@@ -1,0 +1,33 @@
+"""`jaxhooks debug`: watch and hold running jobs from a terminal."""
+
+import click
+
+
+@click.group("debug")
+def command() -> None:
+    """Look inside running jobs."""
+
+
+@command.command()
+@click.option("--port", default=6064, show_default=True, help="0 picks a free one.")
+@click.option(
+    "--host", default="127.0.0.1", show_default=True, help="Any but loopback needs a token."
+)
+@click.option(
+    "--token", envvar="JAXHOOKS_DEBUG_TOKEN", show_envvar=True, help="A secret that jobs must give."
+)
+@click.option("--hold", is_flag=True, help="Hold each job as soon as it connects.")
+@click.option("--max-bytes", default=2**30, show_default=True, help="The largest value to accept.")
+def serve(port: int, host: str, token: str | None, hold: bool, max_bytes: int) -> None:
+    """Open a debugger for jobs that have a GrpcDebugHook."""
+    try:
+        from jaxhooks.debug.console import Console
+
+        console = Console(host=host, port=port, token=token, hold=hold, max_bytes=max_bytes)
+        console.server.start()
+    except (ImportError, OSError, ValueError) as error:
+        raise click.ClickException(str(error)) from error
+    try:
+        console.run()
+    finally:
+        console.server.stop()
