@@ -33,7 +33,7 @@ class Console:
         self._screen = Screen(self._completions)
         self._chosen: Job | None = None
         self._done = False
-        self._shown_at = 0.0
+        self._quiet_until = 0.0
 
     def run(self) -> None:
         address = self.server.address
@@ -200,10 +200,9 @@ class Console:
             self._screen.say(f"{label} is held before step {event.step}.", *_rows(event))
         elif event.kind == "left":
             self._screen.say(f"{label} left after step {event.step}.")
-        elif event.kind == "values" and job is self._chosen:
-            if time.monotonic() - self._shown_at >= _QUIET_SECS:
-                self._shown_at = time.monotonic()
-                self._screen.say(*_rows(event))
+        elif event.values and job is self._chosen and time.monotonic() >= self._quiet_until:
+            self._quiet_until = time.monotonic() + _QUIET_SECS
+            self._screen.say(*_rows(event))
 
 
 def _wait_for_hold(job: Job) -> None:

@@ -81,5 +81,5 @@ class DumpHook(Hook):
 
     def _ask_for_last_step(self, ctx: Context) -> None:
         """A step can be watched only before it runs, so `at_end` needs to know the last one."""
-        if self.schedule and self.schedule.at_end and (ctx.last_step or 0) > ctx.step:
+        if self.schedule and self.schedule.at_end and ctx.last_step and ctx.last_step > ctx.step:
             ctx.pause_before(ctx.last_step)

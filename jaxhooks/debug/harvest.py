@@ -59,6 +59,7 @@ def harvest(jaxpr: Any, wanted: Wanted, *args: Any) -> Harvest:
     jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
     crops: dict[str, Crop] = {}
+    outputs: list[Any]
 
     def read(atom: Any) -> Any:
         return atom.val if isinstance(atom, Literal) else values[atom]
@@ -153,7 +154,7 @@ def _scan(eqn: JaxprEqn, bodies: Sequence[Body], args: list[Any]) -> Harvest:
     whole = unscanned(eqn.invars, eqn.params["jaxpr"].in_avals)
     consts, first, xs = args[: whole - carried], args[whole - carried : whole], args[whole:]
 
-    def iterate(carry: list[Any], x: list[Any]) -> tuple[list[Any], Harvest]:
+    def iterate(carry: list[Any], x: list[Any]) -> tuple[list[Any], Any]:
         outputs, crops = bodies[0](*consts, *carry, *x)
         return outputs[:carried], (outputs[carried:], crops)
 

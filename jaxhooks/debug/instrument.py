@@ -113,7 +113,8 @@ class _TracedStep:
                 source = sources[name]
                 value, reached = Crop(outputs[source], None) if type(source) is int else crops[name]
                 # How many iterations reached the tap is known only afterwards: `read` goes on.
-                crops[name] = Crop(value if np.ndim(reached) else _reduced(value, reduce), reached)
+                later = reached is not None and reached.ndim
+                crops[name] = Crop(value if later else _reduced(value, reduce), reached)
             return crops
 
         return jax.jit(watched_step, out_shardings=self._everywhere)

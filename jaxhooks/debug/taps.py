@@ -36,7 +36,7 @@ def tap(name: str, x: Tree) -> Tree:
     return x
 
 
-def leaf_name(tree_name: str, path: jax.tree_util.KeyPath) -> str:
+def leaf_name(tree_name: str, path: jax.tree_util.KeyPath[Any]) -> str:
     return f"{tree_name}/{slash_name(path)}" if path else tree_name
 
 

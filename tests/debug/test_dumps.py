@@ -143,7 +143,7 @@ def test_the_reader_says_what_is_missing_damaged_or_too_new(tmp_path):
     with pytest.raises(FileNotFoundError, match="There is no folder"):
         DumpReader(tmp_path / "dumps")
     dump = DumpReader(shutil.copytree(FORMAT_1, tmp_path / "dumps"))
-    with pytest.raises(KeyError, match="no value called 'h'. It has 'hidden', 'grads/w'"):
+    with pytest.raises(KeyError, match=r"no value called 'h'\. It has 'hidden', 'grads/w'"):
         dump.read("h", 2)
     with pytest.raises(KeyError, match=r"no dump of step 3\. The nearest: \[2\]"):
         dump.read("hidden", 3)
