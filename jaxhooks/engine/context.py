@@ -12,8 +12,9 @@ if TYPE_CHECKING:
 
     from jaxhooks.engine.activity import Activity
     from jaxhooks.engine.call import StepCall
-    from jaxhooks.engine.engine import Engine
     from jaxhooks.engine.halt import Halt
+    from jaxhooks.engine.job import Job
+    from jaxhooks.engine.recovery import Recovery
     from jaxhooks.storage.checkpoints import Retention
     from jaxhooks.storage.writer import Writer
 
@@ -21,46 +22,49 @@ if TYPE_CHECKING:
 class Context:
     """One hook's view of the job. A request made on any process applies to all."""
 
-    def __init__(self, engine: Engine, hook_index: int) -> None:
-        self._engine = engine
+    def __init__(self, job: Job, hook_index: int) -> None:
+        self._job = job
         self._hook = hook_index
 
     @property
     def step(self) -> int:
         """How many steps are done: the step of a pause, or the last of the run in `after_run`."""
-        return self._engine.step
+        return self._job.step
 
     @property
     def last_step(self) -> int | None:
         """The step at which training will stop, if there is a limit."""
-        return self._engine.planner.last_step
+        return self._job.planner.last_step
 
     @property
     def metrics(self) -> dict[str, Any]:
         """The metrics of `step`, on the host. Later hooks see what a hook adds at a pause."""
-        return self._engine.metrics
+        return self._job.metrics
 
     @property
     def state(self) -> Any:
         """A fresh view of the state at `step`. Its arrays are donated later: copy what you keep."""
         self._require_pause("ctx.state")
-        return self._engine.settled_state()
+        if self._job.recovery is not None:
+            self._job.recovery.settle()
+        return self._job.runner.state()
 
     @property
     def constants(self) -> dict[str, Any]:
-        return self._engine.runner.constants.tree()  # type: ignore[no-any-return]
+        runner = self._job.runner
+        return dict(runner.form.constants.skeleton.fill(runner.constants))
 
     @property
     def workdir(self) -> epath.Path | None:
-        return self._engine.workdir
+        return self._job.workdir
 
     @property
     def mesh(self) -> Mesh:
-        return self._engine.runner.mesh
+        return self._job.mesh
 
     @property
     def is_chief(self) -> bool:
-        return self._engine.agreement.is_chief
+        return self._job.agreement.is_chief
 
     @property
     def writer(self) -> Writer:
@@ -69,36 +73,36 @@ class Context:
 
     def writer_for(self, name: str) -> Writer:
         """The writer for logs/`name`."""
-        return self._engine.summaries.writer(name)
+        return self._job.summaries.writer(name)
 
     @property
     def activity(self) -> Activity:
         """What the training thread is doing, and where its time has gone."""
-        return self._engine.activity
+        return self._job.activity
 
     def now(self) -> float:
         """The time in seconds on the job's clock."""
-        return self._engine.settings.clock()
+        return self._job.settings.clock()
 
     @property
     def stop_requested(self) -> bool:
         """Whether a hook or a signal has asked to stop. A hook that blocks should watch this."""
-        return self._engine.agreement.stop_requested
+        return self._job.agreement.stop_requested
 
     def request_stop(self, reason: str = "hook") -> None:
         """Stops training: at this step from a pause, within two runs from `after_run`."""
         if not isinstance(reason, str) or not reason:
             raise TypeError(f"A stop's reason must be some text, but is {reason!r}.")
-        self._engine.agreement.request("stop", reason)
+        self._job.agreement.request("stop", reason)
 
     def stop_at(self, step: int) -> None:
         """Lowers `last_step` to `step`."""
-        self._engine.agreement.request("last_step", checks.whole_number("step", step, minimum=0))
+        self._job.agreement.request("last_step", checks.whole_number("step", step, minimum=0))
 
     def request_save(self) -> None:
         """Saves a checkpoint after this pause's hooks, or else as soon as the device can wait."""
         self._require_workdir("ctx.request_save()")
-        self._engine.agreement.request("save")
+        self._job.agreement.request("save")
 
     def keep_checkpoints(self, retention: Retention) -> None:
         """Has the job save at a fresh start and at any stop, and prune what no retention keeps.
@@ -106,7 +110,7 @@ class Context:
         `retention` gets the checkpoints, oldest first, and returns the steps to keep.
         """
         self._require_workdir("ctx.keep_checkpoints()")
-        self._engine.saver.retentions.append(retention)
+        self._job.saver.retentions.append(retention)
 
     def pause_at(self, step: int) -> None:
         """Calls this hook's `at_pause` at `step`, also after a resume.
@@ -123,20 +127,19 @@ class Context:
     def replace_state(self, state: Any) -> None:
         """Goes on with a copy of `state`, which has the structure and types of `ctx.state`."""
         self._require_pause("ctx.replace_state()")
-        self._engine.replace_state(state)
+        self._job.replace_state(state)
 
     @property
     def halt(self) -> Halt:
         """In `on_halt`, why training halted."""
-        if self._engine.halt is None:
-            raise RuntimeError("Training has not halted. Use this in on_halt.")
-        return self._engine.halt
+        return self._recovery().halt
 
     def request_halt(self, step: int, reason: str) -> None:
         """In `after_run`, halts at a step of that run, and calls this hook's `on_halt`."""
-        if self._engine.roster.calling != "after_run" or step not in self._engine.delivering:
+        run = self._job.delivered if self._job.roster.calling == "after_run" else None
+        if run is None or not run.first <= step <= run.last:
             raise ValueError(f"Step {step} is not of the run that after_run is being given.")
-        self._engine.agreement.request("halt", int(step), self._hook, reason)
+        self._job.agreement.request("halt", int(step), self._hook, reason)
 
     def rewind(self, time_limit: float | None = None) -> StepCall:
         """In `on_halt`, replays to just before the first step that went bad, and returns that step.
@@ -144,7 +147,7 @@ class Context:
         `step`, `state` and `metrics` are then the last good ones. Raises `ReplayError`, with the
         reason, if that cannot be done or takes more than `time_limit` seconds.
         """
-        return self._engine.rewind(self.halt, time_limit)
+        return self._recovery().rewind(time_limit)
 
     def roll_back(self) -> None:
         """In `on_halt`, returns to the last checkpoint, and goes on with the batch after the halt.
@@ -152,11 +155,16 @@ class Context:
         The other hooks get back the state that they had there.
         """
         self._require_workdir("ctx.roll_back()")
-        self._engine.roll_back(self.halt, self._hook)
+        self._recovery().roll_back(self._hook)
+
+    def _recovery(self) -> Recovery:
+        if self._job.recovery is None:
+            raise RuntimeError("Training has not halted. Use this in on_halt.")
+        return self._job.recovery
 
     def _request_pause(self, kind: str, step: int) -> None:
         step = checks.whole_number("step", step, minimum=0)
-        calling = self._engine.roster.calling
+        calling = self._job.roster.calling
         if step <= self.step and calling != "after_run":
             if calling != "begin":
                 raise ValueError(
@@ -165,10 +173,10 @@ class Context:
                 )
             if self.step > 0:
                 return
-        self._engine.agreement.request(kind, self._hook, step)
+        self._job.agreement.request(kind, self._hook, step)
 
     def _require_pause(self, what: str) -> None:
-        if self._engine.roster.calling in ("after_run", "feed") or self._engine.runs.in_flight:
+        if self._job.roster.calling == "after_run" or self._job.runs.in_flight:
             raise RuntimeError(
                 f"{what} works only while the device waits, and in after_run it is running ahead. "
                 "Use it in at_pause, with a schedule or ctx.pause_at(step)."

@@ -64,7 +64,7 @@ class Hook:
         """
 
     def feed(self, step: int) -> Mapping[str, Any] | None:
-        """Keyword arrays for that step, of the same shapes each time. May be asked early or again."""
+        """Keyword arrays for that step, always of one shape. May be asked early or again."""
         return None
 
     def before_step(self, ctx: Context, call: StepCall) -> None:
@@ -89,7 +89,7 @@ class Hook:
         """The checkpoint of `ctx.step` is committed. Overriding this makes saves synchronous."""
 
     def end(self, ctx: Context) -> None:
-        """Training stopped in order, not by an error or a signal, and the last save is committed."""
+        """Training stopped in order, not by an error or a signal. The last save is committed."""
 
     def close(self) -> None:
         """Always called last, even if `begin` was not."""

@@ -55,7 +55,8 @@ class RowLayout:
             widths[spec.dtype] += math.prod(spec.shape)
             columns = slice(start, widths[spec.dtype])
             self._places.append((name, list(widths).index(spec.dtype), columns, spec.shape))
-        self._widths = dict(widths)
+        # Even with no metrics there is a table, since reading it is how a run is waited for.
+        self._widths = dict(widths) or {np.dtype(bool): 1}
         self.row_bytes: int = sum(dtype.itemsize * width for dtype, width in widths.items())
 
     def empty(self, rows: int) -> list[jax.Array]:
@@ -65,7 +66,7 @@ class RowLayout:
         parts: list[list[jax.Array]] = [[] for _ in self._widths]
         for name, table, _, _ in self._places:
             parts[table].append(metrics[name].reshape(1, -1))
-        return [jnp.concatenate(row, axis=1) for row in parts]
+        return [jnp.concatenate(row, axis=1) for row in parts] if metrics else self.empty(1)
 
     def unpack(self, tables: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
         return {

@@ -1,0 +1,105 @@
+"""Batches of one layout that go to the devices together."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxhooks.engine.layout import Layout
+from jaxhooks.engine.sources import Bookmark
+
+_ALIGNMENT = 64  # on CPU, JAX takes memory that is aligned so without a copy
+
+
+class Block:
+    """Holds copies, so a loader may reuse its buffers.
+
+    One thread may add batches while another trains on those added so far.
+
+    Attributes:
+        start, end: how many batches came before this block, and up to its last.
+        sealed: no more will be added.
+    """
+
+    __slots__ = ("_buffers", "_staged", "bookmark", "end", "layout", "sealed", "start")
+
+    def __init__(self, layout: Layout, start: int, leaves: Sequence[Any]) -> None:
+        self.layout = layout
+        self.start = self.end = start
+        self.sealed = layout.capacity == 1
+        self.bookmark: Bookmark | None = None
+        self._staged: list[Any] | None = None
+        self._buffers = [
+            _allocate((layout.capacity, *leaf.shape), spec.dtype)
+            if type(leaf) is np.ndarray
+            else [leaf]
+            for leaf, spec in zip(leaves, layout.specs, strict=True)
+        ]
+        self.add(leaves)
+
+    def add(self, leaves: Sequence[Any]) -> None:
+        row = self.end - self.start
+        for buffer, leaf in zip(self._buffers, leaves, strict=False):
+            buffer[row] = leaf
+        self.end += 1
+
+    def seal(self) -> None:
+        """Sends the block to the devices."""
+        self._staged = self._put()
+        self.sealed = True
+
+    def arrays(self) -> list[Any]:
+        """The whole block, as its compiled program takes it."""
+        if self._staged is not None:
+            return self._staged
+        if self.layout.capacity == 1:
+            # A compiled call takes a host array several times faster than device_put does.
+            return [
+                buffer[0] if type(buffer) is np.ndarray and spec.sharding.is_fully_addressable
+                else put(buffer[0], spec)
+                for buffer, spec in zip(self._buffers, self.layout.specs, strict=True)
+            ]  # fmt: skip
+        return self._put()
+
+    def batch(self, position: int) -> Any:
+        """The one batch that follows `position`, on the devices."""
+        rows = (buffer[position - self.start] for buffer in self._buffers)
+        return self.layout.treedef.unflatten(map(put, rows, self.layout.specs))
+
+    def shelve(self) -> None:
+        """Frees all that a sealed block, kept only for a replay, can do without."""
+        self._staged = None
+        if self.end - self.start < self.layout.capacity:
+            self._buffers = [buffer[: self.end - self.start].copy() for buffer in self._buffers]
+
+    def _put(self) -> list[Any]:
+        capacity = self.layout.capacity
+        whole = [
+            buffer[0] if capacity == 1 else _padded(buffer, capacity) for buffer in self._buffers
+        ]
+        return list(map(put, whole, self.layout.block_specs))
+
+
+def put(array: Any, spec: jax.ShapeDtypeStruct) -> Any:
+    """A global array from one that is on the devices, or from this process's share of it."""
+    if isinstance(array, jax.Array):
+        placed = array.sharding.is_equivalent_to(spec.sharding, array.ndim)
+        return array if placed else jax.device_put(array, spec.sharding)
+    if spec.sharding.is_fully_addressable:
+        return jax.device_put(array, spec.sharding)
+    return jax.make_array_from_process_local_data(spec.sharding, np.asarray(array), spec.shape)
+
+
+def _allocate(shape: tuple[int, ...], dtype: np.dtype) -> Any:
+    memory = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory.data, -memory.ctypes.data % _ALIGNMENT)
+
+
+def _padded(buffer: np.ndarray, rows: int) -> np.ndarray:
+    if len(buffer) == rows:
+        return buffer
+    padded: np.ndarray = _allocate((rows, *buffer.shape[1:]), buffer.dtype)
+    padded[: len(buffer)] = buffer
+    return padded

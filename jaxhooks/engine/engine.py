@@ -1,0 +1,251 @@
+"""The main loop: plan a run, dispatch it, deliver the last one's metrics, serve a pause."""
+
+import math
+import warnings
+
+import numpy as np
+
+from jaxhooks.engine.block import Block
+from jaxhooks.engine.halt import Halt
+from jaxhooks.engine.hook import Run
+from jaxhooks.engine.job import Job
+from jaxhooks.engine.layout import Layout
+from jaxhooks.engine.pace import RUN_SECS
+from jaxhooks.engine.pause import serve_pause
+from jaxhooks.engine.planner import NEVER
+from jaxhooks.engine.recovery import Recovery
+from jaxhooks.engine.runs import read
+from jaxhooks.engine.tape import EndOfData
+from jaxhooks.log import logger
+
+_AUTO_RUN_BYTES = 32 << 20  # of batches: two runs are in flight, and hold theirs
+_FIXED_RUN_BYTES = 256 << 20
+_MANY_PROGRAMS = 4
+
+
+class Engine:
+    """Drives a job, a turn at a time. `train` and `Loop` differ only in who takes the turns."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._auto = job.settings.fixed_run is None
+
+    @property
+    def must_pause(self) -> bool:
+        job = self._job
+        return (
+            job.runner.step >= job.planner.next_pause
+            or job.runner.position == job.data_ends_at
+            or job.agreement.wants_pause
+            or job.recovery is not None
+        )
+
+    def turn(self) -> None:
+        job = self._job
+        if self.must_pause:
+            self._drain()
+            serve_pause(job)
+            return
+        block, ready = self._next_batches()
+        if self.must_pause:
+            return
+        if block is None:
+            self._catch_up()
+        elif block.layout not in job.runner.programs:
+            self._compile(block.layout)
+        elif job.planner.next_inspection <= job.runner.step + 1:
+            self._inspect(block)
+        elif self._dispatch(block, ready):
+            while len(job.runs.closed) > 1:
+                self._deliver()
+            if job.runs.closed and self._timer_ends_in_newest_run():
+                self._deliver()
+
+    def _next_batches(self) -> tuple[Block | None, int]:
+        """The next block, and how many of its batches all processes have ready."""
+        job, position = self._job, self._job.runner.position
+        last_step = job.planner.last_step
+        limit = NEVER if last_step is None else position + last_step - job.runner.step
+        block, ended = None, False
+        try:
+            block = job.tape.next_block(position, limit, self._note_wait_for_data)
+        except EndOfData:
+            ended = True
+        except BaseException as error:
+            job.agreement.fail(error)
+        if job.activity.kind != "stepping":
+            job.activity.switch("stepping", "dispatching steps")
+
+        offers = job.agree(
+            [ended, block.end - position if block else 0, block and block.layout.name]
+        )
+        if job.agreement.failure:
+            return None, 0
+        ends, counts, names = zip(*offers, strict=True)
+        if any(ends):
+            job.data_ends_at = position
+            if not all(ends) and job.agreement.is_chief:
+                logger.info(
+                    "The batches of process %d end at step %d.", ends.index(True), job.runner.step
+                )
+        elif all(counts) and len(set(names)) > 1:
+            job.agreement.fail(ValueError(
+                f"The processes have different batches for step {job.runner.step + 1}: {names}. "
+                "Give all the same shapes, and drop or pad a short last batch."
+            ))  # fmt: skip
+        elif all(counts):
+            return block, min(counts)
+        return None, 0
+
+    def _note_wait_for_data(self) -> None:
+        if self._job.runs.device_is_busy():
+            self._job.activity.switch("stepping", "dispatching steps")
+        else:
+            self._job.activity.switch("data", "waiting for a batch")
+
+    def _catch_up(self) -> None:
+        """No batch is ready, which must not hold back the metrics of those before it."""
+        if self._auto:
+            self._job.runs.close()
+        while self._job.runs.closed:
+            self._deliver()
+
+    def _compile(self, layout: Layout) -> None:
+        job, runner = self._job, self._job.runner
+        try:
+            with job.activity("compiling", "compiling the step"):
+                program = runner.trace(layout)
+                job.roster.call_all("on_compile", program)
+                if job.agreement.error is None:
+                    program.compile(
+                        halt_on=job.roster.watched("halt_on", program.metrics),
+                        skip_on=job.roster.watched("skip_on", program.metrics),
+                        unwatched=runner.unwatched,
+                        expose_metrics=job.is_pushed,
+                    )
+                    runner.programs[layout] = program
+                    self._comment_on_programs()
+        except Exception as error:
+            job.agreement.fail(error)
+        if len(runner.programs) == 1 and job.saver.retentions and not job.resumed:
+            job.agreement.request("save")  # only now, so that a wrong state leaves no checkpoint
+        job.agree()
+
+    def _comment_on_programs(self) -> None:
+        programs = list(self._job.runner.programs.values())
+        if len(programs) == 1 and not programs[0].traced.changes_state:
+            warnings.warn(
+                "The step function returns its state unchanged, so nothing is trained. "
+                "Return the updated state.",
+                stacklevel=2,
+            )
+        if len(programs) == _MANY_PROGRAMS:
+            warnings.warn(
+                f"The step has been compiled for {_MANY_PROGRAMS} shapes of batch, and each new "
+                f"one recompiles it. The last two were ({programs[-2].layout.name}) and "
+                f"({programs[-1].layout.name}). Pad batches to one shape, or to a few.",
+                stacklevel=2,
+            )
+
+    def _inspect(self, block: Block) -> None:
+        job = self._job
+        if job.runs.in_flight:
+            self._drain()
+            return
+        for hook in job.planner.take_inspection(job.step + 1):
+            job.roster.call(hook, "before_step", job.runner.next_call(block))
+
+    def _dispatch(self, block: Block, ready: int) -> bool:
+        """Starts as much of the current run as the block allows. Whether that ended the run."""
+        job, runner, runs, now = (
+            self._job,
+            self._job.runner,
+            self._job.runs,
+            self._job.agreement.now,
+        )
+        program = runner.programs[block.layout]
+        if runs.open and runs.open.legs[0].program is not program:
+            runs.close()
+            return True
+        first = runs.open.first if runs.open else runner.step + 1
+        last = job.planner.end_of_run(first, runner.step + 1, job.pace.length)
+        count = min(ready, last - runner.step, program.most_steps)
+        try:
+            feeds = runner.feeds(program, count)
+        except Exception as error:
+            job.agreement.fail(error)
+            job.agree()
+            return False
+        if runs.open is None:
+            job.rewind_points.before_run(now, job.metrics)
+        run = runs.add(runner.dispatch(block, count, feeds), now)
+        job.has_trained = job.saver.unsaved = True
+
+        if self._auto:
+            too_long = run.nbytes >= _AUTO_RUN_BYTES or now - run.began > RUN_SECS
+        else:
+            too_long = run.nbytes >= _FIXED_RUN_BYTES
+        if runner.step == last or too_long:
+            runs.close()
+        return runs.open is None
+
+    def _timer_ends_in_newest_run(self) -> bool:
+        """Then that run is waited for, so that a timed hook can have its state."""
+        job = self._job
+        if job.planner.next_deadline == math.inf:
+            return False
+        secs = job.runs.closed[0].steps * job.pace.step_secs
+        if secs == math.inf and job.is_pushed:  # a first `advance` does not wait on a guess
+            secs = 0.0
+        return job.agreement.now + secs >= job.planner.next_deadline
+
+    def _drain(self) -> None:
+        job = self._job
+        if job.runs.in_flight:
+            job.runs.close()
+            while job.runs.closed:
+                self._deliver()
+            job.agree()
+        self._take_requested_halt()
+
+    def _deliver(self) -> None:
+        """Waits for the oldest run, and gives its metrics to the hooks."""
+        job, agreement = self._job, self._job.agreement
+        dispatched, previous = job.runs.closed.popleft(), job.step
+        with job.activity("stepping", "waiting for the device"):
+            run = read(dispatched.legs)
+        job.step = run.last
+        job.saver.check()
+        job.agree()
+        if self._take_requested_halt():
+            return
+        job.rewind_points.passed(previous, job.metrics)
+        job.delivered, job.metrics = run, run.metrics_at(run.last)
+        job.pace.observe(dispatched.steps, dispatched.began, agreement.now)
+
+        newest = not job.runs.in_flight and not run.halted_by
+        final = newest and job.ends_in_order
+        due = job.planner.due_in_run(run.first, run.last, agreement.now, newest=newest, final=final)
+        steps = np.arange(run.first, run.last + 1)
+        for hook in job.roster.overriding["after_run"]:
+            picked = np.array(due[hook], steps.dtype) if due[hook] else steps[:0]
+            job.roster.call(
+                hook, "after_run", Run(steps, run.metrics, picked, run.skipped, run.examples)
+            )
+
+        if run.halted_by:
+            job.agree()
+            if not self._take_requested_halt(before=run.last):
+                values = {name: job.metrics[name] for name in run.halted_by}
+                job.recovery = Recovery(job, Halt(run.last, metrics=values))
+
+    def _take_requested_halt(self, before: int = NEVER) -> bool:
+        job = self._job
+        if job.agreement.halt is None:
+            return False
+        (step, hook, reason), job.agreement.halt = job.agreement.halt, None
+        if step < before:
+            assert job.delivered is not None
+            job.step, job.metrics = step, job.delivered.metrics_at(step)
+            job.recovery = Recovery(job, Halt(step, reason=reason), hook)
+        return step < before

@@ -1,0 +1,101 @@
+"""The runs that are dispatched and not yet read."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxhooks.engine.program import SKIPPED
+from jaxhooks.engine.runner import Leg
+
+_NO_STEPS = np.zeros(0, np.int64)
+
+
+@dataclass(slots=True)
+class Dispatched:
+    """A run's legs. They share a program, so their metrics have the same shapes."""
+
+    first: int
+    began: float
+    legs: list[Leg] = field(default_factory=list)
+    nbytes: int = 0
+
+    @property
+    def steps(self) -> int:
+        return self.legs[-1].first + self.legs[-1].steps - self.first
+
+
+@dataclass(slots=True)
+class Finished:
+    """A run's metrics on the host, up to the step that halted, if one did."""
+
+    first: int
+    last: int
+    metrics: dict[str, np.ndarray]
+    skipped: np.ndarray
+    examples: int
+    halted_by: list[str]
+
+    def metrics_at(self, step: int) -> dict[str, Any]:
+        return {name: values[step - self.first] for name, values in self.metrics.items()}
+
+
+class Runs:
+    """Attributes:
+    open: the run that is being dispatched.
+    closed: whole runs, oldest first.
+    """
+
+    def __init__(self) -> None:
+        self.open: Dispatched | None = None
+        self.closed: deque[Dispatched] = deque()
+
+    @property
+    def in_flight(self) -> bool:
+        return self.open is not None or bool(self.closed)
+
+    def add(self, leg: Leg, now: float) -> Dispatched:
+        if self.open is None:
+            self.open = Dispatched(leg.first, now)
+        self.open.legs.append(leg)
+        self.open.nbytes += leg.steps * leg.program.layout.nbytes
+        return self.open
+
+    def close(self) -> None:
+        if self.open is not None:
+            self.closed.append(self.open)
+            self.open = None
+
+    def clear(self) -> None:
+        self.open = None
+        self.closed.clear()
+
+    def device_is_busy(self) -> bool:
+        newest = self.open or (self.closed[-1] if self.closed else None)
+        return newest is not None and not newest.legs[-1].tables[-1][0].is_ready()
+
+
+def read(legs: list[Leg]) -> Finished:
+    """Waits for a run. This is the only wait and the only read between pauses."""
+    program, first = legs[0].program, legs[0].first
+    with jax.transfer_guard_device_to_host("allow"):  # device_get costs several times as much
+        parts = [
+            [np.asarray(table)[: leg.steps] for table in tables]
+            for leg in legs
+            for tables in leg.tables
+        ]
+    joined = parts[0] if len(parts) == 1 else [np.concatenate(t) for t in zip(*parts, strict=True)]
+    metrics = program.rows.unpack(joined)
+    count, halted_by = len(joined[0]), []
+
+    if bad := [name for name in program.halt_on if not np.isfinite(metrics[name]).all()]:
+        finite = {name: np.isfinite(metrics[name]).reshape(count, -1).all(axis=1) for name in bad}
+        count = min(int(rows.argmin()) for rows in finite.values()) + 1
+        halted_by = [name for name in bad if not finite[name][count - 1]]
+        metrics = {name: values[:count] for name, values in metrics.items()}
+
+    skipped = first + np.flatnonzero(metrics.pop(SKIPPED)) if SKIPPED in metrics else _NO_STEPS
+    examples = count * program.layout.rows
+    return Finished(first, first + count - 1, metrics, skipped, examples, halted_by)

@@ -1,0 +1,62 @@
+"""The arguments of a job, checked."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from etils import epath
+from jax.sharding import Mesh
+
+from jaxhooks import checks
+from jaxhooks.engine.hook import Hook
+from jaxhooks.storage.writer import Writer
+
+StepFunction = Callable[..., tuple[Any, Mapping[str, Any]]]
+StepsPerRun = int | Literal["auto"]
+WorkdirLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    step_fn: StepFunction
+    steps: int | None
+    workdir: epath.Path | None
+    hooks: Sequence[Hook]
+    mesh: Mesh | None
+    sharding: Any
+    steps_per_run: StepsPerRun
+    seed: int | None
+    constants: Mapping[str, Any] | None
+    writers: Sequence[Writer]
+    clock: Callable[[], float]
+
+    def __post_init__(self) -> None:
+        checks.function("step_fn", self.step_fn)
+        checks.function("clock", self.clock)
+        if self.steps is not None:
+            checks.whole_number("steps", self.steps)
+        if self.seed is not None:
+            checks.whole_number("seed", self.seed, minimum=0)
+        if isinstance(self.steps_per_run, str) and self.steps_per_run != "auto":
+            raise ValueError(
+                f"steps_per_run must be 'auto' or a whole number, but is {self.steps_per_run!r}."
+            )
+        if self.steps_per_run != "auto":
+            checks.whole_number("steps_per_run", self.steps_per_run)
+        if self.mesh is not None and not isinstance(self.mesh, Mesh):
+            raise TypeError(
+                f"mesh must be a jax.sharding.Mesh, such as jh.make_mesh() gives, but is "
+                f"{self.mesh!r}."
+            )
+        if self.constants is not None and not (
+            isinstance(self.constants, Mapping) and all(isinstance(k, str) for k in self.constants)
+        ):
+            raise TypeError(
+                "constants must be a dict from the step's keywords to pytrees, such as "
+                f"{{'base': params}}, but is of type {type(self.constants).__name__}."
+            )
+
+    @property
+    def fixed_run(self) -> int | None:
+        return None if self.steps_per_run == "auto" else int(self.steps_per_run)
