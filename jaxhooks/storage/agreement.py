@@ -25,7 +25,7 @@ def from_chief(steps: list[int]) -> list[int]:
         return steps
     text = np.frombuffer(json.dumps(steps).encode(), np.uint8)
     size = multihost_utils.broadcast_one_to_all(np.int32(text.size))
-    shared = multihost_utils.broadcast_one_to_all(np.resize(text, size))
+    shared = multihost_utils.broadcast_one_to_all(np.resize(text, int(size)))
     return list(json.loads(shared.astype(np.uint8).tobytes()))
 
 

@@ -11,7 +11,7 @@ import orbax.checkpoint as ocp
 from etils import epath
 from jax.sharding import Sharding
 
-from jaxhooks.storage.errors import DamagedCheckpointError
+from jaxhooks.storage.errors import CheckpointError, DamagedCheckpointError
 from jaxhooks.storage.manifest import Manifest
 from jaxhooks.storage.outline import Outline, for_orbax
 
@@ -35,13 +35,48 @@ def _handler(note_keys: bool) -> Any:
     return ocp.PyTreeCheckpointHandler(use_compression=False, type_handler_registry=registry)
 
 
+class Meetings:
+    """The points in one save at which the processes wait for each other, without the devices.
+
+    With Orbax's own barriers, a process whose write fails leaves the others waiting.
+    """
+
+    def __init__(self) -> None:
+        self._barrier = ocp.multihost.get_barrier_sync_fn()
+        self._held = 0
+        self._called_off = False
+
+    def meet(self, **_: Any) -> None:
+        """Waits for all processes. Raises if one of them has called the save off."""
+        arrived = self._passes("arrive", _TIMEOUT_SECS)
+        if not self._passes("confirm", _TIMEOUT_SECS if arrived else 0):
+            self._called_off = True
+            raise CheckpointError("another process failed to write its part")
+        self._held += 1
+
+    def call_off(self) -> None:
+        """Makes the next meeting fail on the other processes, and gives them a moment to come."""
+        if not self._called_off:
+            # A barrier that has timed out fails for all, and nobody else can have reached this one.
+            self._passes("confirm", 0)
+            self._passes("arrive", 5)
+
+    def _passes(self, name: str, timeout_secs: int) -> bool:
+        try:
+            self._barrier(key=f"jaxhooks:{name}:{self._held}", timeout_ms=timeout_secs * 1000 + 1)
+        except jax.errors.JaxRuntimeError:
+            return False
+        return True
+
+
 class ArrayWrite:
     """Starts writing `leaves` to `folder`. Once it is made, they have left the devices."""
 
-    def __init__(self, folder: epath.Path, outline: Outline, leaves: Sequence[jax.Array]) -> None:
-        self._checkpointer = ocp.AsyncCheckpointer(
-            _handler(note_keys=True), timeout_secs=_TIMEOUT_SECS
-        )
+    def __init__(
+        self, folder: epath.Path, outline: Outline, leaves: Sequence[jax.Array], meetings: Meetings
+    ) -> None:
+        options = ocp.AsyncOptions(timeout_secs=_TIMEOUT_SECS, barrier_sync_fn=meetings.meet)
+        self._checkpointer = ocp.AsyncCheckpointer(_handler(note_keys=True), async_options=options)
         # Orbax refuses empty arrays, and a tree without any. The manifest has their shapes.
         stored = [leaf if leaf.size else None for leaf in leaves]
         if any(leaf is not None for leaf in stored):
@@ -50,11 +85,6 @@ class ArrayWrite:
     def finish(self) -> None:
         """Waits for all processes' writes. Orbax reports a failed one only here, and only once."""
         self._checkpointer.close()
-
-
-def barrier(name: str) -> None:
-    """Waits for all processes without using the devices, so that any thread may call it."""
-    ocp.multihost.get_barrier_sync_fn()(key=f"jaxhooks:{name}", timeout_ms=_TIMEOUT_SECS * 1000)
 
 
 def read_arrays(

@@ -38,6 +38,7 @@ class Save(threading.Thread):
         self.left_devices = threading.Event()  # from then on the state may be donated
         self.done = threading.Event()
         self._shelf, self._then = shelf, then
+        self._meetings = arrays.Meetings()
         self._record = json.dumps(record).encode()
         self._metrics = dict(metrics)
         self._outline = outline_of(state)
@@ -51,6 +52,7 @@ class Save(threading.Thread):
             self._save()
         except BaseException as error:
             self.error = error
+            self._meetings.call_off()
         finally:
             if (self.error or self.cancelled) and is_chief():
                 with suppress(Exception):  # what stays is set aside at the next start
@@ -65,16 +67,16 @@ class Save(threading.Thread):
             files.remove(target)
             files.remove(self._shelf.staging(self.step))
             files.write(self._shelf.staging(self.step) / RECORD, self._record)
-        arrays.barrier("staged")
+        self._meetings.meet()
         # Orbax syncs the processes through the devices here, while the training thread waits.
-        write = arrays.ArrayWrite(target, self._outline, self._leaves)
+        write = arrays.ArrayWrite(target, self._outline, self._leaves, self._meetings)
         self._leaves = []
         self.left_devices.set()
         write.finish()
         if is_chief() and not self.cancelled:
             self._shelf.commit(self._manifest(target))
             self._then()
-        arrays.barrier("committed")
+        self._meetings.meet()
 
     def _manifest(self, target: epath.Path) -> Manifest:
         listed = {RECORD: SavedFile.of(self._shelf.staging(self.step), RECORD, len(self._record))}
@@ -94,11 +96,16 @@ def _snapshot(leaf: jax.Array) -> jax.Array:
     would copy it far more slowly.
     """
     on_host = is_on_cpu(leaf) or leaf.sharding.memory_kind != "device"
-    copy: jax.Array = jax.device_put(leaf, leaf.sharding, may_alias=False) if on_host else leaf
+    if not on_host or _is_key(leaf):  # keys are small, and several processes cannot put them
+        return leaf
+    copy: jax.Array = jax.device_put(leaf, leaf.sharding, may_alias=False)
     return copy
 
 
 def _kind(leaf: jax.Array) -> tuple[tuple[int, ...], str, bool, str | None]:
-    is_key = jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-    key_impl = str(jax.random.key_impl(leaf)) if is_key else None
+    key_impl = str(jax.random.key_impl(leaf)) if _is_key(leaf) else None
     return leaf.shape, str(leaf.dtype), jax.typeof(leaf).weak_type, key_impl
+
+
+def _is_key(leaf: jax.Array) -> bool:
+    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
