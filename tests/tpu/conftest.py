@@ -25,6 +25,6 @@ def b(site):
 @pytest.fixture
 def cloud(site):
     """A cloud whose slices have one worker each, behind a stand-in for gcloud."""
-    cloud = MockCloud(site, workers_a_slice=1)
+    cloud = MockCloud(site)
     site.gcloud = cloud.gcloud
     return cloud

@@ -15,8 +15,8 @@ PARENT = "projects/lab/locations/moon-1"
 
 
 class MockCloud:
-    def __init__(self, site, workers_a_slice=2):
-        self._site, self._workers_a_slice = site, workers_a_slice
+    def __init__(self, site):
+        self._site, self.workers_a_slice = site, 1
         self._serial = itertools.count(1)
         self.resources, self.nodes = {}, {}
         self.changes = []  # ("create" or "delete", name)
@@ -43,7 +43,7 @@ class MockCloud:
         self.resources[name]["state"] = {"state": state, "stateInitiator": "SERVICE", **details}
 
     def add_node(self, name):
-        addresses = [f"127.0.0.{next(self._serial)}" for _ in range(self._workers_a_slice)]
+        addresses = [f"127.0.0.{next(self._serial)}" for _ in range(self.workers_a_slice)]
         for address in addresses:
             self._site.add(address).set("keyless")
         self.nodes[name] = {
@@ -65,8 +65,10 @@ class MockCloud:
         resource.update(name=f"{PARENT}/queuedResources/{name}", createTime=str(next(self._serial)))
         self.resources[name] = resource
         self.set_state(name, "ACTIVE")
-        for node in names:
+        for index, node in enumerate(names):
             self.add_node(node)
+            for host in self.hosts(node):
+                (host.home / "slice").write_text(str(index))
 
     def describe(self, name):
         if name in self.resources and self.next_states:
