@@ -37,7 +37,7 @@ class ProfilerHook(Hook):
                 "Give every_steps or every_secs alone."
             )
         self.num_steps = checks.whole_number("num_steps", num_steps)
-        self._last_traced: int | None = None  # where the current window ends
+        self._window_end = 0  # the last step to trace, so far
         self._tracer: _Tracer | None = None
         self._requests: traces.Requests | None = None
 
@@ -54,26 +54,23 @@ class ProfilerHook(Hook):
         self._requests = traces.Requests(ctx.workdir) if ctx.is_chief else None
 
     def after_run(self, ctx: Context, run: Run) -> None:
-        if self._requests and self._requests.pending and self._last_traced is None:
+        if self._requests and self._requests.pending and ctx.step >= self._window_end:
             self._requests.pending = False
             ctx.pause_before(ctx.step + 1)
 
     def before_step(self, ctx: Context, call: StepCall) -> None:
         assert self._tracer
-        if self._last_traced is None or call.step > self._last_traced:
-            self._last_traced = call.step + self.num_steps - 1
+        if call.step > self._window_end:
+            self._window_end = call.step + self.num_steps - 1
         self._tracer.begin_step(call.step)
         ctx.pause_at(call.step)
 
     def at_pause(self, ctx: Context) -> None:
         assert self._tracer
         self._tracer.end_step()
-        if self._last_traced is None:
-            return
-        if ctx.step < self._last_traced and ctx.step != ctx.last_step:
+        if ctx.step < self._window_end:
             ctx.pause_before(ctx.step + 1)
-        else:
-            self._last_traced = None
+        if ctx.step >= self._window_end or ctx.step == ctx.last_step:
             self._tracer.finish()
 
     def close(self) -> None:
@@ -84,11 +81,13 @@ class ProfilerHook(Hook):
         if tracer:
             tracer.close()
 
-    def get_state(self) -> int | None:
-        return self._last_traced
+    def get_state(self) -> int:
+        return self._window_end
 
-    def set_state(self, saved: int | None) -> None:
-        self._last_traced = saved
+    def set_state(self, saved: int) -> None:
+        self._window_end = saved
+        if self._tracer:  # a rollback
+            self._tracer.finish()
 
 
 class _Tracer:
@@ -103,11 +102,10 @@ class _Tracer:
         self._copy: tuple[int, Future[None]] | None = None
 
     def begin_step(self, step: int) -> None:
-        if not self._steps or step != self._steps.stop:  # the latter after a rollback
-            self.finish()
+        self.end_step()
+        if not self._steps:
             self._steps = range(step, step)
             self._start(step)
-        self.end_step()
         self._steps = range(self._steps.start, step + 1)
         if self._scratch:
             self._marker.enter_context(jax.profiler.StepTraceAnnotation("train", step_num=step))
@@ -124,6 +122,10 @@ class _Tracer:
         try:
             jax.profiler.stop_trace()
         except Exception as error:
+            # JAX 0.10 starts no other trace until a stop succeeds: make room, and stop again.
+            shutil.rmtree(scratch, ignore_errors=True)
+            with contextlib.suppress(Exception):
+                jax.profiler.stop_trace()
             shutil.rmtree(scratch, ignore_errors=True)
             _warn(steps.start, error)
         else:
@@ -140,7 +142,7 @@ class _Tracer:
         options.python_tracer_level = 0  # it slows the host, and buries the device's events
         scratch = None
         try:
-            # JAX finds out that it cannot write only at the stop, and then never traces again.
+            # Not the workdir: JAX has its own storage client, and reports a bad path too late.
             scratch = Path(tempfile.mkdtemp(prefix="jaxhooks-trace-"))
             jax.profiler.start_trace(scratch, profiler_options=options)
         except Exception as error:

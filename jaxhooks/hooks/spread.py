@@ -31,7 +31,7 @@ def spread_of(array: jax.Array) -> Spread:
 
     # Within [-1, 1] no difference or square overflows. A power of two scales without rounding.
     _, exponent = jnp.frexp(jnp.where(low <= high, jnp.maximum(-low, high), 1))
-    scale = jnp.ldexp(jnp.ones_like(low), jnp.clip(exponent, max=jnp.finfo(low.dtype).maxexp - 2))
+    scale = jnp.ldexp(jnp.ones_like(low), jnp.clip(exponent, max=np.finfo(low.dtype).maxexp - 2))
     scaled = jnp.where(finite, values / scale, 0)
     width = jnp.where(low < high, high / scale - low / scale, 1)
     bucket = jnp.clip((scaled - low / scale) / width * BUCKETS, 0, BUCKETS - 1).astype(jnp.int8)

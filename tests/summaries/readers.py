@@ -1,10 +1,11 @@
-"""Reads logs back as TensorBoard and trackers do."""
+"""Reads logs back as TensorBoard, XProf and trackers do."""
 
 import json
 import time
 
 from tensorboard.backend.event_processing import event_accumulator, plugin_event_accumulator
 from tensorboard.util.tensor_util import make_ndarray
+from xprof.convert import raw_to_tool_data
 
 import jaxhooks as jh
 
@@ -48,3 +49,30 @@ class Recorder(jh.Writer):
         self.calls = []
         for method in ("scalars", "histograms", "images", "text", "rewind", "flush", "close"):
             setattr(self, method, lambda *args, method=method: self.calls.append((method, *args)))
+
+
+def xprof_events(planes):
+    """The timed events of an .xplane.pb file in order, as XProf's trace viewer gets them."""
+    data, _ = raw_to_tool_data.xspace_to_tool_data([str(planes)], "trace_viewer", {})
+    return _timed_events(data)
+
+
+def traced_steps(workdir):
+    """The marked steps of each trace by its first, on which XProf and the timeline must agree."""
+    traced = {}
+    for session in sorted(workdir.glob("logs/train/plugins/profile/*")):
+        steps = marked_steps(xprof_events(session / "process-0.xplane.pb"))
+        timeline = workdir / f"logs/train/timeline-{steps[0]}.json"
+        assert marked_steps(_timed_events(timeline.read_text())) == steps
+        traced[steps[0]] = steps
+    assert len(list(workdir.glob("logs/train/timeline-*"))) == len(traced)
+    return traced
+
+
+def marked_steps(events):
+    return [int(event["args"]["step_num"]) for event in events if "step_num" in event["args"]]
+
+
+def _timed_events(text):
+    events = [event for event in json.loads(text)["traceEvents"] if event.get("ph") == "X"]
+    return sorted(({"args": {}, **event} for event in events), key=lambda event: event["ts"])

@@ -99,7 +99,7 @@ def test_logs_deleted_under_a_job_begin_again(summaries, tmp_path):
     assert readers.steps(tmp_path / "logs/train") == [2]
 
 
-def test_a_failing_tracker_is_reported_once_and_still_called():
+def test_a_failing_tracker_is_reported_once_and_still_called(tmp_path):
     class Flaky(jh.Writer):
         def scalars(self, step, values):
             if step < 3:
@@ -107,9 +107,9 @@ def test_a_failing_tracker_is_reported_once_and_still_called():
             reached.append(step)
 
     reached, other = [], readers.Recorder()
-    hooks = [jh.SummarySaverHook(every_steps=1)]
+    settings = {"hooks": [jh.SummarySaverHook(every_steps=1)], "default_hooks": False}
     with pytest.warns(UserWarning, match=r"Flaky.scalars failed \(ConnectionError: off") as warned:
-        probe.train(steps=4, writers=[Flaky(), other], hooks=hooks, default_hooks=False)
+        probe.train(steps=4, workdir=tmp_path, writers=[Flaky(), other], **settings)
     assert (len(warned), reached) == (1, [3, 4])
     assert other.calls == [
         ("rewind", 0),

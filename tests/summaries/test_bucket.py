@@ -1,0 +1,103 @@
+"""Summaries and traces in a gs:// workdir, against an emulator."""
+
+import threading
+import warnings
+from pathlib import Path
+from unittest import mock
+
+import pytest
+from etils import epath
+
+import jaxhooks as jh
+from jaxhooks.storage import files, spool, traces
+from jaxhooks.storage.json_lines import last_metrics
+from jaxhooks.storage.summaries import Summaries
+from tests import probe
+from tests.bucket import run_with_bucket
+from tests.summaries import readers
+from tests.summaries.asker import Asker
+
+BUCKET = epath.Path("gs://bucket")
+
+
+def write_through_a_refusal_and_a_resume():
+    def log(first, last):
+        summaries = Summaries(BUCKET / "curves", ())
+        summaries.rewind(first - 1)
+        for step in range(first, last + 1):
+            summaries.writer("train").scalars(step, {"loss": step})
+            if step % 10 == 0:
+                with mock.patch.object(files, "write", refuse if step == 20 else upload):
+                    summaries.flush()
+        summaries.close()
+
+    def refuse(path, content):
+        raise PermissionError("403")
+
+    def upload(path, content, write=files.write):
+        sizes.append(len(content))
+        write(path, content)
+
+    sizes = []
+    with mock.patch.object(spool, "PART_BYTES", 1000), warnings.catch_warnings(record=True) as said:
+        log(1, 100)
+        log(51, 60)
+    return {
+        "largest upload": max(sizes),
+        "warnings": [str(w.message) for w in said if w.category is UserWarning],
+        "last": last_metrics(BUCKET / "curves"),
+    }
+
+
+def train_until_traced():
+    def note_caller(bucket=files._bucket):
+        if threading.current_thread() is threading.main_thread() and asker.in_loop:
+            waits.append(1)
+        return bucket()
+
+    asker, waits = Asker(), []
+    hooks = [asker, jh.ProfilerHook.on_request(), jh.SummarySaverHook(every_steps=1000)]
+    with (
+        mock.patch.object(traces, "REMOTE_EVERY_SECS", 0.1),
+        mock.patch.object(files, "_bucket", note_caller),
+    ):
+        probe.train(workdir=BUCKET / "traced", hooks=hooks, default_hooks=False)
+    return {"waits in the loop": len(waits), "answer": asker.result.stdout}
+
+
+def use_the_bucket():
+    notes = write_through_a_refusal_and_a_resume() | train_until_traced()
+    for job in ("curves", "traced"):
+        for name in files.sizes(BUCKET / job):
+            files.write(epath.Path(Path.home()) / job / name, files.read(BUCKET / job / name))
+    return notes
+
+
+@pytest.fixture(scope="module")
+def copy(tmp_path_factory):
+    """Where the bucket's files are copied to."""
+    return tmp_path_factory.mktemp("home")
+
+
+@pytest.fixture(scope="module")
+def notes(copy):
+    return run_with_bucket(use_the_bucket, copy)
+
+
+def test_uploads_stay_small_and_show_each_step_once(notes, copy):
+    logs = copy / "curves/logs/train"
+    assert notes["largest upload"] < 3000 < sum(p.stat().st_size for p in logs.glob("events.*"))
+    assert readers.steps(logs) == list(range(1, 61))
+    assert notes["last"] == {"loss": [60, 60]}
+
+
+def test_a_refused_upload_is_reported_once(notes):
+    (warning,) = notes["warnings"]
+    assert "Could not write summaries to gs://bucket/curves/logs (PermissionError: 403)" in warning
+
+
+def test_a_request_is_served_with_no_wait_for_the_bucket_in_the_loop(notes, copy):
+    ((first, steps),) = readers.traced_steps(copy / "traced").items()
+    assert steps == [first, first + 1, first + 2]
+    assert notes["answer"] == f"gs://bucket/traced/logs/train/timeline-{first}.json\n"
+    assert notes["waits in the loop"] == 0
