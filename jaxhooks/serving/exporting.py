@@ -51,7 +51,7 @@ def export(
     ]
     if jax.process_index() == 0:
         with _staged(target) as folder:
-            contents = Contents(program, weights, list(sources), jax.config.jax_enable_x64)
+            contents = Contents(program, weights, list(sources), jax.enable_x64.value)
             write_contents(folder, contents, [name for name, _ in named])
             if as_text:
                 (folder / TEXT).write_text(program.mlir_module())

@@ -33,14 +33,16 @@ class ExportedModel:
             ]
             self._weights = jax.device_put(weights)
         count = len(program.in_avals)
-        (_, self.inputs), _ = program.in_tree.unflatten(specs[:count])
-        self.outputs: Any = program.out_tree.unflatten(specs[count:])
+        (_, self.inputs), _ = jax.tree.unflatten(program.in_tree, specs[:count])
+        self.outputs: Any = jax.tree.unflatten(program.out_tree, specs[count:])
         self.assets: Mapping[str, epath.Path] = {name: directory / ASSETS / name for name in assets}
         self._call = jax.jit(program.call)
 
     def __call__(self, batch: Any) -> Any:
         with jax.enable_x64(self._x64), jax.set_mesh(None):
-            batch = jax.tree.structure(self.inputs).unflatten(_arrays(self.inputs, batch, "batch"))
+            batch = jax.tree.unflatten(
+                jax.tree.structure(self.inputs), _arrays(self.inputs, batch, "batch")
+            )
             if not count_rows(batch):
                 raise ValueError("The batch has no rows. An export needs at least one.")
             return jax.device_get(self._call(self._weights, batch))

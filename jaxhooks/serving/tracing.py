@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.interpreters.partial_eval import dce_jaxpr
-from jax.sharding import AbstractMesh, NamedSharding
+from jax.sharding import AbstractMesh, Mesh
 
 from jaxhooks.serving.plain import plain
 from jaxhooks.serving.rows import count_rows
@@ -25,11 +25,13 @@ def portable_program(
     skeleton, leaves = Skeleton.split(state)
     inputs, structure = jax.tree.flatten(batch)
     # A plain batch may order the leaves differently.
-    order, plain_structure = jax.tree.flatten(plain(structure.unflatten(range(len(inputs)))))
+    order, plain_structure = jax.tree.flatten(
+        plain(jax.tree.unflatten(structure, range(len(inputs))))
+    )
 
     def flat_fn(leaves: list[Any], inputs: list[Any]) -> Any:
         by_position = dict(zip(order, inputs, strict=True))
-        batch = structure.unflatten(by_position[i] for i in range(len(order)))
+        batch = jax.tree.unflatten(structure, [by_position[i] for i in range(len(order))])
         return plain(fn(skeleton.fill(leaves), batch))
 
     state_specs = [spec_of(leaf) for leaf in leaves]
@@ -57,13 +59,13 @@ def portable_program(
     def serve(weights: list[Any], batch: Any) -> Any:
         arguments = [*map(_from_numbers, weights, kept), *jax.tree.leaves(batch)]
         results = jax.core.eval_jaxpr(pruned, traced.consts, *arguments)
-        return jax.tree.structure(outputs).unflatten(results)
+        return jax.tree.unflatten(jax.tree.structure(outputs), results)
 
     # Lowered under an Explicit mesh, a free dimension could never be fixed at the call.
     with jax.set_mesh(None):
         weight_specs = [jax.eval_shape(_as_numbers, spec) for spec in compress(state_specs, used)]
         program = jax.export.export(jax.jit(serve), platforms=PLATFORMS)(
-            weight_specs, plain_structure.unflatten(free_specs)
+            weight_specs, jax.tree.unflatten(plain_structure, free_specs)
         )
     if program.nr_devices > 1:
         raise ValueError(
@@ -74,12 +76,19 @@ def portable_program(
     return program, list(zip(names, map(_as_numbers, kept), strict=True))
 
 
+def mesh_of(state: Any) -> Mesh | None:
+    """The mesh that the state's arrays are on, if any."""
+    for leaf in jax.tree.leaves(state):
+        mesh = getattr(getattr(leaf, "sharding", None), "mesh", None)
+        if isinstance(mesh, Mesh) and not mesh.empty:
+            return mesh
+    return None
+
+
 @contextlib.contextmanager
 def _on_one_device(leaves: list[Any]) -> Iterator[None]:
     """Shrinks the mesh to one device but keeps its axes, which the model may name."""
-    shardings = (getattr(leaf, "sharding", None) for leaf in leaves)
-    meshes = (sharding.mesh for sharding in shardings if isinstance(sharding, NamedSharding))
-    mesh = next(meshes, jax.sharding.get_abstract_mesh())
+    mesh = mesh_of(leaves) or jax.sharding.get_abstract_mesh()
     shrunk = AbstractMesh((1,) * len(mesh.axis_names), mesh.axis_names, mesh.axis_types)
     with jax.set_mesh(None), jax.sharding.use_abstract_mesh(shrunk):
         yield

@@ -117,8 +117,8 @@ def _trained_part(state: Any, optimizer: optax.GradientTransformation) -> Any:
             "Make it with jh.make_state(params, optimizer)."
         )
     trained = state._roles.trained_part(state.params)
-    expected = jax.eval_shape(optimizer.init, trained)
-    if jax.tree.structure(expected) != jax.tree.structure(state.opt_state):
+    expected: object = jax.tree.structure(jax.eval_shape(optimizer.init, trained))
+    if expected != jax.tree.structure(state.opt_state):
         raise ValueError(
             "The state's opt_state is not what this optimizer makes for these params. Give "
             "make_state and make_step the same optimizer, and call make_state again when the "

@@ -64,7 +64,7 @@ def _shard_as(params: Any, opt_state: Any) -> Any:
         return opt_state
     by_path = dict(jax.tree.leaves_with_path(params))
 
-    def tie(path: jax.tree_util.KeyPath, leaf: Any) -> Any:
+    def tie(path: tuple[Any, ...], leaf: Any) -> Any:
         for start in range(len(path) + 1):
             param = by_path.get(path[start:])
             if isinstance(param, jax.core.Tracer) and param.shape == getattr(leaf, "shape", None):

@@ -1,0 +1,27 @@
+"""What each of two processes does in the test of `predict` and `export`."""
+
+import jax
+import numpy as np
+
+import jaxhooks as jh
+from tests.devices.cluster import note
+
+
+def main(folder):
+    jh.initialize()
+    x = np.arange(48, dtype="f4").reshape(12, 4)
+    whole = np.arange(8, dtype="f4").reshape(4, 2)
+    sharding = jax.NamedSharding(jh.make_mesh(), jax.P("data"))
+    w = jax.make_array_from_callback(whole.shape, sharding, lambda index: whole[index])
+
+    def linear(w, x):
+        return x @ w
+
+    chief = jax.process_index() == 0
+    batches = [x[:4], x[4:8], x[8:9]] if chief else [x[9:]]
+    note(results=np.array(list(jh.predict(linear, w, batches))).tolist())
+    try:
+        list(jh.predict(linear, w, batches if chief else []))
+    except ValueError as error:
+        note(error=str(error))
+    jh.export(linear, w, x, folder / "model")
