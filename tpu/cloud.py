@@ -85,8 +85,15 @@ class Tpu(Machines):
         self._slices = slice_names(self._name, resource) if resource else [self._name]
         absent = resource["state"]["state"] if resource else ""
         absent = "missing" if absent == "ACTIVE" else absent
-        found = self._shell.each(lambda n: self._workers_of(n, nodes.get(n, absent)), self._slices)
-        return [worker for workers in found for worker in workers]
+        ready = [name for name in self._slices if nodes.get(name) == "READY"]
+        # One goes first: gcloud may have to make an ssh key, and two at once spoil it.
+        first = [self._workers_of(name) for name in ready[:1]]
+        found = dict(zip(ready, first + self._shell.each(self._workers_of, ready[1:]), strict=True))
+        workers = []
+        for name in self._slices:
+            unusable = Worker(name, problem=f"the slice is {nodes.get(name, absent)}")
+            workers += found.get(name, [unusable])
+        return workers
 
     def admit(self) -> None:
         # gcloud adds the key to the slice, and retries until every worker has taken it.
@@ -138,14 +145,12 @@ class Tpu(Machines):
             self._shell.sleep(POLL_SECS)
         raise LaunchError(f"{self._name} was deleted before it became ready.")
 
-    def _workers_of(self, node: str, state: str) -> list[Worker]:
+    def _workers_of(self, node: str) -> list[Worker]:
         """Asks gcloud for its ssh commands, so as to run them here.
 
         gcloud's own fan-out mixes the workers' output, takes a minute to give up on one, and
         exits 0 having skipped a preempted slice.
         """
-        if state != "READY":
-            return [Worker(node, problem=f"the slice is {state}")]
         output = self._ssh(node, "--dry-run")
         lines = re.findall(r"^(.*ssh) -T (.*?) ?(\S+) -- true$", output.stdout, re.MULTILINE)
         if output.status or not lines:

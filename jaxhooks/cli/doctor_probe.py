@@ -101,7 +101,7 @@ def _workdir(given: str | None) -> dict[str, Any]:
         files.read(trial)
         files.remove(trial)
     except Exception as error:
-        return {"path": str(workdir), "error": f"{type(error).__name__}: {error}"}
+        return {"path": str(workdir), "error": f"{type(error).__name__}: {error}".splitlines()[0]}
     return {"path": str(workdir)}
 
 

@@ -150,6 +150,9 @@ class MockCloud:
 
             do_GET = do_POST = do_PATCH = do_DELETE = answer
 
+            def log_message(self, *_):
+                pass
+
         with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
             threading.Thread(target=server.serve_forever, daemon=True).start()
             try:

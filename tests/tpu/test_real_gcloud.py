@@ -31,7 +31,7 @@ def with_only_loopback(test):
         if not shutil.which("unshare") or subprocess.run([*UNSHARE, "true"]).returncode:
             pytest.skip("needs Linux network namespaces, and the commands unshare and ip")
         assert shutil.which("gcloud"), "gcloud is not on PATH; `make test-all` installs it"
-        pytest_ = [sys.executable, "-m", "pytest", "-q", "-m", "cloud", request.node.nodeid]
+        pytest_ = [sys.executable, "-m", "pytest", "--tb=short", "-m", "cloud", request.node.nodeid]
         env = {**os.environ, ISOLATED: "1"}
         done = subprocess.run([*UNSHARE, *pytest_], cwd=request.config.rootpath, env=env)
         assert done.returncode == 0
@@ -110,6 +110,7 @@ END""")
     line = f"supervise {T} {options} -- python train.py"
     output = site.launch(line, str(shared), meanwhile=[preempt_at_step_10, finish])
 
+    assert "gcloud gave no ssh command" not in output
     assert "The slice t-1 is PREEMPTED. Restart 1 of 10." in output
     assert real_cloud.changes == [("create", "t"), ("delete", "t")] * 2
     fresh, resumed = map(int, re.findall(r"\[t-0/0\] begins at step (\d+)", output))

@@ -118,8 +118,9 @@ class Site:
         result = CliRunner().invoke(
             main, [*line.split(), *words], obj=shell, catch_exceptions=False
         )
-        assert result.exit_code == status, result.output
-        assert not shell.meanwhile, f"the launcher ended early:\n{result.output}"
+        print(result.output)  # pytest shows it on a failure
+        assert result.exit_code == status
+        assert not shell.meanwhile, "the launcher ended early"
         return result.output
 
 
