@@ -48,6 +48,7 @@ def command(workdir: str, verify: bool, as_json: bool) -> None:
 
 def _gather(path: str, verify: bool) -> dict[str, Any]:
     from jaxhooks.storage import files
+    from jaxhooks.storage.goodput import read_goodput
     from jaxhooks.storage.health import examine
     from jaxhooks.storage.json_lines import last_metrics
     from jaxhooks.storage.workdir import last_start, resolve_path, trainer_is_live
@@ -60,11 +61,12 @@ def _gather(path: str, verify: bool) -> dict[str, Any]:
     good = [finding.step for finding in findings if finding.health in ("complete", "verified")]
     logs = sorted(files.subfolders(workdir / "logs"), key=lambda name: (name != "train", name))
     metrics = {name: last_metrics(workdir, name) for name in logs}
-    if not (start or findings or any(metrics.values()) or trainer_is_live(workdir)):
+    running, goodput = trainer_is_live(workdir), read_goodput(workdir)
+    if not (start or findings or running or any(metrics.values())):
         raise FileNotFoundError(f"No job has run in {workdir}. Give the workdir of a job.")
     return {
         "workdir": str(workdir),
-        "running": trainer_is_live(workdir),
+        "running": running,
         "last_start": start and asdict(start),
         "latest_checkpoint": max(good, default=None),
         "checkpoints": [asdict(finding) for finding in findings],
@@ -73,6 +75,8 @@ def _gather(path: str, verify: bool) -> dict[str, Any]:
             for log, points in metrics.items()
             if points
         },
+        "goodput": goodput
+        and {"fraction": goodput.fraction, "starts": goodput.starts, "seconds": goodput.seconds},
     }
 
 
@@ -92,7 +96,14 @@ def _describe(report: dict[str, Any]) -> list[str]:
         lines += _table(
             [name, f"{at['value']:.6g}", f"step {at['step']}"] for name, at in points.items()
         )
-    return lines
+    return lines + (_describe_goodput(**report["goodput"]) if report["goodput"] else [])
+
+
+def _describe_goodput(fraction: float, starts: int, seconds: dict[str, float]) -> list[str]:
+    from jaxhooks.storage.goodput import KINDS
+
+    rows = ([kind, f"{seconds[kind]:,.1f} s", words] for kind, words in KINDS.items())
+    return ["", f"Goodput: {fraction:.0%} over {starts} start{'s' * (starts != 1)}", *_table(rows)]
 
 
 def _describe_job(running: bool | None, start: dict[str, Any] | None) -> list[str]:

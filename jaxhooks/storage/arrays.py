@@ -1,8 +1,9 @@
 """Writes and reads a checkpoint's arrays. The only importer of Orbax, which is slow to import."""
 
+import glob
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -33,6 +34,17 @@ def _handler(note_keys: bool) -> Any:
     )
     # Weights hardly compress, and the attempt takes the cores that feed the devices.
     return ocp.PyTreeCheckpointHandler(use_compression=False, type_handler_registry=registry)
+
+
+class _LiteralPath(type(epath.Path("/"))):  # type: ignore[misc]
+    """A path whose own brackets and stars are no pattern.
+
+    Orbax finds each process's files with `glob`. Below a folder such as `run[1]` it would find
+    none, and commit a checkpoint without an index.
+    """
+
+    def glob(self, pattern: str) -> Iterator[epath.Path]:
+        yield from epath.Path(glob.escape(str(self))).glob(pattern)
 
 
 class Meetings:
@@ -80,7 +92,8 @@ class ArrayWrite:
         # Orbax refuses empty arrays, and a tree without any. The manifest has their shapes.
         stored = [leaf if leaf.size else None for leaf in leaves]
         if any(leaf is not None for leaf in stored):
-            self._checkpointer.save(folder, args=ocp.args.PyTreeSave(for_orbax(outline, stored)))
+            tree = for_orbax(outline, stored)
+            self._checkpointer.save(_LiteralPath(folder), args=ocp.args.PyTreeSave(tree))
 
     def finish(self) -> None:
         """Waits for all processes' writes. Orbax reports a failed one only here, and only once."""

@@ -6,6 +6,7 @@ word changes the sum.
 """
 
 from collections.abc import Iterable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -30,7 +31,8 @@ def finish_checksums(pending: list[jax.Array]) -> list[str]:
 
 
 def is_on_cpu(array: jax.Array) -> bool:
-    return next(iter(array.sharding.device_set)).platform == "cpu"
+    device: Any = next(iter(array.sharding.device_set))
+    return bool(device.platform == "cpu")
 
 
 @jax.jit  # one small program a shape compiles far faster than one for a whole state

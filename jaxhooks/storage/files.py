@@ -12,16 +12,16 @@ _REQUESTS_AT_ONCE = 16
 
 
 def is_remote(path: epath.Path) -> bool:
-    return os.fspath(path).startswith("gs://")
+    return str(path).startswith("gs://")
 
 
 def _bucket() -> Any:
-    """The client behind `epath`, rid of the listings that it would otherwise trust for ever."""
+    """A client that remembers no listing, since Orbax and other machines write too."""
     import fsspec
 
-    client = fsspec.filesystem("gcs", finalize_on_close=True)
-    client.invalidate_cache()
-    return client
+    # This one is `epath`'s. Orbax would go on seeing what we are about to move or delete.
+    fsspec.filesystem("gcs", finalize_on_close=True).invalidate_cache()
+    return fsspec.filesystem("gcs", finalize_on_close=True, use_listings_cache=False)
 
 
 def exists(path: epath.Path) -> bool:

@@ -8,6 +8,7 @@ import jax
 from etils import epath
 from jax.sharding import Sharding
 
+from jaxhooks.log import root_logger_held
 from jaxhooks.storage.checksums import finish_checksums, start_checksums
 from jaxhooks.storage.errors import DamagedCheckpointError
 from jaxhooks.storage.manifest import STATE, Manifest, SavedLeaf
@@ -59,7 +60,8 @@ def read_leaves(
     """
     from jaxhooks.storage.arrays import read_arrays
 
-    arrays = read_arrays(folder / STATE, manifest, shardings)
+    with root_logger_held():
+        arrays = read_arrays(folder / STATE, manifest, shardings)
     return {
         number: _on_device(arrays.pop(number, None), manifest.leaves[number], sharding)
         for number, sharding in shardings.items()
@@ -87,7 +89,7 @@ def load_checked(
 
 def _on_device(data: Any, saved: SavedLeaf, sharding: Sharding | None) -> jax.Array:
     if data is None:
-        dtype = jax.random.key_dtype(saved.key_impl) if saved.key_impl else saved.dtype
+        dtype: Any = jax.random.key_dtype(saved.key_impl) if saved.key_impl else saved.dtype
         make = jax.jit(lambda: jax.numpy.zeros(saved.shape, dtype), out_shardings=sharding)
         empty: jax.Array = make()
         return empty

@@ -7,11 +7,13 @@ from contextlib import suppress
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from etils import epath
 
 from jaxhooks.storage import arrays, files
 from jaxhooks.storage.agreement import is_chief
 from jaxhooks.storage.checksums import finish_checksums, is_on_cpu, start_checksums
+from jaxhooks.storage.errors import CheckpointError
 from jaxhooks.storage.manifest import RECORD, STATE, Manifest, SavedFile, SavedLeaf
 from jaxhooks.storage.outline import outline_of
 from jaxhooks.storage.shelf import Shelf
@@ -82,6 +84,9 @@ class Save(threading.Thread):
         listed = {RECORD: SavedFile.of(self._shelf.staging(self.step), RECORD, len(self._record))}
         for name, size in sorted(files.sizes(target).items()):
             listed[f"{STATE}/{name}"] = SavedFile.of(target, name, size)
+        # Orbax only logs it if it finds no process's files, and older checkpoints would then go.
+        if len(listed) > 1 and f"{STATE}/manifest.ocdbt" not in listed:
+            raise CheckpointError("Orbax wrote no index of the arrays")
         leaves = [
             SavedLeaf(*kind, checksum)
             for kind, checksum in zip(self._kinds, finish_checksums(self._checksums), strict=True)
@@ -108,4 +113,4 @@ def _kind(leaf: jax.Array) -> tuple[tuple[int, ...], str, bool, str | None]:
 
 
 def _is_key(leaf: jax.Array) -> bool:
-    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)

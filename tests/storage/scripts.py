@@ -1,19 +1,22 @@
 """What the tests run in processes of their own."""
 
-import json
 import resource
 import signal
 import warnings
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 
 import jax
 import numpy as np
+from etils import epath
+from jax.experimental.multihost_utils import sync_global_devices
+from jax.sharding import NamedSharding, PartitionSpec
 
 import jaxhooks as jh
+from jaxhooks.storage.checkpoints import Checkpoints
 from jaxhooks.storage.errors import CheckpointError
 from tests import probe
 from tests.devices.cluster import note
-from tests.storage.stored import flip, folders
+from tests.storage.stored import abstract, flip, folders
 
 
 @contextmanager
@@ -28,16 +31,36 @@ def disk_full_after(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
+def full_disk(folder):
+    def train(name, steps, *hooks, **saving):
+        saver = jh.CheckpointSaverHook(**{"every_steps": 4} | saving)
+        state = probe.state() | {"w": np.zeros(2**19, np.float32)}
+        options = {"workdir": folder / name, "hooks": [*hooks, saver], "default_hooks": False}
+        return probe.train(state=state, steps=steps, **options)
+
+    def fail(name, steps, at, **saving):
+        with ExitStack() as limit:
+
+            class FillDisk(jh.Hook):
+                def before_save(self, ctx):
+                    if ctx.step == at:
+                        jh.restore(ctx.workdir, step=(at - 1) // 4 * 4, wait_secs=500)
+                        limit.enter_context(disk_full_after(2**20))
+
+            try:
+                train(name, steps, FillDisk(), **saving)
+            except CheckpointError as error:
+                outcome = {"error": str(error), "folders": sorted(folders(folder / name))}
+        outcome["hash once there is room"] = int(train(name, 12).state["hash"])
+        note(**{name: outcome})
+
+    fail("second", 10, at=4)
+    fail("last", 10, at=10)
+    fail("keep one", 10, at=8, keep=1)
+    fail("endless", None, at=4, first_step=4, every_steps=10**9)
+
+
 def two_processes(folder):
-    from contextlib import nullcontext
-
-    from etils import epath
-    from jax.experimental.multihost_utils import sync_global_devices
-    from jax.sharding import NamedSharding, PartitionSpec
-
-    from jaxhooks.storage.checkpoints import Checkpoints
-    from tests.storage.stored import abstract
-
     jh.initialize()
     mesh, me = jh.make_mesh(data=-1), jax.process_index()
     split, whole = NamedSharding(mesh, PartitionSpec("data")), NamedSharding(mesh, PartitionSpec())

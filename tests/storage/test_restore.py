@@ -213,3 +213,9 @@ def test_a_checkpoint_that_changes_in_mid_read_is_not_taken_for_damaged(
 
     monkeypatch.setattr(Manifest, "read_complete", read_and_be_overtaken)
     assert jh.restore(tmp_path)["count"] == 99
+
+
+@pytest.mark.parametrize("name", ["run[1]", "a*?", "50%25 a|b#c", "a.orbax-checkpoint-tmp"])
+def test_no_character_in_a_workdirs_name_is_special(tmp_path, name):
+    save(tmp_path / name, 1)
+    assert bits(resume(tmp_path / name).leaves) == bits(jax.tree.leaves(state_of(1)))
