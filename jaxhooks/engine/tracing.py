@@ -91,7 +91,7 @@ class TracedStep:
 
     def __call__(self, *arguments: Any) -> tuple[list[jax.Array], dict[str, jax.Array]]:
         outputs = jaxpr_as_fun(self._jaxpr)(*jax.tree.leaves(arguments))
-        state, metrics = self._outputs.unflatten(outputs)
+        state, metrics = self._outputs.unflatten(map(jnp.asarray, outputs))  # some are literals
         return state, metrics
 
 
