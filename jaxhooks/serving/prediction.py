@@ -2,25 +2,24 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import Any
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jax.tree_util import keystr
+from jax.sharding import Mesh
 
 from jaxhooks import checks
-from jaxhooks.devices.mesh import DATA, make_mesh
-from jaxhooks.engine.block import put
+from jaxhooks.devices.mesh import make_mesh
 from jaxhooks.engine.layout import Layout, Layouts
 from jaxhooks.engine.sources import Position, Source
 from jaxhooks.engine.state import Constants
+from jaxhooks.serving.batch_program import STACK, BatchProgram, Model
 from jaxhooks.serving.padding import padded_batches
-from jaxhooks.serving.rows import count_rows
 from jaxhooks.serving.tracing import mesh_of
-from jaxhooks.trees import Skeleton, describe, is_traced, spec_of
+
+_SINGLES_FIRST = 128  # a short job repays no second compilation
 
 
 def predict(
@@ -39,86 +38,82 @@ def predict(
         raise TypeError("batches is None, so there is nothing to predict. Pass a list of batches.")
     if mesh is None:
         mesh = mesh_of(state) or make_mesh()
-    return _examples(_Predictor(fn, state, mesh), Source(batches, mesh))
+    constants = Constants({"state": state}, mesh)
+    model = Model(mesh, fn, constants.skeleton)
+    program_for = functools.cache(functools.partial(BatchProgram, model, constants.place()))
+    return _examples(Source(batches, mesh), mesh, program_for)
 
 
-class _Predictor:
-    def __init__(self, fn: Callable[[Any, Any], Any], state: Any, mesh: Mesh) -> None:
-        self.mesh = mesh
-        constants = Constants({"state": state}, mesh)
-        self._state = constants.place()
-        self._call = _Call(mesh, fn, constants.skeleton)
-        self._layouts = Layouts(mesh, stack=False)
-        self._programs: dict[Layout, Any] = {}
+class _Dispatch(NamedTuple):
+    program: BatchProgram
+    rows: int  # of each batch, less the padding
+    batches: list[list[Any]]  # one or STACK, as leaves
 
-    def dispatch(self, batch: Any) -> Any:
-        leaves, layout = self._layouts.inspect(batch)
-        if layout not in self._programs:
-            with jax.set_mesh(self.mesh):
-                specs = jax.tree.unflatten(layout.treedef, layout.specs)
-                self._programs[layout] = _jitted(self._call).lower(self._state, specs).compile()
-        # A compiled call takes a host array faster than device_put does.
-        direct = not self.mesh.is_multi_process
-        placed = (
-            leaf if direct and type(leaf) is np.ndarray else put(leaf, spec)
-            for leaf, spec in zip(leaves, layout.specs, strict=True)
-        )
-        outputs = self._programs[layout](self._state, jax.tree.unflatten(layout.treedef, placed))
-        return jax.copy_to_host_async(outputs)
+    def start(self) -> Callable[[], Iterable[Any]]:
+        """Sets the device to work. The function that it returns waits for the examples."""
+        single = len(self.batches) == 1
+        run = self.program.run
+        outputs = run(self.batches[0]) if single else self.program.run_stack(self.batches)
+        leaves, structure = jax.tree.flatten(outputs)
+        for leaf in leaves:
+            leaf.copy_to_host_async()
 
+        def column(leaf: jax.Array) -> Iterable[Any]:
+            if single:
+                return _local_rows(leaf)[: self.rows]
+            return itertools.chain.from_iterable(np.asarray(leaf)[:, : self.rows])
 
-@dataclass(frozen=True)
-class _Call:
-    """Equal for another `predict` of the same function, which then compiles nothing."""
-
-    mesh: Mesh
-    fn: Callable[[Any, Any], Any] = field(hash=False)
-    skeleton: Skeleton = field(hash=False)
+        if isinstance(outputs, jax.Array):
+            return lambda: column(outputs)
+        return lambda: map(structure.unflatten, zip(*map(column, leaves), strict=True))
 
 
-@functools.lru_cache(maxsize=8)
-def _jitted(call: _Call) -> Any:
-    def predict_batch(state: list[Any], batch: Any) -> Any:
-        outputs = call.fn(call.skeleton.fill(state)["state"], batch)
-        _check_outputs(outputs, count_rows(batch))
-        return outputs
-
-    return jax.jit(predict_batch, out_shardings=NamedSharding(call.mesh, PartitionSpec(DATA)))
-
-
-def _check_outputs(outputs: Any, rows: int) -> None:
-    entries = jax.tree.leaves_with_path(outputs)
-    for path, leaf in entries or [((), outputs)]:
-        if not is_traced(leaf) or np.shape(leaf)[:1] != (rows,):
-            found = describe(spec_of(leaf)) if is_traced(leaf) else repr(leaf)
-            raise ValueError(
-                f"fn's result{keystr(path)} is {found}, but must have a row for each of the "
-                f"batch's {rows} examples. For a mean over the examples, use jh.evaluate."
-            )
-
-
-def _examples(predictor: _Predictor, source: Source) -> Iterator[Any]:
-    """The device works on one batch while the caller takes the examples of the one before."""
-    waiting: Iterator[Any] = iter(())
+def _examples(
+    source: Source, mesh: Mesh, program_for: Callable[[Layout], BatchProgram]
+) -> Iterator[Any]:
+    """The device works on one dispatch while the caller takes the examples of the one before."""
+    waiting: Callable[[], Iterable[Any]] = tuple
     with (
         contextlib.closing(source.open(Position())) as reader,
-        contextlib.closing(padded_batches(reader.iterator, predictor.mesh)) as batches,
+        contextlib.closing(padded_batches(reader.iterator, mesh)) as batches,
     ):
         try:
-            for batch, rows in batches:
-                following = _rows_of(predictor.dispatch(batch), rows)
-                yield from waiting
+            for dispatch in _dispatches(batches, mesh, program_for):
+                following = dispatch.start()
+                ready, waiting = waiting, tuple
+                yield from ready()
                 waiting = following
         except Exception:
-            yield from waiting  # a bad batch does not cost the results of the one before it
+            yield from waiting()  # a bad batch does not cost the results of those before it
             raise
-    yield from waiting
+    yield from waiting()
 
 
-def _rows_of(outputs: Any, rows: int) -> Iterator[Any]:
-    leaves, structure = jax.tree.flatten(outputs)
-    columns = [_local_rows(leaf)[:rows] for leaf in leaves]
-    yield from map(structure.unflatten, zip(*columns, strict=True))
+def _dispatches(
+    batches: Iterable[tuple[Any, int]], mesh: Mesh, program_for: Callable[[Layout], BatchProgram]
+) -> Iterator[_Dispatch]:
+    layouts = Layouts(mesh, stack=False)
+    held: list[_Dispatch] = []  # go one by one unless they fill a stack
+    try:
+        for number, (batch, rows) in enumerate(batches):
+            leaves, layout = layouts.inspect(batch)
+            single = _Dispatch(program_for(layout), rows, [leaves])
+            stacks = number >= _SINGLES_FIRST and single.program.stacks
+            stacks = stacks and all(type(leaf) is np.ndarray for leaf in leaves)
+            if held and not (stacks and (held[0].program, held[0].rows) == (single.program, rows)):
+                yield from held
+                held = []
+            if not stacks:
+                yield single
+                continue
+            held.append(single)
+            if len(held) == STACK:
+                yield single._replace(batches=[each.batches[0] for each in held])
+                held = []
+    except Exception:
+        yield from held
+        raise
+    yield from held
 
 
 def _local_rows(array: jax.Array) -> np.ndarray:

@@ -69,15 +69,31 @@ def test_it_is_lazy_allows_reused_buffers_and_closes_its_source(mesh):
     assert seen == [0, 1, 2, 3, "closed"]
 
 
-def test_a_failing_source_first_gives_the_results_of_its_good_batches():
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_a_long_stream_of_tiny_batches_keeps_its_order_and_is_read_a_bounded_way_ahead(axis_type):
+    sizes, results = [3] * 200 + [4] * 40 + [1] + [4] * 70, []
+
     def batches():
-        yield X[:8]
+        for start, end in itertools.pairwise(np.cumsum([0, *sizes])):
+            assert start - len(results) <= 64 * 4
+            yield {"id": np.arange(start, end), "scale": 2}
+
+    mesh = jax.make_mesh((2,), ("data",), axis_types=(axis_type,))
+    for result in jh.predict(lambda _, b: (b["id"] * b["scale"],), None, batches(), mesh=mesh):
+        results.append(result)
+    assert results == [(2 * number,) for number in range(sum(sizes))]
+
+
+@pytest.mark.parametrize("good", [1, 170])
+def test_a_failing_source_first_gives_the_results_of_its_good_batches(good):
+    def batches():
+        yield from [X[:8]] * good
         raise OSError("unreadable")
 
     results = []
     with pytest.raises(OSError, match="unreadable"):
         results.extend(jh.predict(linear, W, batches()))
-    np.testing.assert_array_equal(results, X[:8] @ W)
+    np.testing.assert_array_equal(results, np.tile(X[:8] @ W, (good, 1)))
 
 
 def test_models_run_as_they_are_and_are_left_unchanged():

@@ -1,0 +1,99 @@
+"""The compiled programs of `predict`: for one batch, and for a stack of tiny ones."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.tree_util import keystr
+
+from jaxhooks.devices.mesh import DATA
+from jaxhooks.engine.block import put
+from jaxhooks.engine.layout import Layout, stacked
+from jaxhooks.engine.state import primitives_in
+from jaxhooks.serving.rows import count_rows
+from jaxhooks.trees import Skeleton, describe, is_traced, spec_of
+
+STACK = 32  # batches
+_TINY = {"flops": 4e6, "bytes accessed": 1e6}  # below these, a dispatch costs more than its work
+
+
+@dataclass(frozen=True)
+class Model:
+    """Equal for another `predict` of the same function, which then compiles nothing."""
+
+    mesh: Mesh
+    fn: Callable[[Any, Any], Any] = field(hash=False)
+    skeleton: Skeleton = field(hash=False)  # of {"state": state}
+
+
+class BatchProgram:
+    """`fn` for one layout of batch.
+
+    Attributes:
+        stacks: whether `STACK` batches are better run in one dispatch.
+    """
+
+    def __init__(self, model: Model, state: list[jax.Array], layout: Layout) -> None:
+        self._model, self._state, self._layout = model, state, layout
+        traced, self._single = self._compile(_jitted(model)[0], layout.specs)
+        costs = self._single.cost_analysis() or {}
+        self.stacks = (
+            not model.mesh.is_multi_process
+            and all(costs.get(name, 0) < limit for name, limit in _TINY.items())
+            and "bytes accessed" in costs
+            and "conv_general_dilated" not in primitives_in(traced.jaxpr.jaxpr)  # slow in a loop
+        )
+
+    def run(self, leaves: list[Any]) -> Any:
+        # A compiled call takes a host array faster than device_put does.
+        direct = not self._model.mesh.is_multi_process
+        placed = [
+            leaf if direct and type(leaf) is np.ndarray else put(leaf, spec)
+            for leaf, spec in zip(leaves, self._layout.specs, strict=True)
+        ]
+        return self._single(self._state, jax.tree.unflatten(self._layout.treedef, placed))
+
+    def run_stack(self, batches: Sequence[list[np.ndarray]]) -> Any:
+        """The outputs of `STACK` batches, stacked."""
+        leaves = map(np.array, zip(*batches, strict=True))
+        return self._stacked(self._state, jax.tree.unflatten(self._layout.treedef, leaves))
+
+    @functools.cached_property
+    def _stacked(self) -> Any:
+        specs = [stacked(spec, STACK) for spec in self._layout.specs]
+        return self._compile(_jitted(self._model)[1], specs)[1]
+
+    def _compile(self, jitted: Any, specs: Sequence[jax.ShapeDtypeStruct]) -> tuple[Any, Any]:
+        with jax.set_mesh(self._model.mesh):
+            traced = jitted.trace(self._state, jax.tree.unflatten(self._layout.treedef, specs))
+            return traced, traced.lower().compile()
+
+
+@functools.lru_cache(maxsize=8)
+def _jitted(model: Model) -> tuple[Any, Any]:
+    @functools.partial(jax.jit, out_shardings=NamedSharding(model.mesh, PartitionSpec(DATA)))
+    def predict_batch(state: list[Any], batch: Any) -> Any:
+        outputs = model.fn(model.skeleton.fill(state)["state"], batch)
+        _check_outputs(outputs, count_rows(batch))
+        return outputs
+
+    @jax.jit
+    def predict_stack(state: list[Any], batches: Any) -> Any:
+        return jax.lax.map(functools.partial(predict_batch, state), batches)
+
+    return predict_batch, predict_stack
+
+
+def _check_outputs(outputs: Any, rows: int) -> None:
+    entries = jax.tree.leaves_with_path(outputs)
+    for path, leaf in entries or [((), outputs)]:
+        if not is_traced(leaf) or np.shape(leaf)[:1] != (rows,):
+            found = describe(spec_of(leaf)) if is_traced(leaf) else repr(leaf)
+            raise ValueError(
+                f"fn's result{keystr(path)} is {found}, but must have a row for each of the "
+                f"batch's {rows} examples. For a mean over the examples, use jh.evaluate."
+            )
