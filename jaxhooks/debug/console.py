@@ -75,8 +75,7 @@ class Console:
 
     def do_list(self, pattern: str) -> None:
         """list [PATTERN]: what can be watched"""
-        job = self._job()
-        found = [job.watchables[name] for name in matching(pattern or ".*", job.watchables)]
+        found = self._matching(pattern or ".*")
         self._screen.say(*_table([item.name, item.kind, describe(item)] for item in found))
 
     def do_watch(self, words: str) -> None:
@@ -85,7 +84,8 @@ class Console:
         if " every " in words:
             pattern, _, number = words.rpartition(" every ")
             every = _number(number)
-        names = self._job().watch(_needed(pattern), summary=True, every_steps=every)
+        self._matching(pattern)
+        names = self._job().watch(pattern, summary=True, every_steps=every)
         self._screen.say(f"Watching {some_of(names)}.")
 
     def do_unwatch(self, pattern: str) -> None:
@@ -100,6 +100,7 @@ class Console:
             job.break_at(int(where))
             self._screen.say(f"Will hold before step {where}.")
         elif where:
+            self._matching(where)
             self._screen.say(f"Will hold at each step with {some_of(job.break_on(where))}.")
         else:
             job.hold()
@@ -125,25 +126,24 @@ class Console:
     def do_print(self, pattern: str) -> None:
         """print PATTERN: one value of the held step, or summaries of several"""
         job = self._held_job()
-        names = matching(_needed(pattern), job.watchables)
+        names = [item.name for item in self._matching(pattern)]
         summaries = job.read(pattern, summary=True)
         absent = dict.fromkeys(names, "not reached in this step")
         self._screen.say(*_table([name, str(text)] for name, text in (absent | summaries).items()))
-        if len(names) == 1:
+        if len(names) == 1 and job.watchables[names[0]].shape:
             for value in job.read(pattern).values():
-                self._screen.say(np.array2string(np.asarray(value), precision=4, threshold=200))
+                self._screen.say(_elements(np.asarray(value), most=200))
 
     def do_source(self, pattern: str) -> None:
         """source PATTERN: where a tap is in the code"""
-        job = self._job()
-        found = [job.watchables[name] for name in matching(_needed(pattern), job.watchables)]
+        found = self._matching(pattern)
         places = {item.traceback: item for item in reversed(found) if item.traceback}
         if not places:
             raise ValueError(
                 f"{pattern!r} has no source. Only taps do, unless the job has send_source=False."
             )
         for item in reversed(places.values()):
-            self._screen.say(*_source_lines(item, job.sources))
+            self._screen.say(*_source_lines(item, self._job().sources))
 
     def do_jobs(self, number: str) -> None:
         """jobs [N]: list the jobs, or turn to job N"""
@@ -177,9 +177,14 @@ class Console:
     def _job(self) -> Job:
         if self._chosen is None:
             raise ValueError(self._no_job())
-        if self._chosen.connected and not self._chosen.watchables:
-            raise ValueError("The job has not traced its step yet. Try again in a moment.")
         return self._chosen
+
+    def _matching(self, pattern: str) -> list[Watchable]:
+        if not pattern:
+            raise ValueError("That needs a name or a pattern. Type list for the names.")
+        if not (watchables := self._job().watchables):
+            raise ValueError("The job has not listed its values yet. Try again in a moment.")
+        return [watchables[name] for name in matching(pattern, watchables)]
 
     def _held_job(self) -> Job:
         job = self._job()
@@ -219,7 +224,11 @@ def _rows(event: Event) -> list[str]:
 def _brief(value: Value) -> str:
     if isinstance(value, NumericSummary):
         return str(value)
-    return f"{describe(value)}: {np.array2string(value.ravel(), precision=4, threshold=6)}"
+    return f"{describe(value)}: {_elements(value.ravel(), most=6)}"
+
+
+def _elements(array: np.ndarray, most: int) -> str:
+    return np.array2string(array, threshold=most, formatter={"float_kind": "{:.4g}".format})
 
 
 def _status(job: Job) -> str:
@@ -242,12 +251,6 @@ def _table(rows: Iterable[Sequence[str]]) -> list[str]:
     rows = list(rows)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-
-
-def _needed(pattern: str) -> str:
-    if not pattern:
-        raise ValueError("That needs a name or a pattern. Type list for the names.")
-    return pattern
 
 
 def _number(text: str) -> int:

@@ -91,14 +91,16 @@ class Value(_message.Message):
     def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., summary: bool = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class Delivery(_message.Message):
-    __slots__ = ("step", "answer", "held")
+    __slots__ = ("step", "answer", "held", "failure")
     STEP_FIELD_NUMBER: _ClassVar[int]
     ANSWER_FIELD_NUMBER: _ClassVar[int]
     HELD_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
     step: int
     answer: bool
     held: bool
-    def __init__(self, step: _Optional[int] = ..., answer: bool = ..., held: bool = ...) -> None: ...
+    failure: str
+    def __init__(self, step: _Optional[int] = ..., answer: bool = ..., held: bool = ..., failure: _Optional[str] = ...) -> None: ...
 
 class Plan(_message.Message):
     __slots__ = ("watches", "break_steps", "break_patterns", "max_bytes")

@@ -126,20 +126,27 @@ class Debugger:
                 )
         return fitting
 
-    def deliver(self, step: int, values: Mapping[str, Value]) -> None:
+    def deliver(self, step: int, values: Mapping[str, Value], failure: str) -> None:
         """Sends what was `wanted`, and starts to hold the job if `step` is at a breakpoint."""
+        if failure:
+            self._watches, self._breaks = {}, []  # until its next plan
+            warnings.warn(
+                f"Step {step} could not be watched for the debugger at {self.link.address}, so "
+                f"training goes on unwatched. {failure}",
+                stacklevel=2,
+            )
         due = any(other <= step for other in self._plan.break_steps)
         self.holding = due or any(name in values for name in self._breaks)
-        if values or self.holding:
-            self._send_values(values, pb.Delivery(step=step, held=self.holding))
+        if values or failure or self.holding:
+            self._send_values(values, pb.Delivery(step=step, held=self.holding, failure=failure))
         if self.holding:
             logger.info("The debugger at %s holds the job before step %d.", self.link.address, step)
 
-    def answer(self, step: int, values: Mapping[str, Value]) -> None:
+    def answer(self, step: int, values: Mapping[str, Value], failure: str) -> None:
         """Sends what was `requested`."""
         if self.asked is not None:
             self.asked = None
-            self._send_values(values, pb.Delivery(step=step, answer=True))
+            self._send_values(values, pb.Delivery(step=step, answer=True, failure=failure))
 
     def _send_values(self, values: Mapping[str, Value], delivery: pb.Delivery) -> None:
         # A message each, so that the size limit is that of a value and not of a step.

@@ -96,13 +96,12 @@ class GrpcDebugHook(Hook):
         self._ask_for_pause(ctx, ctx.step + 1)
 
     def before_step(self, ctx: Context, call: StepCall) -> None:
-        self._listen()
-        debuggers = self._debuggers
-        watchables = self._instrument.watchables(call)
-        wanted = self._exchange([each.wanted(call.step, watchables) for each in debuggers])[0]
-        for debugger, values in zip(debuggers, self._read(call, wanted), strict=False):
-            debugger.deliver(call.step, values)
-        self._hold(ctx, call)
+        try:
+            self._stream(call)
+            self._hold(ctx, call)
+        except BaseException:
+            self.close()  # or the other processes would wait for this one's next message
+            raise
         self._awaited = None
         self._ask_for_pause(ctx, call.step + 1)
 
@@ -111,6 +110,14 @@ class GrpcDebugHook(Hook):
             self._debuggers.pop().link.close()
         if self._peers:
             self._peers.close()
+
+    def _stream(self, call: StepCall) -> None:
+        self._listen()
+        debuggers, watchables = self._debuggers, self._instrument.watchables(call)
+        wanted = self._exchange([each.wanted(call.step, watchables) for each in debuggers])[0]
+        results = [self._read(call, forms) for forms in wanted]
+        for debugger, result in zip(debuggers, results, strict=False):
+            debugger.deliver(call.step, *result)
 
     def _hold(self, ctx: Context, call: StepCall) -> None:
         """Serves reads until no debugger holds the job, or any process is told to stop."""
@@ -122,16 +129,18 @@ class GrpcDebugHook(Hook):
             everyone = self._exchange(mine)
             if not everyone[0]["held"] or any(process["stop"] for process in everyone):
                 return
-            answers = self._read(call, everyone[0]["requests"])
-            for debugger, values in zip(holders, answers, strict=False):
-                debugger.answer(call.step, values)
+            results = [self._read(call, forms) for forms in everyone[0]["requests"]]
+            for debugger, result in zip(holders, results, strict=False):
+                debugger.answer(call.step, *result)
                 debugger.listen(_LISTEN_SECS)
 
-    def _read(self, call: StepCall, choices: Sequence[Mapping[str, Form]]) -> list[dict[str, Any]]:
-        return [
-            self._instrument.read(call, {name: REDUCTIONS[form] for name, form in forms.items()})
-            for forms in choices
-        ]
+    def _read(self, call: StepCall, forms: Mapping[str, Form]) -> tuple[dict[str, Any], str]:
+        """The values, or else why not: a look that runs out of memory must not end the job."""
+        choice = {name: REDUCTIONS[form] for name, form in forms.items()}
+        try:
+            return self._instrument.read(call, choice), ""
+        except Exception as error:
+            return {}, f"{type(error).__name__}: {error}"
 
     def _exchange(self, message: Any) -> list[Any]:
         assert self._peers

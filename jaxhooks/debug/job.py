@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -9,6 +10,7 @@ from jaxhooks import checks
 from jaxhooks.debug.choice import Watchable, check_pattern, matching
 from jaxhooks.debug.packing import Packed, Value, unpack
 from jaxhooks.debug.wire import from_listing, pb
+from jaxhooks.log import logger
 
 _NEXT_STEP = 0  # as a breakpoint: any step that is past means the next one
 
@@ -63,7 +65,7 @@ class Job:
         self._watches: dict[str, pb.Watch] = {}  # by pattern, the newest last
         self._break_steps = {_NEXT_STEP} if hold else set()
         self._break_patterns: set[str] = set()
-        self._reads: list[dict[str, Value]] = []  # unanswered, the oldest first
+        self._reads: list[Future[dict[str, Value]]] = []  # unanswered, the oldest first
         self._arrived: dict[str, Value] = {}  # since the last delivery
         self._changed = changed  # the server's
 
@@ -88,6 +90,7 @@ class Job:
         """Holds the job before `step`, or as soon as it can if it has run past it meanwhile."""
         step = checks.whole_number("step", step)
         with self._changed:
+            self._require_connected()
             if step <= (reached := self.held_before or self.steps_done):
                 raise ValueError(
                     f"The job has reached step {reached}. Name a later step than that."
@@ -145,11 +148,11 @@ class Job:
             self._require_held()
             names = self._named(pattern)
             self._check_sizes(() if summary else names)
-            values: dict[str, Value] = {}
-            self._reads.append(values)
+            answer: Future[dict[str, Value]] = Future()
+            self._reads.append(answer)
             self._send(pb.Order(read=pb.Read(names=names, summary=summary)))
-            self._wait(lambda: all(v is not values for v in self._reads), timeout, "did not answer")
-            return values
+            self._wait(answer.done, timeout, "did not answer")
+            return answer.result()
 
     def _follow(self, reports: Iterable[pb.Report], announce: Callable[[Event], None]) -> None:
         """Takes in reports until they end. Raises `ValueError` for one that makes no sense."""
@@ -182,10 +185,8 @@ class Job:
             case "delivery":
                 values, self._arrived = self._arrived, {}
                 if not report.delivery.answer:
-                    return self._take_step(report.delivery.step, values, report.delivery.held)
-                if self._reads:
-                    self._reads.pop(0).update(values)
-                    self._changed.notify_all()
+                    return self._take_step(report.delivery, values)
+                self._take_answer(report.delivery, values)
         return None
 
     def _unpack(self, sent: pb.Value) -> Value:
@@ -196,7 +197,20 @@ class Job:
             raise ValueError(f"{sent.name!r} is above the limit of {self._max_bytes:,} bytes")
         return unpack(Packed(sent.dtype, sent.shape, sent.summary, data))
 
-    def _take_step(self, step: int, values: dict[str, Value], held: bool) -> Event:
+    def _take_answer(self, delivery: pb.Delivery, values: dict[str, Value]) -> None:
+        if not self._reads:
+            raise ValueError("it answers a question that was not asked")
+        if delivery.failure:
+            error = RuntimeError(f"The job could not compute that. {delivery.failure}")
+            self._reads.pop(0).set_exception(error)
+        else:
+            self._reads.pop(0).set_result(values)
+        self._changed.notify_all()
+
+    def _take_step(self, delivery: pb.Delivery, values: dict[str, Value]) -> Event:
+        step, held = delivery.step, delivery.held
+        if delivery.failure:
+            logger.warning("The job %r can watch no more: %r", self.name, delivery.failure)
         self.steps_done = step - 1
         self.latest = self.latest | {name: (step, value) for name, value in values.items()}
         if held:

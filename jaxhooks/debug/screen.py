@@ -32,7 +32,7 @@ class Screen:
         with self._lock:
             if self._prompt and self._readline:
                 typed = self._readline.get_line_buffer()
-                # Until a key is pressed, the buffer may still hold the line before.
+                # With libedit, the buffer holds the line before until a key is pressed.
                 text = f"\r\x1b[K{text}{self._prompt}{'' if typed.endswith(chr(10)) else typed}"
             print(text, end="", flush=True)
 

@@ -5,6 +5,7 @@ import os
 import pty
 import re
 import select
+import signal
 import subprocess
 import sys
 import time
@@ -31,11 +32,13 @@ class Output:
     def __init__(self, descriptor):
         self.descriptor, self.unread = descriptor, ""
 
-    def expect(self, pattern):
+    def expect(self, pattern, when_idle=lambda: None):
         deadline = time.monotonic() + LONG
         while not (match := re.search(pattern, self.unread)):
             ready, _, _ = select.select([self.descriptor], [], [], 1)
             chunk = os.read(self.descriptor, 4096) if ready else None
+            if not ready:
+                when_idle()
             assert chunk != b"" and time.monotonic() < deadline, (pattern, self.unread)
             self.unread += (chunk or b"").decode(errors="replace").replace("\r", "")
         self.unread = self.unread[match.end() :]
@@ -46,6 +49,11 @@ class Terminal(Output):
     def press(self, keys, answer):
         os.write(self.descriptor, keys.encode())
         return self.expect(answer)
+
+    def interrupt(self, process, answer):
+        os.write(self.descriptor, b"\x03")
+        # Python's readline overlooks a signal that comes just before it waits, until the next one.
+        self.expect(answer, lambda: process.send_signal(signal.SIGWINCH))
 
     def enter(self, line, answer):
         return self.press(line + "\n", answer + r"[\s\S]*?\(debug\) ")
@@ -87,7 +95,7 @@ def test_a_session_at_the_terminal():
         terminal.enter("frobnicate", "There is no command 'frobnicate'")
         terminal.enter("watch hidden", "Watching 'hidden'")
         terminal.enter("step", r"held before step 2\.\nstep 2  hidden  float32\[3\]: min 2, max 6")
-        terminal.enter("p other", r"mean -4.*\n\[-2\. -4\. -6\.\]")
+        terminal.enter("p other", r"mean -4.*\n\[-2 -4 -6\]")
         terminal.enter("unwatch", "Not watching anything")
         terminal.enter("break 500", "Will hold before step 500")
         terminal.press("continue\n", r"held before step 500\.[\s\S]*\(debug\) ")
@@ -100,12 +108,12 @@ def test_a_session_at_the_terminal():
         server, terminal = stack.enter_context(console("--port", port))
         terminal.expect("Job 1 connected")
         terminal.enter("break", r"held before step \d+")
-        terminal.press("\x03", r"Quit\? Jobs will train on\. \[y/N\] ")
+        terminal.interrupt(server, r"Quit\? Jobs will train on\. \[y/N\] ")
         terminal.enter("n", "")
         job.kill()
         terminal.expect("Job 1 left")
         terminal.enter("step", "The job 'probe' has left")
-        terminal.press("\x03", r"Quit\? .* ")
+        terminal.interrupt(server, r"Quit\? .* ")
         os.write(terminal.descriptor, b"y\n")
         assert server.wait(LONG) == 0
 

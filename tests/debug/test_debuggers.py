@@ -92,7 +92,7 @@ def test_a_hook_streams_its_choice_to_every_server(mesh):
     assert (list(job.latest), job.steps_done, job.connected) == (["hidden"], 7, False)
 
 
-def test_a_debugger_that_watches_nothing_changes_no_program_run_or_pause():
+def test_a_debugger_that_watches_nothing_changes_no_program_run_or_pause(monkeypatch):
     class Witness(jh.Hook):
         def begin(self, ctx):
             self.programs, self.runs = [], []
@@ -107,15 +107,14 @@ def test_a_debugger_that_watches_nothing_changes_no_program_run_or_pause():
         def before_step(self, ctx, call):
             raise AssertionError("The device waited for the debugger.")
 
-    def observe(*hooks, **settings):
-        model.train(*hooks, witness := Witness(), steps=20, steps_per_run=8, **settings)
+    def observe(*hooks):
+        model.train(*hooks, witness := Witness(), steps=20, steps_per_run=8)
         return [program.lowered.as_text() for program in witness.programs], witness.runs
 
-    def untapped(state, batch):
-        return probe.step(state, batch)
-
     with DebugServer() as server:
-        assert observe(Unpaused(server.address)) == observe(step_fn=untapped)
+        connected = observe(Unpaused(server.address))
+    monkeypatch.setattr(jh.debug, "tap", lambda name, x: x)
+    assert connected == observe()
     assert {"hidden", "state/w", "batch/id", "metrics/loss"} < server.jobs[0].watchables.keys()
 
 
@@ -209,7 +208,7 @@ def test_a_request_to_stop_ends_a_hold(start_job):
         training = start_job(GrpcDebugHook(server.address), remote := Remote(), steps=None)
         held_job(server)
         remote.stop("enough")
-        assert training.result(LONG).stop_reason == "enough"
+        assert (training.result(LONG).stop_reason, training.result().step) == ("enough", 0)
 
 
 @pytest.mark.parametrize("send_source", [True, False])
@@ -249,6 +248,26 @@ def test_a_large_value_arrives_whole_unless_it_is_above_the_limit(start_job, cau
     assert job.latest["big"][1].max == size
     (warning,) = caught()
     assert "takes 1,000 at most, so it gets a summary" in warning
+
+
+def test_a_value_that_cannot_be_computed_does_not_end_the_job(start_job, caught):
+    def no_memory():
+        raise MemoryError("out of memory")
+
+    def step(state, batch):
+        tap("costly", jax.pure_callback(no_memory, jax.ShapeDtypeStruct((), "f4")))
+        return probe.step(state, batch)
+
+    with DebugServer(hold=True) as server:
+        training = start_job(GrpcDebugHook(server.address), step_fn=step, steps=5)
+        job = held_job(server)
+        with pytest.raises(RuntimeError, match=r"(?s)could not compute that.*out of memory"):
+            job.read("costly", timeout=LONG)
+        job.watch("costly")
+        job.resume()
+        assert training.result(LONG).state["hash"] == probe.hash_after(5)
+    (warning,) = caught()
+    assert warning.startswith("Step 2 could not be watched")
 
 
 def test_only_a_job_with_the_token_gets_in():

@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as numpy_st
+from jax.sharding import AxisType
 
 import jaxhooks as jh
 from jaxhooks.debug import DumpHook, DumpReader, NumericSummary, tap
@@ -51,6 +52,23 @@ def test_a_watched_step_has_the_key_constants_and_feeds_of_the_real_one(tmp_path
     np.testing.assert_allclose(sum(noises), result.state, rtol=1e-5)
 
 
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_a_sharded_state_is_watched_in_a_loop_of_ones_own(tmp_path, axis_type):
+    def step(w, batch):
+        rows = jax.lax.scan(lambda total, row: (total, tap("row", row * total)), 2.0, w)[1]
+        return w + jax.jit(lambda: tap("sum", batch.sum()))(), {"loss": rows.sum()}
+
+    mesh = jax.make_mesh((2, 4), ("data", "model"), (axis_type,) * 2)
+    w = jax.device_put(np.ones((3, 4), "f4"), jax.NamedSharding(mesh, jax.P(None, "model")))
+    hook = DumpHook(tmp_path, watch_fn=lambda w: w.kind == "tap" or "summary", every_steps=2)
+    with jh.Loop(step, w, mesh=mesh, hooks=[hook], default_hooks=False) as loop:
+        for _ in range(3):
+            loop.advance(np.ones(4, "f4"))
+    dump = DumpReader(tmp_path)
+    assert (dump.steps(), dump.read("sum", 2), dump.read("state", 2).mean) == ([2], 4, 5)
+    assert dump.read("row", 2).tolist() == [[10] * 4] * 3
+
+
 def test_a_watch_fn_chooses_each_value_and_its_form(tmp_path):
     def choose(watchable):
         return "summary" if watchable.kind == "tap" else watchable.name == "state/w"
@@ -83,7 +101,7 @@ def test_no_name_escapes_the_folder(tmp_path):
     def step(state, batch):
         for number, name in enumerate(names):
             tap(name, number)
-        return state, {}
+        return probe.step(state, batch)
 
     model.train(DumpHook(tmp_path / "a" / "b", every_steps=1), step_fn=step, steps=1)
     (file,) = (path for path in tmp_path.rglob("*") if path.is_file())
