@@ -36,11 +36,9 @@ class Bundle:
 def pack(
     folder: Path, command: Sequence[str], env: Mapping[str, str], setup: Path | None
 ) -> Bundle:
-    names = sorted(
-        name for name in _listing(folder) if (folder / name).is_file() and _is_source(folder, name)
-    )
-    _check(folder, names, command)
     try:
+        names = sorted(name for name in _listing(folder) if _is_source(folder, name))
+        _check(folder, names, command)
         files = {f"code/{name}": (folder / name).read_bytes() for name in names}
     except OSError as error:
         raise LaunchError(f"Cannot send {error.filename}: {error.strerror}.") from None
@@ -81,7 +79,7 @@ def _git_listing(folder: Path) -> set[str]:
 
 def _is_source(folder: Path, name: str) -> bool:
     parts = name.split("/")
-    return not any(
+    return (folder / name).is_file() and not any(
         part in _WORKDIR_PARTS and folder.joinpath(*parts[:depth], "last_start.json").exists()
         for depth, part in enumerate(parts)
     )

@@ -16,7 +16,7 @@ from jaxhooks_tpu.shell import POLL_SECS, Shell
 
 # Counts its starts, and waits: SIGTERM makes it save, and SIGUSR1 exit with the status in ~/status.
 JOB = """
-trap 'echo saved; exit 143' TERM
+trap 'exec 2>/dev/null; echo saved; kill -9 $!; exit 143' TERM
 trap 'exit "$(cat ~/status)"' USR1
 sleep 600 &
 echo start >> ~/starts
