@@ -75,7 +75,7 @@ def _record(call: StepCall, tape: Tape) -> tuple[list[Given], dict[str, Value]]:
 def _name(path: Any) -> str:
     if path[0].idx == 2:
         return f"{path[1].key}{keystr(path[2:])}"
-    return ("state", "batch")[path[0].idx] + keystr(path[1:])  # type: ignore[no-any-return]
+    return ("state", "batch")[path[0].idx] + keystr(path[1:])
 
 
 def _first_bad(value: Value, tape: Tape) -> Clue | None:

@@ -17,9 +17,10 @@ from jaxhooks.engine.call import StepCall
 from jaxhooks.storage import files
 from jaxhooks.storage.checkpoints import Checkpoints
 from jaxhooks.storage.errors import CheckpointError
+from jaxhooks.storage.loading import load_checked
 from jaxhooks.storage.manifest import RECORD, Manifest, read_part
 from jaxhooks.storage.outline import addresses, fill
-from jaxhooks.storage.reading import latest_checkpoint, load_checked, restore
+from jaxhooks.storage.reading import latest_checkpoint, restore
 from jaxhooks.storage.shelf import Shelf
 from jaxhooks.storage.workdir import resolve_path
 from jaxhooks.trees import with_weak_type

@@ -76,7 +76,7 @@ def own_lines_for_custom_vjps() -> Iterator[None]:
         @functools.wraps(function.bwd)
         def backward(*residuals_and_cotangents: Any) -> Any:
             # None would keep the forward call's traceback. With False, JAX takes a new one.
-            with source_info_util.user_context(False):  # type: ignore[arg-type]
+            with source_info_util.user_context(False):
                 return function.bwd(*residuals_and_cotangents)
 
         twin = object.__new__(type(function))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+import warnings
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -66,6 +67,8 @@ class NanTensorHook(Hook):
         self._recent_losses: list[float] = []
 
     def begin(self, ctx: Context) -> None:
+        if self._loss_is_optional:
+            self.halt_on = self._metrics  # an earlier job may have had no loss
         if self._action == "rollback" and ctx.workdir is None:
             raise ValueError(
                 "NanTensorHook(action='rollback') needs checkpoints to return to. Give the job a "
@@ -73,8 +76,14 @@ class NanTensorHook(Hook):
             )
 
     def on_compile(self, ctx: Context, program: Program) -> None:
-        if self._loss_is_optional:
-            self.halt_on = ("loss",) if "loss" in program.metrics else ()
+        if self._loss_is_optional and self.halt_on and "loss" not in program.metrics:
+            self.halt_on = ()
+            warnings.warn(
+                "The step returns no metric named 'loss' to watch, so a NaN is found only when the "
+                "state is saved or training stops. Name yours in NanTensorHook(metrics=...), or "
+                "give metrics=() to watch only the state.",
+                stacklevel=2,
+            )
 
     def after_run(self, ctx: Context, run: Run) -> None:
         if self._action == "skip":
