@@ -1,34 +1,126 @@
-from typing import Unpack
+"""Rates of steps and examples, and how much of the chips' peak they use."""
 
+import math
+import numbers
+from collections import Counter
+from typing import Any, NamedTuple, Unpack
+
+from jaxhooks.devices import chips
 from jaxhooks.engine.context import Context
 from jaxhooks.engine.hook import Hook, Run
+from jaxhooks.engine.program import Program
 from jaxhooks.engine.schedule import Schedule, ScheduleKeywords
+from jaxhooks.hooks.flops import CompilerCount
+
+_IMPLAUSIBLE_SPEEDUP = 10
+
+
+class _Interval(NamedTuple):
+    steps: Counter[int]  # by the rows of their batches
+    secs: float
+
+    @property
+    def rate(self) -> float:
+        return self.steps.total() / self.secs
 
 
 class StepCounterHook(Hook):
-    """Writes `global_step/sec`, counting finished steps, without pausing the device.
+    """Writes `global_step/sec`, `examples/sec` and `utilisation`, without pausing the device.
 
     Its first run only starts the clock. It then reports at the first end of a run that is a full
-    interval after its last report.
+    interval after its last report, and with `at_end` also on what is left at the stop.
+
+    Args:
+        flops_per_step: of the whole step, over all devices. By default, the compiler's count.
+        peak_flops: a second, of one device. By default its dense bfloat16 peak, if that is known.
     """
 
     schedule: Schedule
 
-    def __init__(self, **schedule: Unpack[ScheduleKeywords]) -> None:
+    def __init__(
+        self,
+        *,
+        flops_per_step: float | None = None,
+        peak_flops: float | None = None,
+        **schedule: Unpack[ScheduleKeywords],
+    ) -> None:
         self.schedule = Schedule(**schedule)
+        if self.schedule.first_step is not None:
+            raise ValueError(
+                f"StepCounterHook cannot take first_step={self.schedule.first_step}, since it "
+                "counts from the end of its first run. Give every_steps alone."
+            )
+        self._every_steps = self.schedule.every_steps or math.inf
+        self._every_secs = self.schedule.every_secs or math.inf
+        self._flops_per_step = _positive("flops_per_step", flops_per_step)
+        self._peak_flops = _positive("peak_flops", peak_flops)
 
     def begin(self, ctx: Context) -> None:
-        self._mark: tuple[int, float] | None = None
+        peak = self._peak_flops or chips.peak_flops(ctx.mesh.devices.flat[0])
+        self._capacity = peak * ctx.mesh.size if peak and ctx.is_chief else None
+        self._compiler_count = CompilerCount(ctx.mesh.size)
+        self._steps: Counter[int] = Counter()
+        self._step = self._first_step = -1
+        self._time = self._first_time = self._best_rate = 0.0
+        self._last: _Interval | None = None
+
+    def on_compile(self, ctx: Context, program: Program) -> None:
+        if self._capacity and not self._flops_per_step:
+            self._compiler_count.add(program)
 
     def after_run(self, ctx: Context, run: Run) -> None:
-        now = ctx.now()
-        if self._mark is None or run.steps[0] <= self._mark[0]:
-            self._mark = ctx.step, now
+        previous, count = self._step, len(run.steps)
+        self._step, self._time = ctx.step, ctx.now()
+        if self._step - count != previous:  # the first run, or the first after a rollback
+            self._start_interval()
             return
-        steps, secs = ctx.step - self._mark[0], now - self._mark[1]
-        every_steps, every_secs = self.schedule.every_steps, self.schedule.every_secs
-        if secs > 0 and (
-            steps >= (every_steps or float("inf")) or secs >= (every_secs or float("inf"))
+        self._steps[run.examples // count] += count
+        if (
+            self._step - self._first_step >= self._every_steps
+            or self._time - self._first_time >= self._every_secs
         ):
-            ctx.writer.scalars(ctx.step, {"global_step/sec": steps / secs})
-            self._mark = ctx.step, now
+            self._report(ctx)
+
+    def end(self, ctx: Context) -> None:
+        if self.schedule.at_end and self._steps and self._step == ctx.step:
+            self._report(ctx)
+
+    def _start_interval(self) -> None:
+        self._first_step, self._first_time, self._steps = self._step, self._time, Counter()
+
+    def _report(self, ctx: Context) -> None:
+        if self._time <= self._first_time:
+            return
+        interval = _Interval(self._steps, self._time - self._first_time)
+        if self._last and interval.rate > _IMPLAUSIBLE_SPEEDUP * self._best_rate:
+            # Before a pause, a run that ended long ago is read right after the one before it.
+            measured = _Interval(self._last.steps + interval.steps, self._last.secs + interval.secs)
+        else:
+            measured = interval
+        self._last, self._best_rate = interval, max(self._best_rate, measured.rate)
+        ctx.writer.scalars(ctx.step, self._rates(measured))
+        self._start_interval()
+
+    def _rates(self, interval: _Interval) -> dict[str, float]:
+        rates = {"global_step/sec": interval.rate}
+        if examples := sum(rows * count for rows, count in interval.steps.items()):
+            rates["examples/sec"] = examples / interval.secs
+        if self._capacity:
+            flops = sum(
+                count * (self._flops_per_step or self._compiler_count.of(rows))
+                for rows, count in interval.steps.items()
+            )
+            if not math.isnan(flops):
+                rates["utilisation"] = flops / interval.secs / self._capacity
+        return rates
+
+
+def _positive(name: str, value: Any) -> float | None:
+    if value is None:
+        return None
+    wanted = f"{name} must be a positive number, such as 2e14, but is {value!r}."
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(wanted)
+    if not 0 < float(value) < math.inf:
+        raise ValueError(wanted)
+    return float(value)

@@ -4,11 +4,13 @@ from collections.abc import Iterable
 
 from jaxhooks.engine.hook import Hook
 from jaxhooks.hooks.checkpoint_saver import CheckpointSaverHook
+from jaxhooks.hooks.goodput import GoodputHook
 from jaxhooks.hooks.nan_tensor import NanTensorHook
 from jaxhooks.hooks.profiler import ProfilerHook
 from jaxhooks.hooks.progress_bar import ProgressBarHook
 from jaxhooks.hooks.step_counter import StepCounterHook
 from jaxhooks.hooks.summary_saver import SummarySaverHook
+from jaxhooks.hooks.watchdog import WatchdogHook
 
 
 def checked_hooks(hooks: Iterable[Hook]) -> list[Hook]:
@@ -35,5 +37,10 @@ def with_defaults(hooks: list[Hook], *, has_workdir: bool, has_writers: bool) ->
         summaries.needs_workdir = False  # trackers alone will do
         defaults.append(summaries)
     if has_workdir:
-        defaults += [CheckpointSaverHook(every_secs=600), ProfilerHook.on_request()]
+        defaults += [
+            CheckpointSaverHook(every_secs=600),
+            ProfilerHook.on_request(),
+            GoodputHook(every_secs=60, at_end=True),
+        ]
+    defaults.append(WatchdogHook())  # last, so that it also watches the others close
     return hooks + [d for d in defaults if not any(isinstance(hook, type(d)) for hook in hooks)]

@@ -1,0 +1,145 @@
+"""Accounts for a job's wall time, over all its starts."""
+
+from typing import Unpack
+
+import jax
+
+from jaxhooks.engine.context import Context
+from jaxhooks.engine.hook import Hook, Run
+from jaxhooks.engine.schedule import Schedule, ScheduleKeywords
+from jaxhooks.log import logger
+from jaxhooks.storage.courier import Courier
+from jaxhooks.storage.files import is_remote
+from jaxhooks.storage.goodput import Goodput, read_goodput, write_goodput
+
+LOCAL_EVERY_SECS = 5.0
+REMOTE_EVERY_SECS = 30.0
+_EVIDENCE_SECS = 30.0  # of training, before waiting for data is worth a remark
+
+
+class GoodputHook(Hook):
+    """Writes `goodput/fraction`, the share of wall time in steps that still count, and its parts.
+
+    With a workdir, the figures are sums over all starts, and `jaxhooks status` shows them.
+    It logs once if the device mostly waits for data.
+    """
+
+    schedule: Schedule
+
+    def __init__(self, **schedule: Unpack[ScheduleKeywords]) -> None:
+        self.schedule = Schedule(**schedule)
+        self._account: _Account | None = None
+
+    def begin(self, ctx: Context) -> None:
+        self._account = _Account(ctx)
+        self._step, self._reported = ctx.step, -1
+        self._judged: dict[str, float] | None = None  # the time that was spent by the last look
+        self._has_remarked = False
+
+    def after_run(self, ctx: Context, run: Run) -> None:
+        step = ctx.step
+        self._follow(step - len(run.steps))
+        self._step = step
+        if self._judged is None:  # the wait for the first batch says nothing of the rest
+            self._judged = _spent(ctx)
+        if len(run.due):
+            self._judge_data(ctx, self._judged)
+            if step != ctx.last_step or not self.schedule.at_end:  # or `end` adds the last save
+                self._report(ctx)
+
+    def before_save(self, ctx: Context) -> None:
+        assert self._account
+        self._follow(ctx.step)
+        self._account.mark(ctx.step)
+
+    def end(self, ctx: Context) -> None:
+        if self.schedule.at_end and self._judged is not None and self._reported != ctx.step:
+            self._report(ctx)
+
+    def close(self) -> None:
+        account, self._account = self._account, None
+        if account:
+            account.close()
+
+    def _follow(self, step: int) -> None:
+        """Training goes on from `step`, which after a rollback is not where it was."""
+        if step < self._step:
+            assert self._account
+            self._account.go_back(step)
+            self._step = step
+
+    def _report(self, ctx: Context) -> None:
+        assert self._account
+        total = self._account.total()
+        parts = {f"goodput/{kind}_secs": secs for kind, secs in total.seconds.items()}
+        ctx.writer.scalars(ctx.step, {"goodput/fraction": total.fraction, **parts})
+        self._reported = ctx.step
+
+    def _judge_data(self, ctx: Context, before: dict[str, float]) -> None:
+        now = _spent(ctx)
+        waiting, stepping = (now[kind] - before[kind] for kind in ("data", "stepping"))
+        if self._has_remarked or waiting + stepping < _EVIDENCE_SECS:
+            return
+        self._judged = now
+        if waiting > stepping:
+            self._has_remarked = True
+            logger.warning(
+                "The device%s mostly waits for data: %.0f s of the last %.0f s of training. "
+                "Make batches faster: prepare them ahead of time, or in more workers.",
+                f" of process {jax.process_index()}" if jax.process_count() > 1 else "",
+                waiting,
+                waiting + stepping,
+            )
+
+
+class _Account:
+    """Adds this start's time to the journal's, which a thread on the chief keeps up to date."""
+
+    def __init__(self, ctx: Context) -> None:
+        self._ctx = ctx
+        self._courier: Courier | None = None
+        self._has_failed = False
+        workdir, earlier = ctx.workdir if ctx.is_chief else None, Goodput()
+        try:
+            earlier = (workdir and read_goodput(workdir)) or earlier
+        except Exception as error:
+            logger.warning("Goodput covers this start only, and is not stored: %s", error)
+            workdir = None
+        earlier = earlier.back_at(ctx.step)
+        # The total less this start's time. Only ever replaced whole, since the thread reads it.
+        self._base = Goodput(earlier.seconds, earlier.starts + 1, earlier.marks)
+        if workdir is not None:
+            every_secs = REMOTE_EVERY_SECS if is_remote(workdir) else LOCAL_EVERY_SECS
+            self._courier = Courier(self._store, every_secs, "jaxhooks-goodput")
+
+    def total(self) -> Goodput:
+        return self._base.plus(_spent(self._ctx))
+
+    def mark(self, step: int) -> None:
+        self._base = Goodput(self._base.seconds, self._base.starts, self.total().marked(step).marks)
+
+    def go_back(self, step: int) -> None:
+        spent = _spent(self._ctx)
+        total = self._base.plus(spent).back_at(step)
+        self._base = total.plus({kind: -secs for kind, secs in spent.items()})
+
+    def close(self) -> None:
+        if self._courier:
+            self.mark(self._ctx.step)
+            self._courier.close()
+
+    def _store(self) -> None:
+        assert self._ctx.workdir is not None
+        try:
+            write_goodput(self._ctx.workdir, self.total())
+        except Exception as error:
+            if not self._has_failed:
+                logger.warning("Could not store goodput in %s: %s", self._ctx.workdir, error)
+            self._has_failed = True
+
+
+def _spent(ctx: Context) -> dict[str, float]:
+    spent: dict[str, float] = dict(ctx.activity.seconds().items())
+    # Between calls of `Loop.advance` the device is at work on what they dispatched.
+    spent["stepping"] += spent.pop("caller", 0.0)
+    return spent

@@ -1,0 +1,162 @@
+"""Records what each start of a job ran, and on what."""
+
+import dataclasses
+import functools
+import importlib.metadata
+import platform
+import socket
+from collections import Counter, deque
+from datetime import UTC, datetime
+from typing import Any
+
+import jax
+
+from jaxhooks.engine.context import Context
+from jaxhooks.engine.hook import Hook
+from jaxhooks.engine.program import Program
+from jaxhooks.log import logger
+from jaxhooks.storage.courier import Courier
+from jaxhooks.storage.provenance import StartRecord
+
+_EVERY_SECS = 1.0
+_LARGEST_CONSTANT = 64  # elements; in full, 16 MB of them are 33 MB of text
+_PACKAGES = [
+    "jaxhooks",
+    "jax",
+    "jaxlib",
+    "libtpu",
+    "numpy",
+    "orbax-checkpoint",
+    "flax",
+    "optax",
+    "equinox",
+    "grain",
+]
+_JAX_OPTIONS = (
+    "jax_enable_x64",
+    "jax_default_matmul_precision",
+    "jax_default_prng_impl",
+    "jax_threefry_partitionable",
+)
+
+
+class ProvenanceHook(Hook):
+    """Keeps each start's versions, devices, settings and StableHLO in `<workdir>/provenance`.
+
+    It records no environment variable and no command line, and a failure is only logged.
+    """
+
+    needs_workdir = True
+
+    def __init__(self) -> None:
+        self._recorder: _Recorder | None = None
+
+    def begin(self, ctx: Context) -> None:
+        self._recorder = _Recorder(ctx) if ctx.is_chief else None
+
+    def on_compile(self, ctx: Context, program: Program) -> None:
+        if self._recorder:
+            self._recorder.programs.append(program)
+
+    def close(self) -> None:
+        recorder, self._recorder = self._recorder, None
+        if recorder:
+            recorder.close()
+
+
+class _Recorder:
+    """Does all that can be slow or fail on a thread of its own."""
+
+    def __init__(self, ctx: Context) -> None:
+        self.programs: deque[Program] = deque()
+        self._ctx = ctx
+        self._start = {
+            "started_at": datetime.now(UTC).isoformat(timespec="seconds"),
+            "first_step": ctx.step,
+            # Here, since a `with` block sets an option for its own thread only.
+            "jax_options": {name: getattr(jax.config, name, None) for name in _JAX_OPTIONS},
+        }
+        self._record: StartRecord | None = None
+        self._is_closed = self._has_failed = False
+        self._courier = Courier(self._store, _EVERY_SECS, "jaxhooks-provenance")
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._courier.close()
+
+    def _store(self) -> None:
+        ctx = self._ctx
+        assert ctx.workdir is not None
+        if self._has_failed:
+            return
+        try:
+            if self._record is None:
+                facts = {
+                    "versions": _versions(),
+                    "devices": _devices(ctx),
+                    "settings": _settings(ctx),
+                }
+                self._record = StartRecord(ctx.workdir, self._start | facts)
+            # One that failed to compile is kept too, when the compiler has let go of it.
+            while self.programs and (self._is_closed or hasattr(self.programs[0], "compiled")):
+                program = self.programs.popleft()
+                if hasattr(program, "lowered"):
+                    self._record.add_program(program.layout.name, _stablehlo(program))
+        except Exception as error:
+            self._has_failed = True
+            logger.warning("Could not record this start in %s: %s", ctx.workdir, error)
+
+
+def _stablehlo(program: Program) -> str:
+    module: Any = program.lowered.compiler_ir("stablehlo")
+    return str(module.operation.get_asm(large_elements_limit=_LARGEST_CONSTANT))
+
+
+@functools.cache
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for name in _PACKAGES:
+        if found := next(iter(importlib.metadata.distributions(name=name)), None):
+            versions[name] = found.version
+    return versions
+
+
+def _devices(ctx: Context) -> dict[str, Any]:
+    devices = list(ctx.mesh.devices.flat)
+    return {
+        "host": socket.gethostname(),
+        "processes": jax.process_count(),
+        "platform": devices[0].platform,
+        "runtime": devices[0].client.platform_version,
+        "kinds": Counter(device.device_kind for device in devices),
+        "mesh": dict(ctx.mesh.shape),
+    }
+
+
+def _settings(ctx: Context) -> dict[str, Any]:
+    """Names, not values, wherever a value could be large or hold a secret."""
+    settings = ctx.settings
+    return {
+        "step_fn": _name(settings.step_fn),
+        "steps": settings.steps,
+        "steps_per_run": settings.steps_per_run,
+        "seed": settings.seed,
+        "sharding": None if settings.sharding is None else _sharding(settings.sharding),
+        "constants": list(settings.constants or ()),
+        "hooks": [
+            {"class": _name(hook), "schedule": hook.schedule and dataclasses.asdict(hook.schedule)}
+            for hook in settings.hooks
+        ],
+        "writers": [_name(writer) for writer in settings.writers],
+    }
+
+
+def _sharding(sharding: Any) -> str:
+    return sharding if isinstance(sharding, str) else repr(sharding)[:2000]
+
+
+def _name(thing: Any) -> str:
+    while isinstance(thing, functools.partial):
+        thing = thing.func
+    named = thing if hasattr(thing, "__qualname__") else type(thing)
+    return f"{named.__module__}.{named.__qualname__}"

@@ -1,0 +1,128 @@
+"""Tells what a job that hangs is waiting for, and where one that crashes was."""
+
+import contextlib
+import faulthandler
+import os
+import sys
+import threading
+import traceback
+from typing import Literal
+
+import jax
+
+from jaxhooks import checks
+from jaxhooks.engine.context import Context
+from jaxhooks.engine.hook import Hook
+from jaxhooks.hooks.stalls import Stalls
+from jaxhooks.log import logger
+from jaxhooks.storage.courier import Courier
+
+EXIT_STATUS = 124  # as from the `timeout` command
+_LOOK_SECS = 1.0
+_REPORT_SECS = 10.0
+
+
+class WatchdogHook(Hook):
+    """Logs what a job is waiting for, and every thread's stack, when it has made no progress.
+
+    Each limit grows to ten times the longest such wait that has ended, so a job that is known to
+    be slow is left alone. While the job runs, a native crash prints Python stacks too.
+
+    Args:
+        timeout: the seconds that may pass with no step finished.
+        pause_timeout: the seconds that a compilation, the first step, a save or a hook at a pause
+            may take, if that is more than `timeout`.
+        action: "log", or "exit" to then end the process with status 124, without saving.
+    """
+
+    def __init__(
+        self,
+        *,
+        timeout: float = 300,
+        pause_timeout: float = 1800,
+        action: Literal["log", "exit"] = "log",
+    ) -> None:
+        checks.one_of("action", action, ("log", "exit"))
+        self._timeout = checks.seconds("timeout", timeout)
+        self._pause_timeout = checks.seconds("pause_timeout", pause_timeout)
+        self._action = action
+        self._look_secs = min(_LOOK_SECS, self._timeout / 4)
+        self._running = contextlib.ExitStack()
+
+    def begin(self, ctx: Context) -> None:
+        stalls = Stalls(ctx.step, self._timeout, self._pause_timeout)
+        trainer, closed = threading.get_ident(), threading.Event()
+
+        def look() -> None:
+            # Counting looks, not time, leaves out the hours for which a process was suspended.
+            kind, detail = ctx.activity.kind, ctx.activity.detail
+            if not closed.is_set() and stalls.look(ctx.step, kind, detail, self._look_secs):
+                self._sound_alarm(ctx.step, detail, stalls.waited, trainer)
+
+        self._running.enter_context(_crash_reports)
+        self._running.callback(Courier(look, self._look_secs, "jaxhooks-stalls").close)
+        self._running.callback(closed.set)
+
+    def close(self) -> None:
+        self._running.close()
+
+    def _sound_alarm(self, step: int, detail: str, waited: float, trainer: int) -> None:
+        advice = "Training goes on if the wait ends. WatchdogHook sets how long one may take."
+        if self._action == "exit":
+            advice = "WatchdogHook ends the process. The checkpoints that are complete are safe."
+            # The log itself may be what the job hangs on.
+            threading.Timer(_REPORT_SECS, os._exit, [EXIT_STATUS]).start()
+        logger.error(
+            "No progress for %.4g s at step %d%s: %s. %s\n\n%s",
+            waited,
+            step,
+            f" on process {jax.process_index()}" if jax.process_count() > 1 else "",
+            detail,
+            advice,
+            _stacks(trainer),
+        )
+        if self._action == "exit":
+            for stream in (sys.stderr, sys.stdout):
+                with contextlib.suppress(Exception):
+                    stream.flush()
+            os._exit(EXIT_STATUS)
+
+
+def _stacks(trainer: int) -> str:
+    """Of the training thread, then all others. Unlike faulthandler, it needs no file descriptor."""
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]
+    return "\n".join(
+        f"Thread {names.get(ident, ident)}{', which trains' * (ident == trainer)}:\n"
+        + "".join(traceback.format_stack(frames[ident]))
+        for ident in sorted(frames, key=lambda ident: ident != trainer)
+    )
+
+
+class _CrashReports:
+    """Keeps faulthandler on while any job runs, unless somebody else has turned it on."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._jobs = 0
+        self._is_ours = False
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._jobs += 1
+            # Not sys.stderr, which in a notebook is no file, and elsewhere may be closed early.
+            if not faulthandler.is_enabled() and sys.__stderr__ is not None:
+                with contextlib.suppress(OSError, ValueError, AttributeError):
+                    faulthandler.enable(sys.__stderr__)
+                    self._is_ours = True
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._jobs -= 1
+            if self._is_ours and not self._jobs:
+                faulthandler.disable()
+                self._is_ours = False
+
+
+_crash_reports = _CrashReports()

@@ -1,0 +1,116 @@
+import jax
+import numpy as np
+import pytest
+
+import jaxhooks as jh
+from jaxhooks.devices import chips
+from tests import probe
+from tests.monitor.tracking import Curves
+
+WIDTH = 64
+FLOPS_A_ROW = 2 * WIDTH * WIDTH
+
+
+def multiply(w, batch):
+    return w + 1, {"loss": (batch @ w).max()}
+
+
+def rates(hook, *others, secs_per_step=0.5, **settings):
+    curves, clock = Curves(), probe.Ticker(secs_per_step)
+    hooks = [clock, hook, *others]
+    probe.train(hooks=hooks, default_hooks=False, writers=[curves], clock=clock, **settings)
+    return curves
+
+
+def multiplying(*rows, step_fn=multiply):
+    data = [np.ones((count, WIDTH), np.float32) for count in rows]
+    return {"step_fn": step_fn, "state": np.zeros((WIDTH, WIDTH), np.float32), "data": data}
+
+
+def test_the_default_reports_steps_and_examples_and_no_utilisation_on_an_unknown_chip():
+    curves, clock = Curves(), probe.Ticker(0.5)
+    probe.train(steps=250, steps_per_run=50, hooks=[clock], clock=clock, writers=[curves])
+    assert curves["global_step/sec"] == {150: 2, 250: 2}
+    assert curves["examples/sec"] == {150: 2 * probe.ROWS, 250: 2 * probe.ROWS}
+    assert not curves["utilisation"]
+
+
+@pytest.mark.parametrize("steps_per_run", [1, 2])
+def test_utilisation_is_the_compilers_count_for_one_step_over_the_peak_of_all_devices(
+    mesh, steps_per_run, monkeypatch
+):
+    monkeypatch.setattr(chips, "peak_flops", lambda device: 1e6)
+    job = multiplying(*[512] * 4)
+    curves = rates(jh.StepCounterHook(every_steps=2), steps_per_run=steps_per_run, mesh=mesh, **job)
+    expected = 512 * FLOPS_A_ROW / 0.5 / (1e6 * mesh.size)
+    assert list(curves["utilisation"].values()) == [pytest.approx(expected, rel=0.05)]
+
+
+def test_each_step_counts_with_the_rows_and_flops_of_its_own_batch():
+    hook = jh.StepCounterHook(at_end=True, peak_flops=1e6)
+    curves = rates(hook, steps_per_run=1, **multiplying(512, 512, 256))
+    assert curves["examples/sec"] == {3: 768}
+    assert curves["utilisation"] == {3: pytest.approx(768 * FLOPS_A_ROW / 1e6, rel=0.05)}
+
+
+def looping(w, batch):
+    out, _ = jax.lax.scan(lambda x, _: (x @ w, None), batch, length=10)
+    return w + 1, {"loss": out.max()}
+
+
+def test_a_step_with_a_loop_gets_no_false_utilisation_and_says_why_once(caplog):
+    hook = jh.StepCounterHook(every_steps=1, peak_flops=1e6)
+    curves = rates(hook, steps_per_run=1, **multiplying(8, 8, 8, step_fn=looping))
+    assert list(curves["global_step/sec"]) == [2, 3] and not curves["utilisation"]
+    (line,) = caplog.messages
+    assert "the step has a loop" in line and "flops_per_step" in line
+
+
+def test_batches_that_differ_in_work_but_not_in_rows_get_no_false_utilisation(caplog):
+    job = multiplying() | {"data": [np.ones((8, n, WIDTH), np.float32) for n in (4, 4, 32)]}
+    curves = rates(jh.StepCounterHook(at_end=True, peak_flops=1e6), steps_per_run=1, **job)
+    assert curves["global_step/sec"] and not curves["utilisation"]
+    assert "same number of rows" in caplog.text
+
+
+def test_a_count_that_the_user_gives_is_for_all_devices(mesh_of):
+    hook = jh.StepCounterHook(every_steps=1, flops_per_step=4e5, peak_flops=1e6)
+    curves = rates(hook, steps_per_run=1, mesh=mesh_of(2), **multiplying(8, 8, step_fn=looping))
+    assert curves["utilisation"] == {2: 0.4}
+
+
+@pytest.mark.parametrize(("steps", "reported"), [(12, [6, 10, 12]), (10, [6, 10])])
+def test_at_end_reports_what_is_left_and_repeats_nothing(steps, reported):
+    curves = rates(jh.StepCounterHook(every_steps=4, at_end=True), steps=steps, steps_per_run=2)
+    assert curves["global_step/sec"] == dict.fromkeys(reported, 2)
+
+
+def test_a_clock_that_stands_still_gives_no_rate():
+    hook = jh.StepCounterHook(every_steps=1, at_end=True)
+    assert not rates(hook, secs_per_step=0, steps=3, steps_per_run=1).points
+
+
+def test_a_run_that_is_read_right_after_the_last_makes_no_spike():
+    clock, curves = probe.Clock(), Curves()
+
+    class ReadTimes(jh.Hook):
+        def after_run(self, ctx, run):
+            clock.time = {10: 1, 20: 2, 30: 3, 40: 3.0001}[ctx.step]
+
+    hooks = [ReadTimes(), jh.StepCounterHook(every_steps=10)]
+    probe.train(steps=40, steps_per_run=10, hooks=hooks, clock=clock, writers=[curves])
+    assert curves["global_step/sec"] == {20: 10, 30: 10, 40: pytest.approx(20, rel=0.001)}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"first_step": 5}, ValueError, "cannot take first_step=5"),
+        ({"flops_per_step": 0}, ValueError, "flops_per_step must be a positive number.*is 0"),
+        ({"peak_flops": float("nan")}, ValueError, "peak_flops must be a positive number"),
+        ({"peak_flops": "2e14"}, TypeError, "but is '2e14'"),
+    ],
+)
+def test_bad_arguments_are_refused(arguments, error, message):
+    with pytest.raises(error, match=message):
+        jh.StepCounterHook(every_steps=10, **arguments)
