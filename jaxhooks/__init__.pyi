@@ -31,6 +31,7 @@ from .hooks.stop_at_step import StopAtStepHook as StopAtStepHook
 from .hooks.summary_saver import SummarySaverHook as SummarySaverHook
 from .hooks.watchdog import WatchdogHook as WatchdogHook
 from .serving.exporting import export as export
+from .serving.loading import ExportedModel as ExportedModel
 from .serving.loading import load_export as load_export
 from .serving.prediction import predict as predict
 from .storage.errors import CheckpointError as CheckpointError

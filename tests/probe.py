@@ -2,6 +2,7 @@
 
 import itertools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -43,7 +44,7 @@ def hash_of(numbers):
     value = 0
     for number in numbers:
         value = (value * 31 + int(number)) % 2**32
-    return value
+    return np.uint32(value)  # JAX will not compare an array with so large a Python int
 
 
 def hash_after(steps):
@@ -53,8 +54,6 @@ def hash_after(steps):
 def train(data=batches_from, *, step_fn=step, **settings):
     """`jh.train` of the probe, on one device unless a mesh is given."""
     if "mesh" not in settings:
-        import jax
-
         settings["mesh"] = jax.sharding.Mesh(np.array(jax.devices()[:1]), ("data",))
     return jh.train(step_fn, settings.pop("state", state()), data, **settings)
 
@@ -85,3 +84,50 @@ class Ticker(jh.Hook):
 
     def __call__(self):
         return (self.ctx.step - self.start) * self.secs_per_step if self.ctx else 0.0
+
+
+class Recorder(jh.Hook):
+    """Notes every step that reaches `after_run`, without causing a pause."""
+
+    def __init__(self, **schedule):
+        self.schedule = jh.Schedule(**schedule) if schedule else None
+
+    def begin(self, ctx):
+        self.runs, self.due = [], []
+
+    def after_run(self, ctx, run):
+        self.runs.append(run.steps.tolist())
+        self.due += run.due.tolist()
+
+    @property
+    def steps(self):
+        return [step for run in self.runs for step in run]
+
+
+class Pauser(jh.Hook):
+    """Notes the step and the state's hash at each of its pauses."""
+
+    def __init__(self, **schedule):
+        self.schedule = jh.Schedule(**schedule)
+
+    def begin(self, ctx):
+        self.hashes = {}
+        self.steps = []
+
+    def at_pause(self, ctx):
+        self.steps.append(ctx.step)
+        self.hashes[ctx.step] = int(ctx.state["hash"])
+
+
+def saved_steps(workdir):
+    folder = workdir / "checkpoints"
+    names = [path.name for path in folder.iterdir()] if folder.exists() else []
+    return sorted(int(name) for name in names if name.isdigit())
+
+
+def assert_same_bits(tree, other):
+    def bits(leaf):
+        is_key = isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+        return np.asarray(jax.random.key_data(leaf) if is_key else leaf).tobytes()
+
+    assert [bits(x) for x in jax.tree.leaves(tree)] == [bits(x) for x in jax.tree.leaves(other)]

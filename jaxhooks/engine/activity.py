@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Literal, get_args
 
-Kind = Literal["starting", "compiling", "stepping", "data", "saving", "hooks"]
+Kind = Literal["starting", "compiling", "stepping", "data", "saving", "hooks", "caller"]
 
 
 class Activity:

@@ -54,6 +54,9 @@ class Agreement:
         """Ends the job with `error`, once all processes have stopped in order."""
         if self.abandoned:
             raise error
+        if error is self.failure:
+            self.may_save = self.may_save and may_save
+            return
         summary = f"{type(error).__name__}: {error}"
         if self.error is None:
             self.error = error

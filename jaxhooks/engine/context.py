@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from jaxhooks.engine.halt import Halt
     from jaxhooks.engine.job import Job
     from jaxhooks.engine.recovery import Recovery
+    from jaxhooks.engine.settings import Settings
     from jaxhooks.storage.checkpoints import Retention
     from jaxhooks.storage.writer import Writer
 
@@ -61,6 +62,11 @@ class Context:
     @property
     def mesh(self) -> Mesh:
         return self._job.mesh
+
+    @property
+    def settings(self) -> Settings:
+        """The arguments that the job was given."""
+        return self._job.settings
 
     @property
     def is_chief(self) -> bool:

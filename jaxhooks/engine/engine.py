@@ -44,7 +44,8 @@ class Engine:
         job = self._job
         if self.must_pause:
             self._drain()
-            serve_pause(job)
+            with job.activity("hooks", "serving a pause"):
+                serve_pause(job)
             return
         block, ready = self._next_batches()
         if self.must_pause:
@@ -52,7 +53,8 @@ class Engine:
         if block is None:
             self._catch_up()
         elif block.layout not in job.runner.programs:
-            self._compile(block.layout)
+            with job.activity("compiling", "compiling the step"):
+                self._compile(block.layout)
         elif job.planner.next_inspection <= job.runner.step + 1:
             self._inspect(block)
         elif self._dispatch(block, ready):
@@ -113,18 +115,17 @@ class Engine:
     def _compile(self, layout: Layout) -> None:
         job, runner = self._job, self._job.runner
         try:
-            with job.activity("compiling", "compiling the step"):
-                program = runner.trace(layout)
-                job.roster.call_all("on_compile", program)
-                if job.agreement.error is None:
-                    program.compile(
-                        halt_on=job.roster.watched("halt_on", program.metrics),
-                        skip_on=job.roster.watched("skip_on", program.metrics),
-                        unwatched=runner.unwatched,
-                        expose_metrics=job.is_pushed,
-                    )
-                    runner.programs[layout] = program
-                    self._comment_on_programs()
+            program = runner.trace(layout)
+            job.roster.call_all("on_compile", program)
+            if job.agreement.error is None:
+                program.compile(
+                    halt_on=job.roster.watched("halt_on", program.metrics),
+                    skip_on=job.roster.watched("skip_on", program.metrics),
+                    unwatched=runner.unwatched,
+                    expose_metrics=job.is_pushed,
+                )
+                runner.programs[layout] = program
+                self._comment_on_programs()
         except Exception as error:
             job.agreement.fail(error)
         if len(runner.programs) == 1 and job.saver.retentions and not job.resumed:

@@ -67,7 +67,7 @@ class Job:
         skeleton, specs = self.initial.skeleton, self.initial.specs
         constants = Constants(settings.constants, mesh)
         form = Step(settings.step_fn, skeleton, specs, constants, settings.seed, mesh)
-        self.runner = Runner(form, self.roster.feed)
+        self.runner = Runner(form, self.roster.feed if self.roster.overriding["feed"] else None)
         self.runs = Runs()
         self.saver = Saver(self)
         self.rewind_points = RewindPoints(self.runner, self.tape)

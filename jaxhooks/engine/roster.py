@@ -111,7 +111,7 @@ class Roster:
 
     def set_states(self, states: Mapping[str, Any], *, but: int | None = None) -> None:
         for index, key in enumerate(self.keys):
-            if states.get(key) is not None and index != but:
+            if key in states and index != but:
                 self._states[key] = states[key]
                 self.hooks[index].set_state(records.decode(states[key]))
 

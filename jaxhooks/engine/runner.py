@@ -35,7 +35,7 @@ class Runner:
     exposed: the last step's metrics on the device, if its program exposes them.
     """
 
-    def __init__(self, step: Step, feed: Callable[[int], Mapping[str, Any]]) -> None:
+    def __init__(self, step: Step, feed: Callable[[int], Mapping[str, Any]] | None) -> None:
         self.form = step
         self.constants = step.constants.place()
         self.programs: dict[Layout, Program] = {}
@@ -67,7 +67,7 @@ class Runner:
         return FiniteCheck(self.leaves, self.unwatched)
 
     def trace(self, layout: Layout) -> Program:
-        fed = self._feed(self.step + 1)
+        fed = self._feed(self.step + 1) if self._feed else {}
         for path, leaf in jax.tree.leaves_with_path(fed):
             if not (is_traced(leaf) or isinstance(leaf, bool)):
                 raise TypeError(
@@ -79,7 +79,7 @@ class Runner:
 
     def feeds(self, program: Program, count: int) -> list[Any]:
         """What hooks feed for the next `count` steps, as each dispatch of `program` takes it."""
-        if not program.fed:
+        if self._feed is None:
             return [{}] * (1 if program.fused else count)
         rows = [self._checked_feed(program, self.step + 1 + i) for i in range(count)]
         if program.fused:
@@ -132,7 +132,7 @@ class Runner:
         return tables  # type: ignore[no-any-return]
 
     def _checked_feed(self, program: Program, step: int) -> Any:
-        fed = self._feed(step)
+        fed = self._feed(step) if self._feed else {}
         found, wanted = (
             {
                 keystr(path): describe(spec_of(leaf))

@@ -12,7 +12,7 @@ from etils import epath
 
 from jaxhooks.devices.peers import Peers
 from jaxhooks.engine.engine import Engine
-from jaxhooks.engine.errors import NanLossDuringTrainingError
+from jaxhooks.engine.errors import NanLossDuringTrainingError, PeerError
 from jaxhooks.engine.finite import FiniteCheck
 from jaxhooks.engine.job import Job
 from jaxhooks.engine.schedule import Schedule
@@ -137,6 +137,7 @@ class Session:
         job.tape.stop_pushing()
         while not job.stopped:
             self.turn()
+        job.activity.switch("hooks", "stopping")
         job.saver.wait()
         job.agree()
         reason = job.stop_reason
@@ -177,7 +178,8 @@ def _joined() -> Iterator[Peers]:
     try:
         yield peers
     except BaseException as error:
-        peers.report_failure(error)
+        if not isinstance(error, PeerError):
+            peers.report_failure(error)
         raise
     finally:
         peers.close()

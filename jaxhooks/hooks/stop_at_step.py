@@ -16,7 +16,7 @@ class StopAtStepHook(Hook):
         self._steps = (
             checks.whole_number("num_steps", num_steps)
             if self._from_start
-            else checks.whole_number("last_step", last_step)
+            else checks.whole_number("last_step", last_step, minimum=0)
         )
 
     def begin(self, ctx: Context) -> None:

@@ -148,3 +148,4 @@ class Loop:
             raise
         if job.stopped and not job.ends_in_order:
             self._stack.close()
+        job.activity.switch("caller", "between calls of Loop.advance")

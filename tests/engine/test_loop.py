@@ -1,0 +1,88 @@
+import jax
+import pytest
+
+import jaxhooks as jh
+from tests import probe
+
+
+def run(loop):
+    while not loop.should_stop:
+        metrics = loop.advance(probe.batch(loop.step + 1))
+    return metrics
+
+
+def test_a_loop_trains_pauses_and_resumes_as_train_does(mesh, tmp_path):
+    pauser, recorder = probe.Pauser(every_steps=4, at_end=True), probe.Recorder()
+    settings = {"workdir": tmp_path, "hooks": [pauser, recorder], "mesh": mesh}
+    with jh.Loop(probe.step, probe.state(), steps=6, **settings) as loop:
+        metrics = run(loop)
+    assert isinstance(metrics["loss"], jax.Array)
+    assert (metrics["loss"], pauser.steps, recorder.steps) == (6, [4, 6], [1, 2, 3, 4, 5, 6])
+
+    with jh.Loop(probe.step, probe.state(), steps=9, **settings) as loop:
+        assert (loop.step, loop.state["hash"]) == (6, probe.hash_after(6))
+        run(loop)
+    assert (loop.state["hash"], loop.result.stop_reason) == (probe.hash_after(9), "steps")
+
+    with jh.Loop(probe.step, probe.state(), steps=9, **settings) as loop:
+        assert loop.should_stop
+        with pytest.raises(RuntimeError, match="stopped at step 9, for the reason 'steps'"):
+            loop.advance(probe.batch(10))
+
+
+def test_advance_reads_nothing_of_its_own_step(mesh_of, tmp_path):
+    recorder = probe.Recorder()
+    settings = {"workdir": tmp_path, "mesh": mesh_of(1), "hooks": [recorder], "steps_per_run": 1}
+    with jh.Loop(probe.step, probe.state(), clock=probe.Clock(), **settings) as loop:
+        for batch in probe.batches(5):
+            loop.advance(batch)
+            assert recorder.steps == list(range(1, loop.step))
+
+
+def test_the_caller_may_reuse_its_buffer(mesh_of):
+    batch = probe.batch(0)
+    with jh.Loop(probe.step, probe.state(), mesh=mesh_of(1)) as loop:
+        for number in range(1, 200):
+            batch["id"][:] = number
+            loop.advance(batch)
+    assert loop.state["hash"] == probe.hash_after(199)
+
+
+def test_save_commits_the_current_step_and_leaving_saves_the_last(mesh_of, tmp_path):
+    with jh.Loop(probe.step, probe.state(), workdir=tmp_path, mesh=mesh_of(1)) as loop:
+        for batch in probe.batches(5):
+            loop.advance(batch)
+            if loop.step == 3:
+                loop.save()
+                assert jh.latest_checkpoint(tmp_path) == 3
+    assert probe.saved_steps(tmp_path) == [0, 3, 5]
+
+
+def test_an_error_in_the_callers_loop_saves_first(mesh_of, tmp_path):
+    loop = jh.Loop(probe.step, probe.state(), workdir=tmp_path, mesh=mesh_of(1))
+    with pytest.raises(ZeroDivisionError), loop:
+        while True:
+            loop.advance(probe.batch(loop.step + 1))
+            _ = 1 / (7 - loop.step)
+    assert jh.restore(tmp_path)["hash"] == probe.hash_after(7)
+
+
+def test_a_nan_is_blamed_on_its_step_even_if_the_loop_ends_first(mesh_of):
+    def step(state, batch):
+        state, metrics = probe.step(state, batch)
+        return state, {"loss": 1 / (metrics["loss"] - 9)}
+
+    hooks = [jh.NanTensorHook(time_limit=0)]
+    loop = jh.Loop(step, probe.state(), mesh=mesh_of(1), hooks=hooks, steps_per_run=50)
+    with pytest.raises(jh.NanLossDuringTrainingError) as raised, loop:
+        for batch in probe.batches(12):
+            loop.advance(batch)
+    assert raised.value.step == 9
+
+
+def test_a_loop_must_be_entered_and_needs_a_workdir_to_save(mesh_of):
+    loop = jh.Loop(probe.step, probe.state(), mesh=mesh_of(1))
+    with pytest.raises(RuntimeError, match=r"with jh\.Loop"):
+        loop.advance(probe.batch(1))
+    with loop, pytest.raises(ValueError, match="Give the Loop a workdir"):
+        loop.save()
