@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+TOOLS = $(abspath $(VENV))/tools
 
 .PHONY: demo test test-all lint bench
 
@@ -10,6 +11,10 @@ demo: $(VENV)/.has-tensorboard
 test: $(VENV)/.has-dev
 	$(BIN)/pytest -n 2 --dist worksteal
 
+# libtpu allows one process at a time, so these tests are not spread over cores.
+test-all: test $(VENV)/.has-tools
+	PATH="$$PATH:$(TOOLS)/bin" $(BIN)/pytest -m cloud
+
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -17,6 +22,12 @@ lint: $(VENV)/.has-dev
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
+
+# Whichever of gcloud and shellcheck is not on the PATH comes from conda-forge.
+$(VENV)/.has-tools: | $(BIN)/pip
+	missing="$$(command -v gcloud >/dev/null || echo google-cloud-sdk) $$(command -v shellcheck >/dev/null || echo shellcheck)"; \
+	[ "$$missing" = " " ] || micromamba create --yes --quiet --prefix $(TOOLS) --channel conda-forge $$missing
+	@touch $@
 
 # Installs the project with the extra that the file is named after.
 $(VENV)/.has-%: pyproject.toml | $(BIN)/pip

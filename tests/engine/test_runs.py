@@ -133,7 +133,8 @@ def test_steps_per_run_changes_no_pause_log_or_blame(schedules, count, steps, k,
     if halts:
         with pytest.raises(jh.NanLossDuringTrainingError) as raised:
             train()
-        assert raised.value.step == (last := nan_at)
+        last = nan_at
+        assert raised.value.step == last
     else:
         assert train().state["hash"] == probe.hash_after(last)
 

@@ -1,0 +1,45 @@
+"""`jaxhooks demo`: a whole training job, written with the public API alone."""
+
+from pathlib import Path
+
+import click
+
+
+@click.command("demo")
+@click.option(
+    "--data",
+    type=click.Path(path_type=Path, readable=False),
+    metavar="FILE",
+    help="A text in any encoding.  [default: Python's language reference]",
+)
+@click.option(
+    "--workdir",
+    envvar="JAXHOOKS_WORKDIR",
+    default="runs/demo",
+    show_default=True,
+    metavar="DIR",
+    help="For checkpoints and logs. Run again, the demo resumes from it.",
+)
+@click.option(
+    "--steps",
+    type=click.IntRange(min=1),
+    default=2000,
+    show_default=True,
+    metavar="N",
+    help="The last step, in total for the workdir.",
+)
+def command(data: Path | None, workdir: str, steps: int) -> None:
+    """Train a small transformer on the bytes of a text."""
+    from jaxhooks.cli.demo.corpus import Corpus
+
+    corpus = Corpus.default() if data is None else Corpus.read(data)
+
+    from jaxhooks.cli.demo.job import run
+
+    try:
+        run(corpus, workdir, steps)
+    except KeyboardInterrupt:
+        click.echo("Interrupted. Run the same command to go on.", err=True)
+        raise SystemExit(130) from None
+    except (OSError, RuntimeError, ValueError) as error:
+        raise click.ClickException(str(error)) from error
