@@ -37,7 +37,9 @@ def test_a_slow_process_is_waited_for_in_a_nested_job(talk):
 
 def test_the_store_does_not_grow_and_is_empty_afterwards(talk):
     for outcome in talk:
-        assert outcome.notes["keys"] <= 15  # five a round, and a fast process may have begun another
+        assert (
+            outcome.notes["keys"] <= 15
+        )  # five a round, and a fast process may have begun another
         assert outcome.notes["left_over"] == {}
 
 
