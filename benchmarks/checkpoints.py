@@ -6,6 +6,7 @@ It reads memory from /proc, so it needs Linux.
 """
 
 import itertools
+import logging
 import multiprocessing
 import shutil
 import tempfile
@@ -20,6 +21,8 @@ import orbax.checkpoint as ocp
 
 import jaxhooks as jh
 from benchmarks.timing import Spread, interleave, ratio
+
+logging.getLogger("jaxhooks").setLevel(logging.WARNING)
 
 LEAVES, SHAPE = 20, (2500, 1000)  # 200 MB
 STEPS = 40  # enough to outlast a save
@@ -111,6 +114,11 @@ def megabytes(field):
     return int(status.partition(f"{field}:")[2].split()[0]) * 1024 / 1e6
 
 
+def build_plainly():
+    """Without the scratch space that noise needs, which would hide a second copy."""
+    return [jnp.full(SHAPE, i, jnp.float32) for i in range(LEAVES)]
+
+
 def memory_at_start(folder):
     """Live arrays, and the process's peak, once a job is ready for its first step."""
     seen = []
@@ -128,7 +136,7 @@ def memory_at_start(folder):
 
     saver = jh.CheckpointSaverHook(at_end=True, keep=1)
     hooks = [Look(), jh.StopAtStepHook(num_steps=1), saver]
-    jh.train(step, build, None, workdir=folder, hooks=hooks, default_hooks=False)
+    jh.train(step, build_plainly, None, workdir=folder, hooks=hooks, default_hooks=False)
     return seen
 
 

@@ -1,13 +1,12 @@
 """The condition of each folder in `checkpoints/`, found without changing any."""
 
-import math
 from dataclasses import dataclass, field
 
 from etils import epath
 
 from jaxhooks.storage import files
 from jaxhooks.storage.errors import CheckpointChanging, CheckpointError, DamagedCheckpointError
-from jaxhooks.storage.loading import load_checked
+from jaxhooks.storage.loading import in_groups, load_checked
 from jaxhooks.storage.manifest import Manifest
 from jaxhooks.storage.shelf import Shelf
 
@@ -56,14 +55,8 @@ def _examine(shelf: Shelf, step: int, verify: bool) -> Finding | None:
 
 
 def _verify(folder: epath.Path, manifest: Manifest) -> Manifest:
-    group: list[int] = []
-    elements = 0
-    for number, leaf in enumerate(manifest.leaves):
-        group.append(number)
-        elements += math.prod(leaf.shape)
-        if elements >= _ELEMENTS_AT_ONCE or number == len(manifest.leaves) - 1:
-            load_checked(folder, manifest, dict.fromkeys(group))
-            group, elements = [], 0
+    for group in in_groups(manifest, range(len(manifest.leaves)), _ELEMENTS_AT_ONCE):
+        load_checked(folder, manifest, dict.fromkeys(group))
     return manifest
 
 

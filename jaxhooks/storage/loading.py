@@ -1,6 +1,7 @@
 """Loads a checkpoint's leaves onto devices, and checks them against its manifest."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from typing import Any
 
@@ -15,6 +16,7 @@ from jaxhooks.storage.manifest import STATE, Manifest, SavedLeaf
 from jaxhooks.storage.outline import Address, addresses, outline_of
 from jaxhooks.trees import Skeleton, describe, spec_of
 
+_FEW_ELEMENTS = 2**22
 _WIDE_DTYPES = ("float64", "int64", "uint64", "complex128")
 
 
@@ -58,14 +60,31 @@ def read_leaves(
 
     Without a sharding a leaf goes to the default device, free to move as a new array is.
     """
-    from jaxhooks.storage.arrays import read_arrays
-
+    # What is being read passes through host buffers, so read a fraction of the state at a time.
+    total = sum(math.prod(manifest.leaves[number].shape) for number in shardings)
+    leaves = {}
     with root_logger_held():
-        arrays = read_arrays(folder / STATE, manifest, shardings)
-    return {
-        number: _on_device(arrays.pop(number, None), manifest.leaves[number], sharding)
-        for number, sharding in shardings.items()
-    }
+        from jaxhooks.storage.arrays import read_arrays
+
+        for group in in_groups(manifest, shardings, max(total // 10, _FEW_ELEMENTS)):
+            arrays = read_arrays(folder / STATE, manifest, {n: shardings[n] for n in group})
+            for n in group:
+                leaves[n] = _on_device(arrays.pop(n, None), manifest.leaves[n], shardings[n])
+    return leaves
+
+
+def in_groups(manifest: Manifest, numbers: Iterable[int], elements: int) -> Iterator[list[int]]:
+    """Those leaves in order, each group ending once it has that many elements."""
+    group: list[int] = []
+    room = elements
+    for number in numbers:
+        group.append(number)
+        room -= math.prod(manifest.leaves[number].shape)
+        if room <= 0:
+            yield group
+            group, room = [], elements
+    if group:
+        yield group
 
 
 def check_leaves(manifest: Manifest, leaves: Mapping[int, jax.Array]) -> None:

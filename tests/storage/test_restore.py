@@ -219,3 +219,10 @@ def test_a_checkpoint_that_changes_in_mid_read_is_not_taken_for_damaged(
 def test_no_character_in_a_workdirs_name_is_special(tmp_path, name):
     save(tmp_path / name, 1)
     assert bits(resume(tmp_path / name).leaves) == bits(jax.tree.leaves(state_of(1)))
+
+
+def test_a_state_that_is_read_in_several_groups_comes_back_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxhooks.storage.loading._FEW_ELEMENTS", 8)
+    state = [jnp.full(4, i, jnp.float32) for i in range(5)]
+    save(tmp_path, 1, state)
+    assert bits(resume(tmp_path, state).leaves) == bits(state)
