@@ -1,6 +1,7 @@
 """What taps, a connected debugger and watches cost, as ratios to a job without them."""
 
 import functools
+import logging
 import tempfile
 import time
 
@@ -47,15 +48,19 @@ def seconds(*hooks, tap=jh.debug.tap):
 
 
 def main():
+    logging.getLogger("jaxhooks").setLevel(logging.WARNING)
     with jh.debug.DebugServer() as server, tempfile.TemporaryDirectory() as folder:
         debugger = functools.partial(jh.debug.GrpcDebugHook, server.address, summary=True)
-        dump = jh.debug.DumpHook(folder, every_steps=100)
+
+        def dump():
+            return jh.debug.DumpHook(tempfile.mkdtemp(dir=folder), every_steps=100)
+
         contenders = {
             "no taps": lambda: seconds(tap=lambda name, x: x),
             "taps, unwatched": seconds,
             "a debugger, nothing watched": lambda: seconds(debugger()),
             "a summary every 100 steps": lambda: seconds(debugger(watch="grads", every_steps=100)),
-            "everything dumped every 100 steps": lambda: seconds(dump),
+            "everything dumped every 100 steps": lambda: seconds(dump()),
         }
         times = interleave(contenders, ROUNDS)
     for name, values in times.items():

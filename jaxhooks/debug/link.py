@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from jaxhooks.debug.wire import KEEPALIVE, METHOD, SERVICE, TOKEN_KEY, grpc, pb
+from jaxhooks.log import logger
 
 _RETRY_SECS = 0.5
 _TICK_SECS = 0.2
@@ -88,6 +89,10 @@ class Link:
             with contextlib.suppress(queue.Full):
                 self.session.reports.put_nowait(None)  # wakes the sender
             self._thread.join(_FLUSH_SECS)
+            if self._thread.is_alive():
+                logger.warning(
+                    "The debugger at %s is too slow to get the last values.", self.address
+                )
         if self._call:
             self._call.cancel()
         self._thread.join(_FLUSH_SECS)

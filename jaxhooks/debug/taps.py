@@ -2,13 +2,15 @@
 
 import contextlib
 import functools
+import inspect
+import traceback
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import jax
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.extend.core import JaxprEqn, Primitive
+from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jaxhooks.trees import is_traced, slash_name
 
@@ -83,6 +85,19 @@ def _batch(
     return tap_p.bind(*args, name=name, mapped_axes=(axis, *inner)), []
 
 
+def _prune(*args: Any) -> tuple[list[bool], JaxprEqn | None]:
+    # Newer versions of `linen.scan` prune a trial trace of the body, and refuse it if an effect
+    # keeps an input alive. The taps come from the real trace, so there they can go.
+    in_trial = any(
+        frame.f_code.co_name == "dce_jaxpr"
+        and frame.f_back
+        and frame.f_back.f_globals.get("__name__") == "flax.core.axes_scan"
+        for frame, _ in traceback.walk_stack(inspect.currentframe())
+    )
+    eqn = next(arg for arg in args if isinstance(arg, JaxprEqn))  # its place varies with JAX
+    return ([False], None) if in_trial else ([True], eqn)
+
+
 # `mapped_axes` are those that vmaps have added to the value, the outermost first.
 tap_p = Primitive("tap")
 tap_p.multiple_results = True
@@ -92,3 +107,4 @@ mlir.register_lowering(tap_p, lambda ctx, x, **_: [])
 ad.primitive_jvps[tap_p] = _jvp
 ad.primitive_transposes[tap_p] = lambda cotangents, x, **_: [None]
 batching.primitive_batchers[tap_p] = _batch
+partial_eval.dce_rules[tap_p] = _prune

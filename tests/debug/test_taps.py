@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
+from flax import linen, nnx
 from jax import lax
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -67,6 +67,7 @@ WRAPPED = {
     "grad of scan of remat": jax.grad(lambda x: lax.map(jax.remat(square), x).sum()),
     "grad of cond": jax.grad(lambda x: lax.cond(x[0] > 0, square, jnp.sum, x)),
     "custom derivative": jax.grad(smooth),
+    "vmap of cond": jax.vmap(lambda y: lax.cond(y > 1, square, jnp.sum, y)),
     "unused, in grad of jit": jax.grad(jax.jit(aside)),
     "unused, in grad of remat": jax.grad(jax.remat(aside)),
     "unused, in grad of scan": jax.grad(lambda x: lax.map(aside, x).sum()),
@@ -179,6 +180,23 @@ def test_a_shard_map_stacks_its_shards(taps_of, mesh_of):
     fn = jax.shard_map(on_shard, in_specs=jax.P("data"), out_specs=jax.P())
     values = taps_of(jax.grad(fn), np.arange(4, dtype="f4"), mesh=mesh_of(2))
     assert (values["h"].tolist(), values["late"].tolist()) == ([[0, 2], [4, 6]], [[2, 3]])
+
+
+def test_taps_are_found_under_the_transformations_of_flax(taps_of):
+    class Layer(linen.Module):
+        @linen.compact
+        def __call__(self, h, _):
+            return tap("h", h * self.param("gain", lambda _: 2.0)), None
+
+    lifted = linen.remat(linen.jit(Layer))
+    stack = linen.scan(lifted, variable_axes={"params": 0}, split_rngs={"params": True}, length=2)()
+    variables = stack.init(jax.random.key(0), X, None)
+    values = taps_of(jax.grad(lambda x: stack.apply(variables, x, None)[0].sum()))
+    assert jax.tree.map(np.ndarray.tolist, values) == {"h": [[2, 4, 6], [4, 8, 12]]}
+
+    layers = nnx.jit(nnx.scan(nnx.remat(lambda total, y: (total + square(y), y))))
+    layers(0.0, X)
+    assert taps_of(jax.grad(lambda x: layers(0.0, x)[0]))["h"].tolist() == [2, 4, 6]
 
 
 def test_a_tap_where_no_value_can_come_out_does_no_harm(taps_of):
