@@ -1,5 +1,6 @@
 """Accounts for a job's wall time, over all its starts."""
 
+from dataclasses import replace
 from typing import Unpack
 
 import jax
@@ -107,7 +108,7 @@ class _Account:
             workdir = None
         earlier = earlier.back_at(ctx.step)
         # The total less this start's time. Only ever replaced whole, since the thread reads it.
-        self._base = Goodput(earlier.seconds, earlier.starts + 1, earlier.marks)
+        self._base = replace(earlier, starts=earlier.starts + 1)
         if workdir is not None:
             every_secs = REMOTE_EVERY_SECS if is_remote(workdir) else LOCAL_EVERY_SECS
             self._courier = Courier(self._store, every_secs, "jaxhooks-goodput")
@@ -116,7 +117,7 @@ class _Account:
         return self._base.plus(_spent(self._ctx))
 
     def mark(self, step: int) -> None:
-        self._base = Goodput(self._base.seconds, self._base.starts, self.total().marked(step).marks)
+        self._base = replace(self._base, marks=self.total().marked(step).marks)
 
     def go_back(self, step: int) -> None:
         spent = _spent(self._ctx)

@@ -20,6 +20,7 @@ from jaxhooks.storage.provenance import StartRecord
 
 _EVERY_SECS = 1.0
 _LARGEST_CONSTANT = 64  # elements; in full, 16 MB of them are 33 MB of text
+_LONGEST_TEXT = 2000
 _PACKAGES = [
     "jaxhooks",
     "jax",
@@ -141,7 +142,7 @@ def _settings(ctx: Context) -> dict[str, Any]:
         "steps": settings.steps,
         "steps_per_run": settings.steps_per_run,
         "seed": settings.seed,
-        "sharding": None if settings.sharding is None else _sharding(settings.sharding),
+        "sharding": None if settings.sharding is None else str(settings.sharding)[:_LONGEST_TEXT],
         "constants": list(settings.constants or ()),
         "hooks": [
             {"class": _name(hook), "schedule": hook.schedule and dataclasses.asdict(hook.schedule)}
@@ -149,10 +150,6 @@ def _settings(ctx: Context) -> dict[str, Any]:
         ],
         "writers": [_name(writer) for writer in settings.writers],
     }
-
-
-def _sharding(sharding: Any) -> str:
-    return sharding if isinstance(sharding, str) else repr(sharding)[:2000]
 
 
 def _name(thing: Any) -> str:

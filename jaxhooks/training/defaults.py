@@ -8,6 +8,7 @@ from jaxhooks.hooks.goodput import GoodputHook
 from jaxhooks.hooks.nan_tensor import NanTensorHook
 from jaxhooks.hooks.profiler import ProfilerHook
 from jaxhooks.hooks.progress_bar import ProgressBarHook
+from jaxhooks.hooks.provenance import ProvenanceHook
 from jaxhooks.hooks.step_counter import StepCounterHook
 from jaxhooks.hooks.summary_saver import SummarySaverHook
 from jaxhooks.hooks.watchdog import WatchdogHook
@@ -41,6 +42,7 @@ def with_defaults(hooks: list[Hook], *, has_workdir: bool, has_writers: bool) ->
             CheckpointSaverHook(every_secs=600),
             ProfilerHook.on_request(),
             GoodputHook(every_secs=60, at_end=True),
+            ProvenanceHook(),
         ]
     defaults.append(WatchdogHook())  # last, so that it also watches the others close
     return hooks + [d for d in defaults if not any(isinstance(hook, type(d)) for hook in hooks)]

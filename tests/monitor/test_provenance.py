@@ -59,7 +59,7 @@ def test_each_shape_of_batch_is_kept_while_the_job_runs_and_large_constants_are_
 
 def test_a_step_that_does_not_compile_is_kept(tmp_path):
     def step(w, batch):
-        return jax.ffi.ffi_call("no_such_kernel", jax.ShapeDtypeStruct((), w.dtype))(w), {}
+        return jax.ffi.ffi_call("no_such_kernel", jax.ShapeDtypeStruct((), w.dtype))(w), {"loss": w}
 
     with pytest.raises(Exception, match="no_such_kernel"):
         probe.train(step_fn=step, state=np.float32(0), steps=1, workdir=tmp_path)
