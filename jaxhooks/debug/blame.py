@@ -147,5 +147,5 @@ def _remarks(clue: Clue, phase: str) -> list[str]:
             "It did its harm through the gradient. A `where` that drops a value does not drop\n"
             "its derivative: make the operation's input safe with another `where`."
         )
-    callers = clue.operation.site.frames()[1:4]
-    return remarks + [f"Called from {frame.file_name}:{frame.line_num}" for frame in callers]
+    lines = dict.fromkeys(f"{f.file_name}:{f.line_num}" for f in clue.operation.site.frames())
+    return remarks + [f"Called from {line}" for line in list(lines)[1:4]]

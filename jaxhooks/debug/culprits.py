@@ -77,10 +77,10 @@ class _Trial:
         return cls(tape, clue, arrays, firsts, groups, set(Kind) - set(suspects), [clue.kind])
 
     def culprits(self) -> list[Clue] | None:
-        """None if the result is bad without any of the suspects."""
+        """None if the result is bad without any of the suspects, or no experiment is safe."""
         if not self.groups:
             return []
-        if self._is_bad(0, 0):
+        if self.clue.operation.name == "while" or self._is_bad(0, 0):  # a loop might never end
             return None
         last = self._needed()
         if last is None:

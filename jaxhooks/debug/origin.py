@@ -61,9 +61,7 @@ class Origin:
                 lines += [f"  {self.file}:{self.line}", f"    {self.source or '(no source)'}", ""]
             lines += [f"  operation  {self.operation}"]
             lines += [f"  module     {self.module}"] if self.module else []
-            lines += [
-                f"  input {i:<4} {_brief(x)}" for i, x in enumerate(self.inputs[:_MOST_LISTED])
-            ]
+            lines += [f"  input {i:<4} {x}" for i, x in enumerate(self.inputs[:_MOST_LISTED])]
             lines += [""] if self.notes else []
         return "\n".join([*lines, *self.notes])
 
@@ -73,8 +71,3 @@ class Origin:
         listed = ", ".join(map(str, self.rows[:_MOST_LISTED]))
         more = f" and {len(self.rows) - _MOST_LISTED} more" if self.rows[_MOST_LISTED:] else ""
         return f", in row{'s' if self.rows[1:] else ''} {listed}{more}"
-
-
-def _brief(summary: NumericSummary) -> str:
-    is_one_number = not summary.shape and summary.min == summary.max
-    return f"{summary.dtype}: {float(summary.min):.4g}" if is_one_number else str(summary)

@@ -115,11 +115,13 @@ class Unroller:
         while self._fits(eqn):
             (condition,) = self.jaxpr(eqn.params["cond_jaxpr"], inputs[:middle] + carry)
             goes_on = self._decision(condition)
-            if goes_on is None:
-                break
-            if not goes_on:
+            if goes_on == 0:
                 return carry
-            carry = self.jaxpr(eqn.params["body_jaxpr"], inputs[middle:end] + carry)
+            new = self.jaxpr(eqn.params["body_jaxpr"], inputs[middle:end] + carry)
+            if goes_on is None:
+                pairs = zip(new, carry, strict=True)
+                new = [self._add(_choose, [condition, *pair])[0] for pair in pairs]
+            carry = new
         return self._whole(eqn, inputs[:end] + carry)
 
     def _shard_map(self, eqn: Any, inputs: list[Value]) -> list[Value]:
@@ -184,6 +186,11 @@ def _compiled(primitive: Any, params: Any, context: Any, shards: _Shards | None)
         return [result[None] for result in apply(*(array[0] for array in arrays))]
 
     return shards.map(apply_to_shard, shards.spec, shards.spec) if shards else jax.jit(apply)
+
+
+@jax.jit
+def _choose(goes_on: Any, new: Any, old: Any) -> Sequence[Any]:
+    return [jnp.where(jnp.expand_dims(goes_on, range(goes_on.ndim, new.ndim)), new, old)]
 
 
 @functools.cache

@@ -216,6 +216,21 @@ def branch_within_a_while_loop():
     return step, {"w": W}, X
 
 
+@fault("sqrt")
+def while_loops_of_different_lengths_under_vmap():
+    def count_down(start, turns):
+        def body(carry):
+            turn, x = carry
+            return turn + 1, jnp.sqrt(x - 1)  # origin
+
+        return jax.lax.while_loop(lambda carry: carry[0] < turns, body, (0, start))[1]
+
+    def step(state, x):
+        return state, {"loss": jax.vmap(count_down)(abs(x[:, 0]) + 2, LABELS * 2).mean()}
+
+    return step, {"w": W}, X
+
+
 @fault("acos")
 def cosine_above_one_under_jit_and_vmap():
     @jax.jit

@@ -164,3 +164,35 @@ def test_a_search_prints_nothing_of_the_steps_and_leaves_jax_as_it_was(origin_of
     assert origin_of(*measure(loss)).operation == "log"
     assert capsys.readouterr().out == ""
     assert jax.custom_vjp.__call__ is before
+
+
+def shards_that_take_different_branches(x):
+    def branch(x):
+        return jax.lax.cond(x.min() < -1, jnp.log, jnp.exp, x)
+
+    return jax.shard_map(branch, in_specs=P("data"), out_specs=P("data"))(x).sum()
+
+
+def nested_shard_maps(x):
+    def over(axis, spec, fn):
+        return jax.shard_map(fn, in_specs=spec, out_specs=spec, axis_names={axis})
+
+    return over("data", P("data"), lambda x: over("model", P(None, "model"), jnp.log)(x))(x).sum()
+
+
+def callback(x):
+    return jax.pure_callback(lambda x: x * np.float32("nan"), x, x).sum()
+
+
+@pytest.mark.parametrize(
+    ("loss", "operation", "devices"),
+    [
+        (shards_that_take_different_branches, "cond", (8, 1)),
+        (nested_shard_maps, "shard_map", (2, 2)),
+        (callback, "pure_callback", (1, 1)),
+    ],
+)
+def test_what_cannot_be_opened_is_blamed_as_a_whole(loss, operation, devices, origin_of):
+    mesh = jax.make_mesh(devices, ("data", "model"), (AxisType.Auto,) * 2)
+    origin = origin_of(*measure(loss), mesh)
+    assert (origin.operation, origin.file) == (operation, __file__)

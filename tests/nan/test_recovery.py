@@ -11,7 +11,6 @@ import jaxhooks as jh
 from jaxhooks.hooks.spikes import first_spike
 from jaxhooks.storage.json_lines import last_metrics
 from jaxhooks.storage.workdir import resolve_path
-from tests import probe
 from tests.nan import jobs
 from tests.nan.jobs import batches, hash_after
 

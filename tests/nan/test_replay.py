@@ -139,3 +139,17 @@ def test_batches_that_differ_the_second_time_are_noticed(monkeypatch):
     with pytest.raises(jh.NanLossDuringTrainingError, match="not reproducible") as caught:
         jobs.train(lambda done: next(versions)[done:], jh.NanTensorHook(), steps_per_run=8)
     assert (caught.value.step, caught.value.origin) == (800, None)
+
+
+@pytest.mark.parametrize(("small_state_bytes", "most_copies"), [(2**20, 2), (0, 0)])
+def test_rewind_points_stay_within_their_budget(small_state_bytes, most_copies, monkeypatch):
+    class Census(jh.Hook):
+        def after_run(self, ctx, run):
+            counts.append(sum(array.shape == (1237,) for array in jax.live_arrays()))
+
+    monkeypatch.setattr(rewind_points, "SMALL_STATE_BYTES", small_state_bytes)
+    counts, state = [], probe.state() | {"w": np.zeros(1237, np.float32)}
+    settings = {"state": state, "steps_per_run": 4, "clock": itertools.count(0.0).__next__}
+    jobs.train(iter(jobs.batches(100)), jh.NanTensorHook(), Census(), **settings)
+    assert (most_copies > 0) == (max(counts) > 1)
+    assert max(counts) <= 1 + most_copies
