@@ -26,7 +26,12 @@ class Summaries:
                 f"writers must be a list of jaxhooks.Writer objects, but is {trackers!r}. "
                 "Subclass jaxhooks.Writer, and pass writers=[YourWriter()]."
             )
-        self._logs = None if workdir is None else workdir / "logs"
+        self._logs = None
+        if workdir is not None:
+            # tensorboardX is slow to import: not without a workdir, and not while steps run.
+            from jaxhooks.storage.log_files import LogFiles
+
+            self._logs, self._make_files = workdir / "logs", LogFiles
         self._trackers = tuple(trackers)
         self._writers: dict[str, Writer] = {}
         self._files: dict[str, Writer] = {}
@@ -81,10 +86,7 @@ class Summaries:
             self._report()
 
     def _open_files(self, logs: epath.Path, name: str) -> None:
-        # tensorboardX is slow to import, and a job without a workdir does not need it.
-        from jaxhooks.storage.log_files import LogFiles
-
-        files = self._files[name] = LogFiles(logs / name)
+        files = self._files[name] = self._make_files(logs / name)
         if self._earliest_rewind is not None:
             files.rewind(self._earliest_rewind)
         self._spools += files.spools
