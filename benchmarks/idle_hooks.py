@@ -16,11 +16,10 @@ STEPS = {"auto": 20_000, 1: 3000}  # by steps_per_run
 
 
 def idle_hooks(other_workdir):
-    """Every hook that watches a job. FeedFnHook feeds nothing, since a feed is due at each step."""
+    """The hooks that watch a job. Not FeedFnHook, which is due at every step."""
     never = {"every_steps": 10**9}
     return [
         jh.CallbackHook(print, **never),
-        jh.FeedFnHook(lambda step: None),
         jh.FinalOpsHook(lambda ctx: None),
         jh.GlobalStepWaiterHook(0, other_workdir),
         jh.GoodputHook(**never),

@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections import Counter
-from typing import Any, NamedTuple, Unpack
+from typing import Any, Unpack
 
 from jaxhooks.devices import chips
 from jaxhooks.engine.context import Context
@@ -11,17 +11,6 @@ from jaxhooks.engine.hook import Hook, Run
 from jaxhooks.engine.program import Program
 from jaxhooks.engine.schedule import Schedule, ScheduleKeywords
 from jaxhooks.hooks.flops import CompilerCount
-
-_IMPLAUSIBLE_SPEEDUP = 10
-
-
-class _Interval(NamedTuple):
-    steps: Counter[int]  # by the rows of their batches
-    secs: float
-
-    @property
-    def rate(self) -> float:
-        return self.steps.total() / self.secs
 
 
 class StepCounterHook(Hook):
@@ -59,10 +48,9 @@ class StepCounterHook(Hook):
         peak = self._peak_flops or chips.peak_flops(ctx.mesh.devices.flat[0])
         self._capacity = peak * ctx.mesh.size if peak and ctx.is_chief else None
         self._compiler_count = CompilerCount(ctx.mesh.size)
-        self._steps: Counter[int] = Counter()
+        self._steps: Counter[int] = Counter()  # since the last report, by their batches' rows
         self._step = self._first_step = -1
-        self._time = self._first_time = self._best_rate = 0.0
-        self._last: _Interval | None = None
+        self._time = self._first_time = 0.0
 
     def on_compile(self, ctx: Context, program: Program) -> None:
         if self._capacity and not self._flops_per_step:
@@ -70,7 +58,7 @@ class StepCounterHook(Hook):
 
     def after_run(self, ctx: Context, run: Run) -> None:
         previous, count = self._step, len(run.steps)
-        self._step, self._time = ctx.step, ctx.now()
+        self._step, self._time = ctx.step, run.finished_at
         if self._step - count != previous:  # the first run, or the first after a rollback
             self._start_interval()
             return
@@ -89,30 +77,21 @@ class StepCounterHook(Hook):
         self._first_step, self._first_time, self._steps = self._step, self._time, Counter()
 
     def _report(self, ctx: Context) -> None:
-        if self._time <= self._first_time:
+        secs = self._time - self._first_time
+        if secs <= 0:
             return
-        interval = _Interval(self._steps, self._time - self._first_time)
-        if self._last and interval.rate > _IMPLAUSIBLE_SPEEDUP * self._best_rate:
-            # Before a pause, a run that ended long ago is read right after the one before it.
-            measured = _Interval(self._last.steps + interval.steps, self._last.secs + interval.secs)
-        else:
-            measured = interval
-        self._last, self._best_rate = interval, max(self._best_rate, measured.rate)
-        ctx.writer.scalars(ctx.step, self._rates(measured))
-        self._start_interval()
-
-    def _rates(self, interval: _Interval) -> dict[str, float]:
-        rates = {"global_step/sec": interval.rate}
-        if examples := sum(rows * count for rows, count in interval.steps.items()):
-            rates["examples/sec"] = examples / interval.secs
+        rates = {"global_step/sec": (self._step - self._first_step) / secs}
+        if examples := sum(rows * count for rows, count in self._steps.items()):
+            rates["examples/sec"] = examples / secs
         if self._capacity:
             flops = sum(
                 count * (self._flops_per_step or self._compiler_count.of(rows))
-                for rows, count in interval.steps.items()
+                for rows, count in self._steps.items()
             )
             if not math.isnan(flops):
-                rates["utilisation"] = flops / interval.secs / self._capacity
-        return rates
+                rates["utilisation"] = flops / secs / self._capacity
+        ctx.writer.scalars(ctx.step, rates)
+        self._start_interval()
 
 
 def _positive(name: str, value: Any) -> float | None:

@@ -90,16 +90,19 @@ def test_a_clock_that_stands_still_gives_no_rate():
     assert not rates(hook, secs_per_step=0, steps=3, steps_per_run=1).points
 
 
-def test_a_run_that_is_read_right_after_the_last_makes_no_spike():
+def test_where_the_host_is_the_limit_a_pause_bends_no_rate():
     clock, curves = probe.Clock(), Curves()
 
-    class ReadTimes(jh.Hook):
-        def after_run(self, ctx, run):
-            clock.time = {10: 1, 20: 2, 30: 3, 40: 3.0001}[ctx.step]
+    def dispatch_slowly(step):
+        clock.time = float(step)
 
-    hooks = [ReadTimes(), jh.StepCounterHook(every_steps=10)]
-    probe.train(steps=40, steps_per_run=10, hooks=hooks, clock=clock, writers=[curves])
-    assert curves["global_step/sec"] == {20: 10, 30: 10, 40: pytest.approx(20, rel=0.001)}
+    hooks = [
+        jh.FeedFnHook(dispatch_slowly),
+        jh.CallbackHook(lambda ctx: None, every_steps=30),
+        jh.StepCounterHook(every_steps=10),
+    ]
+    probe.train(steps=60, steps_per_run=10, hooks=hooks, clock=clock, writers=[curves])
+    assert curves["global_step/sec"] == dict.fromkeys([20, 30, 40, 50, 60], 1)
 
 
 @pytest.mark.parametrize(
