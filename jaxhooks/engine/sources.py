@@ -2,6 +2,8 @@
 
 import abc
 import itertools
+import operator
+import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -36,9 +38,15 @@ class Position:
 class Batches(abc.ABC):
     """Batches that depend on the mesh, and can start anywhere."""
 
+    endless: bool
+
     @abc.abstractmethod
     def open(self, done: int, mesh: Mesh) -> Iterator[Any]:
         """This process's share of each batch after the first `done`."""
+
+    @abc.abstractmethod
+    def open_all(self, mesh: Mesh) -> Iterator[Any]:
+        """This process's share of every row, in batches that may be short or empty."""
 
 
 @dataclass
@@ -75,6 +83,32 @@ class Source:
         self._mesh = mesh
         self._origin: Bookmark | None = None
         self.seekable = True
+
+    @property
+    def endless(self) -> bool:
+        """Whether the batches are known never to end."""
+        batches = self._batches
+        if isinstance(batches, Batches):
+            return batches.endless
+        if isinstance(batches, itertools.repeat):
+            return operator.length_hint(batches, -1) < 0
+        if isinstance(batches, _grain_datasets()):
+            return len(batches) == sys.maxsize
+        return batches is None or isinstance(batches, itertools.cycle | itertools.count)
+
+    @property
+    def in_memory(self) -> bool:
+        """Whether a look at the first batch is cheap and changes nothing."""
+        return isinstance(self._batches, Batches | Sequence | np.ndarray | jax.Array)
+
+    def open_all(self) -> Reader:
+        """One pass over every row, for those who neither train nor resume."""
+        batches = self._batches
+        if isinstance(batches, Batches):
+            return Reader(batches.open_all(self._mesh))
+        if isinstance(batches, Iterable) and not self.in_memory:
+            return Reader(iter(batches), owned=not isinstance(batches, Iterator))
+        return self.open(Position())
 
     def open(self, position: Position) -> Reader:
         batches, done = self._batches, position.batches
@@ -121,6 +155,12 @@ def warn_of_short_source(length: int, done: int) -> None:
         "is nothing to train on. Pass the batches from their beginning, or use a new workdir.",
         stacklevel=2,
     )
+
+
+def _grain_datasets() -> tuple[Any, ...]:
+    """Others are not asked for their length, which may be unknown or cost a whole pass."""
+    modules = (sys.modules.get(name) for name in ("grain", "grain.python"))
+    return tuple(module.MapDataset for module in modules if hasattr(module, "MapDataset"))  # type: ignore[union-attr]
 
 
 def _iterate(iterable: Any, done: int) -> Iterator[Any]:

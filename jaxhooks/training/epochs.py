@@ -11,6 +11,7 @@ from jax.tree_util import keystr
 
 from jaxhooks import checks
 from jaxhooks.devices.data import local_rows
+from jaxhooks.devices.mesh import DATA
 from jaxhooks.engine.sources import Batches
 
 _GATHER_BYTES = 256 << 10  # small batches are gathered several at a time
@@ -24,6 +25,7 @@ class Epochs(Batches):
     ) -> None:
         self.batch_size = checks.whole_number("batch_size", batch_size)
         self.epochs = None if epochs is None else checks.whole_number("epochs", epochs)
+        self.endless = epochs is None
         self._shuffle = shuffle
         self._seed = checks.whole_number("seed", seed, minimum=0)
         entries, self._treedef = jax.tree.flatten_with_path(arrays)
@@ -36,28 +38,43 @@ class Epochs(Batches):
     def open(self, done: int, mesh: Mesh) -> Iterator[Any]:
         return self._batches(done, local_rows(mesh, self.batch_size))
 
+    def open_all(self, mesh: Mesh) -> Iterator[Any]:
+        def share_of(rows: int) -> np.ndarray:
+            share = local_rows(mesh, rows + -rows % mesh.shape.get(DATA, 1))
+            return share[share < rows]
+
+        left_over = self._rows % self.batch_size
+        for epoch in self._epochs_from(0) if self._rows else ():
+            order = self._order(epoch)
+            yield from self._full_batches(order, share_of(self.batch_size))
+            if left_over:
+                rows = order[-left_over:][share_of(left_over)]
+                yield self._treedef.unflatten(array[rows] for array in self._arrays)
+
     def _batches(self, done: int, share: np.ndarray) -> Iterator[Any]:
         """The rows `share` of each full batch after the first `done`."""
-        per_epoch = self._rows // self.batch_size
-        if per_epoch == 0:
+        if self._rows < self.batch_size:
             raise ValueError(
                 f"batch_size is {self.batch_size}, but the arrays have only {self._rows} rows. "
                 "Use a smaller batch size."
             )
-        batch_bytes = len(share) * sum(array[:1].nbytes for array in self._arrays)
-        together = max(1, _GATHER_BYTES // max(batch_bytes, 1))
 
         def generate() -> Iterator[Any]:
-            first_epoch, first = divmod(done, per_epoch)
+            first_epoch, first = divmod(done, self._rows // self.batch_size)
             for epoch in self._epochs_from(first_epoch):
-                order = self._order(epoch)[: per_epoch * self.batch_size].reshape(per_epoch, -1)
-                for start in range(first, per_epoch, together):
-                    rows = order[start : start + together, share]
-                    gathered = [array[rows] for array in self._arrays]
-                    yield from map(self._treedef.unflatten, zip(*gathered, strict=True))
+                yield from self._full_batches(self._order(epoch)[first * self.batch_size :], share)
                 first = 0
 
         return generate()
+
+    def _full_batches(self, order: np.ndarray, share: np.ndarray) -> Iterator[Any]:
+        batches = order[: len(order) - len(order) % self.batch_size].reshape(-1, self.batch_size)
+        batch_bytes = len(share) * sum(array[:1].nbytes for array in self._arrays)
+        together = max(1, _GATHER_BYTES // max(batch_bytes, 1))
+        for start in range(0, len(batches), together):
+            rows = batches[start : start + together, share]
+            gathered = [array[rows] for array in self._arrays]
+            yield from map(self._treedef.unflatten, zip(*gathered, strict=True))
 
     def _epochs_from(self, first: int) -> Iterator[int]:
         return itertools.count(first) if self.epochs is None else iter(range(first, self.epochs))
@@ -76,7 +93,8 @@ def epochs(
     """Batches of `batch_size` rows from a pytree of equally long arrays, reshuffled each epoch.
 
     With `epochs=None` they never end. Training leaves out the rows of an epoch that do not fill a
-    batch. With several processes, each passes all rows and the global batch size.
+    batch; `evaluate` and `predict` get them as a short batch. With several processes, each passes
+    all rows and the global batch size.
     """
     return Epochs(arrays, batch_size, epochs, shuffle, seed)
 
