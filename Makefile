@@ -15,6 +15,9 @@ test: $(VENV)/.has-dev
 test-all: test $(VENV)/.has-tools
 	PATH="$$PATH:$(TOOLS)/bin" $(BIN)/pytest -m cloud
 
+bench: $(VENV)/.has-bench
+	$(BIN)/python -m benchmarks.peers
+
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

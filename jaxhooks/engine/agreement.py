@@ -1,6 +1,5 @@
 """What all processes have agreed on. The engine acts on nothing else, so they all act alike."""
 
-import contextlib
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -87,6 +86,8 @@ class Agreement:
             raise self.failure or RuntimeError(
                 f"The processes are at the steps {list(steps)}. All must do the same steps."
             )
+        if self.failure:
+            self._peers.failure_agreed()
         return list(payloads)
 
     def _apply(self, kind: str, *details: Any) -> None:
@@ -109,5 +110,3 @@ class Agreement:
                 theirs = PeerError(f"Process {process} failed with {summary}")
                 self.failure = self.error or self.failure or theirs
                 self.may_save = self.may_save and may_save
-                with contextlib.suppress(RuntimeError):  # a lost peer must not hide the failure
-                    self._peers.failure_agreed()

@@ -154,7 +154,8 @@ class Engine:
             self._drain()
             return
         for hook in job.planner.take_inspection(job.step + 1):
-            job.roster.call(hook, "before_step", job.runner.next_call(block))
+            if call := job.with_feed(lambda: job.runner.next_call(block)):
+                job.roster.call(hook, "before_step", call)
 
     def _dispatch(self, block: Block, ready: int) -> bool:
         """Starts as much of the current run as the block allows. Whether that ended the run."""
@@ -171,11 +172,8 @@ class Engine:
         first = runs.open.first if runs.open else runner.step + 1
         last = job.planner.end_of_run(first, runner.step + 1, job.pace.length)
         count = min(ready, last - runner.step, program.most_steps)
-        try:
-            feeds = runner.feeds(program, count)
-        except Exception as error:
-            job.agreement.fail(error)
-            job.agree()
+        feeds = job.with_feed(lambda: runner.feeds(program, count))
+        if feeds is None:
             return False
         if runs.open is None:
             job.rewind_points.before_run(now, job.metrics)
@@ -211,8 +209,8 @@ class Engine:
 
     def _deliver(self) -> None:
         """Waits for the oldest run, and gives its metrics to the hooks."""
-        job, agreement = self._job, self._job.agreement
-        dispatched, previous = job.runs.closed.popleft(), job.step
+        job, agreement, clock = self._job, self._job.agreement, self._job.settings.clock
+        dispatched, previous, asked = job.runs.closed.popleft(), job.step, clock()
         with job.activity("stepping", "waiting for the device"):
             run = read(dispatched.legs)
         job.step = run.last
@@ -224,15 +222,17 @@ class Engine:
         job.delivered, job.metrics = run, run.metrics_at(run.last)
         job.pace.observe(dispatched.steps, dispatched.began, agreement.now)
 
-        newest = not job.runs.in_flight and not run.halted_by
+        later = job.runs.closed[0] if job.runs.closed else job.runs.open
+        # The time that it took to dispatch a later run is that run's.
+        finished_at = later.began + clock() - asked if later else agreement.now
+        newest = later is None and not run.halted_by
         final = newest and job.ends_in_order
         due = job.planner.due_in_run(run.first, run.last, agreement.now, newest=newest, final=final)
         steps = np.arange(run.first, run.last + 1)
         for hook in job.roster.overriding["after_run"]:
             picked = np.array(due[hook], steps.dtype) if due[hook] else steps[:0]
-            job.roster.call(
-                hook, "after_run", Run(steps, run.metrics, picked, run.skipped, run.examples)
-            )
+            told = Run(steps, run.metrics, picked, run.skipped, run.examples, finished_at)
+            job.roster.call(hook, "after_run", told)
 
         if run.halted_by:
             job.agree()

@@ -27,6 +27,7 @@ class Run:
             if it is known to be the last by now; `Hook.end` is the sure place to finish.
         skipped: those of `steps` whose update was dropped because of a hook's `skip_on`.
         examples: the rows of their batches, over all processes.
+        finished_at: about when the device finished them. `ctx.now()` can be a run later.
     """
 
     steps: np.ndarray
@@ -34,6 +35,7 @@ class Run:
     due: np.ndarray
     skipped: np.ndarray
     examples: int
+    finished_at: float
 
 
 class Hook:

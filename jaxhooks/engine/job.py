@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import signal
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from etils import epath
 
@@ -32,6 +33,7 @@ from jaxhooks.storage.summaries import Summaries
 if TYPE_CHECKING:
     from jaxhooks.engine.recovery import Recovery
 
+T = TypeVar("T")
 PUSHED = object()  # in the place of `batches`: they come one at a time, through `tape.push`
 
 
@@ -100,6 +102,20 @@ class Job:
 
     def agree(self, payload: Any = None) -> list[Any]:
         return self.agreement.agree(self.runner.step, payload)
+
+    def with_feed(self, prepare: Callable[[], T]) -> T | None:
+        """What `prepare` makes from the hooks' feed, or None if that has failed on any process.
+
+        No process may start a collective that another will not join.
+        """
+        if not self.roster.overriding["feed"]:
+            return prepare()
+        try:
+            prepared = prepare()
+        except Exception as error:
+            self.agreement.fail(error)
+        self.agree()
+        return None if self.agreement.failure else prepared
 
     def take_over(self, step: int, record: Record, *, but: int | None = None) -> None:
         """Goes on from the checkpoint that `runner` has loaded. The hook `but` keeps its state."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import TYPE_CHECKING, Any
 
@@ -59,7 +60,10 @@ class Replay:
             block, count = self.next_block()
             program = runner.programs[block.layout]
             count = min(count, step - runner.step, program.most_steps, self._job.pace.length)
-            run = read([runner.dispatch(block, count, runner.feeds(program, count))])
+            feeds = self._job.with_feed(functools.partial(runner.feeds, program, count))
+            if feeds is None:
+                raise ReplayError("a hook failed to feed a step again")
+            run = read([runner.dispatch(block, count, feeds)])
             if run.halted_by and run.last != self._halted_at:
                 raise ReplayError(f"{_NOT_REPRODUCIBLE}: replayed, it halts at step {run.last}")
             self.metrics = run.metrics_at(run.last)

@@ -113,7 +113,9 @@ def _specs(
 
 
 def _split(state: Any) -> tuple[Skeleton, list[Any]]:
-    if nnx := sys.modules.get("flax.nnx"):
+    if "flax.nnx" in sys.modules:  # otherwise the state has none of it, and it is slow to import
+        from flax import nnx
+
         _refuse_shared_variables(state, nnx.Variable)
     skeleton, leaves = Skeleton.split(state)
     for path, leaf in zip(skeleton.traced_paths, leaves, strict=True):

@@ -36,7 +36,7 @@ class ProgressBarHook(Hook):
     def after_run(self, ctx: Context, run: Run) -> None:
         if not ctx.is_chief:
             return
-        self._latest_time, self._unshown = ctx.now(), ctx
+        self._latest_time, self._unshown = run.finished_at, ctx
         if not self._marks or self._latest_time >= self._next_time:
             self._show(ctx)
 

@@ -1,0 +1,55 @@
+import re
+
+import pytest
+from click.testing import CliRunner
+
+from jaxhooks.cli import main
+
+JOB = """
+import jax, numpy as np
+import jaxhooks as jh
+
+def step(state, batch, key, scale):
+    w = state["w"] + scale * batch.mean() + jax.random.normal(key)
+    return state | {"w": w}, {"loss": w}
+
+def job(batches=jh.epochs(np.ones((64, 2), np.float32), 8)):
+    mesh = jh.make_mesh(devices=jax.devices()[:1])
+    state = {"w": 0.0, "name": "mine"}
+    return dict(step_fn=step, state=state, batches=batches, seed=0, constants={"scale": 2.0},
+                steps=3, workdir="precious", mesh=mesh)
+
+def short():
+    return job([np.ones(8)] * 2)
+"""
+
+
+@pytest.fixture
+def bench(tmp_path, monkeypatch):
+    (tmp_path / "timed_job.py").write_text(JOB)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    options = ["--seconds=0.05", "--steps-per-run=4"]
+    return lambda name: CliRunner().invoke(main, ["bench", f"timed_job:{name}", *options])
+
+
+def test_bench_reports_each_way_and_leaves_the_workdir_alone(bench, tmp_path):
+    result = bench("job")
+    assert result.exit_code == 0, result.output
+    rows = re.findall(r"^(\S.*?) +([\d,.]+) +([\d.]+)$", result.output, re.MULTILINE)
+    assert [name for name, _, _ in rows] == [
+        "loop that reads the loss",
+        "plain dispatch, data resident",
+        "one scan, data resident",
+        "jaxhooks, steps_per_run=4",
+        "jaxhooks, steps_per_run=auto",
+    ]
+    assert "1.00" in [over_the_limit for _, _, over_the_limit in rows[:3]]
+    assert sum(map(float, re.findall(r"([\d.]+)%", result.output))) == pytest.approx(100, abs=5)
+    assert not (tmp_path / "precious").exists()
+
+
+def test_bench_says_when_there_is_too_little_to_time(bench):
+    result = bench("short")
+    assert result.exit_code == 1
+    assert "Give it more batches" in result.output
