@@ -5,6 +5,7 @@ from collections.abc import Generator, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
@@ -15,25 +16,27 @@ from jaxhooks.serving.rows import count_rows
 
 
 def padded_batches(batches: Iterator[Any], mesh: Mesh) -> Generator[tuple[Any, int]]:
-    """A padded copy of each batch that has rows, and how many of those are real."""
+    """A padded copy of each batch, and how many of those are real."""
     devices = mesh.shape.get(DATA, 1) // data_shard(mesh).count
-    counted = ((batch, rows) for batch in batches if (rows := count_rows(batch)))
+    counted = ((batch, count_rows(batch)) for batch in batches)
     if not mesh.is_multi_process:
         for batch, rows in counted:
-            yield _padded(batch, rows + -rows % devices), rows
+            if rows:
+                yield _padded(batch, rows + -rows % devices), rows
         return
     with contextlib.closing(Peers()) as peers:
         batch = None
         while True:
             # A process whose data has ended goes on with its last batch: the others need it.
-            batch, rows = next(counted, (batch, 0))
+            batch, count = next(counted, (batch, None))
             shapes = [(np.shape(leaf)[1:], np.ndim(leaf)) for leaf in jax.tree.leaves(batch)]
-            reports = peers.exchange([rows, shapes])
-            most = max(rows for rows, _ in reports)
-            if not most:
+            reports = peers.exchange([count, shapes])
+            counts = [count for count, _ in reports if count is not None]
+            if not counts:
                 return
-            _check_alike([shapes for _, shapes in reports])
-            yield _padded(batch, most + -most % devices), rows
+            if most := max(counts):
+                _check_alike([shapes for _, shapes in reports])
+                yield _padded(batch, most + -most % devices), count or 0
 
 
 def _check_alike(shapes: list[Any]) -> None:
@@ -50,10 +53,10 @@ def _check_alike(shapes: list[Any]) -> None:
 
 def _padded(batch: Any, rows: int) -> Any:
     def pad(leaf: Any) -> Any:
+        if np.ndim(leaf) and not len(leaf):
+            return np.zeros((rows, *leaf.shape[1:]), leaf.dtype)
         if np.ndim(leaf) and len(leaf) != rows:
-            host = (
-                leaf if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.extended) else np.asarray(leaf)
-            )
+            host = leaf if jnp.issubdtype(leaf.dtype, jax.dtypes.extended) else np.asarray(leaf)
             return host[np.minimum(np.arange(rows), len(leaf) - 1)]
         # The loader may fill its buffers again while the device still reads them.
         return leaf if isinstance(leaf, jax.Array) else np.array(leaf)

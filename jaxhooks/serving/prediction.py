@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from jaxhooks import checks
 from jaxhooks.devices.mesh import make_mesh
 from jaxhooks.engine.layout import Layout, Layouts
-from jaxhooks.engine.sources import Position, Source
+from jaxhooks.engine.sources import Source
 from jaxhooks.engine.state import Constants
 from jaxhooks.serving.batch_program import STACK, BatchProgram, Model
 from jaxhooks.serving.padding import padded_batches
@@ -38,6 +38,8 @@ def predict(
         raise TypeError("batches is None, so there is nothing to predict. Pass a list of batches.")
     if mesh is None:
         mesh = mesh_of(state) or make_mesh()
+    elif not isinstance(mesh, Mesh):
+        raise TypeError(f"mesh must be a Mesh, such as jh.make_mesh() gives, but is {mesh!r}.")
     constants = Constants({"state": state}, mesh)
     model = Model(mesh, fn, constants.skeleton)
     program_for = functools.cache(functools.partial(BatchProgram, model, constants.place()))
@@ -54,6 +56,7 @@ class _Dispatch(NamedTuple):
         single = len(self.batches) == 1
         run = self.program.run
         outputs = run(self.batches[0]) if single else self.program.run_stack(self.batches)
+        structure: Any
         leaves, structure = jax.tree.flatten(outputs)
         for leaf in leaves:
             leaf.copy_to_host_async()
@@ -74,7 +77,7 @@ def _examples(
     """The device works on one dispatch while the caller takes the examples of the one before."""
     waiting: Callable[[], Iterable[Any]] = tuple
     with (
-        contextlib.closing(source.open(Position())) as reader,
+        contextlib.closing(source.open_all()) as reader,
         contextlib.closing(padded_batches(reader.iterator, mesh)) as batches,
     ):
         try:

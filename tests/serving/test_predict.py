@@ -31,6 +31,11 @@ def test_every_example_comes_once_and_in_order(sizes):
     np.testing.assert_array_equal(np.reshape(results, (-1, 2)), X[: sum(sizes)] @ W)
 
 
+def test_epochs_gives_its_left_over_rows_too():
+    results = jh.predict(linear, W, jh.epochs(X, 12, epochs=1, shuffle=False))
+    np.testing.assert_array_equal(list(results), X @ W)
+
+
 def test_dicts_come_as_one_dict_for_each_example(mesh):
     def fn(w, batch):
         return {"y": batch["x"] @ w * batch["scale"], "more": {"id": batch["id"]}}

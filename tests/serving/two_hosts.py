@@ -18,7 +18,7 @@ def main(folder):
         return x @ w
 
     chief = jax.process_index() == 0
-    batches = [x[:4], x[4:8], x[8:9]] if chief else [x[9:]]
+    batches = [x[:4], x[4:8], x[8:9]] if chief else [x[:0], x[9:]]
     note(results=np.array(list(jh.predict(linear, w, batches))).tolist())
     try:
         list(jh.predict(linear, w, batches if chief else []))

@@ -94,3 +94,13 @@ def test_accumulation_saves_memory():
         return program.memory_analysis().temp_size_in_bytes
 
     assert scratch(16) < scratch(1) / 3
+
+
+def test_the_sum_of_the_gradients_is_sharded_as_the_parameters():
+    step = jax.jit(jh.make_step(lambda w, x: jnp.tanh(x @ w).mean(), SGD, micro_batches=4))
+    with jax.set_mesh(jh.make_mesh(data=8)):
+        w, x = jax.device_put((np.ones((128, 96)), np.ones((1024, 128))), PartitionSpec("data"))
+        text = step.lower(jh.make_state(w, SGD), x).compile().as_text()
+    (loop,) = (line for line in text.splitlines() if " while(" in line)
+    assert "f32[16,96]" in loop
+    assert loop.count("f32[128,96]") <= 1  # the gathered weights

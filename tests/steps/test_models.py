@@ -9,7 +9,7 @@ from flax import nnx
 from jax.sharding import AxisType, PartitionSpec
 
 import jaxhooks as jh
-from jaxhooks.trees import slash_name
+from jaxhooks.trees import describe, slash_name
 from tests.steps.linear import assert_close
 
 X = np.random.default_rng(0).normal(2, 1, (8, 4)).astype("f4")
@@ -173,3 +173,32 @@ def test_linen_partitioning_boxes_are_kept():
     specs = nn.get_partition_spec(jax.eval_shape(step, state, X)[0])
     assert specs.params["params"]["kernel"] == PartitionSpec(None, "model")
     assert specs.opt_state[1][0].trace["params"]["kernel"] == PartitionSpec(None, "model")
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        optax.adamw(0.1, mask=lambda params: jax.tree.map(lambda x: x.ndim > 1, params)),
+        optax.partition(
+            {1: optax.adam(0.1), 2: optax.adafactor(0.1)}, lambda p: jax.tree.map(jnp.ndim, p)
+        ),
+        optax.inject_hyperparams(optax.sgd)(optax.linear_schedule(0.1, 0, 5)),
+        optax.apply_if_finite(optax.chain(optax.lion(0.1), optax.ema(0.9)), 3),
+        optax.chain(optax.adam(0.1), optax.contrib.reduce_on_plateau()),
+        optax.contrib.schedule_free_adamw(0.1),
+        optax.contrib.muon(0.1),
+    ],
+)
+def test_optimizers_of_many_kinds_fit_models_with_frozen_parameters(optimizer):
+    def equinox_loss(model, x):
+        return model(x[0]).sum()
+
+    for build, loss_fn in [
+        (lambda: NnxNet(nnx.Rngs(0)), nnx_loss),
+        (lambda: eqx.nn.Linear(4, 2, key=jax.random.key(0)), equinox_loss),
+    ]:
+        state = jax.eval_shape(lambda b=build: jh.make_state(b(), optimizer, frozen="bias"))
+        after, _ = jax.eval_shape(jh.make_step(loss_fn, optimizer), state, X)
+        assert all(
+            jax.tree.leaves(jax.tree.map(lambda a, b: describe(a) == describe(b), after, state))
+        )
