@@ -7,6 +7,7 @@ Each start is a fork of this process, which imports JAX but never starts it.
 
 import argparse
 import hashlib
+import logging
 import multiprocessing
 import random
 import signal
@@ -14,7 +15,6 @@ import sys
 import tempfile
 import time
 import warnings
-from collections import Counter
 from pathlib import Path
 
 import jax
@@ -49,17 +49,13 @@ def step(state, batch, key):
 
 
 class Witness(jh.Hook):
-    """Chains every step's loss into its saved state, and says when training is under way."""
+    """Chains every step's loss into its saved state."""
 
-    def __init__(self, pipe):
-        self.pipe, self.chain, self.told = pipe, "", False
+    chain = ""
 
     def after_run(self, ctx, run):
         for loss in run.metrics["loss"]:
             self.chain = hashlib.sha256(self.chain.encode() + loss.tobytes()).hexdigest()
-        if not self.told:
-            self.told = True
-            self.pipe.send("training")
 
     def get_state(self):
         return self.chain
@@ -70,10 +66,11 @@ class Witness(jh.Hook):
 
 def job(workdir, steps, save_every, pipe):
     jax.config.update("jax_platforms", "cpu")
+    logging.getLogger("jaxhooks").setLevel(logging.WARNING)
     warnings.simplefilter("error", UserWarning)  # a kill must never damage a committed checkpoint
     warnings.filterwarnings("ignore", "The save of step .* was cut short")
     x = np.random.default_rng(0).normal(size=(88, 16)).astype(np.float32)
-    witness = Witness(pipe)
+    witness = Witness()
     result = jh.train(
         step,
         build,
@@ -100,51 +97,65 @@ def start(workdir, steps=None, save_every=7):
     return child, ours
 
 
-def hear(pipe):
-    if not pipe.poll(PATIENCE_SECS):
-        raise TimeoutError("The job hangs.")
-    return pipe.recv()  # EOFError if it has died
+def wait_for(condition, child):
+    deadline = time.monotonic() + PATIENCE_SECS
+    while child.is_alive() and not condition():
+        if time.monotonic() > deadline:
+            raise TimeoutError("The job hangs.")
+        time.sleep(0.002)
 
 
 def finish(workdir, steps, **options):
     child, pipe = start(workdir, steps, **options)
-    hear(pipe)
-    outcome = hear(pipe)
+    wait_for(pipe.poll, child)
+    outcome = pipe.recv()  # EOFError if it has died
     child.join()
     return outcome
 
 
-def saving(workdir):
-    return any(workdir.glob("checkpoints/*.saving"))
+def newest(workdir):
+    names = [path.name for path in workdir.glob("checkpoints/*")]
+    return max((int(name) for name in names if name.isdigit()), default=0)
+
+
+def start_and_kill(workdir, wait):
+    """Kills the job once `wait(child)` returns."""
+    child, _ = start(workdir)
+    wait(child)
+    child.kill()
+    child.join()
+    if child.exitcode != -signal.SIGKILL:
+        raise RuntimeError(f"The job ended by itself, with status {child.exitcode}.")
 
 
 def soak(folder, kills, seed):
     """Whether the job that was killed ends in the same bits."""
     chance, workdir = random.Random(seed), folder / "killed"
-    start_secs, landed = 0.0, Counter()
-    for kill in range(kills):
-        began = time.monotonic()
-        child, pipe = start(workdir)
-        aim = ("anywhere", "save", "start", "save")[kill % 4]
-        if aim == "start":
-            time.sleep(chance.uniform(0, start_secs))
-        else:
-            hear(pipe)
-            start_secs = time.monotonic() - began
-            time.sleep(chance.uniform(0, 0.4))
-        while aim == "save" and child.is_alive() and not saving(workdir):
-            time.sleep(0.001)
-        child.kill()
-        child.join()
-        if child.exitcode != -signal.SIGKILL:
-            raise RuntimeError(f"The job ended by itself, with status {child.exitcode}.")
-        moment = "in a save" if saving(workdir) else "between saves"
-        landed["while starting" if aim == "start" else moment] += 1
+    start_secs = []
 
-    steps = (jh.latest_checkpoint(workdir) or 0) + 20
+    def in_training(child):
+        began, before = time.monotonic(), newest(workdir)
+        wait_for(lambda: newest(workdir) > before, child)
+        start_secs.append(time.monotonic() - began)
+        time.sleep(chance.uniform(0, 0.3))
+
+    def while_starting(child):
+        time.sleep(chance.uniform(0, start_secs[-1]))
+
+    def at_a_commit(child):
+        in_training(child)
+        before = newest(workdir)
+        wait_for(lambda: newest(workdir) > before, child)  # the one before is being deleted
+
+    aims = [in_training, while_starting, in_training, at_a_commit]
+    for kill in range(kills):
+        start_and_kill(workdir, aims[kill % len(aims)])
+
+    steps = newest(workdir) + 20
     killed = finish(workdir, steps)
     calm = finish(folder / "calm", steps, save_every=1000)
-    print(f"{kills} kills:", ", ".join(f"{n} {moment}" for moment, n in sorted(landed.items())))
+    torn = len(list(workdir.glob("checkpoints/*.torn*")))
+    print(f"{kills} kills, of which {torn} cut a save short.")
     for name, (last, state, hook) in {"killed": killed, "left alone": calm}.items():
         print(f"{name:>10}: step {last}, state {state[:16]}, hook state {hook[:16]}")
     print("The same bits." if killed == calm else "THEY DIFFER.")

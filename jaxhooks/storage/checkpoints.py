@@ -177,7 +177,9 @@ class Checkpoints:
                 place = self._shelf.set_aside(self._shelf.folder(step), step, "abandoned")
                 logger.info("Training went back to before step %d, which is now %s.", step, place)
             elif keep is not None and step not in self._known:
-                with suppress(CheckpointError):  # what cannot be read is not ours to delete
+                with suppress(
+                    CheckpointError, OSError
+                ):  # what cannot be read is not ours to delete
                     manifest = Manifest.read(self._shelf.folder(step))
                     self._known[step] = CheckpointInfo(step, manifest.metrics)
         if keep is not None:
@@ -188,5 +190,5 @@ class Checkpoints:
                 del self._known[step]
                 try:
                     self._shelf.delete(step)
-                except OSError as error:
+                except Exception as error:  # the save itself is done
                     logger.warning("Could not delete the checkpoint of step %d: %s", step, error)
