@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -13,21 +12,12 @@ from jax.tree_util import keystr
 from jaxhooks.devices.mesh import DATA
 from jaxhooks.engine.block import put
 from jaxhooks.engine.layout import Layout, stacked
+from jaxhooks.engine.reuse import compiled_once
 from jaxhooks.engine.state import primitives_in
-from jaxhooks.serving.rows import count_rows
-from jaxhooks.trees import Skeleton, describe, is_traced, spec_of
+from jaxhooks.trees import describe, is_traced, spec_of
 
 STACK = 32  # batches
 _TINY = {"flops": 4e6, "bytes accessed": 1e6}  # below these, a dispatch costs more than its work
-
-
-@dataclass(frozen=True)
-class Model:
-    """Equal for another `predict` of the same function, which then compiles nothing."""
-
-    mesh: Mesh
-    fn: Callable[[Any, Any], Any] = field(hash=False)
-    skeleton: Skeleton = field(hash=False)  # of {"state": state}
 
 
 class BatchProgram:
@@ -37,12 +27,24 @@ class BatchProgram:
         stacks: whether `STACK` batches are better run in one dispatch.
     """
 
-    def __init__(self, model: Model, state: list[jax.Array], layout: Layout) -> None:
-        self._model, self._state, self._layout = model, state, layout
-        traced, self._single = self._compile(_jitted(model)[0], layout.specs)
+    def __init__(
+        self, fn: Callable[[Any, Any], Any], mesh: Mesh, state: list[jax.Array], layout: Layout
+    ) -> None:
+        """`fn` takes the state's traced leaves, and a batch."""
+        self._mesh, self._state, self._layout = mesh, state, layout
+
+        def predict_batch(state: list[Any], batch: Any) -> Any:
+            outputs = fn(state, batch)
+            _check_outputs(outputs, layout.rows)
+            return outputs
+
+        self._jitted = jax.jit(
+            predict_batch, out_shardings=NamedSharding(mesh, PartitionSpec(DATA))
+        )
+        traced, self._single = self._compile(self._jitted, layout.specs)
         costs = self._single.cost_analysis() or {}
         self.stacks = (
-            not model.mesh.is_multi_process
+            not mesh.is_multi_process
             and all(costs.get(name, 0) < limit for name, limit in _TINY.items())
             and "bytes accessed" in costs
             and "conv_general_dilated" not in primitives_in(traced.jaxpr.jaxpr)  # slow in a loop
@@ -50,7 +52,7 @@ class BatchProgram:
 
     def run(self, leaves: list[Any]) -> Any:
         # A compiled call takes a host array faster than device_put does.
-        direct = not self._model.mesh.is_multi_process
+        direct = not self._mesh.is_multi_process
         placed = [
             leaf if direct and type(leaf) is np.ndarray else put(leaf, spec)
             for leaf, spec in zip(leaves, self._layout.specs, strict=True)
@@ -64,28 +66,18 @@ class BatchProgram:
 
     @functools.cached_property
     def _stacked(self) -> Any:
+        def predict_stack(state: list[Any], batches: Any) -> Any:
+            return jax.lax.map(functools.partial(self._jitted, state), batches)
+
         specs = [stacked(spec, STACK) for spec in self._layout.specs]
-        return self._compile(_jitted(self._model)[1], specs)[1]
+        return self._compile(jax.jit(predict_stack), specs)[1]
 
     def _compile(self, jitted: Any, specs: Sequence[jax.ShapeDtypeStruct]) -> tuple[Any, Any]:
-        with jax.set_mesh(self._model.mesh):
+        with jax.set_mesh(self._mesh):
             traced = jitted.trace(self._state, jax.tree.unflatten(self._layout.treedef, specs))
-            return traced, traced.lower().compile()
-
-
-@functools.lru_cache(maxsize=8)
-def _jitted(model: Model) -> tuple[Any, Any]:
-    @functools.partial(jax.jit, out_shardings=NamedSharding(model.mesh, PartitionSpec(DATA)))
-    def predict_batch(state: list[Any], batch: Any) -> Any:
-        outputs = model.fn(model.skeleton.fill(state)["state"], batch)
-        _check_outputs(outputs, count_rows(batch))
-        return outputs
-
-    @jax.jit
-    def predict_stack(state: list[Any], batches: Any) -> Any:
-        return jax.lax.map(functools.partial(predict_batch, state), batches)
-
-    return predict_batch, predict_stack
+            shardings = tuple(leaf.sharding for leaf in jax.tree.leaves((self._state, specs)))
+            details = shardings, self._layout.treedef, jax.tree.structure(traced.out_info)
+            return traced, compiled_once(traced.jaxpr, details, lambda: traced.lower().compile())
 
 
 def _check_outputs(outputs: Any, rows: int) -> None:

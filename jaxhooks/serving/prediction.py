@@ -15,7 +15,7 @@ from jaxhooks.devices.mesh import make_mesh
 from jaxhooks.engine.layout import Layout, Layouts
 from jaxhooks.engine.sources import Source
 from jaxhooks.engine.state import Constants
-from jaxhooks.serving.batch_program import STACK, BatchProgram, Model
+from jaxhooks.serving.batch_program import STACK, BatchProgram
 from jaxhooks.serving.padding import padded_batches
 from jaxhooks.serving.tracing import mesh_of
 
@@ -41,8 +41,13 @@ def predict(
     elif not isinstance(mesh, Mesh):
         raise TypeError(f"mesh must be a Mesh, such as jh.make_mesh() gives, but is {mesh!r}.")
     constants = Constants({"state": state}, mesh)
-    model = Model(mesh, fn, constants.skeleton)
-    program_for = functools.cache(functools.partial(BatchProgram, model, constants.place()))
+
+    def of_leaves(leaves: list[Any], batch: Any) -> Any:
+        return fn(constants.skeleton.fill(leaves)["state"], batch)
+
+    program_for = functools.cache(
+        functools.partial(BatchProgram, of_leaves, mesh, constants.place())
+    )
     return _examples(Source(batches, mesh), mesh, program_for)
 
 

@@ -116,7 +116,7 @@ def test_models_run_as_they_are_and_are_left_unchanged():
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-def test_a_sharded_state_is_used_on_its_mesh_and_compiles_once(axis_type):
+def test_a_sharded_state_is_used_on_its_mesh_and_padding_needs_no_second_trace(axis_type):
     mesh = jax.make_mesh((4, 2), ("data", "model"), axis_types=(axis_type,) * 2)
     w = jax.device_put(W, NamedSharding(mesh, PartitionSpec(None, "model")))
     traced = []
@@ -125,9 +125,27 @@ def test_a_sharded_state_is_used_on_its_mesh_and_compiles_once(axis_type):
         traced.append(dict(jax.sharding.get_abstract_mesh().shape))
         return x @ w
 
-    for _ in range(2):
-        np.testing.assert_array_equal(list(jh.predict(fn, w, [X[:8], X[8:15]])), X[:15] @ W)
+    np.testing.assert_array_equal(list(jh.predict(fn, w, [X[:8], X[8:15]])), X[:15] @ W)
     assert traced == [{"data": 4, "model": 2}]
+
+
+def test_a_second_call_compiles_nothing_but_sees_what_the_function_closes_over(caplog):
+    def fn(_, x):
+        return {name: x * scale}
+
+    def first_result():
+        caplog.clear()
+        with jax.log_compiles():
+            result = next(jh.predict(fn, None, [np.ones(8)]))
+        return result, "Compiling jit(predict_batch)" in caplog.text
+
+    name, scale = "a", np.full(8, 2.0)
+    assert first_result() == ({"a": 2}, True)
+    assert first_result() == ({"a": 2}, False)
+    scale = np.full(8, 3.0)
+    assert first_result() == ({"a": 3}, True)
+    name = "b"
+    assert first_result() == ({"b": 3}, True)
 
 
 @pytest.mark.parametrize(
