@@ -34,6 +34,7 @@ from .serving.exporting import export as export
 from .serving.loading import ExportedModel as ExportedModel
 from .serving.loading import load_export as load_export
 from .serving.prediction import predict as predict
+from .storage.best import best_checkpoint as best_checkpoint
 from .storage.errors import CheckpointError as CheckpointError
 from .storage.reading import latest_checkpoint as latest_checkpoint
 from .storage.reading import restore as restore

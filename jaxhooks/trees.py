@@ -5,9 +5,13 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core.primitives import convert_element_type_p
-from jax.tree_util import KeyPath, PyTreeDef, keystr
+from jax.tree_util import keystr
+
+KeyPath = tuple[Any, ...]
+TreeDef = Any  # mypy cannot read jax.tree_util.PyTreeDef
 
 
 def is_traced(leaf: object) -> bool:
@@ -15,6 +19,11 @@ def is_traced(leaf: object) -> bool:
     if isinstance(leaf, np.ndarray | np.generic):
         return leaf.dtype.kind not in "OSU"
     return isinstance(leaf, jax.Array | jax.ShapeDtypeStruct) or type(leaf) in (int, float)
+
+
+def is_key(leaf: Any) -> bool:
+    """Whether it is a typed random key, or the spec of one."""
+    return hasattr(leaf, "dtype") and bool(jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key))
 
 
 def slash_name(path: KeyPath) -> str:
@@ -47,7 +56,7 @@ def with_weak_type(array: jax.Array, weak_type: bool) -> jax.Array:
 class Skeleton:
     """All of a pytree but its traced leaves: the structure and the static leaves."""
 
-    treedef: PyTreeDef
+    treedef: TreeDef
     static: dict[int, Any]  # by position among all leaves
     paths: tuple[KeyPath, ...]  # of all leaves
 

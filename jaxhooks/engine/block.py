@@ -31,7 +31,7 @@ class Block:
         self.sealed = layout.capacity == 1
         self.bookmark: Bookmark | None = None
         self._staged: list[Any] | None = None
-        self._buffers = [
+        self._buffers: list[Any] = [
             _allocate((layout.capacity, *leaf.shape), spec.dtype)
             if type(leaf) is np.ndarray
             else [leaf]

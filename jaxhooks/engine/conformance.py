@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
-from jax.tree_util import KeyPath, keystr
+from jax.tree_util import keystr
 
-from jaxhooks.trees import Skeleton, describe, is_traced, spec_of
+from jaxhooks.trees import KeyPath, Skeleton, describe, is_traced, spec_of
 
 _MOST_LINES = 10
 
@@ -60,6 +60,7 @@ def _structure_changes(path: KeyPath, old: Any, new: Any) -> Iterator[str]:
 
 
 def _one_level(tree: Any) -> tuple[dict[Any, Any], Any]:
+    treedef: Any
     entries, treedef = jax.tree.flatten_with_path(tree, lambda node: node is not tree)
     return {path[0]: child for path, child in entries if path}, treedef.node_data()
 
@@ -67,6 +68,6 @@ def _one_level(tree: Any) -> tuple[dict[Any, Any], Any]:
 def _show(value: Any) -> str:
     if is_traced(value):
         return describe(spec_of(value))
-    if value is None or jax.tree.structure(value).node_data() is None:
+    if value is None or jax.tree_util.all_leaves([value]):
         return f"the static value {value!r}"
     return f"a {type(value).__name__}"

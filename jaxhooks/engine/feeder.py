@@ -39,7 +39,10 @@ class Feeder:
         self._changed = threading.Condition()
         self._closed = False
         self._thread = threading.Thread(
-            target=self._run, args=(jax.config.jax_enable_x64,), name="jaxhooks-feeder", daemon=True
+            target=self._run,
+            args=(jax.config.values["jax_enable_x64"],),
+            name="jaxhooks-feeder",
+            daemon=True,
         )
         self._thread.start()
 

@@ -130,7 +130,7 @@ class Job:
         runner, form = self.runner, self.runner.form
         complaint = "ctx.replace_state was given a state of another form"
         leaves = conforming_leaves(state, form.skeleton, form.specs, complaint)
-        held = runner.leaves or [None] * len(leaves)
+        held: list[Any] = runner.leaves or [None] * len(leaves)
         leaves = [
             new if new is old else copy_to_devices([new], [spec])[0]
             for new, old, spec in zip(leaves, held, form.specs, strict=True)

@@ -15,9 +15,9 @@ from jaxhooks.trees import is_traced
 def flatten_metrics(metrics: Any, prefix: str = "") -> dict[str, jax.Array]:
     """A step's metrics as arrays, those of nested dicts under slash-joined names."""
     if not isinstance(metrics, Mapping):
-        found = "one array" if is_traced(metrics) else f"of type {type(metrics).__name__}"
+        kind = "one array" if is_traced(metrics) else f"of type {type(metrics).__name__}"
         raise TypeError(
-            f"The metrics must be a dict, but are {found}. Name them, as in {{'loss': loss}}."
+            f"The metrics must be a dict, but are {kind}. Name them, as in {{'loss': loss}}."
         )
     flat: dict[str, jax.Array] = {}
     for key, value in metrics.items():

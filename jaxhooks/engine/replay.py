@@ -41,12 +41,12 @@ class Replay:
         self._began = job.agreement.now
 
     def go_to_last_good(self) -> None:
-        """Bisects. Probes that find a finite state go on from it, so few start over."""
+        """Looks in long strides, then step by step: each spoiled state means starting over."""
         good, bad = self._point.step, self._halted_at
-        while bad - good > 1:
-            probe = (good + bad) // 2
-            self.go_to(probe)
-            good, bad = (good, probe) if self._runner.check_finite().spoiled() else (probe, bad)
+        for stride in (math.isqrt(bad - good), 1):
+            while (probe := good + stride) < bad:
+                self.go_to(probe)
+                good, bad = (good, probe) if self._runner.check_finite().spoiled() else (probe, bad)
         self.go_to(good)
 
     def go_to(self, step: int) -> None:

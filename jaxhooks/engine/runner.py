@@ -25,7 +25,7 @@ class Leg(NamedTuple):
     program: Program
     first: int
     steps: int
-    tables: list[list[jax.Array]]  # the packed metrics of each dispatch
+    tables: list[list[Any]]  # the packed metrics of each dispatch
 
 
 class Runner:

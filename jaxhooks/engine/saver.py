@@ -35,7 +35,7 @@ class Saver:
             return None
         form = self._job.runner.form
         found = self._checkpoints.resume(form.skeleton.fill(form.specs), at_most)
-        return found and (found.step, found.leaves, Record.from_json(found.record))
+        return None if found is None else (found.step, found.leaves, Record.from_json(found.record))
 
     def reload(self, step: int) -> list[jax.Array]:
         """The leaves of exactly that checkpoint, for a replay."""

@@ -86,8 +86,8 @@ class Session:
         if tenancy is not None:
             tenancy.record_start(job.step)
         job.summaries.rewind(job.step)
-        for hook in job.roster.overriding["begin"]:
-            job.roster.call(hook, "begin")
+        for index in job.roster.overriding["begin"]:
+            job.roster.call(index, "begin")
             job.agree()
             if job.agreement.failure:
                 raise job.agreement.failure

@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from jax.tree_util import keystr
 
 from jaxhooks.devices.sharding import state_shardings
-from jaxhooks.trees import Skeleton, spec_of, with_weak_type
+from jaxhooks.trees import Skeleton, is_key, spec_of, with_weak_type
 
 
 class InitialState:
@@ -27,7 +27,7 @@ class InitialState:
     build: Callable[[], list[jax.Array]]
 
     def __init__(self, state: Any, sharding: Any, mesh: Mesh) -> None:
-        if callable(state) and jax.tree.structure(state) == jax.tree.structure(0):
+        if callable(state) and jax.tree_util.all_leaves([state]):
             self._describe_builder(state, sharding, mesh)
             return
         self.skeleton, leaves = _split(state)
@@ -81,7 +81,7 @@ def primitives_in(jaxpr: Jaxpr) -> Iterator[str]:
         yield from primitives_in(inner)
 
 
-def _to_devices(leaf: Any, spec: jax.ShapeDtypeStruct) -> jax.Array:
+def _to_devices(leaf: Any, spec: jax.ShapeDtypeStruct) -> Any:
     if isinstance(leaf, jax.ShapeDtypeStruct):
         raise TypeError(
             f"{leaf} has a shape but no values, and there is no checkpoint to take them from. "
@@ -93,7 +93,7 @@ def _to_devices(leaf: Any, spec: jax.ShapeDtypeStruct) -> jax.Array:
     if spec.sharding.is_fully_addressable or not local:
         return with_weak_type(jax.device_put(leaf, spec.sharding), spec.weak_type)
     # Between processes device_put refuses keys, and compares all copies through the devices.
-    if jax.dtypes.issubdtype(spec.dtype, jax.dtypes.prng_key):
+    if is_key(spec):
         data = jax.random.key_data(leaf)
         placed = _to_devices(data, spec_of(data, spec.sharding))
         return jax.random.wrap_key_data(placed, impl=jax.random.key_impl(leaf))

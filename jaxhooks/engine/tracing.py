@@ -15,7 +15,7 @@ from jaxhooks.engine.conformance import conforming_leaves
 from jaxhooks.engine.layout import Layout
 from jaxhooks.engine.metrics import flatten_metrics
 from jaxhooks.engine.state import Constants, primitives_in
-from jaxhooks.trees import Skeleton, spec_of, with_weak_type
+from jaxhooks.trees import Skeleton, TreeDef, spec_of, with_weak_type
 
 COUNTER = jnp.uint32
 
@@ -84,13 +84,13 @@ class TracedStep:
         number = jax.ShapeDtypeStruct((), COUNTER, sharding=step.replicated)
         arguments = list(step.specs), layout.specs, step.constants.specs, fed, number
         with jax.set_mesh(step.mesh):
-            self._jaxpr, outputs = jax.make_jaxpr(flat, return_shape=True)(*arguments)
-        self._outputs = jax.tree.structure(outputs)
+            self.jaxpr, outputs = jax.make_jaxpr(flat, return_shape=True)(*arguments)
+        self._outputs: TreeDef = jax.tree.structure(outputs)
         self.metrics: dict[str, jax.ShapeDtypeStruct] = jax.tree.map(spec_of, outputs[1])
-        self.primitives = set(primitives_in(self._jaxpr.jaxpr))
+        self.primitives = set(primitives_in(self.jaxpr.jaxpr))
 
     def __call__(self, *arguments: Any) -> tuple[list[jax.Array], dict[str, jax.Array]]:
-        outputs = jaxpr_as_fun(self._jaxpr)(*jax.tree.leaves(arguments))
+        outputs = jaxpr_as_fun(self.jaxpr)(*jax.tree.leaves(arguments))
         state, metrics = self._outputs.unflatten(map(jnp.asarray, outputs))  # some are literals
         return state, metrics
 

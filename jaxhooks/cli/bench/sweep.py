@@ -87,11 +87,12 @@ def report(
     yield f"Before that, {starting:.1f} s to start and {compiling:.1f} s to compile."
 
 
-def _train(job: dict[str, Any], hook: jh.Hook, steps_per_run: int | str) -> None:
+def _train(job: dict[str, Any], hook: jh.Hook, steps_per_run: object) -> None:
     with tempfile.TemporaryDirectory(prefix="jaxhooks-bench-") as workdir:
         hooks = [*job.get("hooks", ()), _Quiet(), hook]
-        settings = {"steps": None, "workdir": workdir, "writers": (), "hooks": hooks}
-        jh.train(**job | settings | {"steps_per_run": steps_per_run})
+        job.update(steps=None, workdir=workdir, writers=(), hooks=hooks)
+        job.update(steps_per_run=steps_per_run)
+        jh.train(**job)
 
 
 def _row(name: str, rate: float, limit: float) -> str:

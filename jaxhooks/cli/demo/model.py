@@ -40,7 +40,8 @@ def sample(params: Any, prompt: np.ndarray, length: int) -> str:
             byte = jax.random.categorical(key, logits / _TEMPERATURE).astype(jnp.uint8)
             return jnp.append(window[1:], byte), byte
 
-        return jax.lax.scan(extend, prompt, jax.random.split(jax.random.key(0), length))[1]
+        keys = jax.random.split(jax.random.key(0), length)
+        return jax.lax.scan(extend, jnp.asarray(prompt), keys)[1]
 
     text = bytes(np.asarray(generate(params))).decode(errors="replace")
     # An untrained model writes escape codes, which must not reach the terminal.
