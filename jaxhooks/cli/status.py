@@ -92,6 +92,8 @@ def _describe(report: dict[str, Any]) -> list[str]:
         for row in report["checkpoints"]
     )
     for log, points in report["metrics"].items():
+        if report["goodput"]:  # which has a section of its own
+            points = {name: at for name, at in points.items() if not name.startswith("goodput/")}
         lines += ["", f"Last metrics of {log}"]
         lines += _table(
             [name, f"{at['value']:.6g}", f"step {at['step']}"] for name, at in points.items()

@@ -11,6 +11,7 @@ from jaxhooks import checks
 from jaxhooks.engine.context import Context
 from jaxhooks.engine.hook import Hook
 from jaxhooks.engine.schedule import Schedule, ScheduleKeywords
+from jaxhooks.hooks.scoring import scorer_of
 from jaxhooks.storage.checkpoints import CheckpointInfo
 
 
@@ -23,7 +24,7 @@ class CheckpointSaverHook(Hook):
         keep: how many of the newest to keep. None keeps all.
         keep_every: also keep those whose step is a multiple of this.
         keep_best: also keep the one with the best value of this metric, which may be one that a
-            hook adds, such as "eval/loss". Only saves at steps that have the metric compete.
+            hook adds. `EvalHook` asks for a save at each new best of a score such as "eval/loss".
         best: "min" or "max", whichever is better.
     """
 
@@ -46,8 +47,8 @@ class CheckpointSaverHook(Hook):
         if keep_best is not None and not isinstance(keep_best, str):
             raise TypeError(f"keep_best must be the name of a metric, but is {keep_best!r}.")
         checks.one_of("best", best, ("min", "max"))
-        self._metric = keep_best
-        self._sign = 1 if best == "min" else -1
+        self.keep_best = keep_best
+        self.best = best
         self._metric_seen: str | None = None
         self._saves_without_metric = 0
 
@@ -59,10 +60,12 @@ class CheckpointSaverHook(Hook):
         ctx.request_save()
 
     def before_save(self, ctx: Context) -> None:
-        if self._metric is None or self._metric == self._metric_seen or not ctx.metrics:
+        if self.keep_best is None or self.keep_best == self._metric_seen or not ctx.metrics:
             return
-        if self._metric in ctx.metrics and np.ndim(ctx.metrics[self._metric]) == 0:
-            self._metric_seen = self._metric
+        if self.keep_best in ctx.metrics and np.ndim(ctx.metrics[self.keep_best]) == 0:
+            self._metric_seen = self.keep_best
+            return
+        if scorer_of(ctx, self.keep_best):  # it will come, or that hook will refuse the name
             return
         # A hook may add the metric at only some of the saves, so one miss proves nothing.
         self._saves_without_metric += 1
@@ -70,7 +73,9 @@ class CheckpointSaverHook(Hook):
             self._warn_of_missing_metric(ctx)
 
     def end(self, ctx: Context) -> None:
-        if self._metric != self._metric_seen and 0 < self._saves_without_metric < (self._keep or 0):
+        if self.keep_best != self._metric_seen and 0 < self._saves_without_metric < (
+            self._keep or 0
+        ):
             self._warn_of_missing_metric(ctx)
 
     def get_state(self) -> Any:
@@ -86,11 +91,12 @@ class CheckpointSaverHook(Hook):
         kept = set(steps[-self._keep :])
         if self._keep_every is not None:
             kept.update(step for step in steps if step % self._keep_every == 0)
-        if self._metric is not None:
+        if self.keep_best is not None:
+            sign = 1 if self.best == "min" else -1
             scores = [
-                (self._sign * checkpoint.metrics[self._metric], checkpoint.step)
+                (sign * checkpoint.metrics[self.keep_best], checkpoint.step)
                 for checkpoint in checkpoints
-                if not math.isnan(checkpoint.metrics.get(self._metric, math.nan))
+                if not math.isnan(checkpoint.metrics.get(self.keep_best, math.nan))
             ]
             # Without a score any of them may be the best: the name could be misspelt.
             kept.update([min(scores)[1]] if scores else steps)
@@ -99,7 +105,7 @@ class CheckpointSaverHook(Hook):
     def _warn_of_missing_metric(self, ctx: Context) -> None:
         scalars = sorted(name for name, value in ctx.metrics.items() if np.ndim(value) == 0)
         warnings.warn(
-            f"CheckpointSaverHook(keep_best={self._metric!r}) has not seen that metric at any "
+            f"CheckpointSaverHook(keep_best={self.keep_best!r}) has not seen that metric at any "
             f"save, and deletes nothing until it does. The scalar metrics of step {ctx.step} are: "
             f"{', '.join(map(repr, scalars))}. Name one of those, or save at the steps that "
             "are evaluated.",

@@ -1,9 +1,10 @@
 """Writes and reads a checkpoint's arrays. The only importer of Orbax, which is slow to import."""
 
+import asyncio
 import glob
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -21,16 +22,40 @@ _TIMEOUT_SECS = 3600
 _MIN_SLICE_BYTES = 2**24
 
 
+async def _settled(read: Awaitable[Any]) -> Any:
+    """The result of `read`. If it fails, the reads beside it are waited for first.
+
+    Orbax would close its event loop under them, and each would print a traceback.
+    """
+    callers = asyncio.all_tasks()
+    try:
+        return await read
+    except Exception:
+        while others := asyncio.all_tasks() - callers:
+            await asyncio.gather(*others, return_exceptions=True)
+        raise
+
+
+class _DeviceHandler(ocp.type_handlers.ArrayHandler):  # type: ignore[misc]
+    async def deserialize(self, *arguments: Any) -> Any:
+        return await _settled(super().deserialize(*arguments))
+
+
+class _HostHandler(ocp.type_handlers.NumpyHandler):  # type: ignore[misc]
+    async def deserialize(self, *arguments: Any) -> Any:
+        return await _settled(super().deserialize(*arguments))
+
+
 def _handler(note_keys: bool) -> Any:
     # Orbax's notes on which arrays are typed random keys, for those who read with Orbax alone. It
     # has no public name for their store, and we can do without it.
     default = ocp.type_handlers.get_type_handler(jax.Array)
-    arrays = ocp.type_handlers.ArrayHandler(
+    arrays = _DeviceHandler(
         array_metadata_store=getattr(default, "_array_metadata_store", None) if note_keys else None,
         min_slice_bytes_for_replica_parallel=_MIN_SLICE_BYTES,
     )
     registry = ocp.type_handlers.create_type_handler_registry(
-        (jax.Array, arrays), (np.ndarray, ocp.type_handlers.NumpyHandler())
+        (jax.Array, arrays), (np.ndarray, _HostHandler())
     )
     # Weights hardly compress, and the attempt takes the cores that feed the devices.
     return ocp.PyTreeCheckpointHandler(use_compression=False, type_handler_registry=registry)
@@ -137,4 +162,6 @@ def _shows_damage(error: BaseException | None) -> bool:
     """Whether TensorStore found bad bytes, as opposed to being unable to get at them."""
     if error is None:
         return False
-    return bool(re.match(r"DATA_LOSS|OUT_OF_RANGE", str(error))) or _shows_damage(error.__cause__)
+    # A node of the index that does not decompress comes without a status code.
+    signs = r"^(DATA_LOSS|OUT_OF_RANGE)|: Error decoding b-tree node: "
+    return bool(re.search(signs, str(error))) or _shows_damage(error.__cause__)

@@ -74,11 +74,18 @@ def test_a_bit_flipped_anywhere_in_a_large_file_never_gives_wrong_values(tmp_pat
 
 def test_a_bad_index_that_no_digest_covers_counts_as_damage(workdir, monkeypatch):
     monkeypatch.setattr("jaxhooks.storage.manifest._SMALL_FILE_BYTES", 0)  # as on gs://
-    save(workdir, 12)
+    many = {str(i): jnp.ones(4) for i in range(12)}  # one fails while the others are being read
+    for step in (8, 12):
+        save(workdir, step, many)
     (index,) = (workdir / "checkpoints/12/state/d").iterdir()
+    for where in range(20):
+        flip(index, where / 20)
+        with pytest.raises(CheckpointError, match="is damaged: its arrays cannot be read"):
+            jh.restore(workdir, step=12)
+        flip(index, where / 20)
     flip(index)
     with pytest.warns(UserWarning, match="step 12 is damaged: its arrays cannot be read"):
-        assert resume(workdir).step == 8
+        assert resume(workdir, many).step == 8
 
 
 def test_a_step_can_be_damaged_twice_and_both_copies_stay(workdir):

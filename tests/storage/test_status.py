@@ -48,6 +48,7 @@ def test_status_shows_the_stop_the_checkpoints_and_the_last_metrics(job):
     )
     assert re.search(r"loss +10  step 10", output)
     assert re.search(r"Goodput: \d+% over 1 start\n  stepping +[\d.]+ s  taking steps", output)
+    assert "goodput/" not in output
     as_json = report(job[0])
     assert 0 < as_json["goodput"]["fraction"] < 1
     assert (as_json["running"], as_json["latest_checkpoint"]) == (False, 10)

@@ -233,3 +233,12 @@ def test_a_job_that_is_killed_again_and_again_ends_in_the_same_bits():
     soak = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
     assert soak.returncode == 0, soak.stdout + soak.stderr
     assert soak.stdout.endswith("The same bits.\n")
+
+
+def test_the_best_evaluated_step_is_kept_although_no_save_is_due_there(tmp_path):
+    def distance_from_six(state, batch):
+        return {"loss": jnp.abs(state["count"] - 6.0)}
+
+    evaluation = jh.EvalHook(distance_from_six, probe.batches(1), every_steps=3)
+    train(tmp_path, 10, evaluation, every_steps=2**10, keep=1, keep_best="eval/loss")
+    assert complete_steps(tmp_path) == [6, 10]
