@@ -17,8 +17,8 @@ from benchmarks.timing import Spread, interleave, ratio
 from benchmarks.workloads import MLP, Workload
 
 WORKLOADS = [
-    Workload("Tiny MLP", MLP((32,)), (32, 64), 512),
-    Workload("MLP", MLP((256, 256)), (128, 784), 128),
+    Workload("Tiny MLP", MLP((32,)), (32, 64), 192),
+    Workload("MLP", MLP((256, 256)), (128, 784), 64),
 ]
 ROUNDS = 7
 
@@ -51,6 +51,7 @@ def compare(work: Workload, workdir: str) -> str:
         "resident": Bare(work, mesh, shares, resident=True),
         "hooked": Train(work, mesh, lambda _: itertools.cycle(shares), workdir=workdir),
     }
+    contenders["hooked"].train(1)  # its thread must not start up amid the others' collectives
     rounds = {name: functools.partial(each.seconds, 1) for name, each in contenders.items()}
     times = interleave(rounds, ROUNDS)
     contenders["hooked"].finish()

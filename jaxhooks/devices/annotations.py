@@ -12,10 +12,11 @@ def annotated_specs(state: Any) -> list[PartitionSpec | None]:
     if "flax" not in sys.modules:  # then the state has none, and Flax is slow to import
         return [None] * len(jax.tree.leaves(state))
     from flax import linen, nnx
+    from flax.linen.spmd import logical_to_mesh_axes
 
     def spec_of(node: Any) -> PartitionSpec | None:
         if isinstance(node, linen.LogicallyPartitioned):
-            return linen.logical_to_mesh_axes(node.names, node.rules)
+            return logical_to_mesh_axes(node.names, node.rules)
         if isinstance(node, linen.Partitioned):
             return node.get_partition_spec()
         if isinstance(node, nnx.Variable):

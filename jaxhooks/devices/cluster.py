@@ -11,7 +11,7 @@ import jax
 from jaxhooks.devices import store, watchdog
 
 _BY_HAND = ("JAX_COORDINATOR_ADDRESS", "JAX_NUM_PROCESSES", "JAX_PROCESS_ID")
-_TIMEOUTS = {
+_TIMEOUTS: dict[str, Any] = {
     "initialization_timeout": 900,  # the hosts of a large slice start minutes apart
     "heartbeat_timeout_seconds": 30,  # after which a dead process ends the others
     # The chief may export or upload long after the others are done. Failures do not wait for this.

@@ -37,7 +37,7 @@ def choices_for(state: Any, sharding: Any) -> list[Choice]:
     return [_from_tree(given, path) for path in skeleton.traced_paths]
 
 
-def _from_tree(given: dict[str, Any], path: KeyPath) -> Choice:
+def _from_tree(given: dict[str, Any], path: KeyPath[Any]) -> Choice:
     for length in range(len(path), -1, -1):
         if (name := slash_name(path[:length])) in given:
             return _choice(f"sharding at {name!r}" if name else "sharding", given[name])
@@ -96,7 +96,7 @@ def _node_names(tree: Any) -> set[str]:
     """The names of all leaves and subtrees, even empty ones."""
     names = set()
 
-    def note(path: KeyPath, _: Any) -> bool:
+    def note(path: KeyPath[Any], _: Any) -> bool:
         names.add(slash_name(path))
         return False
 
