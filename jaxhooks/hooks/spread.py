@@ -29,11 +29,11 @@ def spread_of(array: jax.Array) -> Spread:
     low = values.min(where=finite, initial=jnp.inf)
     high = values.max(where=finite, initial=-jnp.inf)
 
-    # Within [-1, 1] no difference or square overflows. A power of two scales without rounding.
-    _, exponent = jnp.frexp(jnp.where(low <= high, jnp.maximum(-low, high), 1))
-    scale = jnp.ldexp(jnp.ones_like(low), jnp.clip(exponent, max=np.finfo(low.dtype).maxexp - 2))
+    # Near 1, no difference or square overflows. The limits keep 1 / scale a normal number too.
+    tiny = np.finfo(values.dtype).tiny
+    scale = jnp.clip(jnp.maximum(-low, high), tiny, 1 / tiny)
     scaled = jnp.where(finite, values / scale, 0)
-    width = jnp.where(low < high, high / scale - low / scale, 1)
+    width = jnp.maximum(high / scale - low / scale, tiny)
     bucket = jnp.clip((scaled - low / scale) / width * BUCKETS, 0, BUCKETS - 1).astype(jnp.int8)
     bucket = jnp.where(finite, bucket, -1)
 
@@ -54,8 +54,11 @@ def write_spreads(writer: Writer, step: int, spreads: Mapping[str, Spread]) -> N
 
 
 def _histogram(spread: Spread) -> Histogram:
-    low, high = float(spread.low), float(spread.high)
-    edges = bucket_edges(low, high) if low <= high else np.zeros(0)
-    counts = np.asarray(spread.counts, np.int64)[: max(len(edges) - 1, 0)]
-    norm = float(spread.norm)
+    low, high, norm = float(spread.low), float(spread.high), float(spread.norm)
+    counts = np.asarray(spread.counts, np.int64)
+    if not counts.any():
+        return Histogram(counts=counts[:0], edges=np.zeros(0), sum=0.0, sum_squares=0.0)
+    if low == high:
+        counts = counts.sum(keepdims=True)
+    edges = bucket_edges(low, high)
     return Histogram(counts=counts, edges=edges, sum=float(spread.sum), sum_squares=norm * norm)

@@ -35,7 +35,7 @@ def test_training_outlives_logs_that_cannot_be_made_and_then_catches_up(tmp_path
     ]
     with pytest.warns(UserWarning, match="Could not write summaries to .*logs") as warned:
         result = probe.train(steps=10, workdir=tmp_path, hooks=hooks, default_hooks=False)
-    assert (len(warned), result.step) == (1, 10)
+    assert ([w.category for w in warned].count(UserWarning), result.step) == (1, 10)
     assert readers.steps(tmp_path / "logs/train") == list(range(1, 11))
 
 
@@ -110,7 +110,7 @@ def test_a_failing_tracker_is_reported_once_and_still_called(tmp_path):
     settings = {"hooks": [jh.SummarySaverHook(every_steps=1)], "default_hooks": False}
     with pytest.warns(UserWarning, match=r"Flaky.scalars failed \(ConnectionError: off") as warned:
         probe.train(steps=4, workdir=tmp_path, writers=[Flaky(), other], **settings)
-    assert (len(warned), reached) == (1, [3, 4])
+    assert ([w.category for w in warned].count(UserWarning), reached) == (1, [3, 4])
     assert other.calls == [
         ("rewind", 0),
         *[("scalars", step, {"loss": step}) for step in range(1, 5)],

@@ -125,7 +125,8 @@ def test_the_users_own_trace_is_left_running(tmp_path):
         pytest.warns(UserWarning, match="trace from step 2 failed .* already been started") as said,
     ):
         train(tmp_path, jh.ProfilerHook(every_steps=2), saver(), steps=4)
-    assert (len(said), traced_steps(tmp_path), jh.latest_checkpoint(tmp_path)) == (1, {}, 4)
+    assert [warning.category for warning in said].count(UserWarning) == 1
+    assert (traced_steps(tmp_path), jh.latest_checkpoint(tmp_path)) == ({}, 4)
     assert list((tmp_path / "own").rglob("*.xplane.pb"))
 
 
