@@ -16,7 +16,7 @@ from jaxhooks.serving.rows import count_rows
 
 
 def padded_batches(batches: Iterator[Any], mesh: Mesh) -> Generator[tuple[Any, int]]:
-    """A padded copy of each batch, and how many of those are real."""
+    """A padded copy of each batch, and how many of its rows are real."""
     devices = mesh.shape.get(DATA, 1) // data_shard(mesh).count
     counted = ((batch, count_rows(batch)) for batch in batches)
     if not mesh.is_multi_process:
