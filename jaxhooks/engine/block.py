@@ -11,6 +11,7 @@ from jaxhooks.engine.layout import Layout
 from jaxhooks.engine.sources import Bookmark
 
 _ALIGNMENT = 64  # on CPU, JAX takes memory that is aligned so without a copy
+_WORTH_ALIGNING = 64 << 10
 
 
 class Block:
@@ -31,13 +32,14 @@ class Block:
         self.sealed = layout.capacity == 1
         self.bookmark: Bookmark | None = None
         self._staged: list[Any] | None = None
-        self._buffers: list[Any] = [
-            _allocate((layout.capacity, *leaf.shape), spec.dtype)
-            if type(leaf) is np.ndarray
-            else [leaf]
-            for leaf, spec in zip(leaves, layout.specs, strict=True)
-        ]
-        self.add(leaves)
+        pairs = zip(leaves, layout.specs, strict=True)
+        if self.sealed:
+            self._buffers: list[Any] = [_own(leaf, spec.dtype) for leaf, spec in pairs]
+            self.end += 1
+        else:
+            rows = layout.capacity
+            self._buffers = [_allocate((rows, *leaf.shape), spec.dtype) for leaf, spec in pairs]
+            self.add(leaves)
 
     def add(self, leaves: Sequence[Any]) -> None:
         row = self.end - self.start
@@ -55,18 +57,15 @@ class Block:
         if self._staged is not None:
             return self._staged
         if self.layout.capacity == 1:
-            # A compiled call takes a host array several times faster than device_put does.
-            return [
-                buffer[0] if type(buffer) is np.ndarray and spec.sharding.is_fully_addressable
-                else put(buffer[0], spec)
-                for buffer, spec in zip(self._buffers, self.layout.specs, strict=True)
-            ]  # fmt: skip
+            return list(map(_as_argument, self._buffers, self.layout.specs))
         return self._put()
 
     def batch(self, position: int) -> Any:
         """The one batch that follows `position`, on the devices."""
-        rows = (buffer[position - self.start] for buffer in self._buffers)
-        return self.layout.treedef.unflatten(map(put, rows, self.layout.specs))
+        leaves = self._buffers
+        if self.layout.capacity > 1:
+            leaves = [buffer[position - self.start] for buffer in leaves]
+        return self.layout.treedef.unflatten(map(put, leaves, self.layout.specs))
 
     def shelve(self) -> None:
         """Frees all that a sealed block, kept only for a replay, can do without."""
@@ -76,9 +75,7 @@ class Block:
 
     def _put(self) -> list[Any]:
         capacity = self.layout.capacity
-        whole = [
-            buffer[0] if capacity == 1 else _padded(buffer, capacity) for buffer in self._buffers
-        ]
+        whole = [buffer if capacity == 1 else _padded(buffer, capacity) for buffer in self._buffers]
         return list(map(put, whole, self.layout.block_specs))
 
 
@@ -90,6 +87,22 @@ def put(array: Any, spec: jax.ShapeDtypeStruct) -> Any:
     if spec.sharding.is_fully_addressable:
         return jax.device_put(array, spec.sharding)
     return jax.make_array_from_process_local_data(spec.sharding, np.asarray(array), spec.shape)
+
+
+def _as_argument(leaf: Any, spec: jax.ShapeDtypeStruct) -> Any:
+    """A compiled call takes a host array several times faster than `device_put` does."""
+    as_it_is = type(leaf) is np.ndarray and not spec.sharding.mesh.is_multi_process
+    return leaf if as_it_is else put(leaf, spec)
+
+
+def _own(leaf: Any, dtype: np.dtype) -> Any:
+    if type(leaf) is not np.ndarray:
+        return leaf
+    if leaf.nbytes < _WORTH_ALIGNING:
+        return leaf.astype(dtype, order="C")
+    copy = _allocate(leaf.shape, dtype)
+    copy[...] = leaf
+    return copy
 
 
 def _allocate(shape: tuple[int, ...], dtype: np.dtype) -> Any:

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from typing import Any
 
 import numpy as np
 
@@ -78,26 +79,28 @@ class Engine:
         if job.activity.kind != "stepping":
             job.activity.switch("stepping", "dispatching steps")
 
-        offers = job.agree(
-            [ended, block.end - position if block else 0, block and block.layout.name]
-        )
-        if job.agreement.failure:
-            return None, 0
-        ends, counts, names = zip(*offers, strict=True)
-        if any(ends):
+        ready = block.end - position if block else 0
+        offers = job.agree([ended, ready, block and block.layout.name])
+        if len(offers) > 1 and not job.agreement.failure:
+            ended, ready = self._common_offer(offers)
+        if ended:
             job.data_ends_at = position
-            if not all(ends) and job.agreement.is_chief:
-                logger.info(
-                    "The batches of process %d end at step %d.", ends.index(True), job.runner.step
-                )
-        elif all(counts) and len(set(names)) > 1:
-            job.agreement.fail(ValueError(
-                f"The processes have different batches for step {job.runner.step + 1}: {names}. "
+        return (block, ready) if ready else (None, 0)
+
+    def _common_offer(self, offers: list[Any]) -> tuple[bool, int]:
+        """Whether the batches of any process have ended, and how many all have ready."""
+        job, (ends, counts, layouts) = self._job, zip(*offers, strict=True)
+        if any(ends) and not all(ends) and job.agreement.is_chief:
+            process, step = ends.index(True), job.runner.step
+            logger.info("The batches of process %d end at step %d.", process, step)
+        if all(counts) and len(set(layouts)) > 1:
+            message = (
+                f"The processes have different batches for step {job.runner.step + 1}: {layouts}. "
                 "Give all the same shapes, and drop or pad a short last batch."
-            ))  # fmt: skip
-        elif all(counts):
-            return block, min(counts)
-        return None, 0
+            )
+            job.agreement.fail(ValueError(message))
+            return False, 0
+        return any(ends), min(counts)
 
     def _note_wait_for_data(self) -> None:
         if self._job.runs.device_is_busy():
@@ -229,10 +232,8 @@ class Engine:
         final = newest and job.ends_in_order
         due = job.planner.due_in_run(run.first, run.last, agreement.now, newest=newest, final=final)
         steps = np.arange(run.first, run.last + 1)
-        for hook in job.roster.overriding["after_run"]:
-            picked = np.array(due[hook], steps.dtype) if due[hook] else steps[:0]
-            told = Run(steps, run.metrics, picked, run.skipped, run.examples, finished_at)
-            job.roster.call(hook, "after_run", told)
+        told = Run(steps, run.metrics, steps[:0], run.skipped, run.examples, finished_at)
+        job.roster.deliver(told, due)
 
         if run.halted_by:
             job.agree()

@@ -1,5 +1,6 @@
 """Decides where runs end and which hooks are due. Pure: no JAX, and no clock of its own."""
 
+import math
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -21,20 +22,20 @@ class Agenda:
     paused_at: int = -1
     timer_started: float = 0.0
 
+    def next_step(self, first: int) -> int:
+        """The first step from `first` on that the schedule picks."""
+        return next(iter(self.schedule.steps_in(first, NEVER) if self.schedule else ()), NEVER)
+
     def next_pause(self, first: int) -> int:
-        return self._next(first, self.asked_at) if self.pauses else NEVER
+        return min([self.next_step(first), *self.asked_at]) if self.pauses else NEVER
 
     def next_inspection(self, first: int) -> int:
-        return self._next(first, self.asked_before) if self.inspects else NEVER
-
-    def _next(self, first: int, asked: set[int]) -> int:
-        scheduled = self.schedule.steps_in(first, NEVER - 1) if self.schedule else ()
-        return min([*scheduled[:1], *asked], default=NEVER)
+        return min([self.next_step(first), *self.asked_before]) if self.inspects else NEVER
 
     @property
     def deadline(self) -> float:
         if self.schedule is None or self.schedule.every_secs is None:
-            return float("inf")
+            return math.inf
         return self.timer_started + self.schedule.every_secs
 
     @property
@@ -62,6 +63,7 @@ class Planner:
         self._start = step
         self._first_unserved = step + served
         self._first_uninspected = step + 1
+        self._quiet_before_step, self._quiet_before_time = step, now
         for agenda in self.agendas:
             fired = served and agenda.schedule and agenda.schedule.steps_in(step, step)
             agenda.paused_at = step if fired else -1
@@ -93,13 +95,15 @@ class Planner:
 
     def due_in_run(
         self, first: int, last: int, now: float, *, newest: bool, final: bool
-    ) -> list[Sequence[int]]:
-        """For each hook, the steps of a finished run that its schedule picks.
+    ) -> dict[int, Sequence[int]]:
+        """By hook, the steps of a finished run that its schedule picks, where there are any.
 
         `newest`: nothing later is dispatched, so a timed hook can still have the state of `last`.
         `final`: training stops at `last`.
         """
-        due: list[Sequence[int]] = []
+        due: dict[int, Sequence[int]] = {}
+        if last < self._quiet_before_step and now < self._quiet_before_time and not final:
+            return due
         for hook, agenda in enumerate(self.agendas):
             steps: Sequence[int] = agenda.schedule.steps_in(first, last) if agenda.schedule else ()
             if now >= agenda.deadline and (newest or not (agenda.pauses or agenda.inspects)):
@@ -111,7 +115,10 @@ class Planner:
                     self.pause_before(hook, last + 1)
             elif final and agenda.at_end and last not in steps:
                 steps = (*steps, last)
-            due.append(steps)
+            if steps:
+                due[hook] = steps
+        self._quiet_before_step = min((a.next_step(last + 1) for a in self.agendas), default=NEVER)
+        self._quiet_before_time = min((a.deadline for a in self.agendas), default=math.inf)
         return due
 
     def take_pause(self, step: int, *, final: bool) -> list[int]:
@@ -154,5 +161,5 @@ class Planner:
         )
         self.next_deadline = min(
             (agenda.deadline for agenda in self.agendas if agenda.pauses or agenda.inspects),
-            default=float("inf"),
+            default=math.inf,
         )

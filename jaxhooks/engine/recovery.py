@@ -41,7 +41,7 @@ class Recovery:
         job.halted_at = halt.step
         for hook in handlers:
             if not (self._rolled_back or job.agreement.failure):
-                job.roster.call(hook, "on_halt", may_save=False)
+                job.roster.call(hook, "on_halt")
                 job.agree()
         if job.agreement.failure:
             job.stopped = True

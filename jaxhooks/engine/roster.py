@@ -2,13 +2,16 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from jaxhooks import checks
 from jaxhooks.engine.activity import Activity
 from jaxhooks.engine.agreement import Agreement
 from jaxhooks.engine.context import Context
-from jaxhooks.engine.hook import Hook
+from jaxhooks.engine.hook import Hook, Run
 from jaxhooks.storage import records
 
 _METHODS = [name for name, value in vars(Hook).items() if callable(value)]
@@ -44,24 +47,34 @@ class Roster:
         self._failed: set[int] = set()
         self._states: dict[str, Any] = {}
 
-    def call(self, index: int, method: str, *arguments: Any, may_save: bool = True) -> None:
+    def call(self, index: int, method: str, *arguments: Any) -> None:
         """An error fails the job, which still serves the other hooks and saves before it raises."""
-        if index in self._failed:
-            return
-        hook, outer = self.hooks[index], self.calling
-        self.calling = method
-        try:
-            with self._activity("hooks", f"{type(hook).__name__}.{method}"):
-                getattr(hook, method)(self._contexts[index], *arguments)
-        except BaseException as error:
-            self._failed.add(index)
-            self._agreement.fail(error, may_save=may_save)
-        finally:
-            self.calling = outer
+        with self._activity("hooks", method):
+            self._call(index, method, arguments)
 
     def call_all(self, method: str, *arguments: Any) -> None:
         for index in self.overriding[method]:
             self.call(index, method, *arguments)
+
+    def deliver(self, run: Run, due: Mapping[int, Sequence[int]]) -> None:
+        """Calls `after_run`, which with short runs is the hottest path in Python."""
+        with self._activity("hooks", "after_run"):
+            for index in self.overriding["after_run"]:
+                own = replace(run, due=np.array(due[index])) if index in due else run
+                self._call(index, "after_run", (own,))
+
+    def _call(self, index: int, method: str, arguments: tuple[Any, ...]) -> None:
+        if index in self._failed:
+            return
+        hook, self.calling = self.hooks[index], method
+        self._activity.detail = f"{type(hook).__name__}.{method}"
+        try:
+            getattr(hook, method)(self._contexts[index], *arguments)
+        except BaseException as error:
+            self._failed.add(index)
+            self._agreement.fail(error)
+        finally:
+            self.calling = None
 
     def feed(self, step: int) -> dict[str, Any]:
         fed: dict[str, Any] = {}
