@@ -12,7 +12,7 @@ test: $(VENV)/.has-dev
 	$(BIN)/pytest -n 2 --dist worksteal
 
 # libtpu allows one process at a time, so these tests are not spread over cores.
-test-all: test $(VENV)/.has-tools
+test-all: test $(VENV)/.has-tools $(VENV)/.has-libtpu
 	PATH="$$PATH:$(TOOLS)/bin" $(BIN)/pytest -m cloud
 
 bench: $(VENV)/.has-bench
@@ -30,6 +30,12 @@ $(BIN)/pip:
 $(VENV)/.has-tools: | $(BIN)/pip
 	missing="$$(command -v gcloud >/dev/null || echo google-cloud-sdk) $$(command -v shellcheck >/dev/null || echo shellcheck)"; \
 	[ "$$missing" = " " ] || micromamba create --yes --quiet --prefix $(TOOLS) --channel conda-forge $$missing
+	@touch $@
+
+# The version that JAX pins, in a folder of its own so that no other test loads it.
+$(VENV)/.has-libtpu: $(VENV)/.has-dev
+	$(BIN)/pip install --quiet --upgrade --no-deps --target $(VENV)/libtpu \
+	  "$$($(BIN)/python -c 'import importlib.metadata as m; print(next(r.split(";")[0] for r in m.requires("jax") if r.startswith("libtpu")))')"
 	@touch $@
 
 # Installs the project with the extra that the file is named after.
