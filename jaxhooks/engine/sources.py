@@ -159,8 +159,8 @@ def warn_of_short_source(length: int, done: int) -> None:
 
 def _grain_datasets() -> tuple[Any, ...]:
     """Others are not asked for their length, which may be unknown or cost a whole pass."""
-    modules = (sys.modules.get(name) for name in ("grain", "grain.python"))
-    return tuple(module.MapDataset for module in modules if hasattr(module, "MapDataset"))  # type: ignore[union-attr]
+    modules: list[Any] = [sys.modules.get(name) for name in ("grain", "grain.python")]
+    return tuple(module.MapDataset for module in modules if hasattr(module, "MapDataset"))
 
 
 def _iterate(iterable: Any, done: int) -> Iterator[Any]:

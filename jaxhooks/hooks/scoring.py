@@ -1,5 +1,7 @@
 """How a hook that acts on a score finds the hook that computes it."""
 
+import numpy as np
+
 from jaxhooks.engine.context import Context
 from jaxhooks.engine.hook import Hook
 from jaxhooks.engine.schedule import Schedule
@@ -20,3 +22,13 @@ def scorer_of(ctx: Context, metric: str | None) -> ScoringHook | None:
         if isinstance(hook, ScoringHook) and metric and metric.startswith(f"{hook.name}/")
     ]
     return max(scorers, key=lambda hook: len(hook.name), default=None)
+
+
+def check_score(asker: str, metric: str, ctx: Context) -> None:
+    """Refuses a metric that is not one number among `ctx.metrics`."""
+    scalars = sorted(name for name, value in ctx.metrics.items() if np.ndim(value) == 0)
+    if metric not in scalars:
+        raise ValueError(
+            f"{asker} asks for the metric {metric!r}, but the scalar metrics of step {ctx.step} "
+            f"are: {', '.join(map(repr, scalars)) or 'none'}. Name one of those."
+        )

@@ -28,6 +28,7 @@ class Epochs(Batches):
         self.endless = epochs is None
         self._shuffle = shuffle
         self._seed = checks.whole_number("seed", seed, minimum=0)
+        self._treedef: Any
         entries, self._treedef = jax.tree.flatten_with_path(arrays)
         self._arrays = [np.asarray(leaf) for _, leaf in entries]
         self._rows = _common_rows([keystr(path) for path, _ in entries], self._arrays)

@@ -1,6 +1,6 @@
 """`evaluate`, and what all ways to evaluate share: the checks, and the report of the scores."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from jaxhooks import checks
 from jaxhooks.devices.mesh import make_mesh
 from jaxhooks.log import logger
 from jaxhooks.serving.tracing import mesh_of
+from jaxhooks.storage.summaries import check_log_name
 from jaxhooks.storage.writer import Writer
 from jaxhooks.training.evaluator import EvalFunction, Evaluator
 from jaxhooks.training.totals import Reduce, Scores, check_reduce
@@ -39,8 +40,12 @@ def evaluate(
         constants: further keywords for `eval_fn`.
     """
     check_arguments(eval_fn, steps, reduce, mesh, constants)
-    mesh = mesh_of((state, constants)) or make_mesh() if mesh is None else mesh
+    mesh = default_mesh(state, constants) if mesh is None else mesh
     return Evaluator(eval_fn, batches, steps, reduce, mesh).run(state, constants or {}).scores()
+
+
+def default_mesh(state: Any, constants: Any) -> Mesh:
+    return mesh_of((state, dict(constants or {}))) or make_mesh()
 
 
 def check_arguments(
@@ -56,6 +61,24 @@ def check_arguments(
         raise TypeError(
             "constants must be a dict from eval_fn's keywords to pytrees, such as "
             f"{{'base': params}}, but is of type {type(constants).__name__}."
+        )
+
+
+def check_repeatable(batches: Any, steps: int | None) -> None:
+    if isinstance(batches, Iterator) and steps is None:
+        raise ValueError(
+            f"batches is an iterator ({type(batches).__name__}), which would be used up by the "
+            "first evaluation. Pass a list, a dataset, or a function that makes a new one, such "
+            "as lambda done: make_batches()."
+        )
+
+
+def check_name(name: str) -> None:
+    check_log_name(name)
+    if name == "train":
+        raise ValueError(
+            "name is 'train', so the scores would mix with the step's metrics in logs/train. "
+            "Use another, such as 'eval_train'."
         )
 
 

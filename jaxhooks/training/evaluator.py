@@ -14,6 +14,7 @@ from jaxhooks.engine.errors import PeerError
 from jaxhooks.engine.layout import Layout, Layouts
 from jaxhooks.engine.metrics import flatten_metrics
 from jaxhooks.engine.program import Program
+from jaxhooks.engine.reuse import compiled_once
 from jaxhooks.engine.runner import Runner
 from jaxhooks.engine.runs import Dispatched, Runs, read
 from jaxhooks.engine.sources import Source
@@ -48,10 +49,11 @@ class Evaluator:
         self._steps, self._reduce, self._mesh = steps, reduce, mesh
         self._layouts = Layouts(mesh, _RUN_STEPS if mesh.is_multi_process else None)
         self._programs: dict[Layout, Program] = {}
+        self._fewest_batches = 0
 
     def rehearse(self, state: Any, constants: Mapping[str, Any]) -> None:
         """Compiles for the first batch, if a look at it is free, so that mistakes show now."""
-        with _joined(self._mesh) as peers:
+        with joined(self._mesh) as peers:
             free = self._source.in_memory
             if all(peers.exchange(free)) if peers else free:
                 first = Shares(self._source, self._steps, self._mesh, peers)
@@ -61,7 +63,7 @@ class Evaluator:
 
     def run(self, state: Any, constants: Mapping[str, Any]) -> Totals:
         totals = Totals(self._reduce)
-        with _joined(self._mesh) as peers:
+        with joined(self._mesh) as peers:
             runner = Runner(self._form(state, constants), None)
             runner.programs = self._programs
             runner.load([], 0, 0)
@@ -74,6 +76,13 @@ class Evaluator:
                     totals.add(metrics, rows)
             finally:
                 tape.close(patience=1)
+        if totals.batches < self._fewest_batches:
+            raise ValueError(
+                f"`batches` gave {self._steps} batches before and {totals.batches} now, so it is "
+                "used up. Pass a list, a dataset, or a function that makes a new iterator."
+            )
+        if totals.batches == self._steps:
+            self._fewest_batches = totals.batches
         return totals
 
     def _runs(self, runner: Runner, tape: Tape, totals: Totals) -> Iterator[Dispatched]:
@@ -108,14 +117,23 @@ class Evaluator:
 
     def _prepare(self, form: Step, layout: Layout, totals: Totals) -> Program:
         if layout not in self._programs:
-            # A program outlives the state, and must not keep its arrays alive.
-            shapes = Constants(form.constants.skeleton.fill(form.constants.specs), self._mesh)
-            program = Program(dataclasses.replace(form, constants=shapes), layout, {})
-            program.compile()
-            self._programs[layout] = program
+            self._programs[layout] = _compiled(form, layout)
         metrics = self._programs[layout].metrics
         totals.expect({name: spec.shape for name, spec in metrics.items() if name != _ROWS})
         return self._programs[layout]
+
+
+def _compiled(form: Step, layout: Layout) -> Program:
+    # A program outlives the state, and must not keep its arrays alive.
+    shapes = Constants(form.constants.skeleton.fill(form.constants.specs), form.mesh)
+    program = Program(dataclasses.replace(form, constants=shapes), layout, {})
+
+    def build() -> Program:
+        program.compile()
+        return program
+
+    details = tuple(program.metrics), form.mesh, tuple(shapes.specs), layout.specs, layout.capacity
+    return compiled_once(program.traced.jaxpr, details, build)
 
 
 def _step(
@@ -140,7 +158,8 @@ def _step(
 
 
 @contextlib.contextmanager
-def _joined(mesh: Mesh) -> Iterator[Peers | None]:
+def joined(mesh: Mesh) -> Iterator[Peers | None]:
+    """The processes that share `mesh`, or None if it is all in this one."""
     if not mesh.is_multi_process:
         yield None
         return

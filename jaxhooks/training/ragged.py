@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 from jax.tree_util import tree_leaves
@@ -17,9 +18,11 @@ from jaxhooks.serving.rows import count_rows
 @functools.partial(jax.tree_util.register_dataclass, data_fields=["padded"], meta_fields=["rows"])
 @dataclass(frozen=True)
 class Ragged:
-    """Attributes:
-    padded: the batch, with each process's share padded to one length.
-    rows: for each process, its number and how many rows of its share are real.
+    """A padded batch. Its real rows are part of its structure, and so of its layout.
+
+    Attributes:
+        padded: the batch, with each process's share padded to one length.
+        rows: for each process, its number and how many rows of its share are real.
     """
 
     padded: Any
@@ -52,19 +55,26 @@ def rows_of(batch: Any) -> int | None:
     return None
 
 
+def as_arrays(batch: Any) -> Any:
+    return jax.tree.map(
+        lambda leaf: leaf if isinstance(leaf, jax.Array) else np.asarray(leaf), batch
+    )
+
+
 def devices_per_share(mesh: Mesh) -> int:
     return int(mesh.shape.get(DATA, 1)) // data_shard(mesh).count
 
 
 def pad(batch: Any, rows: dict[int, int], mesh: Mesh) -> Ragged:
     """`batch` is this process's share, and `rows` has the length of each process's."""
+    batch = as_arrays(batch)
     longest, mine = max(rows.values()), count_rows(batch)
     length = longest + -longest % devices_per_share(mesh)
 
     def pad_leaf(leaf: Any) -> Any:
-        if not np.ndim(leaf):
+        if not leaf.ndim:
             return leaf
-        if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
             return leaf[np.arange(length) % mine]
         padded = np.zeros((length, *leaf.shape[1:]), leaf.dtype)
         padded[:mine] = jax.device_get(leaf)

@@ -15,7 +15,7 @@ from jaxhooks.devices.peers import Peers
 from jaxhooks.engine.errors import PeerError
 from jaxhooks.engine.sources import Source
 from jaxhooks.storage import records
-from jaxhooks.training.ragged import devices_per_share, pad, rows_of
+from jaxhooks.training.ragged import as_arrays, devices_per_share, pad, rows_of
 
 _END: Any = object()
 
@@ -94,10 +94,11 @@ def _next_everywhere(own: Iterator[Any], peers: Peers) -> tuple[Any, list[Any]]:
 
 def _form(batch: Any) -> str:
     def describe(leaf: Any) -> str:
-        shape = ",".join(["rows", *map(str, leaf.shape[1:])]) if np.ndim(leaf) else ""
-        return f"{jax.typeof(leaf).dtype}[{shape}]"
+        shape = ",".join(["rows", *map(str, leaf.shape[1:])]) if leaf.ndim else ""
+        dtype = jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True)
+        return f"{dtype}[{shape}]"
 
-    entries = jax.tree.leaves_with_path(batch)
+    entries = jax.tree.leaves_with_path(as_arrays(batch))
     return ", ".join(f"batch{keystr(path)}: {describe(leaf)}" for path, leaf in entries)
 
 
@@ -129,7 +130,7 @@ def _with_stand_ins(batch: Any, latest: Any, reports: list[Any], peers: Peers) -
     if batch is not _END:
         return batch
     like = latest if outline is None else records.decode(outline[0])
-    return jax.tree.structure(like).unflatten(records.decode(leaves))
+    return jax.tree.unflatten(jax.tree.structure(like), records.decode(leaves))
 
 
 def _outline(structure: Any) -> list[Any] | None:

@@ -25,9 +25,7 @@ def check_reduce(reduce: Reduce) -> None:
 
 
 class Totals:
-    """Attributes:
-    batches: how many have been added.
-    """
+    """The running totals of one evaluation, of `batches` batches so far."""
 
     def __init__(self, reduce: Reduce) -> None:
         self.batches = self._rows = 0
@@ -48,7 +46,7 @@ class Totals:
         if self._shapes not in (None, shapes):
             raise ValueError(
                 f"eval_fn returns metrics of the shapes {self._shapes} for one batch, and {shapes} "
-                "for another. Reduce over the rows in eval_fn, or get a value a row with jh.predict."
+                "for another. Reduce over the rows in eval_fn, or get each row's with jh.predict."
             )
         self._shapes = shapes
 
@@ -64,8 +62,8 @@ class Totals:
                     weighted = (values.T * rows).T.sum(axis=0)
                     self._by_rule[name] = self._by_rule.get(name, 0.0) + weighted
                 elif rule in _EXTREMES:
-                    extreme = _EXTREMES[rule].reduce(values)
-                    self._by_rule[name] = _EXTREMES[rule](self._by_rule.get(name, extreme), extreme)
+                    so_far = self._by_rule.get(name, values[0])
+                    self._by_rule[name] = _EXTREMES[rule](so_far, _EXTREMES[rule].reduce(values))
 
     def scores(self) -> Scores:
         reduce, scores = self._reduce, self._sums | self._by_rule

@@ -1,0 +1,83 @@
+"""`evaluate` against a loop of jitted calls, and its memory as the data grows."""
+
+import functools
+import itertools
+import time
+import tracemalloc
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxhooks as jh
+from benchmarks.timing import Spread, interleave, ratio
+
+ROUNDS = 7
+
+
+def problem(width, rows):
+    rng = np.random.default_rng(0)
+    params = [rng.normal(0, width**-0.5, (width, width)).astype(np.float32) for _ in range(3)]
+    return jax.device_put(params), rng.normal(size=(rows, width)).astype(np.float32)
+
+
+def eval_fn(params, x):
+    y = x
+    for weight in params:
+        y = jnp.tanh(y @ weight)
+    return {"loss": jnp.mean((y - x) ** 2), "agreement": jnp.mean(y * x > 0)}
+
+
+jitted = jax.jit(eval_fn)
+
+
+def loop_reading_each(params, batches):
+    losses = [[float(value) for value in jitted(params, x).values()] for x in batches]
+    return np.mean(losses, axis=0)
+
+
+def loop_reading_last(params, batches):
+    losses = [jitted(params, x).values() for x in batches]
+    return np.mean([[float(value) for value in row] for row in losses], axis=0)
+
+
+def milliseconds(evaluate, params, batches):
+    start = time.perf_counter()
+    evaluate(params, batches)
+    return (time.perf_counter() - start) * 1e3
+
+
+def compare(width, rows, count):
+    params, x = problem(width, rows)
+    contenders = {
+        "loop, reading each batch": loop_reading_each,
+        "loop, reading at the end": loop_reading_last,
+        "evaluate": functools.partial(jh.evaluate, eval_fn),
+    }
+    timed = {
+        name: functools.partial(milliseconds, evaluate, params, [x] * count)
+        for name, evaluate in contenders.items()
+    }
+    times = interleave(timed, ROUNDS)
+    print(f"MLP of width {width}, {count} batches of {rows} rows: ms, and evaluate's time over it")
+    for name, values in times.items():
+        print(f"  {name:26} {Spread.of(values)!s:30} {ratio(times['evaluate'], values)}")
+
+
+def peak_memory():
+    params, x = problem(width=64, rows=256)
+    jh.evaluate(eval_fn, params, [x])
+    print("Peak memory of evaluate, MB")
+    for count in (1_000, 10_000):
+        tracemalloc.start()
+        jh.evaluate(eval_fn, params, itertools.repeat(x, count))
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        print(f"  {count * x.nbytes / 1e6:5.0f} MB of batches: {peak / 1e6:.0f}")
+
+
+if __name__ == "__main__":
+    compare(width=32, rows=32, count=5000)
+    compare(width=32, rows=32, count=50)  # tracing, which each call repeats, shows here
+    compare(width=256, rows=256, count=200)
+    peak_memory()

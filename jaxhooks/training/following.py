@@ -1,0 +1,155 @@
+"""Evaluates a job's checkpoints from another process, as they appear."""
+
+import contextlib
+import signal
+import time
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from etils import epath
+from jax.sharding import Mesh
+
+from jaxhooks import checks
+from jaxhooks.devices.peers import Peers
+from jaxhooks.engine.settings import WorkdirLike
+from jaxhooks.engine.state import InitialState
+from jaxhooks.log import logger
+from jaxhooks.storage.errors import CheckpointError
+from jaxhooks.storage.evaluated import Evaluated
+from jaxhooks.storage.files import is_remote
+from jaxhooks.storage.reading import restore
+from jaxhooks.storage.summaries import Summaries
+from jaxhooks.storage.workdir import last_start, resolve_path, trainer_is_live
+from jaxhooks.training.evaluation import (
+    check_arguments,
+    check_name,
+    check_repeatable,
+    default_mesh,
+    report,
+)
+from jaxhooks.training.evaluator import EvalFunction, Evaluator, joined
+from jaxhooks.training.totals import Reduce, Scores
+
+_LOCAL_POLL_SECS, _REMOTE_POLL_SECS = 0.2, 10.0
+_INTERRUPTIONS = {None, "killed", "error", *signal.Signals.__members__}  # a new start may follow
+_SKIPPED: Any = object()
+
+
+def evaluate_checkpoints(
+    eval_fn: EvalFunction,
+    like: Any,
+    batches: Any,
+    workdir: WorkdirLike,
+    *,
+    steps: int | None = None,
+    name: str = "eval",
+    reduce: Reduce = "mean",
+    mesh: Mesh | None = None,
+    sharding: Any = None,
+    constants: Mapping[str, Any] | None = None,
+    timeout: float | None = 3600,
+) -> dict[int, Scores]:
+    """Evaluates each checkpoint in `workdir` once, as it appears, until training has ended.
+
+    Writes the scores to logs/`name`, and returns those of this call by step. Called again, it goes
+    on where it was. The other arguments are those of `evaluate`.
+
+    Args:
+        like: as for `restore`: the state, the part that `eval_fn` needs, or a function to build it.
+        sharding: of the restored state, as for `train`.
+        timeout: raise a `TimeoutError` after this many seconds with no new checkpoint. None waits
+            for ever.
+    """
+    check_arguments(eval_fn, steps, reduce, mesh, constants)
+    check_repeatable(batches, steps)
+    check_name(name)
+    timeout = None if timeout is None else checks.seconds("timeout", timeout)
+    folder = resolve_path(workdir)
+    mesh = default_mesh(like, constants) if mesh is None else mesh
+    evaluator = Evaluator(eval_fn, batches, steps, reduce, mesh)
+    if like is not None:
+        form = InitialState(like, sharding, mesh)
+        like = form.skeleton.fill(form.specs)
+        del form  # it holds the caller's arrays
+        evaluator.rehearse(like, constants or {})
+
+    results = {}
+    with joined(mesh) as peers:
+        is_chief = peers is None or peers.index == 0
+        evaluated = Evaluated(folder, name) if is_chief else None
+        with contextlib.closing(Summaries(folder if is_chief else None, ())) as summaries:
+            writer = summaries.writer(name)
+            for step, digest in _new_checkpoints(folder, evaluated, timeout, peers):
+                state = _restored(folder, like, step, peers)
+                if state is _SKIPPED:
+                    continue
+                results[step] = evaluator.run(state, constants or {}).scores()
+                del state  # before the next one is read
+                if evaluated is not None:
+                    if evaluated.reaches(step):  # training went back, or an evaluator was killed
+                        summaries.rewind(step - 1)
+                    evaluated.record(step, None)
+                    report(writer, name, step, results[step])
+                    summaries.flush()
+                    evaluated.record(step, digest)
+    return results
+
+
+def _new_checkpoints(
+    workdir: epath.Path, evaluated: Evaluated | None, timeout: float | None, peers: Peers | None
+) -> Iterator[tuple[int, str]]:
+    """The step and digest of each, once. The chief, which has `evaluated`, looks for all."""
+    idle_since = time.monotonic()
+    while True:
+        news: Any = None
+        if evaluated is not None:
+            ended = _has_ended(workdir)  # first, so that no last checkpoint can come unseen
+            late = timeout is not None and time.monotonic() - idle_since >= timeout
+            news = evaluated.take_new(), ended, late
+        pending, ended, late = peers.exchange(news)[0] if peers else news
+        for step, digest in pending:
+            yield step, digest
+            idle_since = time.monotonic()
+        if pending:  # what was known of the trainer is stale by now
+            continue
+        if ended:
+            return
+        if late:
+            raise TimeoutError(
+                f"{workdir} has had no new checkpoint for {timeout:g} s, and {_trainer(workdir)}. "
+                "Check the path and that training runs and saves, or raise timeout."
+            )
+        time.sleep(_REMOTE_POLL_SECS if is_remote(workdir) else _LOCAL_POLL_SECS)
+
+
+def _has_ended(workdir: epath.Path) -> bool:
+    start = last_start(workdir)
+    return start is not None and start.reason not in _INTERRUPTIONS and not trainer_is_live(workdir)
+
+
+def _trainer(workdir: epath.Path) -> str:
+    start = last_start(workdir)
+    if start is None:
+        return "no trainer has started there"
+    if start.reason is None:
+        return "its trainer has not ended"
+    return f"its trainer was interrupted ({start.reason})"
+
+
+def _restored(workdir: epath.Path, like: Any, step: int, peers: Peers | None) -> Any:
+    """The state of `step`, or `_SKIPPED` if any process cannot read it."""
+    try:
+        state = restore(workdir, like, step)
+    except (FileNotFoundError, CheckpointError) as error:
+        state = _SKIPPED
+        if peers:  # the others may be stuck in a collective, and then must not wait for ever
+            peers.report_failure(error)
+        if isinstance(error, FileNotFoundError):
+            logger.info("The checkpoint of step %d was deleted before it could be read.", step)
+        else:
+            warnings.warn(f"{error} It is not evaluated.", stacklevel=3)
+    if peers and any(peers.exchange(state is _SKIPPED)):
+        peers.failure_agreed()
+        return _SKIPPED
+    return state

@@ -1,0 +1,3 @@
+from tests.engine.conftest import compilations
+
+__all__ = ["compilations"]
