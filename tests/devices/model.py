@@ -39,4 +39,4 @@ def job():
 
 
 def train(**settings):
-    return jh.train(**job(), **settings)
+    return jh.train(**job() | settings)

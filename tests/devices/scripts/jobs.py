@@ -231,7 +231,8 @@ def rows(workdir, variant):
     }[variant]
     sharding = "fsdp" if variant == "scattered" else model.RULES
     workdir = workdir if variant == "split" else None
-    result = model.train(steps=6, workdir=workdir, mesh=mesh, sharding=sharding)
+    state = model.init() if variant == "scattered" else model.init  # its key is hard to place
+    result = model.train(state=state, steps=6, workdir=workdir, mesh=mesh, sharding=sharding)
     return {"shard": jh.data_shard(mesh), "loss": float(result.metrics["loss"])}
 
 
