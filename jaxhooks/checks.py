@@ -1,5 +1,6 @@
 """Checks of the arguments that users give, with errors that name the value and the fix."""
 
+import inspect
 import math
 import numbers
 import operator
@@ -39,6 +40,20 @@ def one_of(name: str, value: Any, choices: Collection[str]) -> None:
 def function(name: str, value: Any) -> None:
     if not callable(value):
         raise TypeError(f"{name} must be a function, but is {value!r}.")
+
+
+def callable_with(name: str, value: Any, given: str, *arguments: Any) -> None:
+    """Refuses a function that cannot take `arguments`, which `given` puts into words."""
+    try:
+        signature = inspect.signature(value)
+        signature.bind(*arguments)
+    except ValueError:
+        return  # a built-in whose signature is not known
+    except TypeError as error:
+        raise TypeError(
+            f"{name} is a function that takes {signature}, but it is called with {given}: {error}. "
+            "Wrap it in a lambda, or call it and pass what it returns."
+        ) from None
 
 
 def names(name: str, value: str | Iterable[str]) -> tuple[str, ...]:

@@ -25,6 +25,7 @@ class Agreement:
         self.processes = peers.count
         self.now = clock()
         self.stop_reason: str | None = None
+        self.stop_at: int | None = None  # asked for after `begin`, so a resume must be told
         self.signal: int | None = None
         self.save = False
         self.halt: tuple[int, int, str] | None = None  # step, hook, reason
@@ -45,6 +46,10 @@ class Agreement:
     def stop_requested(self) -> bool:
         unagreed = any(request[0] in ("stop", "signal") for request in self._outbox.copy())
         return unagreed or bool(self.stop_reason or self.signal)
+
+    @property
+    def has_requests(self) -> bool:
+        return bool(self._outbox)
 
     def request(self, kind: str, *details: Any) -> None:
         self._outbox.append((kind, *details))
@@ -100,8 +105,10 @@ class Agreement:
                 self.save = True
             case "halt", (step, hook, reason):
                 self.halt = min(self.halt or (step, hook, reason), (step, hook, reason))
-            case "last_step", (step,):
+            case "last_step", (step, lasting):
                 self._planner.stop_at(step)
+                if lasting:
+                    self.stop_at = step if self.stop_at is None else min(step, self.stop_at)
             case "pause_at", (hook, step):
                 self._planner.pause_at(hook, step)
             case "pause_before", (hook, step):

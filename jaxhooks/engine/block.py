@@ -67,6 +67,10 @@ class Block:
             leaves = [buffer[position - self.start] for buffer in leaves]
         return self.layout.treedef.unflatten(map(put, leaves, self.layout.specs))
 
+    def is_intact(self) -> bool:
+        """Arrays that came on the devices are not copied, so their owner can delete them."""
+        return not any(isinstance(b, jax.Array) and b.is_deleted() for b in self._buffers)
+
     def shelve(self) -> None:
         """Frees all that a sealed block, kept only for a replay, can do without."""
         self._staged = None

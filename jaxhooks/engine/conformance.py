@@ -36,6 +36,12 @@ def conforming_leaves(
 def _leaf_change(path: KeyPath, old: Any, new: Any) -> str | None:
     if is_traced(old) or is_traced(new):
         same = _show(old) == _show(new)
+    elif any(isinstance(value, jax.core.Tracer) for value in getattr(new, "__dict__", {}).values()):
+        kind = type(new).__name__
+        return (
+            f"state{keystr(path)}: a {kind} is no pytree, so its arrays cannot be trained. "
+            "Register it with jax.tree_util.register_dataclass."
+        )
     else:
         same = old is new or bool(old == new)
     return None if same else f"state{keystr(path)}: was {_show(old)}, is {_show(new)}"

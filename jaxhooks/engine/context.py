@@ -103,11 +103,13 @@ class Context:
 
     def stop_at(self, step: int) -> None:
         """Lowers `last_step` to `step`."""
-        self._job.agreement.request("last_step", checks.whole_number("step", step, minimum=0))
+        step = checks.whole_number("step", step, minimum=0)
+        self._job.agreement.request("last_step", step, self._job.roster.calling != "begin")
 
     def request_save(self) -> None:
         """Saves a checkpoint after this pause's hooks, or else as soon as the device can wait."""
         self._require_workdir("ctx.request_save()")
+        self._refuse_at_end("ctx.request_save()")
         self._job.agreement.request("save")
 
     def keep_checkpoints(self, retention: Retention) -> None:
@@ -133,6 +135,7 @@ class Context:
     def replace_state(self, state: Any) -> None:
         """Goes on with a copy of `state`, which has the structure and types of `ctx.state`."""
         self._require_pause("ctx.replace_state()")
+        self._refuse_at_end("ctx.replace_state()")
         self._job.replace_state(state)
 
     @property
@@ -177,15 +180,25 @@ class Context:
                     f"ctx.{kind}({step}) names a step that is done: training is at step "
                     f"{self.step}. Name a later one."
                 )
-            if self.step > 0:
+            if self._job.resumed:
                 return
         self._job.agreement.request(kind, self._hook, step)
 
     def _require_pause(self, what: str) -> None:
-        if self._job.roster.calling == "after_run" or self._job.runs.in_flight:
+        job = self._job
+        if job.runner.is_released:
+            raise RuntimeError(f"{what} is gone, as the job has ended. Use the result's state.")
+        if job.roster.calling == "after_run" or job.runs.in_flight:
             raise RuntimeError(
-                f"{what} works only while the device waits, and in after_run it is running ahead. "
-                "Use it in at_pause, with a schedule or ctx.pause_at(step)."
+                f"{what} works only while the device waits, and in {job.roster.calling or 'feed'} "
+                "it may be running ahead. Use it in at_pause, with a schedule or ctx.pause_at(step)."
+            )
+
+    def _refuse_at_end(self, what: str) -> None:
+        if self._job.roster.calling == "end":
+            raise RuntimeError(
+                f"{what} is too late in end, which follows the last save. "
+                "Use it in at_pause, with Schedule(at_end=True)."
             )
 
     def _require_workdir(self, what: str) -> None:

@@ -4,18 +4,13 @@ import math
 import warnings
 from typing import Any
 
-import numpy as np
-
 from jaxhooks.engine.block import Block
-from jaxhooks.engine.halt import Halt
-from jaxhooks.engine.hook import Run
+from jaxhooks.engine.delivery import deliver, drain
 from jaxhooks.engine.job import Job
 from jaxhooks.engine.layout import Layout
 from jaxhooks.engine.pace import RUN_SECS
 from jaxhooks.engine.pause import serve_pause
 from jaxhooks.engine.planner import NEVER
-from jaxhooks.engine.recovery import Recovery
-from jaxhooks.engine.runs import read
 from jaxhooks.engine.tape import EndOfData
 from jaxhooks.log import logger
 
@@ -44,7 +39,7 @@ class Engine:
     def turn(self) -> None:
         job = self._job
         if self.must_pause:
-            self._drain()
+            drain(job)
             with job.activity("hooks", "serving a pause"):
                 serve_pause(job)
             return
@@ -58,11 +53,12 @@ class Engine:
                 self._compile(block.layout)
         elif job.planner.next_inspection <= job.runner.step + 1:
             self._inspect(block)
-        elif self._dispatch(block, ready):
+        else:
+            self._dispatch(block, ready)
             while len(job.runs.closed) > 1:
-                self._deliver()
-            if job.runs.closed and self._timer_ends_in_newest_run():
-                self._deliver()
+                deliver(job)
+            if job.runs.closed and not job.runs.open and self._timer_ends_in_newest_run():
+                deliver(job)
 
     def _next_batches(self) -> tuple[Block | None, int]:
         """The next block, and how many of its batches all processes have ready."""
@@ -113,7 +109,7 @@ class Engine:
         if self._auto:
             self._job.runs.close()
         while self._job.runs.closed:
-            self._deliver()
+            deliver(self._job)
 
     def _compile(self, layout: Layout) -> None:
         job, runner = self._job, self._job.runner
@@ -131,7 +127,7 @@ class Engine:
                 self._comment_on_programs()
         except Exception as error:
             job.agreement.fail(error)
-        if len(runner.programs) == 1 and job.saver.retentions and not job.resumed:
+        if job.saver.retentions and not (job.resumed or job.has_trained):
             job.agreement.request("save")  # only now, so that a wrong state leaves no checkpoint
         job.agree()
 
@@ -153,31 +149,26 @@ class Engine:
 
     def _inspect(self, block: Block) -> None:
         job = self._job
-        if job.runs.in_flight:
-            self._drain()
+        drain(job)
+        if self.must_pause:
             return
         for hook in job.planner.take_inspection(job.step + 1):
             if call := job.with_feed(lambda: job.runner.next_call(block)):
                 job.roster.call(hook, "before_step", call)
 
-    def _dispatch(self, block: Block, ready: int) -> bool:
-        """Starts as much of the current run as the block allows. Whether that ended the run."""
-        job, runner, runs, now = (
-            self._job,
-            self._job.runner,
-            self._job.runs,
-            self._job.agreement.now,
-        )
+    def _dispatch(self, block: Block, ready: int) -> None:
+        """Starts as much of the current run as the block allows."""
+        job = self._job
+        runner, runs, now = job.runner, job.runs, job.agreement.now
         program = runner.programs[block.layout]
         if runs.open and runs.open.legs[0].program is not program:
             runs.close()
-            return True
         first = runs.open.first if runs.open else runner.step + 1
         last = job.planner.end_of_run(first, runner.step + 1, job.pace.length)
         count = min(ready, last - runner.step, program.most_steps)
         feeds = job.with_feed(lambda: runner.feeds(program, count))
         if feeds is None:
-            return False
+            return
         if runs.open is None:
             job.rewind_points.before_run(now, job.metrics)
         run = runs.add(runner.dispatch(block, count, feeds), now)
@@ -189,7 +180,6 @@ class Engine:
             too_long = run.nbytes >= _FIXED_RUN_BYTES
         if runner.step == last or too_long:
             runs.close()
-        return runs.open is None
 
     def _timer_ends_in_newest_run(self) -> bool:
         """Then that run is waited for, so that a timed hook can have its state."""
@@ -200,54 +190,3 @@ class Engine:
         if secs == math.inf and job.is_pushed:  # a first `advance` does not wait on a guess
             secs = 0.0
         return job.agreement.now + secs >= job.planner.next_deadline
-
-    def _drain(self) -> None:
-        job = self._job
-        if job.runs.in_flight:
-            job.runs.close()
-            while job.runs.closed:
-                self._deliver()
-            job.agree()
-        self._take_requested_halt()
-
-    def _deliver(self) -> None:
-        """Waits for the oldest run, and gives its metrics to the hooks."""
-        job, agreement, clock = self._job, self._job.agreement, self._job.settings.clock
-        dispatched, previous, asked = job.runs.closed.popleft(), job.step, clock()
-        with job.activity("stepping", "waiting for the device"):
-            run = read(dispatched.legs)
-        job.step = run.last
-        job.saver.check()
-        job.agree()
-        if self._take_requested_halt():
-            return
-        job.rewind_points.passed(previous, job.metrics)
-        job.delivered, job.metrics = run, run.metrics_at(run.last)
-        job.pace.observe(dispatched.steps, dispatched.began, agreement.now)
-
-        later = job.runs.closed[0] if job.runs.closed else job.runs.open
-        # The time that it took to dispatch a later run is that run's.
-        finished_at = later.began + clock() - asked if later else agreement.now
-        newest = later is None and not run.halted_by
-        final = newest and job.ends_in_order
-        due = job.planner.due_in_run(run.first, run.last, agreement.now, newest=newest, final=final)
-        steps = np.arange(run.first, run.last + 1)
-        told = Run(steps, run.metrics, steps[:0], run.skipped, run.examples, finished_at)
-        job.roster.deliver(told, due)
-
-        if run.halted_by:
-            job.agree()
-            if not self._take_requested_halt(before=run.last):
-                values = {name: job.metrics[name] for name in run.halted_by}
-                job.recovery = Recovery(job, Halt(run.last, metrics=values))
-
-    def _take_requested_halt(self, before: int = NEVER) -> bool:
-        job = self._job
-        if job.agreement.halt is None:
-            return False
-        (step, hook, reason), job.agreement.halt = job.agreement.halt, None
-        if step < before:
-            assert job.delivered is not None
-            job.step, job.metrics = step, job.delivered.metrics_at(step)
-            job.recovery = Recovery(job, Halt(step, reason=reason), hook)
-        return step < before

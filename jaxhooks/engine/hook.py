@@ -81,7 +81,7 @@ class Hook:
     def on_halt(self, ctx: Context) -> None:
         """Training halted, for the reason in `ctx.halt`.
 
-        Raise, request a stop, rewind or roll back. Otherwise training goes on from the halted step.
+        Raise, request a stop or roll back. Otherwise training goes on from `ctx.step`.
         """
 
     def before_save(self, ctx: Context) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import signal
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -38,12 +39,14 @@ PUSHED = object()  # in the place of `batches`: they come one at a time, through
 
 
 class Job:
-    """Attributes:
-    step, metrics: the last step that hooks have been told of. `runner` may be ahead of it.
-    delivered: the run that ends there.
-    data_ends_at: the data position at which some process has no more batches.
-    recovery: the halt that is being served.
-    halted_at: the step of the last halt that was served.
+    """What the engine's modules share.
+
+    Attributes:
+        step, metrics: the last step that hooks have been told of. `runner` may be ahead of it.
+        delivered: the run that ends there.
+        data_ends_at: the data position at which some process has no more batches.
+        recovery: the halt that is being served.
+        halts: the steps of the halts that were served.
     """
 
     def __init__(
@@ -79,7 +82,7 @@ class Job:
         self.delivered: Finished | None = None
         self.data_ends_at: int | None = None
         self.recovery: Recovery | None = None
-        self.halted_at: int | None = None
+        self.halts: set[int] = set()
         self.resumed = self.has_trained = self.stopped = False
 
     @property
@@ -103,6 +106,12 @@ class Job:
     def agree(self, payload: Any = None) -> list[Any]:
         return self.agreement.agree(self.runner.step, payload)
 
+    def call_all(self, method: str) -> None:
+        """Calls that method of each hook, and agrees on what they ask."""
+        if self.roster.overriding[method]:
+            self.roster.call_all(method)
+            self.agree()
+
     def with_feed(self, prepare: Callable[[], T]) -> T | None:
         """What `prepare` makes from the hooks' feed, or None if that has failed on any process.
 
@@ -122,9 +131,12 @@ class Job:
         self.step, self.metrics = step, record.metrics
         self.roster.set_states(record.hooks, but=but)
         for key, agenda in zip(self.roster.keys, self.planner.agendas, strict=True):
-            asked = record.pauses.get(key, {"at": [], "before": []})
-            agenda.asked_at, agenda.asked_before = set(asked["at"]), set(asked["before"])
-        self.rewind_points.set(lambda: self.saver.reload(step), self.metrics)
+            agenda.set_state(step, record.pauses.get(key, {}))
+        self.mark_checkpoint()
+
+    def mark_checkpoint(self) -> None:
+        """The state is that of this step's checkpoint, so a replay can start there."""
+        self.rewind_points.set(functools.partial(self.saver.reload, self.step), self.metrics)
 
     def replace_state(self, state: Any) -> None:
         runner, form = self.runner, self.runner.form

@@ -6,9 +6,11 @@ _LONGEST = 16_384
 
 
 class Pace:
-    """Attributes:
-    length: how many steps the next run should have.
-    step_secs: the recent time a step, or infinity until a run has finished.
+    """How long a run should be.
+
+    Attributes:
+        length: how many steps the next run should have.
+        step_secs: the recent time a step, or infinity until a run has finished.
     """
 
     def __init__(self) -> None:

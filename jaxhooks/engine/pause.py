@@ -11,15 +11,19 @@ def serve_pause(job: Job) -> None:
     if job.recovery is not None:
         job.recovery.serve()
         return
-    began = job.agreement.now
     _call_due_hooks(job)
     if job.ends_in_order:  # perhaps only since one of them asked
         _call_due_hooks(job)
-    stopping = job.stop_reason is not None
-    if stopping or job.agreement.save:
-        _check_and_save(job, stopping)
-    job.stopped = stopping and job.recovery is None
-    job.planner.discount_pause(began, job.agreement.now)
+
+    stopping, saver = job.stop_reason is not None, job.saver
+    wanted = job.agreement.save or (stopping and bool(saver.retentions))
+    if wanted and saver.unsaved and saver.may_save:
+        _save(job)
+    elif stopping and saver.unsaved and not job.agreement.failure:
+        _check_finite(job, saving=False)
+    if job.recovery is None:  # else the save is still owed, should a hook mend the state
+        job.agreement.save, job.stopped = False, stopping
+    job.planner.end_pause(job.agreement.now)
 
 
 def _call_due_hooks(job: Job) -> None:
@@ -29,30 +33,26 @@ def _call_due_hooks(job: Job) -> None:
     if due:
         job.saver.unsaved |= job.has_trained
         job.agree()
+    if set(due) & set(job.roster.overriding["feed"]):
+        job.rewind_points.clear()  # it may feed earlier steps differently from now on
 
 
-def _check_and_save(job: Job, stopping: bool) -> None:
-    agreement, saver = job.agreement, job.saver
-    wanted = agreement.save or bool(saver.retentions)
-    saving = wanted and saver.unsaved and saver.may_save
-    if saving and job.roster.overriding["before_save"]:
-        job.roster.call_all("before_save")
+def _save(job: Job) -> None:
+    job.call_all("before_save")
+    if not _check_finite(job, saving=True):
+        return
+    if not job.saver.save():
+        return
+    job.mark_checkpoint()
+    if job.roster.overriding["after_save"]:
+        job.saver.wait()
         job.agree()
-    agreement.save = False
-    checking = saving or (stopping and saver.unsaved and not agreement.failure)
-    if checking and _is_finite(job, saving) and saving and saver.save():
-        step = job.step
-        job.rewind_points.set(lambda: saver.reload(step), job.metrics)
-        if job.roster.overriding["after_save"]:
-            saver.wait()
-            job.agree()
-            if agreement.may_save:
-                job.roster.call_all("after_save")
-                job.agree()
+        if job.agreement.may_save:
+            job.call_all("after_save")
 
 
-def _is_finite(job: Job, saving: bool) -> bool:
-    """If it is not, training halts, unless that would tell nobody anything new."""
+def _check_finite(job: Job, *, saving: bool) -> bool:
+    """If the state is not, training halts, unless that would tell nobody anything new."""
     with job.activity("saving", "checking that the state is finite"):
         spoiled = job.runner.check_finite().spoiled()
     if not spoiled:
@@ -60,7 +60,7 @@ def _is_finite(job: Job, saving: bool) -> bool:
     names = job.runner.leaf_names()
     halt = Halt(job.step, leaves=tuple(names[index] for index in spoiled))
     guarded = saving or job.roster.overriding["on_halt"]
-    asked_to_stop_here = job.halted_at == job.step and job.agreement.stop_reason
+    asked_to_stop_here = job.step in job.halts and job.agreement.stop_reason
     if guarded and not (job.agreement.failure or asked_to_stop_here):
         job.recovery = Recovery(job, halt)
     else:

@@ -4,6 +4,7 @@ import math
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from jaxhooks.engine.schedule import Schedule
 
@@ -20,7 +21,24 @@ class Agenda:
     asked_at: set[int] = field(default_factory=set)
     asked_before: set[int] = field(default_factory=set)
     paused_at: int = -1
+    inspected: int = -1
     timer_started: float = 0.0
+    timer_rang: bool = False  # for a pause that has not ended
+
+    def get_state(self, step: int) -> dict[str, Any]:
+        """What a checkpoint of `step` must hold, so that no call is lost or made twice."""
+        state = {
+            "at": sorted(self.asked_at),
+            "before": sorted(self.asked_before),
+            "paused": self.paused_at == step,
+            "inspected": self.inspected == step + 1,
+        }
+        return {name: value for name, value in state.items() if value}
+
+    def set_state(self, step: int, saved: dict[str, Any]) -> None:
+        self.asked_at, self.asked_before = set(saved.get("at", ())), set(saved.get("before", ()))
+        self.paused_at = step if saved.get("paused") else -1
+        self.inspected = step + 1 if saved.get("inspected") else -1
 
     def next_step(self, first: int) -> int:
         """The first step from `first` on that the schedule picks."""
@@ -30,6 +48,7 @@ class Agenda:
         return min([self.next_step(first), *self.asked_at]) if self.pauses else NEVER
 
     def next_inspection(self, first: int) -> int:
+        first += first == self.inspected
         return min([self.next_step(first), *self.asked_before]) if self.inspects else NEVER
 
     @property
@@ -65,8 +84,8 @@ class Planner:
         self._first_uninspected = step + 1
         self._quiet_before_step, self._quiet_before_time = step, now
         for agenda in self.agendas:
-            fired = served and agenda.schedule and agenda.schedule.steps_in(step, step)
-            agenda.paused_at = step if fired else -1
+            if agenda.paused_at > step:
+                agenda.paused_at = -1
             agenda.timer_started = now
         self._replan()
 
@@ -108,7 +127,7 @@ class Planner:
             steps: Sequence[int] = agenda.schedule.steps_in(first, last) if agenda.schedule else ()
             if now >= agenda.deadline and (newest or not (agenda.pauses or agenda.inspects)):
                 steps = (last,)
-                agenda.timer_started = now
+                agenda.timer_started, agenda.timer_rang = now, agenda.pauses
                 if agenda.pauses:
                     self.pause_at(hook, last)
                 if agenda.inspects:
@@ -140,16 +159,17 @@ class Planner:
         for hook, agenda in enumerate(self.agendas):
             if agenda.next_inspection(self._first_uninspected) <= step:
                 due.append(hook)
+                agenda.inspected = step
             agenda.asked_before = {later for later in agenda.asked_before if later > step}
         self._first_uninspected = step + 1
         self._replan()
         return due
 
-    def discount_pause(self, began: float, ended: float) -> None:
-        """Restarts the timers that fired at `began`, so that a slow hook leaves time to train."""
+    def end_pause(self, now: float) -> None:
+        """Restarts the timers that caused it, so that a slow hook leaves time to train."""
         for agenda in self.agendas:
-            if agenda.pauses and agenda.timer_started == began:
-                agenda.timer_started = ended
+            if agenda.timer_rang:
+                agenda.timer_started, agenda.timer_rang = now, False
         self._replan()
 
     def _replan(self) -> None:

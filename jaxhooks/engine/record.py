@@ -1,6 +1,7 @@
 """What a checkpoint holds beside the state. Its JSON form is part of the checkpoint format."""
 
-from dataclasses import asdict, dataclass
+import contextlib
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from jaxhooks.engine.sources import Bookmark, Position
@@ -9,26 +10,38 @@ from jaxhooks.storage import records
 
 @dataclass(frozen=True)
 class Record:
-    """Attributes:
-    data: each process's position, as `position_to_json` gives it.
-    hooks: each hook's encoded state, by key.
-    pauses: by hook key, the steps that it has asked to pause "at" and "before".
-    metrics: those of the checkpoint's step.
-    unwatched: the names of the leaves that did not begin finite.
+    """A new field needs a default, for the checkpoints that lack it.
+
+    Attributes:
+        data: each process's `Position`, as a dict.
+        hooks: each hook's encoded state, by key.
+        pauses: by hook key, what `Agenda.get_state` gave.
+        metrics: those of the checkpoint's step.
+        unwatched: the names of the leaves that did not begin finite.
+        failed: by key, the schedules of the hooks that raised at this step's pause.
+        stop_reason, stop_at: what hooks had asked for, and the job did not get to.
     """
 
     data: list[Any]
     hooks: dict[str, Any]
-    pauses: dict[str, dict[str, list[int]]]
+    pauses: dict[str, Any]
     metrics: dict[str, Any]
     unwatched: list[str]
+    failed: dict[str, str] = field(default_factory=dict)
+    stop_reason: str | None = None
+    stop_at: int | None = None
 
     def to_json(self) -> dict[str, Any]:
-        return vars(self) | {"metrics": records.encode(self.metrics, "ctx.metrics")}
+        metrics = {}
+        for name, value in self.metrics.items():
+            with contextlib.suppress(TypeError):  # a hook's odd value must not cost the checkpoint
+                metrics[str(name)] = records.encode(value)
+        return vars(self) | {"metrics": metrics}
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Self:
-        return cls(**saved | {"metrics": records.decode(saved["metrics"])})
+        metrics = {name: records.decode(value) for name, value in saved["metrics"].items()}
+        return cls(**saved | {"metrics": metrics})
 
     def position(self, process: int, processes: int) -> Position:
         if len(self.data) != processes and any(entry["bookmark"] for entry in self.data):
@@ -39,7 +52,3 @@ class Record:
             )
         entry = self.data[process if len(self.data) == processes else 0]
         return Position(entry["batches"], entry["bookmark"] and Bookmark(**entry["bookmark"]))
-
-
-def position_to_json(position: Position) -> dict[str, Any]:
-    return asdict(position)

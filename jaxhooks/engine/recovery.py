@@ -38,7 +38,7 @@ class Recovery:
     def serve(self) -> None:
         job, halt = self._job, self.halt
         handlers = self._handlers()
-        job.halted_at = halt.step
+        job.halts.add(halt.step)
         for hook in handlers:
             if not (self._rolled_back or job.agreement.failure):
                 job.roster.call(hook, "on_halt")
@@ -48,17 +48,14 @@ class Recovery:
             return
         self.settle()
         job.recovery = None
-        went_back = job.step < halt.step
         must_be_mended = halt.leaves and not job.agreement.stop_reason
         if not handlers or (must_be_mended and job.runner.check_finite().spoiled()):
             raise NanLossDuringTrainingError(str(halt), halt.step)
-        if went_back:
+        if job.step < halt.step:
             job.planner.start_at(job.step, job.agreement.now, served=True)
             job.saver.unsaved = True
             if not job.agreement.stop_reason:
                 job.summaries.rewind(job.step)
-        else:
-            job.rewind_points.clear()  # a replay would halt here again
 
     def settle(self, leaves: list[jax.Array] | None = None) -> None:
         """Makes the state that of the halted step: by a replay, or by taking `leaves` for it."""

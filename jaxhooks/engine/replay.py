@@ -28,7 +28,7 @@ class Replay:
         point = job.rewind_points.latest()
         if point is None or point.step >= halted_at:
             raise ReplayError(
-                "no earlier state is at hand, since a hook changed it after the last checkpoint"
+                "no earlier state is at hand, since a hook changed it, or what it feeds, after the last checkpoint"
             )
         self.metrics: dict[str, Any] = {}
         self._job = job
@@ -59,13 +59,16 @@ class Replay:
         while runner.step < step:
             block, count = self.next_block()
             program = runner.programs[block.layout]
-            count = min(count, step - runner.step, program.most_steps, self._job.pace.length)
+            stop = min([step, *(halt for halt in self._job.halts if halt > runner.step)])
+            count = min(count, stop - runner.step, program.most_steps, self._job.pace.length)
             feeds = self._job.with_feed(functools.partial(runner.feeds, program, count))
             if feeds is None:
                 raise ReplayError("a hook failed to feed a step again")
             run = read([runner.dispatch(block, count, feeds)])
-            if run.halted_by and run.last != self._halted_at:
-                raise ReplayError(f"{_NOT_REPRODUCIBLE}: replayed, it halts at step {run.last}")
+            if run.halted_by:
+                if run.last not in self._job.halts:
+                    raise ReplayError(f"{_NOT_REPRODUCIBLE}: replayed, it halts at step {run.last}")
+                runner.load(runner.leaves, runner.step, runner.position)  # goes on, as it did then
             self.metrics = run.metrics_at(run.last)
             if tape.seekable:
                 tape.drop_before(runner.position)
@@ -89,5 +92,7 @@ class Replay:
                 raise ReplayError(f"{_NOT_REPRODUCIBLE}: `batches` gave others the second time")
             if job.agreement.now - self._began > self._time_limit:
                 raise ReplayError(f"replaying took longer than the {self._time_limit:g} s allowed")
+            if block and not block.is_intact():
+                raise ReplayError("a batch was donated or deleted after its step")
             if block and count:
                 return block, count

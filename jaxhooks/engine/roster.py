@@ -44,7 +44,7 @@ class Roster:
         self._contexts = [context(index) for index in range(len(hooks))]
         self._agreement = agreement
         self._activity = activity
-        self._failed: set[int] = set()
+        self._failed: dict[int, str] = {}  # the method that raised
         self._states: dict[str, Any] = {}
 
     def call(self, index: int, method: str, *arguments: Any) -> None:
@@ -71,10 +71,14 @@ class Roster:
         try:
             getattr(hook, method)(self._contexts[index], *arguments)
         except BaseException as error:
-            self._failed.add(index)
+            self._failed[index] = method
             self._agreement.fail(error)
         finally:
             self.calling = None
+
+    def failed_in(self, method: str) -> list[str]:
+        """The keys of the hooks that raised there."""
+        return [self.keys[index] for index, where in self._failed.items() if where == method]
 
     def feed(self, step: int) -> dict[str, Any]:
         fed: dict[str, Any] = {}
@@ -129,16 +133,25 @@ class Roster:
                 self.hooks[index].set_state(records.decode(states[key]))
 
     def close(self) -> None:
-        for index in self.overriding["close"]:
-            try:
-                self.hooks[index].close()
-            except Exception as error:
-                if not self._agreement.abandoned:
-                    self._agreement.fail(error)
+        self._contexts.clear()  # they lead back to the job, which would wait for the collector
+        for error in close_hooks(self.hooks):
+            if not self._agreement.abandoned:
+                self._agreement.fail(error)
 
     def _encoded_state(self, index: int) -> Any:
         hook = self.hooks[index]
         return records.encode(hook.get_state(), f"{type(hook).__name__}.get_state()")
+
+
+def close_hooks(hooks: Sequence[Hook]) -> list[Exception]:
+    """Closes all of them, and returns what they raised."""
+    errors = []
+    for hook in hooks:
+        try:
+            hook.close()
+        except Exception as error:
+            errors.append(error)
+    return errors
 
 
 def _overrides(hook: Hook, method: str) -> bool:

@@ -14,7 +14,7 @@ from jaxhooks.engine.finite import FiniteCheck, may_deadlock
 from jaxhooks.engine.layout import Layout
 from jaxhooks.engine.program import Carry, Program
 from jaxhooks.engine.tracing import COUNTER, Step
-from jaxhooks.trees import describe, is_traced, spec_of
+from jaxhooks.trees import describe, is_key, is_traced, spec_of
 
 _MOST_QUEUED = 12  # dispatches, where more may deadlock
 
@@ -29,10 +29,12 @@ class Leg(NamedTuple):
 
 
 class Runner:
-    """Attributes:
-    step, position: the steps dispatched, and the batches that they and any rollback used up.
-    unwatched: the positions of the leaves that need not be finite, since they did not begin so.
-    exposed: the last step's metrics on the device, if its program exposes them.
+    """The device's side of a job.
+
+    Attributes:
+        step, position: the steps dispatched, and the batches that they and any rollback used up.
+        unwatched: the positions of the leaves that need not be finite, since they did not begin so.
+        exposed: the last step's metrics on the device, if its program exposes them.
     """
 
     def __init__(self, step: Step, feed: Callable[[int], Mapping[str, Any]] | None) -> None:
@@ -43,6 +45,7 @@ class Runner:
         self.exposed: dict[str, jax.Array] = {}
         self.leaves: list[jax.Array] = []
         self.step = self.position = self.bytes_fed = 0
+        self.is_released = False
         self._feed = feed
         self._bounds: dict[int, jax.Array] = {}
         self._backlog: deque[jax.Array] | None = deque() if may_deadlock(step.replicated) else None
@@ -55,7 +58,7 @@ class Runner:
 
     def release(self) -> None:
         """Hooks may outlive the job, and must not keep its arrays alive."""
-        self.leaves, self.constants = [], []
+        self.leaves, self.constants, self.is_released = [], [], True
 
     def state(self) -> Any:
         return self.form.skeleton.fill(self.leaves)
@@ -69,10 +72,10 @@ class Runner:
     def trace(self, layout: Layout) -> Program:
         fed = self._feed(self.step + 1) if self._feed else {}
         for path, leaf in jax.tree.leaves_with_path(fed):
-            if not (is_traced(leaf) or isinstance(leaf, bool)):
+            if is_key(leaf) or not (is_traced(leaf) or isinstance(leaf, bool)):
                 raise TypeError(
                     f"A hook feeds {keystr(path)} = {leaf!r}, but may feed only arrays and "
-                    "numbers. Pass anything else in constants."
+                    "numbers. Give the job a seed for random keys, and constants for anything else."
                 )
         specs = jax.tree.map(lambda leaf: spec_of(leaf, self.form.replicated), fed)
         return Program(self.form, layout, specs)

@@ -43,9 +43,11 @@ class Finished:
 
 
 class Runs:
-    """Attributes:
-    open: the run that is being dispatched.
-    closed: whole runs, oldest first.
+    """What the device has been given.
+
+    Attributes:
+        open: the run that is being dispatched.
+        closed: whole runs, oldest first.
     """
 
     def __init__(self) -> None:

@@ -2,32 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+import contextlib
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
+import jax
 import numpy as np
 
 from jaxhooks.engine.errors import ReplayError
-from jaxhooks.engine.record import Record, position_to_json
+from jaxhooks.engine.record import Record
 from jaxhooks.storage.checkpoints import CheckpointInfo, Checkpoints, Retention
 
 if TYPE_CHECKING:
-    import jax
-
     from jaxhooks.engine.job import Job
 
 
 class Saver:
-    """Attributes:
-    retentions: what hooks want kept. With none, only what is asked for is saved, and all is kept.
-    unsaved: something has changed since the last checkpoint.
+    """A save that fails does not raise here: it fails the job, on all processes.
+
+    Attributes:
+        retentions: what hooks want kept. With none, only what is asked for is saved, and kept.
+        unsaved: something has changed since the last checkpoint.
     """
 
     def __init__(self, job: Job) -> None:
         self.retentions: list[Retention] = []
         self.unsaved = True
         self._job = job
-        self._checkpoints = job.workdir and Checkpoints(job.workdir)
+        self._checkpoints = None if job.workdir is None else Checkpoints(job.workdir)
+
+    @property
+    def may_save(self) -> bool:
+        """After a failure the last good step is saved, if this start has done any."""
+        agreement = self._job.agreement
+        return agreement.may_save and (self._job.has_trained or not agreement.failure)
 
     def load(self, at_most: int | None = None) -> tuple[int, list[jax.Array], Record] | None:
         """The step, traced leaves and record of the newest good checkpoint."""
@@ -44,54 +53,40 @@ class Saver:
             raise ReplayError(f"the checkpoint of step {step} is gone")
         return found[1]
 
-    @property
-    def may_save(self) -> bool:
-        """After a failure the last good step is saved, if this start has done any."""
-        agreement = self._job.agreement
-        return agreement.may_save and (self._job.has_trained or not agreement.failure)
-
     def save(self) -> bool:
-        """Starts a save of the paused job. Whether it did: a failure fails the job."""
-        job, agreement = self._job, self._job.agreement
+        """Starts a save of the paused job, and says whether that worked."""
+        job = self._job
         assert self._checkpoints is not None
         with job.activity("saving", f"saving step {job.step}"):
-            try:
-                record = self._record().to_json()
-            except Exception as error:
-                record = None
-                agreement.fail(error, may_save=False)
-            records = job.agree(record if agreement.is_chief else record and record["data"])
+            own = self._record().to_json()
+            shared = job.agree(own if job.agreement.is_chief else {"data": own["data"]})
             if not self.may_save:
                 return False
-            record = records[0] | {"data": records[0]["data"] + [data for (data,) in records[1:]]}
-            job.summaries.flush()  # so that no curve is behind the checkpoint
+            record = shared[0] | {"data": [each["data"][0] for each in shared]}
+            scalars = {name: float(v) for name, v in job.metrics.items() if _is_scalar(v)}
             keep = self._keep if self.retentions else None
-            try:
-                self._checkpoints.save(
-                    job.step, job.runner.state(), record, metrics=self._scalars(), keep=keep
-                )
-            except Exception as error:
-                agreement.fail(error, may_save=False)
+            job.summaries.flush()  # so that no curve is behind the checkpoint
+            with self._failing_the_job():
+                state = job.runner.state()
+                self._checkpoints.save(job.step, state, record, metrics=scalars, keep=keep)
             self.unsaved = False
             job.agree()
-            return agreement.may_save
+            return job.agreement.may_save
 
     def check(self) -> None:
-        """Fails the job if a save has failed in the background."""
+        """Notices a save that has failed in the background."""
         if self._checkpoints is not None:
             try:
                 self._checkpoints.check()
-            except Exception as error:
+            except Exception as error:  # at every run, so without a context manager
                 self._job.agreement.fail(error, may_save=False)
 
     def wait(self) -> None:
-        """Returns when the last save is committed, or has failed the job."""
+        """Returns when the last save is committed, or has failed."""
         if self._checkpoints is not None:
-            with self._job.activity("saving", "waiting for a checkpoint to be committed"):
-                try:
-                    self._checkpoints.wait()
-                except Exception as error:
-                    self._job.agreement.fail(error, may_save=False)
+            waiting = self._job.activity("saving", "waiting for a checkpoint to be committed")
+            with waiting, self._failing_the_job():
+                self._checkpoints.wait()
 
     def close(self) -> None:
         if self._checkpoints is not None:
@@ -101,27 +96,37 @@ class Saver:
             finally:
                 self._checkpoints.close(wait=False)
 
-    def _record(self) -> Record:
-        job = self._job
-        names = job.runner.leaf_names() if job.runner.unwatched else []
-        return Record(
-            data=[position_to_json(job.tape.position(job.runner.position))],
-            hooks=job.roster.get_states(),
-            pauses={
-                key: {"at": sorted(agenda.asked_at), "before": sorted(agenda.asked_before)}
-                for key, agenda in zip(job.roster.keys, job.planner.agendas, strict=True)
-                if agenda.asked_at or agenda.asked_before
-            },
-            metrics=job.metrics,
-            unwatched=[names[index] for index in sorted(job.runner.unwatched)],
-        )
+    @contextlib.contextmanager
+    def _failing_the_job(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._job.agreement.fail(error, may_save=False)
 
-    def _scalars(self) -> dict[str, float]:
-        return {name: float(v) for name, v in self._job.metrics.items() if _is_scalar(v)}
+    def _record(self) -> Record:
+        job, runner = self._job, self._job.runner
+        names = runner.leaf_names() if runner.unwatched else []
+        agendas = dict(zip(job.roster.keys, job.planner.agendas, strict=True))
+        states = {key: agenda.get_state(job.step) for key, agenda in agendas.items()}
+        finished = job.ends_in_order
+        return Record(
+            data=[asdict(job.tape.position(runner.position))],
+            hooks=job.roster.get_states(),
+            pauses={key: state for key, state in states.items() if state},
+            metrics=job.metrics,
+            unwatched=[names[index] for index in sorted(runner.unwatched)],
+            failed={key: repr(agendas[key].schedule) for key in job.roster.failed_in("at_pause")},
+            stop_reason=None if finished else job.agreement.stop_reason,
+            stop_at=None
+            if finished and job.agreement.stop_at == job.step
+            else job.agreement.stop_at,
+        )
 
     def _keep(self, checkpoints: Sequence[CheckpointInfo]) -> Collection[int]:
         return {step for retention in self.retentions for step in retention(checkpoints)}
 
 
 def _is_scalar(value: Any) -> bool:
-    return np.ndim(value) == 0 and np.can_cast(np.asarray(value).dtype, np.float64, "same_kind")
+    if isinstance(value, np.ndarray | np.generic | jax.Array):
+        return value.ndim == 0 and np.can_cast(value.dtype, np.float64, "same_kind")
+    return isinstance(value, int | float)

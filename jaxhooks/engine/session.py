@@ -8,18 +8,21 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 from etils import epath
 
 from jaxhooks.devices.peers import Peers
 from jaxhooks.engine.engine import Engine
 from jaxhooks.engine.errors import NanLossDuringTrainingError, PeerError
-from jaxhooks.engine.finite import FiniteCheck
 from jaxhooks.engine.job import Job
-from jaxhooks.engine.schedule import Schedule
+from jaxhooks.engine.roster import close_hooks
 from jaxhooks.engine.settings import Settings
 from jaxhooks.engine.signals import Signals
-from jaxhooks.log import logger, root_logger_held
+from jaxhooks.engine.start import start
+from jaxhooks.log import root_logger_held
 from jaxhooks.storage.workdir import Tenancy
+
+_AS_IT_IS = contextlib.nullcontext()
 
 
 @dataclass(frozen=True)
@@ -43,119 +46,105 @@ class Session:
 
     result: Result | None = None
 
-    def __init__(self, job: Job) -> None:
-        self.job = job
-        self.engine = Engine(job)
-
-    def turn(self) -> None:
-        try:
-            self.engine.turn()
-        except BaseException:  # the engine lets through only what leaves the state unusable
-            self.job.stopped = True
-            raise
+    def __init__(self, settings: Settings, state: Any, batches: Any, peers: Peers) -> None:
+        workdir = _workdir(settings, peers)
+        with jax.set_mesh(None):
+            self.job = Job(settings, state, batches, workdir, peers)
+        self._engine = Engine(self.job)
+        # Under another mesh of the caller's, JAX would refuse any operation on the job's arrays.
+        ambient = jax.sharding.get_mesh()
+        self._hides_mesh = not ambient.empty and ambient != self.job.mesh
 
     @classmethod
     @contextlib.contextmanager
     def running(cls, settings: Settings, state: Any, batches: Any) -> Iterator["Session"]:
-        with root_logger_held(), _joined() as peers:
-            session = cls(Job(settings, state, batches, _workdir(settings, peers), peers))
-            del state  # a checkpoint may stand in for it, and the caller may let go of it
-            job, signals = session.job, Signals(session.job.agreement)
-            with signals, _recorded(job) as tenancy:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(root_logger_held())
+            peers = stack.enter_context(_joined())
+            try:
+                session = cls(settings, state, batches, peers)
+                del state  # so that the caller can let go of it
+                job, signals = session.job, Signals(session.job.agreement)
+                stack.enter_context(signals)
+                tenancy = stack.enter_context(_recorded(job))
+            except BaseException:
+                close_hooks(settings.hooks)
+                raise
+            try:
+                with session._own_mesh():
+                    start(job, tenancy)
                 try:
-                    session._begin(tenancy)
-                    try:
-                        yield session
-                    except BaseException as error:
-                        if job.stopped:
-                            raise
-                        job.agreement.fail(error)
-                    session._finish()
+                    yield session
                 except BaseException as error:
-                    job.agreement.fail(error, may_save=False)
-                finally:
-                    session._close()
-                if failure := job.agreement.error or job.agreement.failure:
-                    raise failure
+                    if job.stopped:
+                        raise
+                    job.agreement.fail(error)
+                session._finish()
+            except BaseException as error:
+                job.agreement.fail(error, may_save=False)
+            finally:
+                session._close()
+            if failure := job.agreement.error or job.agreement.failure:
+                raise failure
         session._honour(signals)
 
-    def _begin(self, tenancy: Tenancy | None) -> None:
-        job, runner = self.job, self.job.runner
-        job.roster.start_afresh()
-        self._restore_or_build()
-        if tenancy is not None:
-            tenancy.record_start(job.step)
-        job.summaries.rewind(job.step)
-        for index in job.roster.overriding["begin"]:
-            job.roster.call(index, "begin")
-            job.agree()
-            if job.agreement.failure:
-                raise job.agreement.failure
-        if not job.resumed:
-            runner.unwatched = set(FiniteCheck(runner.leaves).spoiled())
+    def train(self) -> None:
+        """Takes turns until the job stops."""
+        while not self.job.stopped:
+            self._turn()
 
-        overriding = job.roster.overriding
-        for index, hook in enumerate(job.settings.hooks):
-            if not isinstance(hook.schedule, Schedule | None):
-                raise TypeError(
-                    f"{type(hook).__name__}.schedule is {hook.schedule!r}, but must be None or a "
-                    "Schedule, such as jh.Schedule(every_steps=100)."
-                )
-            agenda = job.planner.agendas[index]
-            agenda.schedule = hook.schedule
-            agenda.pauses = index in overriding["at_pause"]
-            agenda.inspects = index in overriding["before_step"]
-        job.rewind_points.enabled = bool(overriding["on_halt"])
+    def catch_up(self) -> None:
+        """Trains on the batches that were pushed, and serves what is then due."""
+        job, engine = self.job, self._engine
+        while not job.stopped and (job.runner.position < job.tape.end or engine.must_pause):
+            delivered = job.step
+            self._turn()
+            if job.step != delivered:
+                job.agree()  # on what `after_run` has asked, so that it is due now
+
+    def save(self) -> None:
+        """Saves the step that is dispatched, and waits until that is committed."""
+        job = self.job
+        job.agreement.request("save")
         job.agree()
-        job.planner.start_at(job.step, job.agreement.now, served=job.resumed)
-        job.activity.switch("stepping", "dispatching steps")
+        job.saver.unsaved, job.stopped = True, False  # a job at its stop pauses there once more
+        self.catch_up()
+        job.saver.wait()
+        job.agree()
 
-    def _restore_or_build(self) -> None:
-        job, runner = self.job, self.job.runner
-        initial, job.initial = job.initial, None
-        assert initial is not None
-        found = job.saver.load()
-        if found is None:
-            runner.load(initial.build(), 0, 0)
-            job.rewind_points.set(initial.build, {})
-            return
-        step, leaves, record = found
-        position = record.position(job.agreement.process, job.agreement.processes)
-        job.tape.start_at(position)
-        runner.load(leaves, step, position.batches)
-        runner.unwatched = {
-            index for index, name in enumerate(runner.leaf_names()) if name in record.unwatched
-        }
-        runner.check_finite()  # compiled now, and not in the middle of training
-        job.take_over(step, record)
-        job.resumed, job.saver.unsaved = True, False
-        if job.agreement.is_chief:
-            logger.info("Resuming from step %d in %s.", step, job.workdir)
+    def _turn(self) -> None:
+        try:
+            with self._own_mesh():
+                self._engine.turn()
+        except BaseException:  # the engine lets through only what leaves the state unusable
+            self.job.stopped = True
+            raise
+
+    def _own_mesh(self) -> Any:
+        return jax.set_mesh(None) if self._hides_mesh else _AS_IT_IS
 
     def _finish(self) -> None:
         job = self.job
         job.tape.stop_pushing()
-        while not job.stopped:
-            self.turn()
+        self.train()
         job.activity.switch("hooks", "stopping")
         job.saver.wait()
         job.agree()
         reason = job.stop_reason
         if job.ends_in_order:
-            job.roster.call_all("end")
-            job.agree()
-        if reason is not None and job.runner.leaves:
+            with self._own_mesh():
+                job.call_all("end")
+        if reason is not None and job.recovery is None:
             self.result = Result(job.runner.state(), job.step, job.metrics, reason)
 
     def _close(self) -> None:
         job, agreement = self.job, self.job.agreement
         job.stopped = True
+        patience = 0 if agreement.abandoned else 1 if agreement.signal else 10
         with contextlib.ExitStack() as stack:  # each runs, last first, whatever the others raise
             stack.callback(job.rewind_points.clear)
             stack.callback(job.runner.release)
-            stack.callback(
-                job.tape.close, 0 if agreement.abandoned else 1 if agreement.signal else 10
-            )
+            stack.callback(job.tape.close, patience)
             stack.callback(job.summaries.close)
             stack.callback(job.roster.close)
             stack.callback(job.saver.close)

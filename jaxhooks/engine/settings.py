@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import jax
 from etils import epath
 from jax.sharding import Mesh
 
@@ -38,6 +39,13 @@ class Settings:
             checks.whole_number("steps", self.steps)
         if self.seed is not None:
             checks.whole_number("seed", self.seed, minimum=0)
+            if self.seed >= 2**63:
+                raise ValueError(f"seed must be below 2**63, but is {self.seed}.")
+        if jax.config.values["jax_disable_jit"]:
+            raise RuntimeError(
+                "Training always compiles the step, so it cannot run with jit disabled. "
+                "To debug the step eagerly, call step_fn(state, batch) yourself."
+            )
         if isinstance(self.steps_per_run, str) and self.steps_per_run != "auto":
             raise ValueError(
                 f"steps_per_run must be 'auto' or a whole number, but is {self.steps_per_run!r}."

@@ -23,6 +23,7 @@ class Signals:
         self.deferred: BaseException | None = None
         self._agreement = agreement
         self._previous: dict[int, Any] = {}
+        self._ended = False
         self._process = os.getpid()
 
     def __enter__(self) -> None:
@@ -32,10 +33,18 @@ class Signals:
                     self._previous[number] = signal.signal(number, self._handle)
 
     def __exit__(self, *_: object) -> None:
-        for number, previous in self._previous.items():
-            # A handler that a hook has installed meanwhile stays.
+        self._ended = True
+        for number in self._previous:
+            # A handler that a hook or another job has installed meanwhile stays.
             if signal.getsignal(number) in (self._handle, signal.SIG_DFL):
-                signal.signal(number, previous)
+                signal.signal(number, self._handler_before(number))
+
+    def _handler_before(self, number: int) -> Any:
+        """Passes over those of jobs that began before this one and have ended."""
+        previous = self._previous[number]
+        owner = getattr(previous, "__self__", None)
+        ended = isinstance(owner, Signals) and owner._ended
+        return owner._handler_before(number) if owner and ended else previous
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if os.getpid() != self._process:  # a forked data worker has inherited this handler
@@ -55,7 +64,7 @@ class Signals:
         with contextlib.suppress(OSError):  # not logging, whose buffers may be in use
             name = signal.Signals(number).name
             os.write(2, f"\nStopping on {name}. A second one ends the job unsaved.\n".encode())
-        previous = self._previous[number]
+        previous = self._handler_before(number)
         if callable(previous) and previous is not signal.default_int_handler:
             try:
                 previous(number, frame)

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxhooks import checks
 from jaxhooks.storage import records
 
 _STATE_METHODS = (("get_state", "set_state"), ("state_dict", "load_state_dict"))
@@ -85,6 +86,11 @@ class Source:
         self.seekable = True
 
     @property
+    def origin(self) -> Position:
+        """The position before any batch. An iterator that is used again must be taken back to it."""
+        return Position(0, self._origin)
+
+    @property
     def endless(self) -> bool:
         """Whether the batches are known never to end."""
         batches = self._batches
@@ -116,11 +122,13 @@ class Source:
             return Reader(itertools.repeat(None))
         if isinstance(batches, Batches):
             return Reader(batches.open(done, self._mesh))
-        if isinstance(batches, Sequence | np.ndarray | jax.Array):
+        indexed = hasattr(batches, "__len__") and not isinstance(batches, Iterable)
+        if indexed or isinstance(batches, Sequence | np.ndarray | jax.Array):
             if done > len(batches):
                 warn_of_short_source(len(batches), done)
             return Reader(map(batches.__getitem__, range(done, len(batches))))
         if callable(batches) and not isinstance(batches, Iterable):
+            checks.callable_with("batches", batches, "the number of batches done", done)
             iterable = batches(done)
             return Reader(_iterate(iterable, done), owned=not isinstance(iterable, Iterator))
         return self._open_iterable(batches, position)

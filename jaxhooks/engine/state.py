@@ -10,6 +10,7 @@ from jax.extend.core import Jaxpr, subjaxprs
 from jax.sharding import Mesh
 from jax.tree_util import keystr
 
+from jaxhooks import checks
 from jaxhooks.devices.sharding import state_shardings
 from jaxhooks.trees import Skeleton, is_key, spec_of, with_weak_type
 
@@ -28,6 +29,7 @@ class InitialState:
 
     def __init__(self, state: Any, sharding: Any, mesh: Mesh) -> None:
         if callable(state) and jax.tree_util.all_leaves([state]):
+            checks.callable_with("state", state, "no arguments")
             self._describe_builder(state, sharding, mesh)
             return
         self.skeleton, leaves = _split(state)
@@ -119,6 +121,11 @@ def _split(state: Any) -> tuple[Skeleton, list[Any]]:
         _refuse_shared_variables(state, nnx.Variable)
     skeleton, leaves = Skeleton.split(state)
     for path, leaf in zip(skeleton.traced_paths, leaves, strict=True):
+        if type(leaf) is int and abs(leaf) > np.iinfo(jax.dtypes.canonicalize_dtype(int)).max:
+            raise ValueError(
+                f"state{keystr(path)} is {leaf}, which is too large for JAX's default integer. "
+                "Use a float, or turn on jax_enable_x64."
+            )
         concrete = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
         if concrete and leaf.is_deleted():
             raise ValueError(

@@ -2,9 +2,12 @@
 
 import bisect
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
+
+import jax
+import numpy as np
 
 from jaxhooks.engine.block import Block
 from jaxhooks.engine.errors import ReplayError
@@ -46,9 +49,21 @@ class Tape:
     def start_at(self, position: Position) -> None:
         self._base = position
 
-    def push(self, batch: Any) -> None:
+    def push(self, batch: Any, state: Sequence[Any]) -> None:
+        """Leaves of `state` in the batch are copied, since the step will donate them."""
         leaves, layout = self._layouts.inspect(batch)
-        self._append(Block(layout, self.end, leaves))
+        if all(type(leaf) is np.ndarray for leaf in leaves):
+            self._append(Block(layout, self.end, leaves))
+            return
+        donated = set(map(id, state))
+        leaves = [jax.device_put(x, may_alias=False) if id(x) in donated else x for x in leaves]
+        block = Block(layout, self.end, leaves)
+        if not block.is_intact():
+            raise ValueError(
+                f"An array of the batch ({layout.name}) was deleted, as those of loop.state are by "
+                "the next advance. Read loop.state again, or copy what you keep of it."
+            )
+        self._append(block)
 
     def stop_pushing(self) -> None:
         self._pushing = False
@@ -75,7 +90,9 @@ class Tape:
     def position(self, batches: int) -> Position:
         """What it takes to go on after that many batches, from a checkpoint."""
         block = self._find(batches - 1)
-        return Position(batches, block.bookmark) if block else self._base
+        if block is not None:
+            return Position(batches, block.bookmark)
+        return self._source.origin if self._source and self._base == Position() else self._base
 
     def holds(self, batches: int) -> bool:
         return self._base.batches <= batches <= self.end

@@ -34,13 +34,15 @@ class HistoryHook(Hook):
     def on_compile(self, ctx: Context, program: Program) -> None:
         checks.known_metrics(type(self).__name__, self._names or (), program.metrics)
         for name in program.metrics if self._names is None else self._names:
-            self.metrics.setdefault(name, [])
+            self.metrics.setdefault(name, [np.nan] * len(self.steps))
 
     def after_run(self, ctx: Context, run: Run) -> None:
         self._forget_after(run.steps[0] - 1)
         self.steps += run.due.tolist()
+        picked = run.due - run.steps[0]
         for name, values in self.metrics.items():
-            rows = run.metrics[name][run.due - run.steps[0]]
+            missing = name not in run.metrics  # a batch of another shape may give other metrics
+            rows = np.full(len(run.due), np.nan) if missing else run.metrics[name][picked]
             values += rows.tolist() if rows.ndim == 1 else list(rows)
 
     def end(self, ctx: Context) -> None:

@@ -77,7 +77,11 @@ class Loop:
     @property
     def should_stop(self) -> bool:
         """Whether the last step is done, or a hook has stopped training."""
-        return self._session.job.stopped
+        job = self._session.job
+        # Several processes learn of a request together, in their next `advance`.
+        if job.agreement.has_requests and job.agreement.processes == 1 and not job.stopped:
+            self._keep_up(job.agree)
+        return job.stopped
 
     @property
     def step(self) -> int:
@@ -91,7 +95,7 @@ class Loop:
         session = self._session
         if session.result is not None:
             return session.result.state
-        if session.job.runner.form.specs and not session.job.runner.leaves:
+        if session.job.runner.is_released:
             raise RuntimeError("Training ended in an error. Use jh.restore(workdir) for its state.")
         return session.job.runner.state()
 
@@ -108,7 +112,7 @@ class Loop:
                 f"Training has stopped at step {job.step}, for the reason {job.stop_reason!r}. "
                 "Call advance only while loop.should_stop is false."
             )
-        job.tape.push(batch)
+        job.tape.push(batch, job.runner.leaves)
         self._keep_up()
         return job.runner.exposed
 
@@ -117,15 +121,9 @@ class Loop:
         job = self._session.job
         if job.workdir is None:
             raise ValueError("loop.save() needs a place for checkpoints. Give the Loop a workdir.")
-        if self._session.result is not None:
+        if job.runner.is_released:
             raise RuntimeError("This Loop has ended. Call loop.save() inside its `with` block.")
-        job.agreement.request("save")
-        job.agree()
-        job.stopped = False  # a job at its stop pauses there once more
-        self._keep_up()
-        job.saver.wait()
-        job.agree()
-        self._keep_up()
+        self._keep_up(self._session.save)
 
     @property
     def _session(self) -> Session:
@@ -133,19 +131,16 @@ class Loop:
             raise RuntimeError("This Loop has not begun. Write: with jh.Loop(...) as loop:")
         return self._entered
 
-    def _keep_up(self) -> None:
-        """Trains on what was pushed, serves what is due, and ends here if the job must raise."""
+    def _keep_up(self, first: Callable[[], object] | None = None) -> None:
+        """Does `first`, has the engine catch up, and ends here if the job must raise."""
         session = self._session
-        job, engine = session.job, session.engine
         try:
-            while not job.stopped and (job.runner.position < job.tape.end or engine.must_pause):
-                delivered = job.delivered
-                session.turn()
-                if job.delivered is not delivered:
-                    job.agree()  # so that `should_stop` knows what the hooks have just asked
+            if first is not None:
+                first()
+            session.catch_up()
         except BaseException as error:
             self.__exit__(type(error), error, error.__traceback__)
             raise
-        if job.stopped and not job.ends_in_order:
+        if session.job.stopped and not session.job.ends_in_order:
             self._stack.close()
-        job.activity.switch("caller", "between calls of Loop.advance")
+        session.job.activity.switch("caller", "between calls of Loop.advance")

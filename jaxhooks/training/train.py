@@ -69,7 +69,7 @@ def train(
         clock=clock,
     )
     with Session.running(settings, state, batches) as session:
-        while not session.job.stopped:
-            session.turn()
+        del state  # a checkpoint may stand in for it
+        session.train()
     assert session.result is not None
     return session.result

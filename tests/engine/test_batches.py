@@ -139,3 +139,14 @@ def test_the_order_of_epochs_is_fixed_so_that_old_workdirs_resume_exactly():
 def test_epochs_refuses_bad_arguments(make, error, message):
     with pytest.raises(error, match=message):
         make()
+
+
+def test_anything_with_a_length_and_items_is_a_sequence():
+    class Endless:
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            return probe.batch(index + 1)
+
+    assert probe.train(Endless(), steps=9).step == 4

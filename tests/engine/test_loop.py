@@ -1,3 +1,5 @@
+import signal
+
 import jax
 import pytest
 
@@ -86,3 +88,30 @@ def test_a_loop_must_be_entered_and_needs_a_workdir_to_save(mesh_of):
         loop.advance(probe.batch(1))
     with loop, pytest.raises(ValueError, match="Give the Loop a workdir"):
         loop.save()
+
+
+def test_a_batch_may_be_made_of_the_state_but_not_of_a_donated_one(mesh_of):
+    step = lambda state, batch: (state + batch, {"loss": 0.0})  # noqa: E731
+    with jh.Loop(step, jax.numpy.ones(8), mesh=mesh_of(1)) as loop:
+        for _ in range(3):
+            loop.advance(stale := loop.state)
+        with pytest.raises(ValueError, match=r"was deleted, as those of loop\.state are"):
+            loop.advance(stale)
+    assert (loop.step, loop.state[0]) == (3, 8)
+
+
+def test_a_request_between_advances_shows_in_should_stop(mesh_of):
+    ticker = probe.Ticker(0)
+    with jh.Loop(probe.step, probe.state(), mesh=mesh_of(1), hooks=[ticker]) as loop:
+        loop.advance(probe.batch(1))
+        ticker.ctx.request_stop()
+        assert loop.should_stop
+
+
+def test_loops_that_end_out_of_order_leave_no_signal_handler(mesh_of):
+    before = signal.getsignal(signal.SIGTERM)
+    failing = [jh.CallbackHook(lambda ctx: 1 / 0, every_steps=1)]
+    first = jh.Loop(probe.step, probe.state(), mesh=mesh_of(1), hooks=failing)
+    with pytest.raises(ZeroDivisionError), first, jh.Loop(probe.step, None, mesh=mesh_of(1)):
+        first.advance(probe.batch(1))
+    assert signal.getsignal(signal.SIGTERM) == before

@@ -1,5 +1,7 @@
 """Every form of state trains as it is."""
 
+import types
+
 import equinox as eqx
 import flax.linen as nn
 import jax
@@ -174,3 +176,20 @@ def test_the_default_mesh_splits_batches_over_all_devices():
 
     jh.train(step, probe.state(), probe.batches(2))
     assert shardings[-1].shard_shape((8,)) == (8 // jax.device_count(),)
+
+
+def test_a_job_runs_under_another_mesh_of_the_callers(tmp_path):
+    hooks = [jh.HistogramHook(every_steps=2)]
+    with jax.set_mesh(jax.make_mesh((jax.device_count(),), ("other",))):
+        for steps in (2, 4):
+            result = probe.train(steps=steps, workdir=tmp_path, hooks=hooks)
+    assert result.state["hash"] == probe.hash_after(4)
+
+
+def test_an_object_that_is_no_pytree_cannot_be_trained_silently():
+    def step(state, batch):
+        state[0].w += state[1]
+        return (state[0], state[1] + 1), {"loss": 0.0}
+
+    with pytest.raises(TypeError, match=r"state\[0\]: a SimpleNamespace is no pytree"):
+        probe.train(step_fn=step, state=(types.SimpleNamespace(w=jnp.ones(2)), 0), steps=1)
