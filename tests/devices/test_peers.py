@@ -43,6 +43,12 @@ def test_the_store_does_not_grow_and_is_empty_afterwards(talk):
         assert outcome.notes["left_over"] == {}
 
 
+def test_a_workdir_that_one_process_cannot_see_is_refused_on_all(talk):
+    for outcome in talk:
+        assert "Process 2 does not see the files that process 0" in outcome.notes["unshared"]
+        assert outcome.notes["markers"] == []
+
+
 def test_a_settled_failure_is_printed_once_and_ends_nobody(talk):
     assert talk[2].stderr.count("Process 2 failed:\nValueError: agreed") == 1
     assert [outcome.notes["alarms"] for outcome in talk] == [[]] * 3

@@ -4,10 +4,11 @@ import threading
 import time
 
 import jax
+from etils import epath
 from jax.experimental import multihost_utils
 
 import jaxhooks as jh
-from jaxhooks.devices import store, watchdog
+from jaxhooks.devices import likeness, store, watchdog
 from jaxhooks.devices.peers import Peers
 from tests.devices.cluster import note
 
@@ -40,6 +41,13 @@ def talk(folder):
     note(index=me, count=peers.count, shard=jh.data_shard())
     note(rounds=[peers.exchange({"from": me, "text": "é/,]" * n}) for n in range(12)])
     note(keys=len(store.under("job")))
+
+    likeness.VISIBLE_SECS = 0
+    likeness.require_shared(peers, epath.Path(folder / "shared"))
+    try:
+        likeness.require_shared(peers, epath.Path(folder / f"disk {me // 2}"))
+    except ValueError as error:
+        note(unshared=str(error), markers=[path.name for path in folder.glob("shared/.*")])
 
     inner = Peers()  # an evaluation within a job
     if me == 1:
