@@ -92,7 +92,7 @@ def _load(target: str) -> dict[str, Any]:
     try:
         return load_job(target)
     except (AttributeError, RuntimeError) as error:
-        if re.search("compile-only|'Executable' object", str(error)):
+        if re.search("compile-only|Executable' object", str(error)):
             error.add_note(
                 f"\n{target} puts arrays on the TPU's mesh, but there is no TPU to hold them. Give "
                 "the state as a function that builds it, and leave the placing to sharding=."

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxhooks.debug.sites import Site
 from jaxhooks.devices.assignment import Device
@@ -58,7 +58,7 @@ def _within(jaxpr: Jaxpr, outer: Site | None) -> Iterator[Site]:
 
 
 def _compiles(eqn: JaxprEqn, device: Device) -> bool:
-    sharding = SingleDeviceSharding(device)
+    sharding = NamedSharding(Mesh([device], ("alone",)), PartitionSpec())
     try:
         avals: list[Any] = [var.aval for var in eqn.invars]
         specs = [jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding) for a in avals]

@@ -15,7 +15,7 @@ _TIMEOUTS: dict[str, Any] = {
     "initialization_timeout": 900,  # the hosts of a large slice start minutes apart
     "heartbeat_timeout_seconds": 30,  # after which a dead process ends the others
     # The chief may export or upload long after the others are done. Failures do not wait for this.
-    "shutdown_timeout_seconds": 1800,
+    "shutdown_timeout_seconds": 600,
 }
 
 
