@@ -191,7 +191,7 @@ class Context:
         if job.roster.calling == "after_run" or job.runs.in_flight:
             raise RuntimeError(
                 f"{what} works only while the device waits, and in {job.roster.calling or 'feed'} "
-                "it may be running ahead. Use it in at_pause, with a schedule or ctx.pause_at(step)."
+                "it may be ahead. Use it in at_pause, with a schedule or ctx.pause_at(step)."
             )
 
     def _refuse_at_end(self, what: str) -> None:

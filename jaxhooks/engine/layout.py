@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jax.tree_util import PyTreeDef, keystr, tree_flatten
+from jax.tree_util import keystr, tree_flatten
 
 from jaxhooks.devices.data import data_shard
 from jaxhooks.devices.mesh import DATA
-from jaxhooks.trees import describe
+from jaxhooks.trees import TreeDef, describe, is_key
 
 BLOCK_BYTES = 8 << 20
 _MOST_BATCHES = 1024
@@ -24,7 +24,7 @@ class Layout:
     """What all batches of a block share. Each layout has its own compiled program."""
 
     name: str
-    treedef: PyTreeDef
+    treedef: TreeDef
     specs: tuple[jax.ShapeDtypeStruct, ...]  # of one batch, over all processes
     capacity: int  # above 1, batches are stacked on a new first axis
     rows: int  # over all processes
@@ -64,10 +64,10 @@ class Layouts:
 
     def _as_array(self, leaf: Any) -> Any:
         if isinstance(leaf, jax.Array) and (not self._mesh.is_multi_process or _is_global(leaf)):
-            free_to_read = self._on_cpu and not _is_global(leaf) and not _is_key(leaf)
+            free_to_read = self._on_cpu and not _is_global(leaf) and not is_key(leaf)
             if not (self._stack and free_to_read):
                 return leaf
-        return leaf if _is_key(leaf) else np.asarray(leaf)
+        return leaf if is_key(leaf) else np.asarray(leaf)
 
     def _describe(self, batch: Any, leaves: list[Any]) -> Layout:
         entries, treedef = jax.tree.flatten_with_path(batch)
@@ -93,7 +93,7 @@ class Layouts:
         )
 
     def _spec(self, name: str, leaf: Any) -> jax.ShapeDtypeStruct:
-        dtype = leaf.dtype if _is_key(leaf) else jax.dtypes.canonicalize_dtype(leaf.dtype)
+        dtype = leaf.dtype if is_key(leaf) else jax.dtypes.canonicalize_dtype(leaf.dtype)
         if not leaf.shape:
             return jax.ShapeDtypeStruct((), dtype, sharding=self._sharding())
         if DATA not in self._mesh.shape:
@@ -126,7 +126,3 @@ class Layouts:
 
 def _is_global(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array) and not leaf.is_fully_addressable
-
-
-def _is_key(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)

@@ -28,7 +28,7 @@ class Replay:
         point = job.rewind_points.latest()
         if point is None or point.step >= halted_at:
             raise ReplayError(
-                "no earlier state is at hand, since a hook changed it, or what it feeds, after the last checkpoint"
+                "a hook has changed the state, or what it feeds, since the last checkpoint"
             )
         self.metrics: dict[str, Any] = {}
         self._job = job

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 from etils import epath
 
+from jaxhooks.devices.likeness import require_alike, require_shared
 from jaxhooks.devices.peers import Peers
 from jaxhooks.engine.engine import Engine
 from jaxhooks.engine.errors import NanLossDuringTrainingError, PeerError
@@ -47,6 +48,7 @@ class Session:
     result: Result | None = None
 
     def __init__(self, settings: Settings, state: Any, batches: Any, peers: Peers) -> None:
+        require_alike(peers, settings.shared)
         workdir = _workdir(settings, peers)
         with jax.set_mesh(None):
             self.job = Job(settings, state, batches, workdir, peers)
@@ -67,6 +69,7 @@ class Session:
                 job, signals = session.job, Signals(session.job.agreement)
                 stack.enter_context(signals)
                 tenancy = stack.enter_context(_recorded(job))
+                require_shared(peers, job.workdir)
             except BaseException:
                 close_hooks(settings.hooks)
                 raise

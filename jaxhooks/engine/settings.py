@@ -68,3 +68,15 @@ class Settings:
     @property
     def fixed_run(self) -> int | None:
         return None if self.steps_per_run == "auto" else int(self.steps_per_run)
+
+    @property
+    def shared(self) -> dict[str, object]:
+        """What must be the same on every process."""
+        return {
+            "steps": self.steps,
+            "steps_per_run": self.steps_per_run,
+            "seed": self.seed,
+            "workdir": self.workdir,
+            "mesh": None if self.mesh is None else dict(self.mesh.shape),
+            "hooks": [(type(hook).__name__, hook.schedule) for hook in self.hooks],
+        }

@@ -87,7 +87,7 @@ class Source:
 
     @property
     def origin(self) -> Position:
-        """The position before any batch. An iterator that is used again must be taken back to it."""
+        """The position before any batch, to which an iterator that is used again goes back."""
         return Position(0, self._origin)
 
     @property

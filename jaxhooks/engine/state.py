@@ -70,11 +70,7 @@ class Constants:
 
 def copy_to_devices(leaves: Sequence[Any], specs: Sequence[jax.ShapeDtypeStruct]) -> list[Any]:
     """Arrays that can be donated without harm to `leaves`, even if one is there twice."""
-    # In two steps, because may_alias=False still aliases a shard when the sharding changes.
-    return [
-        jax.device_put(_to_devices(leaf, spec), spec.sharding, may_alias=False)
-        for leaf, spec in zip(leaves, specs, strict=True)
-    ]
+    return [_to_devices(leaf, spec, copy=True) for leaf, spec in zip(leaves, specs, strict=True)]
 
 
 def primitives_in(jaxpr: Jaxpr) -> Iterator[str]:
@@ -83,22 +79,24 @@ def primitives_in(jaxpr: Jaxpr) -> Iterator[str]:
         yield from primitives_in(inner)
 
 
-def _to_devices(leaf: Any, spec: jax.ShapeDtypeStruct) -> Any:
+def _to_devices(leaf: Any, spec: jax.ShapeDtypeStruct, *, copy: bool = False) -> Any:
     if isinstance(leaf, jax.ShapeDtypeStruct):
         raise TypeError(
             f"{leaf} has a shape but no values, and there is no checkpoint to take them from. "
             "Pass arrays, or a function that builds them."
         )
+    if is_key(spec) and not spec.sharding.is_fully_addressable:  # there device_put refuses keys
+        data = jax.random.key_data(leaf)
+        placed = _to_devices(data, spec_of(data, spec.sharding), copy=copy)
+        return jax.random.wrap_key_data(placed, impl=jax.random.key_impl(leaf))
+    if copy:  # in two steps, since may_alias=False still aliases a shard if the sharding changes
+        return jax.device_put(_to_devices(leaf, spec), spec.sharding, may_alias=False)
     if not isinstance(leaf, jax.Array):
         leaf = np.asarray(leaf, spec.dtype)
     local = not isinstance(leaf, jax.Array) or leaf.is_fully_addressable
     if spec.sharding.is_fully_addressable or not local:
         return with_weak_type(jax.device_put(leaf, spec.sharding), spec.weak_type)
-    # Between processes device_put refuses keys, and compares all copies through the devices.
-    if is_key(spec):
-        data = jax.random.key_data(leaf)
-        placed = _to_devices(data, spec_of(data, spec.sharding))
-        return jax.random.wrap_key_data(placed, impl=jax.random.key_impl(leaf))
+    # Between processes device_put would first compare all copies, through the devices.
     host = np.asarray(leaf)
     array = jax.make_array_from_callback(spec.shape, spec.sharding, lambda index: host[index])
     return with_weak_type(array, spec.weak_type)

@@ -1,4 +1,4 @@
-"""What hooks had asked for, done or failed at when a job was interrupted is not lost or repeated."""
+"""An interruption neither loses nor repeats what hooks had asked for, done or failed at."""
 
 import os
 import signal
