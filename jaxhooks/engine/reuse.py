@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
+from jaxhooks.engine.state import primitives_in
+
 _MOST_PROGRAMS = 16
 _Compiled = TypeVar("_Compiled")
 
@@ -23,6 +25,9 @@ def compiled_once(
     jaxpr: ClosedJaxpr, details: Hashable, build: Callable[[], _Compiled]
 ) -> _Compiled:
     """What `build` gives, or gave for the same jaxpr and `details`, such as its shardings."""
+    # Any two callbacks print alike, and a program holds on to its own.
+    if any("callback" in name for name in primitives_in(jaxpr.jaxpr)):
+        return build()
     key = _digest(jaxpr), details
     program: _Compiled = _programs.pop(key, None) or build()
     _programs[key] = program

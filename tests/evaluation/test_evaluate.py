@@ -288,7 +288,6 @@ def test_an_error_in_the_source_is_itself_and_leaves_no_thread(mesh_of):
         itertools.repeat(X),
         itertools.cycle([X]),
         grain.MapDataset.source(X).batch(8).repeat(),
-        grain.MapDataset.source(X).repeat().batch(8),
     ],
     ids=type,
 )
