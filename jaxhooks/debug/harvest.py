@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn
 from jax.interpreters.ad import zeros_like_aval
 
+from jaxhooks.debug import jaxprs
 from jaxhooks.debug.sites import Site
 from jaxhooks.debug.summary import as_numbers
 from jaxhooks.debug.taps import tap_p
@@ -49,39 +50,31 @@ def find_taps(
             spec = jax.eval_shape(as_numbers, jax.ShapeDtypeStruct(aval.shape, aval.dtype))
             shape = tuple(spec.shape[axis] for axis in _mapped_first(eqn, spec.ndim))
             yield Tap((*place, index), site, jax.ShapeDtypeStruct(stack + shape, spec.dtype))
-        for number, body in enumerate(_bodies(eqn)):
+        for number, body in enumerate(jaxprs.bodies_of(eqn)):
             yield from find_taps(body, (*place, index, number), site, stack + _stacked_axes(eqn))
 
 
 def harvest(jaxpr: Any, wanted: Wanted, *args: Any) -> Harvest:
     """Traces `jaxpr` on `args`, less its prints and callbacks, and keeps the `wanted` taps."""
-    consts = getattr(jaxpr, "consts", ())
-    jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
     crops: dict[str, Crop] = {}
-    outputs: list[Any]
 
-    def read(atom: Any) -> Any:
-        return atom.val if isinstance(atom, Literal) else values[atom]
-
-    for index, eqn in enumerate(jaxpr.eqns):
-        inputs, inside = [read(atom) for atom in eqn.invars], _within(wanted, index)
+    def equation(index: int, eqn: JaxprEqn, inputs: list[Any]) -> list[Any]:
+        name, inside = eqn.primitive.name, _within(wanted, index)
         with source_info_util.user_context(eqn.source_info.traceback), eqn.ctx.manager:
-            if eqn.primitive.name in _ONLY_EFFECTS and not eqn.outvars:
-                outputs = []
-                crops |= {name: Crop(_tapped_value(eqn, *inputs), None) for name in inside.values()}
-            elif eqn.effects and _bodies(eqn):
-                bodies = [
-                    partial(harvest, body, _within(inside, number))
-                    for number, body in enumerate(_bodies(eqn))
-                ]
-                outputs, found = _RULES[eqn.primitive.name](eqn, bodies, inputs)
-                crops |= found
-            else:
-                result = eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(eqn.params))
-                outputs = result if eqn.primitive.multiple_results else [result]
-        values.update(zip(eqn.outvars, outputs, strict=True))
-    return [read(atom) for atom in jaxpr.outvars], crops
+            if name in _ONLY_EFFECTS and not eqn.outvars:
+                crops.update({n: Crop(_tapped_value(eqn, *inputs), None) for n in inside.values()})
+                return []
+            if not (eqn.effects and jaxprs.bodies_of(eqn)):
+                return jaxprs.bind(eqn.primitive, eqn.params, inputs)
+            bodies = [
+                partial(harvest, body, _within(inside, number))
+                for number, body in enumerate(jaxprs.bodies_of(eqn))
+            ]
+            outputs, found = _RULES[name](eqn, bodies, inputs)
+        crops.update(found)
+        return outputs
+
+    return jaxprs.interpret(jaxpr, args, equation, lambda array, _: array), crops
 
 
 def _within(wanted: Wanted, index: int) -> Wanted:
@@ -98,24 +91,10 @@ def _mapped_first(eqn: JaxprEqn, ndim: int) -> list[int]:
     return [*mapped, *(axis for axis in range(ndim) if axis not in mapped)]
 
 
-def _bodies(eqn: JaxprEqn) -> Sequence[Any]:
-    """The jaxprs inside `eqn`, if a rule can bring values out of them."""
-    if eqn.primitive.name == "while":
-        return eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]
-    if eqn.primitive.name not in _RULES:
-        return ()
-    return eqn.params.get("branches") or [eqn.params.get("jaxpr") or eqn.params["call_jaxpr"]]
-
-
 def _stacked_axes(eqn: JaxprEqn) -> tuple[int, ...]:
     if eqn.primitive.name == "shard_map":
-        return tuple(eqn.params["mesh"].shape[axis] for axis in _manual_axes(eqn))
+        return tuple(eqn.params["mesh"].shape[axis] for axis in jaxprs.manual_axes(eqn))
     return (eqn.params["length"],) if eqn.primitive.name == "scan" else ()
-
-
-def _manual_axes(eqn: JaxprEqn) -> list[str]:
-    manual = eqn.params["newly_manual_axes"]
-    return [axis for axis in eqn.params["mesh"].axis_names if axis in manual]
 
 
 def _flagged(body: Body, *args: Any) -> Harvest:
@@ -135,28 +114,16 @@ def _unreached(body: Body, *args: Any) -> dict[str, Crop]:
     return crops
 
 
-def _choose(mask: Any, new: Any, old: Any) -> Any:
-    """`new` where `mask`, which covers the leading axes, is set. Elsewhere `old`."""
-    return jnp.where(jnp.expand_dims(mask, range(jnp.ndim(mask), jnp.ndim(new))), new, old)
-
-
 def _call(eqn: JaxprEqn, bodies: Sequence[Body], args: list[Any]) -> Harvest:
-    # The step is differentiated already, so remats and custom derivatives have done their work.
     return bodies[0](*args)
 
 
 def _scan(eqn: JaxprEqn, bodies: Sequence[Body], args: list[Any]) -> Harvest:
-    # JAX versions spell these counts differently, but only what is scanned over changes its rank.
-    def unscanned(outside: Sequence[Any], inside: Sequence[Any]) -> int:
-        return sum(a.aval.ndim == b.ndim for a, b in zip(outside, inside, strict=True))
-
-    carried = unscanned(eqn.outvars, eqn.params["jaxpr"].out_avals)
-    whole = unscanned(eqn.invars, eqn.params["jaxpr"].in_avals)
-    consts, first, xs = args[: whole - carried], args[whole - carried : whole], args[whole:]
+    consts, first, xs = jaxprs.scan_inputs(eqn, args)
 
     def iterate(carry: list[Any], x: list[Any]) -> tuple[list[Any], Any]:
         outputs, crops = bodies[0](*consts, *carry, *x)
-        return outputs[:carried], (outputs[carried:], crops)
+        return outputs[: len(carry)], (outputs[len(carry) :], crops)
 
     last, (ys, crops) = jax.lax.scan(
         iterate, first, xs, length=eqn.params["length"], reverse=eqn.params["reverse"]
@@ -177,9 +144,8 @@ def _cond(eqn: JaxprEqn, bodies: Sequence[Body], args: list[Any]) -> Harvest:
 
 
 def _while(eqn: JaxprEqn, bodies: Sequence[Body], args: list[Any]) -> Harvest:
-    split = eqn.params["cond_nconsts"]
-    start = split + eqn.params["body_nconsts"]
-    test, body = partial(bodies[0], *args[:split]), partial(bodies[1], *args[split:start])
+    test_consts, body_consts, start = jaxprs.while_inputs(eqn, args)
+    test, body = partial(bodies[0], *test_consts), partial(bodies[1], *body_consts)
 
     def goes_on(carry: Sequence[Any]) -> Any:
         return test(*carry)[0][0]
@@ -188,19 +154,19 @@ def _while(eqn: JaxprEqn, bodies: Sequence[Body], args: list[Any]) -> Harvest:
         carry, crops = _flagged(body, *before[0])
         # Under vmap the condition has a value for each lane, and lanes that are done stand still.
         if jnp.ndim(lanes := goes_on(before[0])):
-            carry = list(map(partial(_choose, lanes), carry, before[0]))
+            carry = list(map(partial(jaxprs.choose, lanes), carry, before[0]))
         return carry, {
-            name: jax.tree.map(partial(_choose, crop.reached), crop, before[1][name])
+            name: jax.tree.map(partial(jaxprs.choose, crop.reached), crop, before[1][name])
             for name, crop in crops.items()
         }
 
-    first = args[start:], _unreached(body, *args[start:])
+    first = start, _unreached(body, *start)
     last, crops = jax.lax.while_loop(lambda now: jnp.any(goes_on(now[0])), iterate, first)
     return last, test(*last)[1] | crops
 
 
 def _shard_map(eqn: JaxprEqn, bodies: Sequence[Body], args: list[Any]) -> Harvest:
-    axes = _manual_axes(eqn)
+    axes = jaxprs.manual_axes(eqn)
 
     def on_shard(*shards: Any) -> Harvest:
         outputs, crops = bodies[0](*shards)
@@ -218,8 +184,7 @@ def _shard_map(eqn: JaxprEqn, bodies: Sequence[Body], args: list[Any]) -> Harves
 
 
 _ONLY_EFFECTS = ("tap", "debug_print", "debug_callback", "io_callback")
-_CALLS = ("jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call")
-_RULES = dict.fromkeys(_CALLS, _call) | {
+_RULES = dict.fromkeys(jaxprs.CALLS, _call) | {
     "scan": _scan,
     "cond": _cond,
     "while": _while,

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxhooks.trees import describe, is_traced
+from jaxhooks.trees import describe, is_key, is_traced
 
 COUNTS = ("nan", "neg_inf", "negative", "zero", "positive", "pos_inf")
 STATISTICS = ("min", "max", "mean", "variance")
@@ -72,7 +72,7 @@ def numeric_summary(x: Any) -> NumericSummary:
 
 def as_numbers(x: jax.Array) -> jax.Array:
     """`x` itself, or the bits of a random key: something that NumPy can hold."""
-    return jax.random.key_data(x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else x
+    return jax.random.key_data(x) if is_key(x) else x
 
 
 @jax.jit

@@ -12,7 +12,8 @@ import jax
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-from jaxhooks.trees import is_traced, slash_name
+from jaxhooks.debug.jaxprs import trace_variant
+from jaxhooks.trees import KeyPath, is_traced, slash_name
 
 Tree = TypeVar("Tree")
 
@@ -38,7 +39,7 @@ def tap(name: str, x: Tree) -> Tree:
     return x
 
 
-def leaf_name(tree_name: str, path: jax.tree_util.KeyPath[Any]) -> str:
+def leaf_name(tree_name: str, path: KeyPath) -> str:
     return f"{tree_name}/{slash_name(path)}" if path else tree_name
 
 
@@ -46,24 +47,17 @@ class TapRecorder:
     """Makes taps show in traces. Make it before the job compiles anything."""
 
     def __init__(self) -> None:
-        self._cache_key = _cache_key()
+        self._variant = trace_variant()
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         """What is traced in here has a `tap_p` equation for each tapped leaf."""
         token = _recording.set(True)
         try:
-            with self._cache_key(True):
+            with self._variant("taps"):
                 yield
         finally:
             _recording.reset(token)
-
-
-@functools.cache
-def _cache_key() -> Any:
-    # Keeps traces with taps apart from those without in JAX's caches. Making it outdates what
-    # they hold, so it is not made on import, which a program that only calls `tap` also does.
-    return jax.make_user_context(default_value=False)
 
 
 @functools.cache

@@ -8,9 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal, jaxprs_in_params
+from jax.extend.core import jaxprs_in_params
 from jax.sharding import PartitionSpec
 
+from jaxhooks.debug import jaxprs
 from jaxhooks.debug.elements import can_be_nan, fetch
 from jaxhooks.debug.origin import NoOrigin
 from jaxhooks.debug.sites import Site
@@ -18,7 +19,6 @@ from jaxhooks.debug.tape import Given, Operation, Result, Tape, Value
 
 # A loop that would make the tape longer than this stays one operation.
 MOST_OPERATIONS = 200_000
-_CALLS = {"jit", "closed_call", "eval_jaxpr", "remat2", "custom_jvp_call", "custom_vjp_call"}
 
 _Fn = Callable[..., Sequence[Any]]
 
@@ -47,28 +47,18 @@ class Unroller:
 
     def jaxpr(self, jaxpr: Any, inputs: Sequence[Value]) -> list[Value]:
         """Appends the operations of a jaxpr, open or closed, and returns its outputs."""
-        consts = [self._constant(const) for const in getattr(jaxpr, "consts", ())]
-        jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
-        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *inputs], strict=True))
 
-        def value_of(atom: Any) -> Value:
-            if isinstance(atom, Literal):
-                return self._constant(np.asarray(atom.val, atom.aval.dtype))  # type: ignore[attr-defined]
-            return values[atom]
+        def equation(_: int, eqn: Any, inputs: list[Value]) -> list[Value]:
+            return replace(self, site=Site(eqn, self.site))._equation(eqn, inputs)
 
-        for eqn in jaxpr.eqns:
-            inner = replace(self, site=Site(eqn, self.site))
-            outputs = inner._equation(eqn, [value_of(atom) for atom in eqn.invars])
-            values.update(zip(eqn.outvars, outputs, strict=True))
-        return [value_of(atom) for atom in jaxpr.outvars]
+        return jaxprs.interpret(jaxpr, inputs, equation, self._constant)
 
     def _equation(self, eqn: Any, inputs: list[Value]) -> list[Value]:
         name = eqn.primitive.name
         if any(isinstance(var.aval, jax.ref.AbstractRef) for var in eqn.outvars):
             raise NoOrigin("the step uses jax.new_ref, whose changes in place cannot be followed")
-        if name in _CALLS:
-            (body,) = (eqn.params[key] for key in ("jaxpr", "call_jaxpr") if key in eqn.params)
-            return self.jaxpr(body, inputs)
+        if name in jaxprs.CALLS:
+            return self.jaxpr(jaxprs.bodies_of(eqn)[0], inputs)
         if name == "cond" and (index := self._decision(inputs[0])) is not None:
             return self.jaxpr(eqn.params["branches"][index], inputs[1:])
         if name == "scan" and eqn.params["length"] and self._fits(eqn):
@@ -85,20 +75,11 @@ class Unroller:
 
     def _scan(self, eqn: Any, inputs: list[Value]) -> list[Value]:
         body, length = eqn.params["jaxpr"], eqn.params["length"]
-        # JAX's versions record these counts differently, but what is scanned has an extra axis.
-        carried = sum(
-            a.aval.ndim == b.ndim for a, b in zip(eqn.outvars, body.out_avals, strict=True)
-        )
-        whole = sum(a.aval.ndim == b.ndim for a, b in zip(eqn.invars, body.in_avals, strict=True))
-        consts, carry, xs = (
-            inputs[: whole - carried],
-            inputs[whole - carried : whole],
-            inputs[whole:],
-        )
+        consts, carry, xs = jaxprs.scan_inputs(eqn, inputs)
         rows: list[list[Value]] = [[] for _ in range(length)]
         for i in reversed(range(length)) if eqn.params["reverse"] else range(length):
             outputs = self.jaxpr(body, [*consts, *carry, *(self._row(x, i) for x in xs)])
-            carry, rows[i] = outputs[:carried], outputs[carried:]
+            carry, rows[i] = outputs[: len(carry)], outputs[len(carry) :]
         stack = _stack(bool(self.shards))
         return carry + [self._add(stack, column)[0] for column in zip(*rows, strict=True)]
 
@@ -109,25 +90,22 @@ class Unroller:
         return self._add(_take(axis), [value, Given(np.int32(index))])[0]
 
     def _while(self, eqn: Any, inputs: list[Value]) -> list[Value]:
-        middle = eqn.params["cond_nconsts"]
-        end = middle + eqn.params["body_nconsts"]
-        carry = inputs[end:]
+        test_consts, body_consts, carry = jaxprs.while_inputs(eqn, inputs)
         while self._fits(eqn):
-            (condition,) = self.jaxpr(eqn.params["cond_jaxpr"], inputs[:middle] + carry)
+            (condition,) = self.jaxpr(eqn.params["cond_jaxpr"], test_consts + carry)
             goes_on = self._decision(condition)
             if goes_on == 0:
                 return carry
-            new = self.jaxpr(eqn.params["body_jaxpr"], inputs[middle:end] + carry)
+            new = self.jaxpr(eqn.params["body_jaxpr"], body_consts + carry)
             if goes_on is None:
                 pairs = zip(new, carry, strict=True)
                 new = [self._add(_choose, [condition, *pair])[0] for pair in pairs]
             carry = new
-        return self._whole(eqn, inputs[:end] + carry)
+        return self._whole(eqn, test_consts + body_consts + carry)
 
     def _shard_map(self, eqn: Any, inputs: list[Value]) -> list[Value]:
         params = eqn.params
-        axes = tuple(a for a in params["mesh"].axis_names if a in params["newly_manual_axes"])
-        shards = _Shards(params["mesh"], axes)
+        shards = _Shards(params["mesh"], jaxprs.manual_axes(eqn))
         entered = [
             self._add(_enter(shards, spec), [value])[0]
             for value, spec in zip(inputs, params["in_specs"], strict=True)
@@ -138,7 +116,8 @@ class Unroller:
             for value, spec in zip(outputs, params["out_specs"], strict=True)
         ]
 
-    def _constant(self, array: Any) -> Value:
+    def _constant(self, array: Any, aval: Any) -> Value:
+        array = array if isinstance(array, jax.Array) else np.asarray(array, aval.dtype)
         if self.shards:
             return self._add(_enter(self.shards, PartitionSpec()), [Given(array)])[0]
         return Given(array)
@@ -174,8 +153,7 @@ def _compiled(primitive: Any, params: Any, context: Any, shards: _Shards | None)
         if primitive.name == "io_callback":
             raise NoOrigin("it depends on an io_callback, which may not be called again")
         with context.manager:
-            results = primitive.bind(*arrays, **primitive.get_bind_params(dict(params)))
-        return list(results) if primitive.multiple_results else [results]
+            return jaxprs.bind(primitive, dict(params), arrays)
 
     def apply_to_shard(*arrays: Any) -> Sequence[Any]:
         # Here no value is known to be the same on all shards, which these two insist on.
@@ -190,7 +168,7 @@ def _compiled(primitive: Any, params: Any, context: Any, shards: _Shards | None)
 
 @jax.jit
 def _choose(goes_on: Any, new: Any, old: Any) -> Sequence[Any]:
-    return [jnp.where(jnp.expand_dims(goes_on, range(goes_on.ndim, new.ndim)), new, old)]
+    return [jaxprs.choose(goes_on, new, old)]
 
 
 @functools.cache
