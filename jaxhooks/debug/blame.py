@@ -16,21 +16,9 @@ from jaxhooks.debug.tape import Given, Operation, Result, Tape, Value
 
 _NAMES = {Kind.NAN: "NaN", Kind.POS_INF: "inf", Kind.NEG_INF: "-inf"}
 _ELEMENTWISE = {
-    *(
-        "add",
-        "add_any",
-        "sub",
-        "mul",
-        "div",
-        "rem",
-        "pow",
-        "integer_pow",
-        "square",
-        "sqrt",
-        "rsqrt",
-    ),
+    *("add", "add_any", "sub", "mul", "div", "rem", "pow", "integer_pow", "square", "sqrt"),
     *("exp", "exp2", "expm1", "log", "log1p", "lgamma", "digamma", "erf_inv", "sin", "cos", "tan"),
-    *("asin", "acos", "sinh", "cosh", "acosh", "atanh", "convert_element_type"),
+    *("asin", "acos", "sinh", "cosh", "acosh", "atanh", "rsqrt", "convert_element_type"),
 }
 
 
@@ -45,6 +33,7 @@ class Blame:
         """The step's argument that held `clue`."""
         assert isinstance(clue.value, Given)
         uses = [effect.operation for effect in clue.effects() if effect.operation.name]
+        uses = [use for use in uses if use.site.is_users()] or uses  # not make_step's own
         return Origin(
             step=self.step,
             spoiled=self.spoiled,

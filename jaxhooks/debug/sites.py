@@ -5,6 +5,7 @@ import functools
 import re
 import sys
 import sysconfig
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,10 +15,13 @@ import jax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
 
+from jaxhooks.debug.jaxprs import trace_variant
+
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "equinox", "jaxtyping", "jaxhooks")
 _LAYERS = ("/flax/nnx/nn/", "/equinox/nn/")
 # What transformations and einsum put among the names of modules.
 _NOT_A_MODULE = re.compile(r"|checkpoint|rematted_computation|.*->.*")
+_patching = threading.Lock()
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +37,9 @@ class Site:
         users = [frame for frame in frames if _owner(frame.file_name) is None]
         others = [f for f in frames if _owner(f.file_name) not in ("jax", "jaxlib", "python")]
         return users or others[:1]
+
+    def is_users(self) -> bool:
+        return any(_owner(frame.file_name) is None for frame in self._all_frames())
 
     def module(self) -> str | None:
         """A path of named scopes, such as Linen's, or else of the classes being called."""
@@ -68,11 +75,15 @@ class Site:
 def own_lines_for_custom_vjps() -> Iterator[None]:
     """While tracing, gives the operations of a `custom_vjp`'s backward function their own lines.
 
-    JAX gives them all the line of the forward call, and has no setting for that.
+    JAX gives them all the line of the forward call, and has no setting for that. So `custom_vjp` is
+    patched, for this thread alone, and no trace from before is reused.
     """
-    original: Any = jax.custom_vjp.__call__
+    thread = threading.get_ident()
 
     def call(function: Any, *args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() != thread:
+            return original(function, *args, **kwargs)
+
         @functools.wraps(function.bwd)
         def backward(*residuals_and_cotangents: Any) -> Any:
             # None would keep the forward call's traceback. With False, JAX takes a new one.
@@ -83,11 +94,13 @@ def own_lines_for_custom_vjps() -> Iterator[None]:
         vars(twin).update(vars(function), bwd=backward)
         return original(twin, *args, **kwargs)
 
-    jax.custom_vjp.__call__ = call  # type: ignore[method-assign,assignment]
-    try:
-        yield
-    finally:
-        jax.custom_vjp.__call__ = original  # type: ignore[method-assign]
+    with _patching, trace_variant()("own lines"):
+        original: Any = jax.custom_vjp.__call__
+        jax.custom_vjp.__call__ = call  # type: ignore[method-assign,assignment]
+        try:
+            yield
+        finally:
+            jax.custom_vjp.__call__ = original  # type: ignore[method-assign]
 
 
 def _is_model_code(file: str) -> bool:

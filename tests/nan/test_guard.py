@@ -16,7 +16,7 @@ import jaxhooks as jh
 from jaxhooks.engine import rewind_points
 from tests import probe
 from tests.nan import jobs
-from tests.nan.faults import X, with_row
+from tests.nan.faults import W, X, with_row
 from tests.nan.jobs import batches, hash_after
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "failed_step_1"
@@ -224,3 +224,30 @@ def test_a_failed_step_of_a_newer_format_is_refused(tmp_path, monkeypatch):
 def test_bad_arguments_are_refused(arguments, error, message):
     with pytest.raises(error, match=message):
         jh.NanTensorHook(**arguments)
+
+
+def test_a_backward_rule_is_named_inside_a_jit_that_training_has_traced(mesh_of):
+    clipped = jax.custom_vjp(lambda x: x)
+
+    def backward(_, gradient):
+        return (gradient / jnp.abs(gradient),)
+
+    clipped.defvjp(lambda x: (x, None), backward)
+    layer = jax.jit(lambda h: clipped(h))
+    origin = origin_with_make_step(lambda w, x: jax.nn.relu(layer(x @ w)).mean(), X, mesh_of(1))
+    assert (origin.source, origin.phase) == ("return (gradient / jnp.abs(gradient),)", "backward")
+
+
+def test_the_first_use_of_a_bad_batch_is_the_users_and_not_that_of_make_step(mesh_of):
+    batch = with_row(X, 5, np.nan)
+    origin = origin_with_make_step(lambda w, x: (x @ w).mean(), batch, mesh_of(1), micro_batches=2)
+    assert (origin.leaf, origin.rows) == ("batch", (5,))
+    assert f"first used by dot_general at {__file__}:" in str(origin)
+
+
+def origin_with_make_step(loss_fn, batch, mesh, **options):
+    optimizer = optax.sgd(0.1)
+    step, state = jh.make_step(loss_fn, optimizer, **options), jh.make_state(W, optimizer)
+    with pytest.raises(jh.NanLossDuringTrainingError) as caught:
+        jh.train(step, state, [batch], mesh=mesh, hooks=[jh.NanTensorHook()], default_hooks=False)
+    return caught.value.origin

@@ -1,3 +1,6 @@
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 from jaxhooks.debug import elements, tape, unroll
 from jaxhooks.debug.diagnosis import find_origin
 from jaxhooks.debug.origin import NoOrigin
+from jaxhooks.debug.sites import own_lines_for_custom_vjps
 from jaxhooks.engine.call import StepCall
 from tests.nan import faults
 from tests.nan.faults import FAULTS, W, X, descend, with_row
@@ -163,6 +167,18 @@ def test_a_search_prints_nothing_of_the_steps_and_leaves_jax_as_it_was(origin_of
     before = jax.custom_vjp.__call__
     assert origin_of(*measure(loss)).operation == "log"
     assert capsys.readouterr().out == ""
+    assert jax.custom_vjp.__call__ is before
+
+
+def test_searches_on_two_threads_leave_jax_as_it_was():
+    def search(_):
+        for _ in range(200):
+            with own_lines_for_custom_vjps():
+                time.sleep(0)
+
+    before = jax.custom_vjp.__call__
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(search, range(2)))
     assert jax.custom_vjp.__call__ is before
 
 
