@@ -63,11 +63,12 @@ class GrpcDebugHook(Hook):
         self._send_source, self._token, self._name = send_source, token_bytes(token), name
         self._debuggers: list[Debugger] = []  # on the chief alone
         self._peers: Peers | None = None
+        self._ctx: Context | None = None  # while a job runs
 
     def begin(self, ctx: Context) -> None:
+        self._ctx = ctx
         self._instrument, self._peers = Instrument(), Peers()
         self._programs: list[StepCall] = []
-        self._awaited: int | None = None
         script = os.path.basename(sys.argv[0]) or "python"
         name = self._name or f"{script}, pid {os.getpid()} on {socket.gethostname()}"
         for address in self._addresses if ctx.is_chief else ():
@@ -80,8 +81,7 @@ class GrpcDebugHook(Hook):
             debugger.link.tried.wait(_FIRST_TRY_SECS)
             if debugger.link.session is None:
                 logger.info("No debugger at %s yet. It can join later.", debugger.link.address)
-        self._listen()
-        self._ask_for_pause(ctx, ctx.step + 1)
+        self._catch_up(ctx)
 
     def on_compile(self, ctx: Context, program: Program) -> None:
         if self._selection and not self._programs:
@@ -90,10 +90,7 @@ class GrpcDebugHook(Hook):
         self._listen()
 
     def after_run(self, ctx: Context, run: Run) -> None:
-        for debugger in self._debuggers:
-            debugger.link.steps_done = ctx.step
-        self._listen()
-        self._ask_for_pause(ctx, ctx.step + 1)
+        self._catch_up(ctx)
 
     def before_step(self, ctx: Context, call: StepCall) -> None:
         try:
@@ -102,14 +99,27 @@ class GrpcDebugHook(Hook):
         except BaseException:
             self.close()  # or the other processes would wait for this one's next message
             raise
-        self._awaited = None
         self._ask_for_pause(ctx, call.step + 1)
 
+    def get_state(self) -> Any:
+        return None  # there is none, but `set_state` is how a hook hears of a rollback
+
+    def set_state(self, saved: Any) -> None:
+        if self._ctx:  # the pauses that it had asked for are gone
+            self._catch_up(self._ctx)
+
     def close(self) -> None:
+        self._ctx = None
         while self._debuggers:
             self._debuggers.pop().link.close()
         if self._peers:
             self._peers.close()
+
+    def _catch_up(self, ctx: Context) -> None:
+        for debugger in self._debuggers:
+            debugger.link.steps_done = ctx.step
+        self._listen()
+        self._ask_for_pause(ctx, ctx.step + 1)
 
     def _stream(self, call: StepCall) -> None:
         self._listen()
@@ -153,7 +163,5 @@ class GrpcDebugHook(Hook):
                 debugger.list_program(self._instrument.watchables(call), self._send_source)
 
     def _ask_for_pause(self, ctx: Context, first: int) -> None:
-        steps = [step for each in self._debuggers if (step := each.next_step(first))]
-        if steps and (self._awaited is None or min(steps) < self._awaited):
-            self._awaited = min(steps)
-            ctx.pause_before(self._awaited)
+        if steps := [step for each in self._debuggers if (step := each.next_step(first))]:
+            ctx.pause_before(min(steps))

@@ -17,6 +17,7 @@ from jaxhooks.debug import DebugServer, GrpcDebugHook, tap
 from tests import probe
 from tests.debug import model
 from tests.debug.model import LONG
+from tests.nan import jobs
 
 
 class Stopper(jh.Hook):
@@ -197,6 +198,22 @@ def test_a_late_server_is_picked_up_and_a_lost_one_releases_the_job(start_job, c
     with recording_server(port=port, hold=True) as (server, seen):
         assert held_job(server).held_before > held
         assert seen("hidden") == {}
+
+
+def test_watches_and_breakpoints_set_since_the_checkpoint_outlast_a_rollback(start_job, tmp_path):
+    with recording_server(hold=True) as (server, _):
+        guard, saver = jh.NanTensorHook(action="rollback"), jh.CheckpointSaverHook(every_steps=100)
+        settings = {"step_fn": jobs.step, "data": jobs.batches(20, loss=[5]), "workdir": tmp_path}
+        training = start_job(GrpcDebugHook(server.address), guard, saver, steps=None, **settings)
+        job = held_job(server)
+        job.watch("batch/id", every_steps=2)
+        job.break_at(9)
+        job.resume()
+        assert job.wait_until_held(LONG) == 9
+        job.resume()
+        training.result(LONG)
+    streamed = [(e.step, e.values["batch/id"][0]) for e in server.events if e.values]
+    assert streamed == [(2, 2), (4, 4)] + [(step, step + 5) for step in range(2, 16, 2)]
 
 
 def test_a_request_to_stop_ends_a_hold(start_job):
