@@ -43,12 +43,12 @@ class DumpHook(Hook):
     ) -> None:
         self.schedule = Schedule(**schedule)
         self._given = None if folder is None else resolve_path(folder, "folder")
+        self.needs_workdir = folder is None
         self._selection = Selection(watch, watch_fn, summary) or Selection(".*", None, summary)
 
     def begin(self, ctx: Context) -> None:
         folder = self._given or (ctx.workdir and ctx.workdir / "dumps")
-        if folder is None:
-            raise ValueError("DumpHook has no place to write. Give it a folder, or set a workdir.")
+        assert folder is not None
         if _writers.setdefault(os.path.realpath(folder), self) is not self:
             raise ValueError(f"Two DumpHooks write to {folder}. Give each a folder of its own.")
         self._folder, self._instrument = folder, Instrument()

@@ -13,6 +13,8 @@ import numpy as np
 from jaxhooks import checks
 from jaxhooks.engine.errors import NanLossDuringTrainingError, ReplayError
 from jaxhooks.engine.hook import Hook, Run
+from jaxhooks.engine.schedule import Schedule
+from jaxhooks.hooks.checkpoint_saver import CheckpointSaverHook
 from jaxhooks.hooks.spikes import WINDOW, first_spike
 from jaxhooks.log import logger
 
@@ -54,6 +56,7 @@ class NanTensorHook(Hook):
         if not self._metrics and action != "raise":
             raise ValueError(f"action={action!r} needs a metric to watch, but metrics is empty.")
         self._action = action
+        self.needs_workdir = action == "rollback"
         self._loss_is_optional = metrics is None and action == "raise"
         self._max_skips = checks.whole_number("max_skips", max_skips)
         self._max_rollbacks = checks.whole_number("max_rollbacks", max_rollbacks)
@@ -69,11 +72,11 @@ class NanTensorHook(Hook):
     def begin(self, ctx: Context) -> None:
         if self._loss_is_optional:
             self.halt_on = self._metrics  # an earlier job may have had no loss
-        if self._action == "rollback" and ctx.workdir is None:
-            raise ValueError(
-                "NanTensorHook(action='rollback') needs checkpoints to return to. Give the job a "
-                "workdir, or use action='skip'."
-            )
+        if self._action == "rollback":
+            self._save_if_nothing_else_does(ctx)
+
+    def at_pause(self, ctx: Context) -> None:
+        ctx.request_save()
 
     def on_compile(self, ctx: Context, program: Program) -> None:
         if self._loss_is_optional and self.halt_on and "loss" not in program.metrics:
@@ -119,6 +122,14 @@ class NanTensorHook(Hook):
     def set_state(self, saved: Any) -> None:
         self.skips, self.rollbacks, self.stops = saved["skips"], saved["rollbacks"], saved["stops"]
         self._skips_in_a_row, self._recent_losses = saved["skips_in_a_row"], saved["losses"]
+
+    def _save_if_nothing_else_does(self, ctx: Context) -> None:
+        """A temporary workdir brings no default hooks, and so no checkpoints to return to."""
+        self.schedule = None
+        has_saver = any(isinstance(hook, CheckpointSaverHook) for hook in ctx.settings.hooks)
+        if ctx.settings.workdir is None and not has_saver:
+            self.schedule = Schedule(every_secs=600)
+            ctx.keep_checkpoints(lambda checkpoints: [last.step for last in checkpoints[-1:]])
 
     def _count_skips(self, ctx: Context, run: Run) -> None:
         previous = int(run.steps[0]) - 1

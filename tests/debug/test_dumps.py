@@ -1,5 +1,6 @@
 import json
 import shutil
+import tempfile
 import zipfile
 from pathlib import Path
 
@@ -137,7 +138,6 @@ def test_a_pattern_matches_a_whole_name_or_all_before_a_slash():
         ({"watch": "loss"}, ValueError, r"write '\.\*loss\.\*' for 'metrics/loss'"),
         ({"watch_fn": lambda _: None}, ValueError, "watch_fn chose none of 'state/count'"),
         ({"watch_fn": lambda _: "all"}, ValueError, "must be one of 'value', 'summary'"),
-        ({"folder": None}, ValueError, "DumpHook has no place to write"),
     ],
 )
 def test_a_slip_is_refused_before_the_first_step(tmp_path, arguments, error, message):
@@ -174,3 +174,11 @@ def test_the_reader_says_what_is_missing_damaged_or_too_new(tmp_path):
         archive.writestr("index.json", json.dumps({"format": 2}))
     with pytest.raises(RuntimeError, match="has format 2, but this jaxhooks reads up to format 1"):
         dump.names()
+
+
+def test_with_no_folder_and_no_workdir_dumps_go_to_a_temporary_one(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with pytest.warns(UserWarning, match=f"DumpHook writes files.*{tmp_path}"):
+        model.train(DumpHook(watch="hidden", every_steps=2), steps=2)
+    (folder,) = tmp_path.glob("jaxhooks-*/dumps")
+    assert DumpReader(folder).read("hidden", 2).tolist() == model.hidden(2)

@@ -1,6 +1,7 @@
 """The actions "stop", "skip" and "rollback"."""
 
 import statistics
+import tempfile
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ import jaxhooks as jh
 from jaxhooks.hooks.spikes import first_spike
 from jaxhooks.storage.json_lines import last_metrics
 from jaxhooks.storage.workdir import resolve_path
+from tests import probe
 from tests.nan import jobs
 from tests.nan.jobs import batches, hash_after
 
@@ -138,10 +140,27 @@ def test_a_job_that_dies_just_after_a_rollback_resumes_past_the_bad_batch(tmp_pa
     assert result.state["hash"] == hash_after(12, but=[5, 6, 7])
 
 
+def test_rollback_with_no_workdir_saves_to_a_temporary_one(tmp_path, monkeypatch):
+    class TenMinutesPass(jh.Hook):
+        schedule = jh.Schedule(every_steps=100, first_step=3)
+
+        def at_pause(self, ctx):
+            clock.time += 601
+
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    guard, clock = jh.NanTensorHook(action="rollback"), probe.Clock()
+    with pytest.warns(UserWarning, match=f"NanTensorHook writes files.*{tmp_path}"):
+        result = jobs.train(
+            batches(12, loss=[2, 11]), guard, TenMinutesPass(), clock=clock, steps_per_run=1
+        )
+    # The first goes back to the start, and the second to the save that those minutes caused.
+    assert guard.rollbacks == 2
+    assert 4 <= result.step <= 7
+    assert result.state["hash"] == hash_after(12, but=[1, 2, *range(result.step + 2, 12)])
+
+
 def test_rollback_without_checkpoints_says_so(tmp_path):
     guard, data = jh.NanTensorHook(action="rollback"), batches(9, loss=[3])
-    with pytest.raises(ValueError, match="needs checkpoints to return to"):
-        jobs.train(data, guard)
     with pytest.raises(jh.NanLossDuringTrainingError, match="there is no checkpoint") as caught:
         jobs.train(data, guard, workdir=tmp_path)
     assert caught.value.origin.step == 3
