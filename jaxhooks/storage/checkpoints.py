@@ -177,9 +177,8 @@ class Checkpoints:
                 place = self._shelf.set_aside(self._shelf.folder(step), step, "abandoned")
                 logger.info("Training went back to before step %d, which is now %s.", step, place)
             elif keep is not None and step not in self._known:
-                with suppress(
-                    CheckpointError, OSError
-                ):  # what cannot be read is not ours to delete
+                # What cannot be read is not ours to delete.
+                with suppress(CheckpointError, OSError):
                     manifest = Manifest.read(self._shelf.folder(step))
                     self._known[step] = CheckpointInfo(step, manifest.metrics)
         if keep is not None:
@@ -190,5 +189,6 @@ class Checkpoints:
                 del self._known[step]
                 try:
                     self._shelf.delete(step)
+                    self._shelf.delete_torn(up_to=step)
                 except Exception as error:  # the save itself is done
                     logger.warning("Could not delete the checkpoint of step %d: %s", step, error)

@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxhooks.trees import is_key
+
 
 def start_checksums(arrays: Iterable[jax.Array]) -> list[jax.Array]:
     """Queues the checksum of each array on its devices. `finish_checksums` reads them."""
@@ -37,7 +39,7 @@ def is_on_cpu(array: jax.Array) -> bool:
 
 @jax.jit  # one small program a shape compiles far faster than one for a whole state
 def _checksum(array: jax.Array) -> jax.Array:
-    if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+    if is_key(array):
         array = jax.random.key_data(array)
     words = _words(jax.device_put(array, jax.memory.Space.Device))
     # Not a flat `arange`: a reshape would move the data between devices.

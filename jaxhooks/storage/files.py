@@ -3,11 +3,13 @@
 import errno
 import os
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from etils import epath
 
+DRAFT = ".draft"  # ends the name of a file while it is written
 _REQUESTS_AT_ONCE = 16
 
 
@@ -55,16 +57,15 @@ def sizes(folder: epath.Path) -> dict[str, int]:
             if name.startswith(prefix) and not name.endswith("/")
         }
     found = {}
-    try:
-        with os.scandir(folder) as entries:
-            for entry in entries:
-                if entry.is_dir():
-                    below = sizes(folder / entry.name)
-                    found.update({f"{entry.name}/{name}": size for name, size in below.items()})
-                else:
-                    found[entry.name] = entry.stat().st_size
-    except (FileNotFoundError, NotADirectoryError):
-        pass
+    with suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.is_dir():
+                below = sizes(folder / entry.name)
+                found.update({f"{entry.name}/{name}": size for name, size in below.items()})
+            else:
+                # A link counts even if it leads nowhere. A file that has just gone hides no other.
+                with suppress(FileNotFoundError):
+                    found[entry.name] = entry.stat(follow_symlinks=entry.is_file()).st_size
     return found
 
 
@@ -78,7 +79,7 @@ def write(path: epath.Path, content: bytes) -> None:
     if is_remote(path):
         _bucket().pipe_file(os.fspath(path), content)
         return
-    draft = path.with_name(path.name + ".draft")
+    draft = path.with_name(path.name + DRAFT)
     path.parent.mkdir(parents=True, exist_ok=True)
     draft.write_bytes(content)
     sync(draft)

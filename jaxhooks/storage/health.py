@@ -8,7 +8,7 @@ from jaxhooks.storage import files
 from jaxhooks.storage.errors import CheckpointChanging, CheckpointError, DamagedCheckpointError
 from jaxhooks.storage.loading import in_groups, load_checked
 from jaxhooks.storage.manifest import Manifest
-from jaxhooks.storage.shelf import Shelf
+from jaxhooks.storage.shelf import Shelf, step_of
 
 _ELEMENTS_AT_ONCE = 2**26
 
@@ -36,7 +36,7 @@ def examine(workdir: epath.Path, verify: bool) -> list[Finding]:
     others = {shelf.staging(step).name: "unfinished" for step in shelf.steps(".saving")}
     others |= dict.fromkeys(shelf.set_aside_names(), "set aside")
     for name, health in others.items():
-        found.append(Finding(name, int(name.partition(".")[0]), health, _size(shelf.root / name)))
+        found.append(Finding(name, step_of(name), health, _size(shelf.root / name)))
     return sorted(filter(None, found), key=lambda finding: (finding.step, finding.folder))
 
 

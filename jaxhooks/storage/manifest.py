@@ -64,12 +64,14 @@ class Manifest:
             raise DamagedCheckpointError(f"{MANIFEST} is missing") from None
         except (ValueError, KeyError, TypeError, AttributeError):
             raise DamagedCheckpointError(f"{MANIFEST} cannot be parsed") from None
-        if newer:
+        unchanged = digest == _digest_json(content)
+        # One flipped bit makes a 1 into these. So a later format's digest must cover its number.
+        if newer and not (unchanged and version in (3, 5, 9)):
             raise CheckpointError(
                 f"The checkpoint {folder} has format {version}, but this jaxhooks reads up to "
                 f"format {FORMAT}. Upgrade jaxhooks."
             )
-        if version != FORMAT or digest != _digest_json(content):
+        if version != FORMAT or not unchanged:
             raise DamagedCheckpointError(f"{MANIFEST} has changed")
         fields = records.decode(content)
         fields["leaves"] = [SavedLeaf(**leaf) for leaf in fields["leaves"]]
@@ -84,10 +86,10 @@ class Manifest:
             raise DamagedCheckpointError(f"it holds step {manifest.step}")
         sizes = files.sizes(folder)
         for name, saved in manifest.files.items():
-            if name in sizes and sizes[name] != saved.size:
-                raise DamagedCheckpointError(f"{name} has {sizes[name]} of {saved.size} bytes")
             if name not in sizes:
                 raise DamagedCheckpointError(f"{name} is missing")
+            if sizes[name] != saved.size:
+                raise DamagedCheckpointError(f"{name} has {sizes[name]} of {saved.size} bytes")
             if saved.sha256 and saved.sha256 != _digest(read_part(folder, name)):
                 raise DamagedCheckpointError(f"{name} has changed")
         return manifest

@@ -116,6 +116,13 @@ def _load_all(folder: epath.Path, manifest: Manifest) -> Any:
 
 def _load_like(folder: epath.Path, manifest: Manifest, like: Any) -> Any:
     skeleton, models = Skeleton.split(like)
+    if type(like) is int and type(manifest.outline) is not int:
+        raise TypeError(f"`like` must be a state, but is {like}. For that step, write step={like}.")
+    if manifest.leaves and not models:
+        raise ValueError(
+            f"`like` is {like!r:.200}, which holds no array, so nothing would be restored. Give "
+            "arrays or jax.ShapeDtypeStructs, or leave `like` out to get the whole state."
+        )
     numbers = match_leaves(manifest, like, below=_locate(manifest, like))
     shardings = {n: _sharding_of(model) for n, model in zip(numbers, models, strict=True)}
     leaves = load_checked(folder, manifest, shardings)

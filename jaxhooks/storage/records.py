@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxhooks.trees import with_weak_type
+from jaxhooks.trees import is_key, with_weak_type
 
 _TAG = "$"
 
@@ -76,7 +76,7 @@ def decode(snapshot: Any) -> Any:
 
 def _encode_array(array: Any, name: str) -> dict[str, Any]:
     if isinstance(array, jax.Array):
-        if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+        if is_key(array):
             data = _encode_array(jax.device_get(jax.random.key_data(array)), name)
             return {_TAG: "key", "impl": str(jax.random.key_impl(array)), "value": data}
         data = _encode_array(jax.device_get(array), name)

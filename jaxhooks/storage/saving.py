@@ -7,7 +7,6 @@ from contextlib import suppress
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from etils import epath
 
 from jaxhooks.storage import arrays, files
@@ -17,7 +16,7 @@ from jaxhooks.storage.errors import CheckpointError
 from jaxhooks.storage.manifest import RECORD, STATE, Manifest, SavedFile, SavedLeaf
 from jaxhooks.storage.outline import outline_of
 from jaxhooks.storage.shelf import Shelf
-from jaxhooks.trees import Skeleton
+from jaxhooks.trees import Skeleton, is_key
 
 
 class Save(threading.Thread):
@@ -101,16 +100,12 @@ def _snapshot(leaf: jax.Array) -> jax.Array:
     would copy it far more slowly.
     """
     on_host = is_on_cpu(leaf) or leaf.sharding.memory_kind != "device"
-    if not on_host or _is_key(leaf):  # keys are small, and several processes cannot put them
+    if not on_host or is_key(leaf):  # keys are small, and several processes cannot put them
         return leaf
     copy: jax.Array = jax.device_put(leaf, leaf.sharding, may_alias=False)
     return copy
 
 
 def _kind(leaf: jax.Array) -> tuple[tuple[int, ...], str, bool, str | None]:
-    key_impl = str(jax.random.key_impl(leaf)) if _is_key(leaf) else None
+    key_impl = str(jax.random.key_impl(leaf)) if is_key(leaf) else None
     return leaf.shape, str(leaf.dtype), jax.typeof(leaf).weak_type, key_impl
-
-
-def _is_key(leaf: jax.Array) -> bool:
-    return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)

@@ -2,11 +2,12 @@
 
     12/            committed, once it holds its manifest
     12.saving/     being written; complete once it holds its manifest
-    12.damaged/    set aside, as are 12.torn/ and 12.abandoned/, and never deleted
+    12.damaged/    set aside, as are 12.torn/ and 12.abandoned/
 
 Only the chief changes it.
 """
 
+import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
@@ -22,6 +23,7 @@ from jaxhooks.storage.manifest import MANIFEST, RECORD, STATE, Manifest
 T = TypeVar("T")
 
 _DELETING = "deleting.json"  # the manifest's name while the other files go
+_TORN_KEPT = 5  # weeks of preemptions would otherwise fill the disk
 
 
 class Shelf:
@@ -55,7 +57,7 @@ class Shelf:
                 if (
                     files.exists(self.staging(step))
                     or files.exists(folder / _DELETING)
-                    or not any(files.exists(folder / name) for name in (MANIFEST, RECORD, STATE))
+                    or self._is_deleted(step)
                 ):
                     raise CheckpointChanging from None
                 raise
@@ -63,6 +65,11 @@ class Shelf:
         with suppress(Exception):  # a save may have replaced this step in the meantime
             return attempt()
         return attempt()
+
+    def _is_deleted(self, step: int) -> bool:
+        """Whether none of its files is left. Retention cannot explain that of the newest step."""
+        parts = (self.folder(step) / name for name in (MANIFEST, RECORD, STATE))
+        return not any(map(files.exists, parts)) and self.steps()[-1:] != [step]
 
     def state_target(self, step: int) -> epath.Path:
         """Where a save of `step` writes its arrays."""
@@ -81,6 +88,8 @@ class Shelf:
     def _promote(self, manifest: Manifest) -> None:
         """If interrupted, it can be done again."""
         staging, folder = self.staging(manifest.step), self.folder(manifest.step)
+        if os.path.islink(folder) or os.path.isfile(folder):  # somebody else's
+            self.set_aside(folder, manifest.step, "abandoned")
         if files.is_remote(folder) or files.exists(folder):
             files.remove(folder / MANIFEST)
             for name in files.sizes(folder):
@@ -106,12 +115,18 @@ class Shelf:
     def delete(self, step: int) -> None:
         """Deletes a checkpoint, but no file that somebody else put in its folder."""
         folder = self.folder(step)
+        if os.path.islink(folder):  # to another job's checkpoint
+            return
         with suppress(FileNotFoundError):
             files.move_file(folder / MANIFEST, folder / _DELETING)
-        for name in (MANIFEST, STATE, RECORD, _DELETING):
-            files.remove(folder / name)
-        if not files.sizes(folder):
-            files.remove(folder)
+        _clear(folder)
+
+    def delete_torn(self, up_to: int) -> None:
+        """Deletes the torn saves up to that step, but for the newest few of all."""
+        torn = [name for name in self.set_aside_names() if ".torn" in name]
+        for name in sorted(torn, key=step_of)[:-_TORN_KEPT]:
+            if step_of(name) <= up_to:
+                _clear(self.root / name)
 
     def set_aside(self, folder: epath.Path, step: int, why: str) -> epath.Path:
         names = (f"{step}.{why}" + (f"-{n}" if n > 1 else "") for n in count(1))
@@ -137,3 +152,15 @@ class Shelf:
                 else:
                     files.remove(staging)
         return torn
+
+
+def step_of(folder_name: str) -> int:
+    return int(folder_name.partition(".")[0])
+
+
+def _clear(folder: epath.Path) -> None:
+    """Deletes our files, and the folder unless somebody else's are in it."""
+    for name in (MANIFEST, MANIFEST + files.DRAFT, STATE, RECORD, RECORD + files.DRAFT, _DELETING):
+        files.remove(folder / name)
+    if not files.sizes(folder):
+        files.remove(folder)

@@ -58,6 +58,11 @@ def resolve_path(path: str | os.PathLike[str], name: str = "workdir") -> epath.P
             "Give a gs:// address as a string: pathlib drops one of its slashes."
         )
     absolute = os.path.abspath(os.path.expanduser(text))
+    if "://" in str(epath.Path(absolute)):
+        raise ValueError(
+            f"{name} is the local folder {absolute!r}, which Orbax would take for "
+            f"{epath.Path(absolute)}. Give the folder through a symbolic link of another name."
+        )
     if os.path.isfile(absolute):
         raise NotADirectoryError(f"{name} must be a folder, but {absolute!r} is a file.")
     return epath.Path(absolute)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from etils import epath
 
 from jaxhooks.storage.checkpoints import Checkpoints
-from jaxhooks.trees import Skeleton, spec_of
+from jaxhooks.trees import Skeleton, is_key, spec_of
 
 
 def state_of(step):
@@ -59,8 +59,7 @@ def bits(tree):
     def of(leaf):
         if not isinstance(leaf, jax.Array):
             return repr(leaf)
-        is_key = jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-        data = jax.device_get(jax.random.key_data(leaf) if is_key else leaf)
+        data = jax.device_get(jax.random.key_data(leaf) if is_key(leaf) else leaf)
         return f"{leaf.dtype} {leaf.shape} {jax.typeof(leaf).weak_type} {data.tobytes().hex()}"
 
     return [(path, of(leaf)) for path, leaf in jax.tree.leaves_with_path(tree)]

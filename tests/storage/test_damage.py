@@ -125,6 +125,65 @@ def test_a_newer_format_is_refused_by_name_and_left_alone(workdir):
     assert folders(workdir) == {"8", "12"}
 
 
+def test_a_flipped_bit_in_the_format_number_is_damage(workdir):
+    manifest = workdir / "checkpoints/12/manifest.json"
+    good = manifest.read_bytes()
+    for bit in range(8):
+        flip(manifest, (good.index(b"1") + 0.5) / len(good), bit)
+        assert jh.latest_checkpoint(workdir) == 8
+        manifest.write_bytes(good)
+    for newer in (good.replace(b"1", b"2", 1), b'{"format": 3, "sha256": "its own"}'):
+        manifest.write_bytes(newer)
+        with pytest.raises(CheckpointError, match="Upgrade jaxhooks"):
+            jh.latest_checkpoint(workdir)
+
+
+def test_a_newest_checkpoint_that_has_lost_all_its_files_is_reported(workdir):
+    shutil.rmtree(workdir / "checkpoints/12")
+    (workdir / "checkpoints/12").mkdir()
+    with pytest.warns(UserWarning, match=r"12 is damaged: manifest\.json is missing"):
+        assert jh.restore(workdir)["count"] == 8
+
+
+def test_links_that_lead_nowhere_hide_no_file(workdir):
+    for step, number in itertools.product((8, 12), range(20)):
+        (workdir / f"checkpoints/{step}/link {number}").symlink_to("nowhere")
+    assert resume(workdir).step == 12
+    save(workdir, 16, keep=lambda checkpoints: [])
+    assert len(list(workdir.glob("checkpoints/*/link *"))) == 40
+
+
+@pytest.mark.parametrize("step", [12, 16], ids=["replaced", "outdated"])
+def test_a_link_to_another_jobs_checkpoint_is_read_and_never_changed(workdir, tmp_path, step):
+    branch = tmp_path / "branch"
+    (branch / "checkpoints").mkdir(parents=True)
+    (branch / "checkpoints/12").symlink_to(workdir / "checkpoints/12")
+    assert resume(branch).step == 12
+    save(branch, step, state_of(99), keep=lambda checkpoints: [])
+    assert (jh.restore(branch)["count"], jh.restore(workdir)["count"]) == (99, 12)
+
+
+def test_a_file_in_the_place_of_a_checkpoint_is_moved_out_of_the_way(workdir):
+    (workdir / "checkpoints/16").write_text("mine")
+    save(workdir, 16)
+    assert resume(workdir).step == 16
+    assert (workdir / "checkpoints/16.abandoned").read_text() == "mine"
+
+
+def test_torn_saves_beyond_five_go_with_the_checkpoints_of_their_time(workdir):
+    names = ["1.damaged", "2.torn", "2.torn-2", "3.torn", *(f"{n}.torn" for n in range(9, 15))]
+    for name in names:
+        shutil.copytree(workdir / "checkpoints/8", workdir / "checkpoints" / name)
+    (workdir / "checkpoints/3.torn/notes.txt").touch()
+    save(workdir, 16, keep=lambda checkpoints: [8, 12])
+    assert folders(workdir) == {*names, "8", "12", "16"}
+    save(workdir, 20, keep=lambda checkpoints: [12, 16])
+    assert folders(workdir) == {*names, "12", "16", "20"} - {"2.torn", "2.torn-2"}
+    assert [path.name for path in files_of(workdir, "3.torn")] == ["notes.txt"]
+    save(workdir, 24, keep=lambda checkpoints: [])
+    assert folders(workdir) == {"1.damaged", "3.torn", *names[-5:], "24"}
+
+
 @pytest.mark.parametrize(
     ("where", "error"),
     [

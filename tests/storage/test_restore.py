@@ -147,6 +147,15 @@ def test_a_part_that_fits_two_places_is_refused(tmp_path):
         jh.restore(tmp_path, params)
 
 
+def test_a_step_or_a_name_in_the_place_of_like_is_refused(tmp_path):
+    save(tmp_path, 1)
+    with pytest.raises(TypeError, match="but is 1\\. For that step, write step=1"):
+        jh.restore(tmp_path, 1)
+    for like in ("params", {"params": None}):
+        with pytest.raises(ValueError, match="holds no array, so nothing would be restored"):
+            jh.restore(tmp_path, like)
+
+
 def test_like_gives_the_shardings_and_without_them_arrays_are_free_to_move(tmp_path, mesh_of):
     save(tmp_path, 1)
     sharding = NamedSharding(mesh_of(2), PartitionSpec("data"))

@@ -124,3 +124,9 @@ def test_a_garbled_start_record_is_ignored_and_a_newer_one_refused(workdir):
     (workdir / "last_start.json").write_text('{"format": 2}')
     with pytest.raises(RuntimeError, match="has format 2, but this jaxhooks reads up to format 1"):
         last_start(workdir)
+
+
+@pytest.mark.parametrize("scheme", ["gs", "s3"])
+def test_a_local_folder_is_never_taken_for_a_bucket(scheme):
+    with pytest.raises(ValueError, match=f"would take for {scheme}://group/run. Give the folder"):
+        resolve_workdir(f"/{scheme}/group/run")
