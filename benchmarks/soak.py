@@ -2,12 +2,14 @@
 
     python -m benchmarks.soak --kills 200
 
-Each start is a fork of this process, which imports JAX but never starts it.
+Each start is a fork of this process, which imports JAX but never starts it. With that and a cache
+of compiled programs, a restart is quick.
 """
 
 import argparse
 import hashlib
 import logging
+import math
 import multiprocessing
 import random
 import signal
@@ -21,9 +23,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import orbax.checkpoint  # noqa: F401  (once, instead of in each fork)
 
-import jaxhooks as jh
+from jaxhooks import CheckpointSaverHook, Hook, SummarySaverHook, epochs, train
+from jaxhooks.storage import log_files, saving  # noqa: F401  (slow: once, and not in each fork)
 
 FORK = multiprocessing.get_context("fork")
 PATIENCE_SECS = 300
@@ -48,7 +50,7 @@ def step(state, batch, key):
     return {"params": params, "optimizer": optimizer}, {"loss": loss}
 
 
-class Witness(jh.Hook):
+class Witness(Hook):
     """Chains every step's loss into its saved state."""
 
     chain = ""
@@ -71,17 +73,17 @@ def job(workdir, steps, save_every, pipe):
     warnings.filterwarnings("ignore", "The save of step .* was cut short")
     x = np.random.default_rng(0).normal(size=(88, 16)).astype(np.float32)
     witness = Witness()
-    result = jh.train(
+    result = train(
         step,
         build,
-        jh.epochs({"x": x, "y": np.sin(x.sum(1, keepdims=True))}, batch_size=8),
+        epochs({"x": x, "y": np.sin(x.sum(1, keepdims=True))}, batch_size=8),
         steps=steps,
         workdir=workdir,
         seed=1,
         hooks=[
             witness,
-            jh.CheckpointSaverHook(every_steps=save_every, keep=1),
-            jh.SummarySaverHook(every_steps=5, reduce="mean"),
+            CheckpointSaverHook(every_steps=save_every, keep=1),
+            SummarySaverHook(every_steps=5, reduce="mean"),
         ],
         default_hooks=False,
     )
@@ -131,7 +133,7 @@ def start_and_kill(workdir, wait):
 def soak(folder, kills, seed):
     """Whether the job that was killed ends in the same bits."""
     chance, workdir = random.Random(seed), folder / "killed"
-    start_secs = []
+    start_secs, torn = [], set()
 
     def in_training(child):
         began, before = time.monotonic(), newest(workdir)
@@ -148,14 +150,21 @@ def soak(folder, kills, seed):
         wait_for(lambda: newest(workdir) > before, child)  # the one before is being deleted
 
     aims = [in_training, while_starting, in_training, at_a_commit]
+    jax.config.update("jax_compilation_cache_dir", str(folder / "programs"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    finish(folder / "warm-up", 1)
+    # From here on the cache is only read, since a kill could tear what is written to it.
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", math.inf)
     for kill in range(kills):
         start_and_kill(workdir, aims[kill % len(aims)])
+        torn.update(workdir.glob("checkpoints/*.torn*"))
 
     steps = newest(workdir) + 20
     killed = finish(workdir, steps)
+    torn.update(workdir.glob("checkpoints/*.torn*"))
+    jax.config.update("jax_compilation_cache_dir", None)  # compiled afresh, it must still agree
     calm = finish(folder / "calm", steps, save_every=1000)
-    torn = len(list(workdir.glob("checkpoints/*.torn*")))
-    print(f"{kills} kills, of which {torn} cut a save short.")
+    print(f"{kills} kills, of which {len(torn)} cut a save short.")
     for name, (last, state, hook) in {"killed": killed, "left alone": calm}.items():
         print(f"{name:>10}: step {last}, state {state[:16]}, hook state {hook[:16]}")
     print("The same bits." if killed == calm else "THEY DIFFER.")
