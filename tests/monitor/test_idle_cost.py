@@ -5,7 +5,7 @@ import pytest
 
 import jaxhooks as jh
 from benchmarks.idle_hooks import idle_hooks
-from jaxhooks.engine import delivery
+from jaxhooks.engine import delivery, engine
 from tests import probe
 
 
