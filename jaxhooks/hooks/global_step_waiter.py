@@ -18,15 +18,15 @@ class GlobalStepWaiterHook(Hook):
 
     Args:
         workdir: that job's. It need not exist yet.
-        timeout: after this many seconds, raise a `TimeoutError`. None waits for ever.
+        time_limit: after this many seconds, raise a `TimeoutError`. None waits for ever.
     """
 
     def __init__(
-        self, wait_until_step: int, workdir: WorkdirLike, *, timeout: float | None = 3600
+        self, wait_until_step: int, workdir: WorkdirLike, *, time_limit: float | None = 3600
     ) -> None:
         self._step = checks.whole_number("wait_until_step", wait_until_step, minimum=0)
         self._workdir = resolve_path(workdir)
-        self._timeout = None if timeout is None else checks.seconds("timeout", timeout)
+        self._time_limit = None if time_limit is None else checks.seconds("time_limit", time_limit)
 
     def begin(self, ctx: Context) -> None:
         if self._is_reached():
@@ -43,7 +43,7 @@ class GlobalStepWaiterHook(Hook):
             for _ in range(_REMOTE_NAPS if is_remote(self._workdir) else _LOCAL_NAPS):
                 if ctx.stop_requested:
                     return
-                if late := self._timeout is not None and ctx.now() - began >= self._timeout:
+                if late := self._time_limit is not None and ctx.now() - began >= self._time_limit:
                     break
                 time.sleep(_NAP_SECS)
             if self._is_reached():
@@ -58,7 +58,7 @@ class GlobalStepWaiterHook(Hook):
         latest = latest_checkpoint(self._workdir)
         found = "no checkpoint" if latest is None else f"only reached step {latest}"
         return (
-            f"GlobalStepWaiterHook waited {self._timeout:g} s for step {self._step} in "
+            f"GlobalStepWaiterHook waited {self._time_limit:g} s for step {self._step} in "
             f"{self._workdir}, which has {found}. Check that its job is running and saves, or "
-            "raise timeout."
+            "raise time_limit."
         )

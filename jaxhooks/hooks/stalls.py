@@ -13,10 +13,10 @@ class Stalls:
     waited: the seconds for which the job has been seen at one step, doing one sort of thing.
     """
 
-    def __init__(self, first_step: int, timeout: float, pause_timeout: float) -> None:
+    def __init__(self, first_step: int, time_limit: float, pause_time_limit: float) -> None:
         self.waited = 0.0
         self._step = self._first_step = first_step
-        self._timeout, self._pause_timeout = timeout, max(timeout, pause_timeout)
+        self._time_limit, self._pause_time_limit = time_limit, max(time_limit, pause_time_limit)
         self._task = ""
         self._longest: dict[str, float] = {}
         self._is_reported = False
@@ -29,7 +29,7 @@ class Stalls:
             self._step, self._task, self.waited, self._is_reported = step, task, 0.0, False
             return False
         self.waited += secs
-        least = self._timeout if task == _STEPS else self._pause_timeout
+        least = self._time_limit if task == _STEPS else self._pause_time_limit
         limit = max(least, _TIMES_THE_LONGEST * self._longest.get(task, 0.0))
         if self.waited < limit or self._is_reported or kind == "caller":
             return False

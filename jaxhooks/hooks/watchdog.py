@@ -29,28 +29,28 @@ class WatchdogHook(Hook):
     be slow is left alone. While the job runs, a native crash prints Python stacks too.
 
     Args:
-        timeout: the seconds that may pass with no step finished.
-        pause_timeout: the seconds that a compilation, the first step, a save or a hook at a pause
-            may take, if that is more than `timeout`.
+        time_limit: the seconds that may pass with no step finished.
+        pause_time_limit: the seconds that a compilation, the first step, a save or a hook at a
+            pause may take, if that is more than `time_limit`.
         action: "log", or "exit" to then end the process with status 124, without saving.
     """
 
     def __init__(
         self,
         *,
-        timeout: float = 300,
-        pause_timeout: float = 1800,
+        time_limit: float = 300,
+        pause_time_limit: float = 1800,
         action: Literal["log", "exit"] = "log",
     ) -> None:
         checks.one_of("action", action, ("log", "exit"))
-        self._timeout = checks.seconds("timeout", timeout)
-        self._pause_timeout = checks.seconds("pause_timeout", pause_timeout)
+        self._time_limit = checks.seconds("time_limit", time_limit)
+        self._pause_time_limit = checks.seconds("pause_time_limit", pause_time_limit)
         self._action = action
-        self._look_secs = min(_LOOK_SECS, self._timeout / 4)
+        self._look_secs = min(_LOOK_SECS, self._time_limit / 4)
         self._running = contextlib.ExitStack()
 
     def begin(self, ctx: Context) -> None:
-        stalls = Stalls(ctx.step, self._timeout, self._pause_timeout)
+        stalls = Stalls(ctx.step, self._time_limit, self._pause_time_limit)
         trainer, closed = threading.get_ident(), threading.Event()
 
         def look() -> None:

@@ -18,7 +18,7 @@ def hang():
         yield probe.batch(1)
         threading.Event().wait()
 
-    probe.train(batches(), steps_per_run=1, hooks=[jh.WatchdogHook(timeout=0.1, action="exit")])
+    probe.train(batches(), steps_per_run=1, hooks=[jh.WatchdogHook(time_limit=0.1, action="exit")])
 
 
 def crash():

@@ -57,7 +57,7 @@ def train_while_the_chief_is_held_up(folder):
         clock,
         jh.CallbackHook(hold_up, first_step=2, every_steps=100),
         jh.StepCounterHook(at_end=True),
-        jh.WatchdogHook(timeout=0.2, pause_timeout=0.2),
+        jh.WatchdogHook(time_limit=0.2, pause_time_limit=0.2),
     ]
     settings = {"steps_per_run": 1, "workdir": folder / "job", "writers": [curves]}
     probe.train(steps=4, mesh=jh.make_mesh(), hooks=hooks, clock=clock, **settings)

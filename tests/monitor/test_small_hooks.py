@@ -89,7 +89,7 @@ def test_a_save_that_fails_has_no_after_save(tmp_path):
 def test_training_waits_until_the_other_job_has_saved_the_step(tmp_path, caplog):
     other, seen = tmp_path / "other", []
     note = jh.CallbackHook(lambda ctx: seen.append(jh.latest_checkpoint(other)), every_steps=1)
-    hooks = [jh.GlobalStepWaiterHook(4, other, timeout=None), note]
+    hooks = [jh.GlobalStepWaiterHook(4, other, time_limit=None), note]
     waiter = threading.Thread(target=lambda: probe.train(steps=1, hooks=hooks), daemon=True)
     waiter.start()
     wait_until(lambda: f"Waiting for step 4 in {other}." in caplog.messages)
@@ -99,7 +99,7 @@ def test_training_waits_until_the_other_job_has_saved_the_step(tmp_path, caplog)
     waiter.join(120)
     assert seen == [5]
 
-    hooks = [jh.GlobalStepWaiterHook(6, other, timeout=60)]
+    hooks = [jh.GlobalStepWaiterHook(6, other, time_limit=60)]
     with pytest.raises(TimeoutError, match=r"waited 60 s for step 6 in .* only reached step 5"):
         probe.train(steps=1, hooks=hooks, clock=itertools.count(step=30).__next__)
 
@@ -125,5 +125,7 @@ def test_step_0_needs_no_wait_and_a_job_cannot_wait_for_itself(tmp_path):
     assert probe.train(steps=1, hooks=[jh.GlobalStepWaiterHook(0, tmp_path)]).step == 1
     with pytest.raises(ValueError, match="this job's own workdir"):
         probe.train(steps=1, workdir=tmp_path, hooks=[jh.GlobalStepWaiterHook(1, tmp_path)])
-    with pytest.raises(ValueError, match="timeout must be a positive number of seconds, but is 0"):
-        jh.GlobalStepWaiterHook(1, tmp_path, timeout=0)
+    with pytest.raises(
+        ValueError, match="time_limit must be a positive number of seconds, but is 0"
+    ):
+        jh.GlobalStepWaiterHook(1, tmp_path, time_limit=0)

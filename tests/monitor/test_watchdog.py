@@ -16,7 +16,7 @@ BATCH = "data", "waiting for a batch"
 
 def alarms(*waits):
     """For (step, (kind, detail), seconds) in turn, how long each wait had lasted at an alarm."""
-    judge = stalls.Stalls(first_step=0, timeout=300, pause_timeout=1800)
+    judge = stalls.Stalls(first_step=0, time_limit=300, pause_time_limit=1800)
     return [
         (step, judge.waited)
         for step, (kind, detail), secs in waits
@@ -69,7 +69,7 @@ def test_a_job_whose_data_hangs_logs_the_wait_and_every_stack_and_goes_on(caplog
         wait_until(lambda: "No progress" in caplog.text)
         yield probe.batch(2)
 
-    hooks = [jh.WatchdogHook(timeout=0.1)]
+    hooks = [jh.WatchdogHook(time_limit=0.1)]
     assert probe.train(stuck_loader(), steps_per_run=1, hooks=hooks, default_hooks=False).step == 2
     report = next(record for record in caplog.records if record.levelname == "ERROR").message
     assert " s at step 1: " in report.splitlines()[0]
@@ -82,13 +82,16 @@ def test_a_hook_that_hangs_is_named(caplog):
     def hang(ctx):
         wait_until(lambda: "at step 2: CallbackHook.at_pause. Training goes on" in caplog.text)
 
-    hooks = [jh.CallbackHook(hang, every_steps=2), jh.WatchdogHook(timeout=0.1, pause_timeout=0.1)]
+    hooks = [
+        jh.CallbackHook(hang, every_steps=2),
+        jh.WatchdogHook(time_limit=0.1, pause_time_limit=0.1),
+    ]
     probe.train(steps=2, hooks=hooks)
     assert "in hang" in caplog.text
 
 
 def test_a_pause_between_advances_is_no_stall(looks, mesh_of):
-    hooks = [jh.WatchdogHook(timeout=0.02, pause_timeout=0.02)]
+    hooks = [jh.WatchdogHook(time_limit=0.02, pause_time_limit=0.02)]
     with jh.Loop(probe.step, probe.state(), hooks=hooks, mesh=mesh_of(1), steps_per_run=1) as loop:
         for number in (1, 2, 3):
             loop.advance(probe.batch(number))
@@ -134,5 +137,5 @@ def test_a_process_with_no_real_stderr_trains(stderr, faulthandler_was_on, monke
 def test_bad_arguments_are_refused():
     with pytest.raises(ValueError, match="action must be one of 'log', 'exit', but is 'kill'"):
         jh.WatchdogHook(action="kill")
-    with pytest.raises(ValueError, match="pause_timeout must be a positive number of seconds"):
-        jh.WatchdogHook(pause_timeout=-1)
+    with pytest.raises(ValueError, match="pause_time_limit must be a positive number of seconds"):
+        jh.WatchdogHook(pause_time_limit=-1)
