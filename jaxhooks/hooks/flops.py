@@ -1,7 +1,10 @@
-"""The compiler's count of the FLOPs in one step."""
+"""The count of the FLOPs in one step."""
 
 import contextlib
 import math
+from typing import Any
+
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 from jaxhooks.engine.program import Program
 from jaxhooks.log import logger
@@ -33,10 +36,11 @@ class CompilerCount:
 
     def _count(self, program: Program) -> str | None:
         """What stood in the way, if anything did."""
-        # The same rule makes the engine's own loop count as one step.
-        if program.traced.primitives & {"scan", "while"}:
-            return "the step has a loop, whose body the compiler counts only once"
-        flops = 0.0
+        # The compiler counts a loop's body once: right for the engine's loop, wrong for the step's.
+        has_loop = program.traced.primitives & {"scan", "while"}
+        flops = _product_flops(program.traced.jaxpr.jaxpr) if has_loop else 0.0
+        if flops == math.inf:
+            return "the step multiplies matrices in a while_loop, whose length is not known"
         # The compiled program is one device's part, less what it leaves to libraries such as
         # cuBLAS. The lowered one is whole, but not every backend can count it.
         for stage, copies in (("compiled", self._devices), ("lowered", 1)):
@@ -49,3 +53,34 @@ class CompilerCount:
         ):
             return "batches with the same number of rows take different work"
         return None
+
+
+def _product_flops(jaxpr: Jaxpr) -> float:
+    """Of matrix products and convolutions, over all turns of loops. Infinite if that is unknown."""
+    return sum(map(_equation_flops, jaxpr.eqns))
+
+
+def _equation_flops(equation: JaxprEqn) -> float:
+    name, params = equation.primitive.name, equation.params
+    if name in ("dot_general", "conv_general_dilated"):
+        arrays: list[Any] = [*equation.invars, *equation.outvars]
+        left, right, result = (array.aval.shape for array in arrays)
+        if name == "dot_general":
+            (contracted, _), _ = params["dimension_numbers"]
+            return float(2 * math.prod(result) * math.prod(left[axis] for axis in contracted))
+        window = math.prod(right[axis] for axis in params["dimension_numbers"].rhs_spec[1:])
+        return float(2 * math.prod(result) * window / math.prod(params["lhs_dilation"]))
+
+    bodies = [_product_flops(body) for body in jaxprs_in_params(params)]
+    if not any(bodies):
+        return 0.0
+    if name == "while":
+        return math.inf
+    if name == "cond":
+        return max(bodies)
+    repeats = 1
+    if name == "scan":
+        repeats = params["length"]
+    elif name == "shard_map":  # its body has one device's shapes
+        repeats = math.prod(params["mesh"].shape[axis] for axis in params["newly_manual_axes"])
+    return repeats * sum(bodies) if repeats else 0.0

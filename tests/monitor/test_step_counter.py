@@ -53,17 +53,69 @@ def test_each_step_counts_with_the_rows_and_flops_of_its_own_batch():
     assert curves["utilisation"] == {3: pytest.approx(768 * FLOPS_A_ROW / 1e6, rel=0.05)}
 
 
+def ten_times(layer, x):
+    return jax.lax.scan(lambda x, _: (layer(x), None), x, length=10)[0]
+
+
+def layers(w, x):
+    return ten_times(lambda x: x @ w, x)
+
+
+def micro_batches_of_layers(w, x):
+    return jax.lax.map(lambda part: layers(w, part), x.reshape(2, -1, WIDTH))
+
+
+def recomputed_gradient(w, x):
+    layer = jax.checkpoint(lambda x, w: jax.numpy.tanh(x @ w))
+    return jax.grad(lambda w: ten_times(lambda x: layer(x, w), x).sum())(w)
+
+
+def sharded_layers(w, x):
+    return jax.shard_map(layers, in_specs=(jax.P(), jax.P("data")), out_specs=jax.P("data"))(w, x)
+
+
+def branching_layers(w, x):
+    return ten_times(lambda x: jax.lax.cond(x[0, 0] > 0, lambda: x @ w, lambda: x @ w @ w), x)
+
+
+def convolutions(w, x):
+    kernel = jax.numpy.stack([w, w, w], axis=-1)
+    return ten_times(lambda x: jax.lax.conv(x, kernel, [1], "SAME"), x.reshape(2, WIDTH, -1))
+
+
+def layers_and_a_search(w, x):
+    return jax.lax.while_loop(lambda top: top > 1, lambda top: top / 2, layers(w, x).max())
+
+
+@pytest.mark.parametrize(
+    ("model", "products"),
+    [
+        (layers, 10),
+        (micro_batches_of_layers, 10),
+        (recomputed_gradient, 40),
+        (sharded_layers, 10),
+        (branching_layers, 20),
+        (convolutions, 30),
+        (layers_and_a_search, 10),
+    ],
+)
+def test_every_turn_of_a_scan_counts(model, products, mesh_of):
+    job = multiplying(64, 64, step_fn=lambda w, x: (w + 1, {"loss": model(w, x).max()}))
+    hook = jh.StepCounterHook(every_steps=1, peak_flops=1e6)
+    curves = rates(hook, steps_per_run=1, mesh=mesh_of(2), **job)
+    assert curves["utilisation"] == {2: pytest.approx(products * 64 * FLOPS_A_ROW / 1e6)}
+
+
 def looping(w, batch):
-    out, _ = jax.lax.scan(lambda x, _: (x @ w, None), batch, length=10)
-    return w + 1, {"loss": out.max()}
+    return w + 1, {"loss": jax.lax.while_loop(lambda x: x.max() < 0, lambda x: x @ w, batch).max()}
 
 
-def test_a_step_with_a_loop_gets_no_false_utilisation_and_says_why_once(caplog):
+def test_a_loop_of_unknown_length_gets_no_false_utilisation_and_says_why_once(caplog):
     hook = jh.StepCounterHook(every_steps=1, peak_flops=1e6)
     curves = rates(hook, steps_per_run=1, **multiplying(8, 8, 8, step_fn=looping))
     assert list(curves["global_step/sec"]) == [2, 3] and not curves["utilisation"]
     (line,) = caplog.messages
-    assert "the step has a loop" in line and "flops_per_step" in line
+    assert "while_loop, whose length is not known" in line and "flops_per_step" in line
 
 
 def test_batches_that_differ_in_work_but_not_in_rows_get_no_false_utilisation(caplog):
