@@ -52,6 +52,8 @@ class ProfilerHook(Hook):
         assert ctx.workdir is not None
         self._tracer = _Tracer(ctx.workdir)
         self._requests = traces.Requests(ctx.workdir) if ctx.is_chief else None
+        if self.schedule and self.schedule.first_step == ctx.step == 0:
+            ctx.pause_before(1)  # there is no step 0 to trace
 
     def after_run(self, ctx: Context, run: Run) -> None:
         if self._requests and self._requests.pending and ctx.step >= self._window_end:

@@ -75,6 +75,11 @@ def test_windows_start_on_schedule_and_change_no_result(tmp_path):
     assert int(result.state["hash"]) == probe.hash_after(9)
 
 
+def test_first_step_0_traces_from_the_first_step_that_there_is(tmp_path):
+    train(tmp_path, jh.ProfilerHook(first_step=0, every_steps=5, num_steps=2), steps=6)
+    assert traced_steps(tmp_path) == {1: [1, 2], 5: [5, 6]}
+
+
 def test_a_timed_trace_starts_after_the_run_that_ends_the_interval(tmp_path):
     ticker = probe.Ticker(secs_per_step=1)
     hook = jh.ProfilerHook(every_secs=4, num_steps=2)
