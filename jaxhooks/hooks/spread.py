@@ -18,6 +18,7 @@ class Spread(NamedTuple):
     low: jax.Array
     high: jax.Array
     sum: jax.Array
+    finite_norm: jax.Array
     norm: jax.Array  # NaN unless every value is finite
 
 
@@ -42,8 +43,9 @@ def spread_of(array: jax.Array) -> Spread:
     counts = jax.lax.map(
         lambda index: (bucket == index).sum(dtype=count_type), jnp.arange(BUCKETS, dtype=jnp.int8)
     )
-    norm = jnp.where(finite.all(), jnp.sqrt(jnp.square(scaled).sum()) * scale, jnp.nan)
-    return Spread(counts, low, high, scaled.sum() * scale, norm)
+    finite_norm = jnp.sqrt(jnp.square(scaled).sum()) * scale
+    norm = jnp.where(finite.all(), finite_norm, jnp.nan)
+    return Spread(counts, low, high, scaled.sum() * scale, finite_norm, norm)
 
 
 def write_spreads(writer: Writer, step: int, spreads: Mapping[str, Spread]) -> None:
@@ -54,7 +56,7 @@ def write_spreads(writer: Writer, step: int, spreads: Mapping[str, Spread]) -> N
 
 
 def _histogram(spread: Spread) -> Histogram:
-    low, high, norm = float(spread.low), float(spread.high), float(spread.norm)
+    low, high, norm = float(spread.low), float(spread.high), float(spread.finite_norm)
     counts = np.asarray(spread.counts, np.int64)
     if not counts.any():
         return Histogram(counts=counts[:0], edges=np.zeros(0), sum=0.0, sum_squares=0.0)

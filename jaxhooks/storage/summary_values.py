@@ -41,13 +41,24 @@ def as_scalar(name: str, value: Any) -> float:
 
 def as_histogram(name: str, value: Any) -> Histogram:
     if isinstance(value, Histogram):
-        return value
+        return _plain_histogram(name, value)
     array = _real_array("histogram", name, value).astype(np.float64)
     finite = array[np.isfinite(array)]
     with np.errstate(over="ignore", invalid="ignore"):
         total, squares = float(finite.sum()), float(finite @ finite)
     edges = bucket_edges(finite.min(), finite.max()) if finite.size else np.zeros(0)
     counts = np.histogram(finite, edges)[0] if finite.size else np.zeros(0, np.int64)
+    return Histogram(counts=counts, edges=edges, sum=total, sum_squares=squares)
+
+
+def _plain_histogram(name: str, given: Histogram) -> Histogram:
+    counts, edges = (_real_array("histogram", name, part) for part in (given.counts, given.edges))
+    if counts.ndim != 1 or (counts.size and edges.shape != (counts.size + 1,)):
+        raise ValueError(
+            f"The histogram {name!r} has counts of shape {counts.shape} and edges of shape "
+            f"{edges.shape}. Give a row of counts, and one more edge than counts."
+        )
+    total, squares = as_scalar(name, given.sum), as_scalar(name, given.sum_squares)
     return Histogram(counts=counts, edges=edges, sum=total, sum_squares=squares)
 
 

@@ -69,10 +69,13 @@ def test_awkward_leaves_reach_tensorboard(tmp_path, mesh_of):
         "constant": np.full(8, 0.5, np.float32),
         "bfloat16": jnp.array([3, -4], jnp.bfloat16),
     }
-    hooks = [jh.HistogramHook(every_steps=2)]
+    hooks, tracker = [jh.HistogramHook(every_steps=2)], readers.Recorder()
     settings = {"workdir": tmp_path, "mesh": mesh_of(8), "default_hooks": False}
-    jh.train(count_steps, state, None, steps=3, hooks=hooks, **settings)
+    jh.train(count_steps, state, None, steps=3, hooks=hooks, writers=[tracker], **settings)
 
+    (histograms,) = (call[2] for call in tracker.calls if call[0] == "histograms")
+    finite = histograms["histogram/part infinite"]
+    assert (finite.sum, finite.sum_squares) == pytest.approx((21, 91))
     shown = readers.series(tmp_path / "logs/train")
     assert {step for points in shown.values() for step, _ in points} == {2}
     values = {tag: value for tag, ((_, value),) in shown.items()}

@@ -83,6 +83,10 @@ def test_images_and_text_read_back(summaries, workdir):
     assert shown["sample"].item().decode() == "*naïve* ?"
 
 
+def by_hand(edges):
+    return jh.Histogram(counts=[1, 2], edges=edges, sum=jnp.float32(4), sum_squares=6)
+
+
 def test_awkward_histograms_read_back(summaries, workdir):
     values = {
         "nan": [math.nan],
@@ -91,12 +95,13 @@ def test_awkward_histograms_read_back(summaries, workdir):
         "part infinite": [1, 2, math.inf],
         "constant": np.zeros(5),
         "bfloat16": jnp.arange(4, dtype=jnp.bfloat16),
+        "by hand": by_hand(edges=[0, 1, 2]),
     }
     summaries.writer("train").histograms(1, values)
     summaries.flush()
     shown = readers.series(workdir / "logs/train")
     counts = {tag: points[0][1][:, 2].sum() for tag, points in shown.items()}
-    assert counts == {"huge": 1, "part infinite": 2, "constant": 5, "bfloat16": 4}
+    assert counts == {"huge": 1, "part infinite": 2, "constant": 5, "bfloat16": 4, "by hand": 3}
 
 
 @given(arrays(np.float64, st.integers(1, 8)))
@@ -121,6 +126,7 @@ def test_a_histogram_counts_each_finite_value_once(values):
         ("scalars", 1.5, {"x": 1}, "step given to writer.scalars must be a whole number"),
         ("scalars", {"x": 1}, 1, "step given to writer.scalars must be a whole number"),
         ("histograms", 1, {"x": [[1], [1, 2]]}, "histogram 'x' must be made of real numbers"),
+        ("histograms", 1, {"x": by_hand(edges=[0, 1])}, "'x' has .* one more edge than counts"),
         ("images", 1, {"x": np.zeros((3, 8, 8))}, r"shape \(3, 8, 8\).*channels last"),
         ("images", 1, {"x": np.zeros((0, 8))}, r"shape \(0, 8\)"),
         ("text", 1, {"x": b"raw"}, "text 'x' must be a string, but is b'raw'"),
