@@ -64,6 +64,11 @@ def test_batches_of_different_shapes_are_refused_after_saving(alike):
     assert alike("uneven_shapes")["saved"] == 5
 
 
+@pytest.mark.parametrize("setting", ["steps", "seed", "hooks", "workdir"])
+def test_settings_that_differ_between_processes_are_refused(alike, setting):
+    assert alike(f"unlike {setting}").startswith(f"ValueError: Process 0 has {setting}=")
+
+
 def test_loaders_that_stall_at_different_times_stay_in_step(alike):
     assert alike("slow_data")["hash"] == after(30)
 

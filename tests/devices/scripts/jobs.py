@@ -138,6 +138,18 @@ def uneven_shapes(workdir):
     return train(workdir, data)
 
 
+@case("steps", "seed", "hooks", "workdir")
+def unlike(workdir, variant):
+    chiefs_own = {
+        "steps": 5,
+        "seed": 1,
+        "hooks": [jh.CallbackHook(print, every_steps=2)],
+        "workdir": workdir,
+    }
+    settings = {"workdir": None, "steps": 4} | ({variant: chiefs_own[variant]} if me() == 0 else {})
+    return train(**settings)["error"]
+
+
 @case()
 def slow_data(workdir):
     def data(done):
