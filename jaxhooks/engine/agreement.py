@@ -1,12 +1,25 @@
 """What all processes have agreed on. The engine acts on nothing else, so they all act alike."""
 
+import contextlib
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from jaxhooks.devices.peers import Peers
 from jaxhooks.engine.errors import PeerError
 from jaxhooks.engine.planner import Planner
+
+
+@contextlib.contextmanager
+def joined() -> Iterator[Peers]:
+    """All processes, for a `with` block. An error that leaves it ends the others too."""
+    with contextlib.closing(Peers()) as peers:
+        try:
+            yield peers
+        except BaseException as error:
+            if not isinstance(error, PeerError):
+                peers.report_failure(error)
+            raise
 
 
 class Agreement:

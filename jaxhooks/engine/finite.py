@@ -13,7 +13,8 @@ def _is_finite(leaf: jax.Array) -> jax.Array:
 
 def may_deadlock(sharding: jax.sharding.Sharding) -> bool:
     """Several CPU devices do, when dozens of programs that communicate are queued at once."""
-    return sharding.num_devices > 1 and next(iter(sharding.device_set)).platform == "cpu"
+    devices = sharding.device_set
+    return len(devices) > 1 and all(device.platform == "cpu" for device in devices)
 
 
 class FiniteCheck:

@@ -1,7 +1,7 @@
 """What a checkpoint holds beside the state. Its JSON form is part of the checkpoint format."""
 
 import contextlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from jaxhooks.engine.sources import Bookmark, Position
@@ -41,7 +41,7 @@ class Record:
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Self:
         metrics = {name: records.decode(value) for name, value in saved["metrics"].items()}
-        return cls(**saved | {"metrics": metrics})
+        return replace(cls(**saved), metrics=metrics)
 
     def position(self, process: int, processes: int) -> Position:
         if len(self.data) != processes and any(entry["bookmark"] for entry in self.data):

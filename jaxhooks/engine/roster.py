@@ -13,6 +13,7 @@ from jaxhooks.engine.agreement import Agreement
 from jaxhooks.engine.context import Context
 from jaxhooks.engine.hook import Hook, Run
 from jaxhooks.storage import records
+from jaxhooks.storage.writer import Writer
 
 _METHODS = [name for name, value in vars(Hook).items() if callable(value)]
 _PRISTINE = "_jaxhooks_pristine_state"
@@ -134,7 +135,7 @@ class Roster:
 
     def close(self) -> None:
         self._contexts.clear()  # they lead back to the job, which would wait for the collector
-        for error in close_hooks(self.hooks):
+        for error in close_all(self.hooks):
             if not self._agreement.abandoned:
                 self._agreement.fail(error)
 
@@ -143,7 +144,7 @@ class Roster:
         return records.encode(hook.get_state(), f"{type(hook).__name__}.get_state()")
 
 
-def close_hooks(hooks: Sequence[Hook]) -> list[Exception]:
+def close_all(hooks: Iterable[Hook | Writer]) -> list[Exception]:
     """Closes all of them, and returns what they raised."""
     errors = []
     for hook in hooks:

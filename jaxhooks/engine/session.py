@@ -13,10 +13,11 @@ from etils import epath
 
 from jaxhooks.devices.likeness import require_alike, require_shared
 from jaxhooks.devices.peers import Peers
+from jaxhooks.engine.agreement import joined
 from jaxhooks.engine.engine import Engine
-from jaxhooks.engine.errors import NanLossDuringTrainingError, PeerError
+from jaxhooks.engine.errors import NanLossDuringTrainingError
 from jaxhooks.engine.job import Job
-from jaxhooks.engine.roster import close_hooks
+from jaxhooks.engine.roster import close_all
 from jaxhooks.engine.settings import Settings
 from jaxhooks.engine.signals import Signals
 from jaxhooks.engine.start import start
@@ -62,7 +63,7 @@ class Session:
     def running(cls, settings: Settings, state: Any, batches: Any) -> Iterator["Session"]:
         with contextlib.ExitStack() as stack:
             stack.enter_context(root_logger_held())
-            peers = stack.enter_context(_joined())
+            peers = stack.enter_context(joined())
             try:
                 session = cls(settings, state, batches, peers)
                 del state  # so that the caller can let go of it
@@ -71,7 +72,7 @@ class Session:
                 tenancy = stack.enter_context(_recorded(job))
                 require_shared(peers, job.workdir)
             except BaseException:
-                close_hooks(settings.hooks)
+                close_all([*settings.hooks, *(settings.writers if peers.index == 0 else ())])
                 raise
             try:
                 with session._own_mesh():
@@ -162,19 +163,6 @@ class Session:
             raise interrupt
         if number is not None:
             raise SystemExit(128 + number)
-
-
-@contextlib.contextmanager
-def _joined() -> Iterator[Peers]:
-    peers = Peers()
-    try:
-        yield peers
-    except BaseException as error:
-        if not isinstance(error, PeerError):
-            peers.report_failure(error)
-        raise
-    finally:
-        peers.close()
 
 
 def _workdir(settings: Settings, peers: Peers) -> epath.Path | None:

@@ -99,7 +99,7 @@ class Source:
         if isinstance(batches, itertools.repeat):
             return operator.length_hint(batches, -1) < 0
         if isinstance(batches, _grain_datasets()):
-            return len(batches) == sys.maxsize
+            return len(batches) >= 1 << 40  # sys.maxsize, divided by any batch size
         return batches is None or isinstance(batches, itertools.cycle | itertools.count)
 
     @property

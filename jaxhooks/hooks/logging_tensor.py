@@ -33,7 +33,7 @@ class LoggingTensorHook(ReportingHook):
             checks.function("formatter", formatter)
         self._formatter = formatter
 
-    def report(self, ctx: Context, step: int, values: dict[str, Any]) -> None:
+    def _report(self, ctx: Context, step: int, values: dict[str, Any]) -> None:
         if self._formatter is not None:
             logger.info("%s", self._formatter(values))
         else:

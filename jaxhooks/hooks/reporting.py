@@ -26,7 +26,7 @@ class ReportingHook(Hook, abc.ABC):
         self._seen = 0  # the last step in the window, or else the last reported
 
     @abc.abstractmethod
-    def report(self, ctx: Context, step: int, values: dict[str, Any]) -> None:
+    def _report(self, ctx: Context, step: int, values: dict[str, Any]) -> None:
         """Called on the chief only."""
 
     def on_compile(self, ctx: Context, program: Program) -> None:
@@ -40,7 +40,7 @@ class ReportingHook(Hook, abc.ABC):
         for step in run.due.tolist():
             self._window.add(metrics, start, step - first + 1)
             if ctx.is_chief:
-                self.report(ctx, step, self._chosen(self._window.result()))
+                self._report(ctx, step, self._chosen(self._window.result()))
             self._window.clear()
             start = step - first + 1
         if start < len(run.steps):
@@ -51,7 +51,7 @@ class ReportingHook(Hook, abc.ABC):
         if self.schedule.at_end and ctx.is_chief:
             values = self._window.result() if self._seen == ctx.step else ctx.metrics
             if values:
-                self.report(ctx, ctx.step, self._chosen(values))
+                self._report(ctx, ctx.step, self._chosen(values))
 
     def get_state(self) -> Any:
         return {"seen": self._seen, "window": self._window.get_state()}

@@ -28,7 +28,7 @@ class SummarySaverHook(ReportingHook):
     ) -> None:
         super().__init__(metrics, reduce, Schedule(**schedule))
 
-    def report(self, ctx: Context, step: int, values: dict[str, Any]) -> None:
+    def _report(self, ctx: Context, step: int, values: dict[str, Any]) -> None:
         scalars, arrays = {}, {}
         for name, value in values.items():
             array = np.asarray(value)

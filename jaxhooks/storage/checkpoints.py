@@ -189,6 +189,5 @@ class Checkpoints:
                 del self._known[step]
                 try:
                     self._shelf.delete(step)
-                    self._shelf.delete_torn(up_to=step)
                 except Exception as error:  # the save itself is done
                     logger.warning("Could not delete the checkpoint of step %d: %s", step, error)

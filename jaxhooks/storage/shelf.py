@@ -23,7 +23,6 @@ from jaxhooks.storage.manifest import MANIFEST, RECORD, STATE, Manifest
 T = TypeVar("T")
 
 _DELETING = "deleting.json"  # the manifest's name while the other files go
-_TORN_KEPT = 5  # weeks of preemptions would otherwise fill the disk
 
 
 class Shelf:
@@ -120,13 +119,6 @@ class Shelf:
         with suppress(FileNotFoundError):
             files.move_file(folder / MANIFEST, folder / _DELETING)
         _clear(folder)
-
-    def delete_torn(self, up_to: int) -> None:
-        """Deletes the torn saves up to that step, but for the newest few of all."""
-        torn = [name for name in self.set_aside_names() if ".torn" in name]
-        for name in sorted(torn, key=step_of)[:-_TORN_KEPT]:
-            if step_of(name) <= up_to:
-                _clear(self.root / name)
 
     def set_aside(self, folder: epath.Path, step: int, why: str) -> epath.Path:
         names = (f"{step}.{why}" + (f"-{n}" if n > 1 else "") for n in count(1))

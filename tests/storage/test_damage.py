@@ -170,18 +170,12 @@ def test_a_file_in_the_place_of_a_checkpoint_is_moved_out_of_the_way(workdir):
     assert (workdir / "checkpoints/16.abandoned").read_text() == "mine"
 
 
-def test_torn_saves_beyond_five_go_with_the_checkpoints_of_their_time(workdir):
-    names = ["1.damaged", "2.torn", "2.torn-2", "3.torn", *(f"{n}.torn" for n in range(9, 15))]
+def test_retention_deletes_nothing_that_was_set_aside(workdir):
+    names = ["1.damaged", "2.torn", "2.torn-2", *(f"{n}.torn" for n in range(9, 15))]
     for name in names:
         shutil.copytree(workdir / "checkpoints/8", workdir / "checkpoints" / name)
-    (workdir / "checkpoints/3.torn/notes.txt").touch()
-    save(workdir, 16, keep=lambda checkpoints: [8, 12])
-    assert folders(workdir) == {*names, "8", "12", "16"}
-    save(workdir, 20, keep=lambda checkpoints: [12, 16])
-    assert folders(workdir) == {*names, "12", "16", "20"} - {"2.torn", "2.torn-2"}
-    assert [path.name for path in files_of(workdir, "3.torn")] == ["notes.txt"]
-    save(workdir, 24, keep=lambda checkpoints: [])
-    assert folders(workdir) == {"1.damaged", "3.torn", *names[-5:], "24"}
+    save(workdir, 16, keep=lambda checkpoints: [])
+    assert folders(workdir) == {*names, "16"}
 
 
 @pytest.mark.parametrize(
