@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -46,6 +46,10 @@ def with_weak_type(array: jax.Array, weak_type: bool) -> jax.Array:
     """The same values, promoting as a Python number does or as an array does."""
     if jax.typeof(array).weak_type == weak_type:
         return array
+    if weak_type and not array.shape and not isinstance(array, jax.core.Tracer):
+        number = jax.device_get(array).item()
+        if array.is_fully_addressable and jax.typeof(number).dtype == array.dtype:
+            return cast(jax.Array, jax.device_put(number, array.sharding))  # compiles nothing
     converted: jax.Array = convert_element_type_p.bind(
         array, new_dtype=array.dtype, weak_type=weak_type, sharding=None
     )
