@@ -46,15 +46,17 @@ def prepare(digest: str) -> dict[str, Any]:
         _refuse_if_running()
         _unpack(bundle)
         if (KIT / "setup.sh").exists():
-            done = subprocess.run(
-                ["bash", str(KIT / "setup.sh")],
-                cwd=CODE,
-                env={**os.environ, **_read(KIT / "job.json")["env"]},
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-            )
+            # Not a pipe, which a server that the script starts would hold open for ever.
+            with open(KIT / "setup.log", "wb") as log:
+                done = subprocess.run(
+                    ["bash", str(KIT / "setup.sh")],
+                    cwd=CODE,
+                    env={**os.environ, **_read(KIT / "job.json")["env"]},
+                    stdout=log,
+                    stderr=log,
+                )
             if done.returncode:
-                output = "\n".join(done.stdout.decode(errors="replace").splitlines()[-30:])
+                output = "\n".join(_text(KIT / "setup.log").splitlines()[-30:])
                 raise Refusal(f"the set-up script exited with status {done.returncode}:\n{output}")
         (KIT / "digest").write_text(digest)
     return {}
@@ -102,7 +104,8 @@ def stop(by: str, grace: float, attempt: str = "") -> dict[str, Any]:
         if now["stopped_by"] != "user":
             (folder / "stopped_by").write_text(by)
         group = _read(folder / "started.json")["group"]
-        if not now["stopped_by"]:  # a second SIGTERM could cut the save short
+        shutting_down = by == "launcher" and (folder / "shutdown").exists()
+        if not now["stopped_by"] and not shutting_down:  # a second SIGTERM cuts the save short
             _signal(group, signal.SIGTERM)
         if not _released(folder / "keeper.lock", folder / "job.lock", within=grace):
             _signal(group, signal.SIGKILL)
@@ -146,8 +149,9 @@ def _detach(folder: Path, digest: str, env: dict[str, str]) -> None:
 def _keep(folder: Path, digest: str, env: dict[str, str], started: int) -> None:
     """Runs the job to its end, and records its exit status."""
     # A shutdown signals every process. The keeper stays, to record how the job took it.
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda *_: None)
+    signal.signal(signal.SIGTERM, lambda *_: (folder / "shutdown").touch())
+    # systemd follows SIGTERM with SIGHUP, which would end the job unsaved. The job inherits this.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
     with open(os.devnull) as nothing, open(folder / "log", "ab") as log:
         for source, stream in ((nothing, 0), (log, 1), (log, 2)):
             os.dup2(source.fileno(), stream)

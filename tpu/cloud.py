@@ -19,6 +19,10 @@ class MachinesLost(LaunchError):
         self.loss = loss
 
 
+class ChangeRefused(LaunchError):
+    """gcloud failed to create or delete."""
+
+
 class Tpu(Machines):
     """The queued resource `name`. Nothing under another name is ever changed."""
 
@@ -181,7 +185,7 @@ class Tpu(Machines):
                 return None
             # A first failure is more likely a wrong zone, project or login.
             if not self._answered or self._shell.now() - began > PATIENCE_SECS:
-                raise _failure(words, output)
+                raise LaunchError(_failure(words, output))
             if not said:
                 self._shell.say(f"gcloud failed, and will be asked again: {output.complaint}")
             said = True
@@ -191,12 +195,12 @@ class Tpu(Machines):
 
     def _checked(self, *words: str) -> None:
         if (output := self._gcloud(*words)).status:
-            raise _failure(words, output)
+            raise ChangeRefused(_failure(words, output))
 
     def _gcloud(self, *words: str, timeout: float = PATIENCE_SECS) -> Output:
         argv = ["gcloud", "compute", "tpus", *words, *self._where, "--quiet"]
         return self._shell.run(argv, timeout=timeout)
 
 
-def _failure(words: tuple[str, ...], output: Output) -> LaunchError:
-    return LaunchError(f"`gcloud compute tpus {' '.join(words[:3])}` failed:\n{output.complaint}")
+def _failure(words: tuple[str, ...], output: Output) -> str:
+    return f"`gcloud compute tpus {' '.join(words[:3])}` failed:\n{output.complaint}"

@@ -4,7 +4,7 @@ import dataclasses
 
 from . import jobs
 from .bundle import Bundle
-from .cloud import MachinesLost, Tpu
+from .cloud import ChangeRefused, MachinesLost, Tpu
 from .crew import Crew
 from .logs import Logs
 from .machines import Machines
@@ -23,7 +23,7 @@ def supervise(
     for restarts in range(max_restarts + 1):
         try:
             if isinstance(machines, Tpu) and order:
-                machines.create(order, replace_lost=True)
+                _create(shell, machines, order, patient=restarts > 0)
             crew, attempt = _start(shell, machines, bundle, patient=bool(order or restarts))
         except MachinesLost as lost:
             verdict = Verdict.after(lost.loss)
@@ -37,6 +37,21 @@ def supervise(
             shell.say(f"{verdict.summary} Restart {restarts + 1} of {max_restarts}.")
     summary = f"{verdict.summary} Giving up, as --max-restarts is {max_restarts}."
     return dataclasses.replace(verdict, summary=summary)
+
+
+def _create(shell: Shell, tpu: Tpu, order: Order, *, patient: bool) -> None:
+    """If `patient`, it waits out refusals: a preempted TPU may be changing state, or hold quota."""
+    began, said = shell.now(), False
+    while True:
+        try:
+            return tpu.create(order, replace_lost=True)
+        except ChangeRefused as error:
+            if not patient or shell.now() - began > PATIENCE_SECS:
+                raise
+            if not said:
+                shell.say(f"{error.message}\nIt will be asked again.")
+            said = True
+        shell.sleep(POLL_SECS)
 
 
 def _start(shell: Shell, machines: Machines, bundle: Bundle, *, patient: bool) -> tuple[Crew, str]:

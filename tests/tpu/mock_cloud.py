@@ -22,6 +22,7 @@ class MockCloud:
         self.changes = []  # ("create" or "delete", name)
         self.next_states = []  # that the next describes give, one each
         self.outages = 0  # how many of the next calls fail
+        self.refusals = []  # the next "create" and "delete" calls to fail, in order
 
     def hosts(self, node):
         endpoints = self.nodes[node]["networkEndpoints"]
@@ -94,6 +95,8 @@ class MockCloud:
         verb, name = argv[4:6]
         flags = dict(word.partition("=")[::2] for word in argv if word.startswith("--"))
         assert flags["--zone"] == "moon-1"
+        if self.refusals[:1] == [verb]:
+            return Output(1, stderr=f"ERROR: cannot {self.refusals.pop(0)} now")
         if verb == "list":
             return Output(0, json.dumps(list(self.nodes.values())))
         if verb == "describe":

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import signal
 import socket
 from pathlib import Path
 
@@ -123,6 +122,15 @@ def test_the_job_sees_what_the_set_up_exports_unless_there_is_no_set_up(site, a)
         assert site.launch("logs ssh:a") == expected
 
 
+def test_a_set_up_may_leave_a_server_running(site, a):
+    os.mkfifo(a.home / "server")
+    (site.root / "mine.sh").write_text("cat ~/server &")
+    try:
+        assert "Started on 1 worker" in site.launch("run ssh:a --setup ../mine.sh -- true")
+    finally:
+        (a.home / "server").write_text("")
+
+
 def test_new_code_replaces_the_old_and_what_jobs_wrote_stays(site, a):
     (site.project / "old").mkdir()
     (site.project / "old" / "model.py").touch()
@@ -193,11 +201,10 @@ def test_what_a_job_leaves_behind_is_ended_with_it(site, a):
         assert device.read() == ""  # returns once nobody holds it
 
 
-def test_a_shutdown_that_signals_every_process_still_records_the_status(site, a):
-    site.launch(f"{RUN_ON_A} -- bash -c", "echo $PPID > ~/keeper; exec bash job.sh")
-    a.ready()
-    os.kill(int((a.home / "keeper").read_text()), signal.SIGTERM)
-    a.signal(signal.SIGTERM), a.ended()
+def test_a_shutdown_that_signals_every_process_lets_the_job_save(site, a):
+    site.launch(f"{RUN_ON_A} -- bash job.sh")
+    a.shut_down(), a.ended()
+    assert site.launch("logs ssh:a") == "[a] training\n[a] saved\n"
     assert "interrupted: a exited with status 143" in site.launch("status ssh:a", status=75)
 
 

@@ -1,5 +1,7 @@
 import signal
 
+from .workers import wait_for
+
 T = "t --zone moon-1"
 JOB = "--no-setup -- bash job.sh"
 ONE = f"supervise {T} --type v5e-8 --spot"
@@ -63,6 +65,37 @@ def test_maintenance_restarts_the_job_on_the_same_machines(site, cloud):
     output = site.launch(f"{ONE} {JOB}", meanwhile=steps)
     assert "t/0 exited with status 143 (SIGTERM). Restart 1 of 10." in output
     assert cloud.changes == [("create", "t")] and cloud.hosts("t")[0].starts == 2
+
+
+def test_a_save_at_shutdown_is_not_cut_short_by_a_second_sigterm(site, cloud):
+    # As in jaxhooks, a second SIGTERM is fatal. This save lasts until the launcher's stop has come.
+    job = (site.project / "job.sh").read_text()
+    slow = "trap - TERM; touch ~/saving; until ls ~/.jaxhooks/jobs/*/*/stopped_by >/dev/null; "
+    slow += "do sleep 0.05; done; sleep 0.2; echo saved"
+    (site.project / "job.sh").write_text(job.replace("echo saved", slow))
+
+    def preempt():
+        (going,), (peer,) = cloud.hosts("t-0"), cloud.hosts("t-1")
+        going.shut_down(), wait_for((going.home / "saving").exists), peer.exit(1)
+        cloud.set_state("t", "SUSPENDED")
+
+    output = site.launch(f"{TWO} --max-restarts 0 {JOB}", meanwhile=[preempt], status=75)
+    assert "[t-0/0] saved" in output
+
+
+def test_a_refusal_is_waited_out_when_creating_anew_but_not_at_first(site, cloud):
+    cloud.refusals = ["create"]
+    assert "ERROR: cannot create now" in site.launch(f"{ONE} {JOB}", status=1)
+
+    def preempt(*refusals):
+        cloud.preempt("t")
+        cloud.refusals = list(refusals)
+
+    steps = [lambda: preempt("delete", "create"), 10, 10, all_exit(cloud, 0)]
+    assert site.launch(f"{ONE} {JOB}", meanwhile=steps).count("will be asked again") == 1
+    assert cloud.changes == RECREATED
+    steps = [lambda: preempt(*["create"] * 9)]
+    assert "ERROR: cannot create now" in site.launch(f"{ONE} {JOB}", meanwhile=steps, status=1)
 
 
 def test_restarts_are_bounded(site, cloud):

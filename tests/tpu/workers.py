@@ -21,6 +21,7 @@ trap 'exit "$(cat ~/status)"' USR1
 sleep 600 &
 echo start >> ~/starts
 echo training
+echo $PPID > ~/keeper
 echo $$ > ~/pid.tmp && mv ~/pid.tmp ~/pid
 wait
 """
@@ -71,6 +72,13 @@ class Host:
         for group in self.live_groups():
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(group, number)
+
+    def shut_down(self):
+        """Signals as systemd does to every process that an ssh session has left behind."""
+        self.ready()
+        keeper = int((self.home / "keeper").read_text())
+        for number in (signal.SIGHUP, signal.SIGTERM):
+            os.kill(keeper, number), self.signal(number)
 
     def reboot(self):
         """Ends the job, and leaves no exit status."""
