@@ -5,17 +5,17 @@ would miss a change to a variable that it closes over.
 """
 
 import hashlib
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
-from jaxhooks.engine.state import primitives_in
+from jaxhooks.trees import is_key
 
 _MOST_PROGRAMS = 16
+_WITH_DERIVATIVES = {"custom_jvp_call", "custom_vjp_call"}
 _Compiled = TypeVar("_Compiled")
 
 _programs: dict[Hashable, Any] = {}  # the most recently used last
@@ -25,36 +25,47 @@ def compiled_once(
     jaxpr: ClosedJaxpr, details: Hashable, build: Callable[[], _Compiled]
 ) -> _Compiled:
     """What `build` gives, or gave for the same jaxpr and `details`, such as its shardings."""
-    # Any two callbacks print alike, and a program holds on to its own.
-    if any("callback" in name for name in primitives_in(jaxpr.jaxpr)):
+    key = _content(jaxpr), details
+    try:
+        hash(key)
+    except TypeError:  # a library's own primitive, with a parameter that cannot be hashed
         return build()
-    key = _digest(jaxpr), details
     program: _Compiled = _programs.pop(key, None) or build()
     _programs[key] = program
-    for stale in list(_programs)[:-_MOST_PROGRAMS]:
-        _programs.pop(stale, None)
+    while len(_programs) > _MOST_PROGRAMS:
+        _programs.pop(next(iter(_programs)), None)
     return program
 
 
-def _digest(jaxpr: ClosedJaxpr) -> bytes:
-    digest = hashlib.sha256(str(jaxpr).encode())
-    for value in _values(jaxpr):  # the text leaves out arrays
-        is_key = jnp.issubdtype(jax.typeof(value).dtype, jax.dtypes.prng_key)
-        digest.update(
-            np.asarray(jax.device_get(jax.random.key_data(value) if is_key else value)).tobytes()
-        )
-    return digest.digest()
+def _content(part: Any) -> Hashable:
+    """Equal for jaxprs that compute the same. Their text is slow to make, and leaves out values."""
+    if isinstance(part, list | tuple):
+        return tuple(map(_content, part))
+    if not isinstance(part, Jaxpr | ClosedJaxpr):
+        return part  # type: ignore[no-any-return]
+    jaxpr: Any = getattr(part, "jaxpr", part)
+    numbers: dict[Any, int] = {}
+
+    def name(atom: Any) -> Hashable:
+        if isinstance(atom, Literal):
+            return atom.aval, _digest(atom.val)
+        if atom in numbers:
+            return numbers[atom]
+        numbers[atom] = len(numbers)
+        return atom.aval  # type: ignore[no-any-return]
+
+    content: list[Hashable] = [tuple(map(_digest, getattr(part, "consts", ())))]
+    content.append(tuple(map(name, [*jaxpr.constvars, *jaxpr.invars])))
+    for equation in jaxpr.eqns:
+        params = equation.params
+        if equation.primitive.name in _WITH_DERIVATIVES:  # their rules are new, and never run
+            params = {"call_jaxpr": params["call_jaxpr"]}
+        atoms = tuple(map(name, [*equation.invars, *equation.outvars]))
+        content.append((equation.primitive, atoms, *params, *map(_content, params.values())))
+    return *content, tuple(map(name, jaxpr.outvars))
 
 
-def _values(part: Any) -> Iterator[Any]:
-    """Every value that is built into a jaxpr, or into those inside it."""
-    if isinstance(part, Literal):
-        yield part.val
-    elif isinstance(part, Jaxpr | ClosedJaxpr):
-        yield from getattr(part, "consts", ())
-        jaxpr = getattr(part, "jaxpr", part)
-        inputs = [[*equation.invars, *equation.params.values()] for equation in jaxpr.eqns]
-        yield from _values([inputs, jaxpr.outvars])
-    elif isinstance(part, list | tuple):
-        for item in part:
-            yield from _values(item)
+def _digest(value: Any) -> bytes:
+    with jax.transfer_guard_device_to_host("allow"):
+        array = np.asarray(jax.random.key_data(value) if is_key(value) else value)
+    return hashlib.sha256(array.tobytes()).digest()

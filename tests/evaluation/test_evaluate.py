@@ -222,6 +222,28 @@ def test_a_change_to_what_eval_fn_closes_over_is_seen(mesh_of):
     assert score() == {"b": 8}
 
 
+def test_programs_are_told_apart_by_wiring_and_parameters_and_not_by_derivative_rules(
+    mesh_of, compilations
+):
+    @jax.custom_vjp
+    def same(x):
+        return x
+
+    same.defvjp(lambda x: (x, None), lambda _, g: (g,))
+
+    def score(fn):
+        def scoring(state, x):
+            return {"y": fn(same(jax.nn.relu(x)), state).sum()}
+
+        return jh.evaluate(scoring, np.float32([1]), [np.float32([3])], mesh=mesh_of(1))["y"]
+
+    fns = [lambda a, b: a - b, lambda a, b: b - a, lambda a, b: a**2, lambda a, b: a**3]
+    assert list(map(score, fns)) == [2, -2, 9, 27]
+    compilations.clear()
+    assert list(map(score, fns)) == [2, -2, 9, 27]
+    assert compilations == []
+
+
 @pytest.mark.parametrize("callback", [jax.debug.callback, lambda f, x: io_callback(f, None, x)])
 def test_a_second_call_calls_its_own_callback(mesh_of, callback):
     def calls():
@@ -288,6 +310,7 @@ def test_an_error_in_the_source_is_itself_and_leaves_no_thread(mesh_of):
         itertools.repeat(X),
         itertools.cycle([X]),
         grain.MapDataset.source(X).batch(8).repeat(),
+        grain.MapDataset.source(X).repeat().batch(8),
     ],
     ids=type,
 )
