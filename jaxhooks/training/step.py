@@ -74,6 +74,8 @@ def make_step(
         (loss, grads), aux = measure(trained, with_grads=True)
         # For complex parameters, JAX's gradient is the conjugate of the direction of ascent.
         grads = jax.tree.map(jnp.conj, grads)
+        if isinstance(grads, optax.LookaheadParams):  # the slow ones follow, without a gradient
+            grads = grads.fast
         tap("grads", grads)
         extras = {
             "value": loss,

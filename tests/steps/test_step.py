@@ -185,3 +185,13 @@ def test_a_state_that_does_not_fit_is_named():
         jh.make_state({"n": 3}, SGD)
     with pytest.raises(ValueError, match="Two leaves are named 'a/b'"):
         jh.make_state({"a/b": 1.0, "a": {"b": 2.0}}, SGD)
+
+
+def test_lookahead_moves_its_slow_parameters_at_each_synchronisation():
+    optimizer = optax.lookahead(optax.sgd(0.25), sync_period=2, slow_step_size=0.5)
+    step = jax.jit(jh.make_step(lambda params, batch: params.fast**2, optimizer))
+    state = jh.make_state(optax.LookaheadParams.init_synced(np.float32(8)), optimizer)
+    state, _ = step(state, None)
+    assert tuple(state.params) == (4, 8)
+    state, _ = step(state, None)
+    assert tuple(state.params) == (5, 5)
