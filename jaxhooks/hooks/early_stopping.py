@@ -4,6 +4,8 @@ import dataclasses
 import math
 from typing import Any, Unpack
 
+import numpy as np
+
 from jaxhooks import checks
 from jaxhooks.engine.context import Context
 from jaxhooks.engine.hook import Hook
@@ -39,9 +41,9 @@ class EarlyStoppingHook(Hook):
         if not isinstance(metric, str):
             raise TypeError(f"metric must be the name of a metric, but is {metric!r}.")
         checks.one_of("best", best, ("min", "max"))
-        if not isinstance(min_delta, int | float) or not 0 <= min_delta < math.inf:
+        if not isinstance(min_delta, int | float | np.number) or not 0 <= min_delta < math.inf:
             raise ValueError(f"min_delta must be a number of at least 0, but is {min_delta!r}.")
-        self._metric, self._best, self._min_delta = metric, best, min_delta
+        self._metric, self._best, self._min_delta = metric, best, float(min_delta)
         self._patience = checks.whole_number("patience", patience)
         self._own_schedule = Schedule(**schedule) if schedule else None
         self.best_step: int | None = None

@@ -20,7 +20,7 @@ def train(*, losses=LOSSES, steps=99, workdir=None, steps_per_run="auto", **stop
         ({"patience": 3}, 18, 12),
         ({"patience": 3, "steps_per_run": 7}, 18, 12),
         ({"patience": 1}, 4, 2),
-        ({"patience": 3, "min_delta": 0.5}, 12, 6),
+        ({"patience": 3, "min_delta": np.float32(0.5)}, 12, 6),
         ({"patience": 2, "best": "max"}, 8, 4),
         ({"patience": 2, "losses": {2: np.nan, 4: np.nan}}, 4, None),
         ({"patience": 2, "metric": "loss", "every_steps": 3}, 9, 3),
