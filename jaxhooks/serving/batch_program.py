@@ -32,6 +32,7 @@ class BatchProgram:
     ) -> None:
         """`fn` takes the state's traced leaves, and a batch."""
         self._mesh, self._state, self._layout = mesh, state, layout
+        self.on_cpu = mesh.devices.flat[0].platform == "cpu"
 
         def predict_batch(state: list[Any], batch: Any) -> Any:
             outputs = fn(state, batch)

@@ -5,19 +5,18 @@ from collections.abc import Generator, Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxhooks.devices.data import data_shard
-from jaxhooks.devices.mesh import DATA
 from jaxhooks.devices.peers import Peers
+from jaxhooks.devices.placement import devices_per_share
 from jaxhooks.serving.rows import count_rows
+from jaxhooks.trees import is_key
 
 
 def padded_batches(batches: Iterator[Any], mesh: Mesh) -> Generator[tuple[Any, int]]:
     """A padded copy of each batch, and how many of its rows are real."""
-    devices = mesh.shape.get(DATA, 1) // data_shard(mesh).count
+    devices = devices_per_share(mesh)
     counted = ((batch, count_rows(batch)) for batch in batches)
     if not mesh.is_multi_process:
         for batch, rows in counted:
@@ -56,7 +55,7 @@ def _padded(batch: Any, rows: int) -> Any:
         if np.ndim(leaf) and not len(leaf):
             return np.zeros((rows, *leaf.shape[1:]), leaf.dtype)
         if np.ndim(leaf) and len(leaf) != rows:
-            host = leaf if jnp.issubdtype(leaf.dtype, jax.dtypes.extended) else np.asarray(leaf)
+            host = leaf if is_key(leaf) else np.asarray(leaf)
             return host[np.minimum(np.arange(rows), len(leaf) - 1)]
         # The loader may fill its buffers again while the device still reads them.
         return leaf if isinstance(leaf, jax.Array) else np.array(leaf)

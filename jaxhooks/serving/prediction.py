@@ -11,13 +11,12 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxhooks import checks
-from jaxhooks.devices.mesh import make_mesh
+from jaxhooks.devices.placement import choose_mesh
 from jaxhooks.engine.layout import Layout, Layouts
 from jaxhooks.engine.sources import Source
 from jaxhooks.engine.state import Constants
 from jaxhooks.serving.batch_program import STACK, BatchProgram
 from jaxhooks.serving.padding import padded_batches
-from jaxhooks.serving.tracing import mesh_of
 
 _SINGLES_FIRST = 128  # a short job repays no second compilation
 
@@ -36,10 +35,7 @@ def predict(
     checks.function("fn", fn)
     if batches is None:
         raise TypeError("batches is None, so there is nothing to predict. Pass a list of batches.")
-    if mesh is None:
-        mesh = mesh_of(state) or make_mesh()
-    elif not isinstance(mesh, Mesh):
-        raise TypeError(f"mesh must be a Mesh, such as jh.make_mesh() gives, but is {mesh!r}.")
+    mesh = choose_mesh(mesh, state)
     constants = Constants({"state": state}, mesh)
 
     def of_leaves(leaves: list[Any], batch: Any) -> Any:
@@ -63,8 +59,9 @@ class _Dispatch(NamedTuple):
         outputs = run(self.batches[0]) if single else self.program.run_stack(self.batches)
         structure: Any
         leaves, structure = jax.tree.flatten(outputs)
-        for leaf in leaves:
-            leaf.copy_to_host_async()
+        if not self.program.on_cpu:  # where there is nothing to copy, asking costs a dispatch
+            for leaf in leaves:
+                leaf.copy_to_host_async()
 
         def column(leaf: jax.Array) -> Iterable[Any]:
             if single:

@@ -6,13 +6,13 @@ from itertools import compress
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.interpreters.partial_eval import dce_jaxpr
-from jax.sharding import AbstractMesh, Mesh
+from jax.sharding import AbstractMesh
 
+from jaxhooks.devices.placement import mesh_of
 from jaxhooks.serving.plain import plain
 from jaxhooks.serving.rows import count_rows
-from jaxhooks.trees import Skeleton, slash_name, spec_of
+from jaxhooks.trees import Skeleton, is_key, slash_name, spec_of
 
 PLATFORMS = ("cpu", "cuda", "tpu")
 
@@ -76,15 +76,6 @@ def portable_program(
     return program, list(zip(names, map(_as_numbers, kept), strict=True))
 
 
-def mesh_of(state: Any) -> Mesh | None:
-    """The mesh that the state's arrays are on, if any."""
-    for leaf in jax.tree.leaves(state):
-        mesh = getattr(getattr(leaf, "sharding", None), "mesh", None)
-        if isinstance(mesh, Mesh) and not mesh.empty:
-            return mesh
-    return None
-
-
 @contextlib.contextmanager
 def _on_one_device(leaves: list[Any]) -> Iterator[None]:
     """Shrinks the mesh to one device but keeps its axes, which the model may name."""
@@ -97,22 +88,18 @@ def _on_one_device(leaves: list[Any]) -> Iterator[None]:
 def _check_plain_numbers(inputs: Any, outputs: Any) -> None:
     if not jax.tree.leaves(outputs):
         raise ValueError(f"fn returns {outputs!r}, so there is nothing to export.")
-    if any(map(_is_key, jax.tree.leaves((inputs, outputs)))):
+    if any(map(is_key, jax.tree.leaves((inputs, outputs)))):
         raise TypeError(
             "An export takes and returns plain numbers, but the batch or fn's result holds a "
             "random key. Pass an integer, and call jax.random.key on it in fn."
         )
 
 
-def _is_key(leaf: Any) -> bool:
-    return bool(jnp.issubdtype(spec_of(leaf).dtype, jax.dtypes.prng_key))
-
-
 def _as_numbers(leaf: Any) -> Any:
-    return jax.random.key_data(leaf) if _is_key(leaf) else leaf
+    return jax.random.key_data(leaf) if is_key(leaf) else leaf
 
 
 def _from_numbers(numbers: Any, like: Any) -> Any:
-    if _is_key(like):
+    if is_key(like):
         return jax.random.wrap_key_data(numbers, impl=jax.random.key_impl(like))
     return numbers

@@ -7,9 +7,8 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxhooks import checks
-from jaxhooks.devices.mesh import make_mesh
+from jaxhooks.devices.placement import choose_mesh
 from jaxhooks.log import logger
-from jaxhooks.serving.tracing import mesh_of
 from jaxhooks.storage.summaries import check_log_name
 from jaxhooks.storage.writer import Writer
 from jaxhooks.training.evaluator import EvalFunction, Evaluator
@@ -39,24 +38,16 @@ def evaluate(
         mesh: by default the one that the state is on, or else all devices.
         constants: further keywords for `eval_fn`.
     """
-    check_arguments(eval_fn, steps, reduce, mesh, constants)
-    mesh = default_mesh(state, constants) if mesh is None else mesh
+    check_arguments(eval_fn, steps, reduce, constants)
+    mesh = choose_mesh(mesh, (state, dict(constants or {})))
     return Evaluator(eval_fn, batches, steps, reduce, mesh).run(state, constants or {}).scores()
 
 
-def default_mesh(state: Any, constants: Any) -> Mesh:
-    return mesh_of((state, dict(constants or {}))) or make_mesh()
-
-
-def check_arguments(
-    eval_fn: Any, steps: Any, reduce: Any, mesh: Any = None, constants: Any = None
-) -> None:
+def check_arguments(eval_fn: Any, steps: Any, reduce: Any, constants: Any = None) -> None:
     checks.function("eval_fn", eval_fn)
     if steps is not None:
         checks.whole_number("steps", steps)
     check_reduce(reduce)
-    if not isinstance(mesh, Mesh | None):
-        raise TypeError(f"mesh must be a Mesh, such as jh.make_mesh() gives, but is {mesh!r}.")
     if not isinstance(constants, Mapping | None):
         raise TypeError(
             "constants must be a dict from eval_fn's keywords to pytrees, such as "

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from jaxhooks.devices.peers import Peers
-from jaxhooks.engine.errors import PeerError
+from jaxhooks.engine.agreement import joined
 from jaxhooks.engine.layout import Layout, Layouts
 from jaxhooks.engine.metrics import flatten_metrics
 from jaxhooks.engine.program import Program
@@ -53,7 +53,7 @@ class Evaluator:
 
     def rehearse(self, state: Any, constants: Mapping[str, Any]) -> None:
         """Compiles for the first batch, if a look at it is free, so that mistakes show now."""
-        with joined(self._mesh) as peers:
+        with peers_on(self._mesh) as peers:
             free = self._source.in_memory
             if all(peers.exchange(free)) if peers else free:
                 first = Shares(self._source, self._steps, self._mesh, peers)
@@ -63,10 +63,9 @@ class Evaluator:
 
     def run(self, state: Any, constants: Mapping[str, Any]) -> Totals:
         totals = Totals(self._reduce)
-        with joined(self._mesh) as peers:
+        with peers_on(self._mesh) as peers:
             runner = Runner(self._form(state, constants), None)
             runner.programs = self._programs
-            runner.load([], 0, 0)
             shares = Shares(self._source, self._steps, self._mesh, peers)
             tape = Tape(Source(shares, self._mesh), self._layouts)
             try:
@@ -157,16 +156,6 @@ def _step(
     return None, metrics | {_ROWS: rows}
 
 
-@contextlib.contextmanager
-def joined(mesh: Mesh) -> Iterator[Peers | None]:
+def peers_on(mesh: Mesh) -> contextlib.AbstractContextManager[Peers | None]:
     """The processes that share `mesh`, or None if it is all in this one."""
-    if not mesh.is_multi_process:
-        yield None
-        return
-    with contextlib.closing(Peers()) as peers:
-        try:
-            yield peers
-        except BaseException as error:
-            if not isinstance(error, PeerError):
-                peers.report_failure(error)
-            raise
+    return joined() if mesh.is_multi_process else contextlib.nullcontext()

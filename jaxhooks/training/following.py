@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 
 from jaxhooks import checks
 from jaxhooks.devices.peers import Peers
+from jaxhooks.devices.placement import choose_mesh
 from jaxhooks.engine.settings import WorkdirLike
 from jaxhooks.engine.state import InitialState
 from jaxhooks.log import logger
@@ -21,14 +22,8 @@ from jaxhooks.storage.files import is_remote
 from jaxhooks.storage.reading import restore
 from jaxhooks.storage.summaries import Summaries
 from jaxhooks.storage.workdir import last_start, resolve_path, trainer_is_live
-from jaxhooks.training.evaluation import (
-    check_arguments,
-    check_name,
-    check_repeatable,
-    default_mesh,
-    report,
-)
-from jaxhooks.training.evaluator import EvalFunction, Evaluator, joined
+from jaxhooks.training.evaluation import check_arguments, check_name, check_repeatable, report
+from jaxhooks.training.evaluator import EvalFunction, Evaluator, peers_on
 from jaxhooks.training.totals import Reduce, Scores
 
 _LOCAL_POLL_SECS, _REMOTE_POLL_SECS = 0.2, 10.0
@@ -48,7 +43,7 @@ def evaluate_checkpoints(
     mesh: Mesh | None = None,
     sharding: Any = None,
     constants: Mapping[str, Any] | None = None,
-    timeout: float | None = 3600,
+    time_limit: float | None = 3600,
 ) -> dict[int, Scores]:
     """Evaluates each checkpoint in `workdir` once, as it appears, until training has ended.
 
@@ -58,15 +53,15 @@ def evaluate_checkpoints(
     Args:
         like: as for `restore`: the state, the part that `eval_fn` needs, or a function to build it.
         sharding: of the restored state, as for `train`.
-        timeout: raise a `TimeoutError` after this many seconds with no new checkpoint. None waits
-            for ever.
+        time_limit: raise a `TimeoutError` after this many seconds with no new checkpoint. None
+            waits for ever.
     """
-    check_arguments(eval_fn, steps, reduce, mesh, constants)
+    check_arguments(eval_fn, steps, reduce, constants)
     check_repeatable(batches, steps)
     check_name(name)
-    timeout = None if timeout is None else checks.seconds("timeout", timeout)
+    time_limit = None if time_limit is None else checks.seconds("time_limit", time_limit)
     folder = resolve_path(workdir)
-    mesh = default_mesh(like, constants) if mesh is None else mesh
+    mesh = choose_mesh(mesh, (like, dict(constants or {})))
     evaluator = Evaluator(eval_fn, batches, steps, reduce, mesh)
     if like is not None:
         form = InitialState(like, sharding, mesh)
@@ -75,12 +70,12 @@ def evaluate_checkpoints(
         evaluator.rehearse(like, constants or {})
 
     results = {}
-    with joined(mesh) as peers:
+    with peers_on(mesh) as peers:
         is_chief = peers is None or peers.index == 0
         evaluated = Evaluated(folder, name) if is_chief else None
         with contextlib.closing(Summaries(folder if is_chief else None, ())) as summaries:
             writer = summaries.writer(name)
-            for step, digest in _new_checkpoints(folder, evaluated, timeout, peers):
+            for step, digest in _new_checkpoints(folder, evaluated, time_limit, peers):
                 state = _restored(folder, like, step, peers)
                 if state is _SKIPPED:
                     continue
@@ -97,7 +92,7 @@ def evaluate_checkpoints(
 
 
 def _new_checkpoints(
-    workdir: epath.Path, evaluated: Evaluated | None, timeout: float | None, peers: Peers | None
+    workdir: epath.Path, evaluated: Evaluated | None, time_limit: float | None, peers: Peers | None
 ) -> Iterator[tuple[int, str]]:
     """The step and digest of each, once. The chief, which has `evaluated`, looks for all."""
     idle_since = time.monotonic()
@@ -105,7 +100,7 @@ def _new_checkpoints(
         news: Any = None
         if evaluated is not None:
             ended = _has_ended(workdir)  # first, so that no last checkpoint can come unseen
-            late = timeout is not None and time.monotonic() - idle_since >= timeout
+            late = time_limit is not None and time.monotonic() - idle_since >= time_limit
             news = evaluated.take_new(), ended, late
         pending, ended, late = peers.exchange(news)[0] if peers else news
         for step, digest in pending:
@@ -117,8 +112,9 @@ def _new_checkpoints(
             return
         if late:
             raise TimeoutError(
-                f"{workdir} has had no new checkpoint for {timeout:g} s, and {_trainer(workdir)}. "
-                "Check the path and that training runs and saves, or raise timeout."
+                f"{workdir} has had no new checkpoint for {time_limit:g} s, and "
+                f"{_trainer(workdir)}. Check the path and that training runs and saves, or raise "
+                "time_limit."
             )
         time.sleep(_REMOTE_POLL_SECS if is_remote(workdir) else _LOCAL_POLL_SECS)
 

@@ -5,14 +5,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 from jax.tree_util import tree_leaves
 
-from jaxhooks.devices.data import data_shard, local_rows
+from jaxhooks.devices.data import local_rows
 from jaxhooks.devices.mesh import DATA
+from jaxhooks.devices.placement import devices_per_share
 from jaxhooks.serving.rows import count_rows
+from jaxhooks.trees import is_key
 
 
 @functools.partial(jax.tree_util.register_dataclass, data_fields=["padded"], meta_fields=["rows"])
@@ -61,10 +62,6 @@ def as_arrays(batch: Any) -> Any:
     )
 
 
-def devices_per_share(mesh: Mesh) -> int:
-    return int(mesh.shape.get(DATA, 1)) // data_shard(mesh).count
-
-
 def pad(batch: Any, rows: dict[int, int], mesh: Mesh) -> Ragged:
     """`batch` is this process's share, and `rows` has the length of each process's."""
     batch = as_arrays(batch)
@@ -74,7 +71,7 @@ def pad(batch: Any, rows: dict[int, int], mesh: Mesh) -> Ragged:
     def pad_leaf(leaf: Any) -> Any:
         if not leaf.ndim:
             return leaf
-        if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        if is_key(leaf):
             return leaf[np.arange(length) % mine]
         padded = np.zeros((length, *leaf.shape[1:]), leaf.dtype)
         padded[:mine] = jax.device_get(leaf)

@@ -12,10 +12,11 @@ from jax.sharding import Mesh
 from jax.tree_util import keystr
 
 from jaxhooks.devices.peers import Peers
+from jaxhooks.devices.placement import devices_per_share
 from jaxhooks.engine.errors import PeerError
 from jaxhooks.engine.sources import Source
 from jaxhooks.storage import records
-from jaxhooks.training.ragged import as_arrays, devices_per_share, pad, rows_of
+from jaxhooks.training.ragged import as_arrays, pad, rows_of
 
 _END: Any = object()
 

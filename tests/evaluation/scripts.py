@@ -39,7 +39,9 @@ def follow():
         return HELD_OUT
 
     print("ready", flush=True)
-    jh.evaluate_checkpoints(count, probe.state, batches, sys.argv[1], reduce=announce, timeout=400)
+    jh.evaluate_checkpoints(
+        count, probe.state, batches, sys.argv[1], reduce=announce, time_limit=400
+    )
 
 
 def moments(state, batch):

@@ -128,24 +128,24 @@ def test_it_ends_only_if_no_restart_is_to_be_expected(tmp_path, follow, reason):
     with contextlib.closing(Tenancy(epath.Path(tmp_path))) as trainer:
         trainer.record_start(0)
         with pytest.raises(TimeoutError, match="its trainer has not ended"):
-            follow(tmp_path, timeout=1e-9)
+            follow(tmp_path, time_limit=1e-9)
         if reason != "killed":
             trainer.record_stop(0, reason)
     if reason in ("nan", "data", "mine"):
         assert follow(tmp_path) == {}
     else:
-        with pytest.raises(TimeoutError, match=rf"interrupted \({reason}\).*raise timeout"):
-            follow(tmp_path, timeout=1e-9)
+        with pytest.raises(TimeoutError, match=rf"interrupted \({reason}\).*raise time_limit"):
+            follow(tmp_path, time_limit=1e-9)
 
 
 def test_mistakes_show_before_any_wait(tmp_path, follow):
     with pytest.raises(TimeoutError, match="no trainer has started there"):
-        follow(tmp_path / "typo", timeout=0.01)
+        follow(tmp_path / "typo", time_limit=0.01)
     assert not (tmp_path / "typo").exists()
     with pytest.raises(KeyError, match="count"):
         follow(tmp_path, {"w": 0.0})
-    with pytest.raises(ValueError, match="timeout must be a positive number"):
-        follow(tmp_path, timeout=0)
+    with pytest.raises(ValueError, match="time_limit must be a positive number"):
+        follow(tmp_path, time_limit=0)
     with pytest.raises(ValueError, match="used up"):
         jh.evaluate_checkpoints(count, probe.state, iter(HELD_OUT), tmp_path)
 
