@@ -22,6 +22,7 @@ class Peers:
         self._open = self.count > 1
         if self._open:
             self._watchdog = watchdog.watch()
+            self._watchdog.index = self.index
             self._watchdog.jobs_begun += 1
             self._watchdog.jobs_open += 1
             self._job = f"job/{self._watchdog.jobs_begun}"

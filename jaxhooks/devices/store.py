@@ -13,7 +13,7 @@ _ROOT = "jaxhooks/"
 
 
 def membership() -> tuple[int, int]:
-    """This process's id, and the number of processes. It starts no backend."""
+    """This process's id (on a TPU, not its index), and how many there are. Starts no backend."""
     return distributed.global_state.process_id, distributed.global_state.num_processes
 
 

@@ -29,15 +29,21 @@ class Watchdog:
         self.jobs_begun = 0
         self.jobs_open = 0
         self._id, self._count = store.membership()
-        self._name = f"Process {self._id} on {socket.gethostname()}"
+        # What messages call this process. A TPU's `jax.process_index()` need not be its id, and
+        # takes a backend to learn, so the first job sets it.
+        self.index = self._id
         self._heartbeats = heartbeats
-        self._last_beat: str | None = None
+        self._last_beat = ""
         self._last_beat_time = 0.0
         self._exiting = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="jaxhooks-watchdog", daemon=True)
         self._thread.start()
         self._excepthook, sys.excepthook = sys.excepthook, self._on_uncaught
         atexit.register(self._on_exit)  # runs before JAX's own, which waits for all processes
+
+    @property
+    def _name(self) -> str:
+        return f"Process {self.index} on {socket.gethostname()}"
 
     def raise_alarm(self, topic: str, error: BaseException) -> None:
         with contextlib.suppress(RuntimeError):  # without a store, `_watch` ends the process
@@ -52,7 +58,7 @@ class Watchdog:
 
     def exited(self) -> list[int]:
         """The processes whose scripts have ended."""
-        return sorted(map(int, store.under("watch/exited")))
+        return sorted(int(note.split()[0]) for note in store.under("watch/exited").values())
 
     def _watch(self) -> None:
         since: dict[str, float] = {}
@@ -61,9 +67,8 @@ class Watchdog:
                 troubles = self._troubles()
             except RuntimeError as error:
                 # Between jobs this is the script's own call of jax.distributed.shutdown().
-                troubles = (
-                    {"store": f"Process 0 does not answer: {error}"} if self.jobs_open else {}
-                )
+                lost = {"store": f"JAX's coordinator does not answer: {error}"}
+                troubles = lost if self.jobs_open else {}
             now = time.monotonic()
             since = {key: since.get(key, now) for key in troubles}
             for key, start in since.items():
@@ -73,11 +78,11 @@ class Watchdog:
     def _troubles(self) -> dict[str, str]:
         posted = store.under("watch")
         troubles = {key: text for key, text in posted.items() if key.startswith("alarm/")}
-        for key, jobs_done in posted.items():
-            if key.startswith("exited/") and self.jobs_open and int(jobs_done) < self.jobs_begun:
-                troubles[key] = (
-                    f"Process {key.removeprefix('exited/')} exited before this job ended"
-                )
+        for key, note in posted.items():
+            if key.startswith("exited/") and self.jobs_open:
+                index, jobs_done = map(int, note.split())
+                if jobs_done < self.jobs_begun:
+                    troubles[key] = f"Process {index} exited before this job ended"
         if self._heartbeats:
             self._check_neighbour(posted)
         return troubles
@@ -85,15 +90,15 @@ class Watchdog:
     def _check_neighbour(self, posted: dict[str, str]) -> None:
         """Each process listens to the next, so that the traffic grows only with their number."""
         now, neighbour = time.monotonic(), (self._id + 1) % self._count
-        store.put(f"beat/{self._id}/time", str(now))
-        beat = store.under(f"beat/{neighbour}").get("time")
-        excused = beat is None or not self.jobs_open or f"exited/{neighbour}" in posted
+        store.put(f"beat/{self._id}/time", f"{self.index} {now}")
+        beat = store.under(f"beat/{neighbour}").get("time", "")
+        excused = not beat or not self.jobs_open or f"exited/{neighbour}" in posted
         if excused or beat != self._last_beat:
             self._last_beat, self._last_beat_time = beat, now
         silent = now - self._last_beat_time >= SILENCE_SECS
         key = f"alarm/silent/{neighbour}"
         if silent and key not in posted:
-            store.put(f"watch/{key}", f"Process {neighbour} died or stopped answering")
+            store.put(f"watch/{key}", f"Process {beat.split()[0]} died or stopped answering")
         elif not silent and key in posted:
             store.delete(f"watch/{key}")
 
@@ -113,12 +118,14 @@ class Watchdog:
         self._exiting.set()
         self._thread.join(GRACE_SECS)  # a thread inside jaxlib would crash the interpreter's exit
         with contextlib.suppress(RuntimeError):
-            store.put(f"watch/exited/{self._id}", str(self.jobs_begun - self.jobs_open))
+            store.put(
+                f"watch/exited/{self._id}", f"{self.index} {self.jobs_begun - self.jobs_open}"
+            )
 
     def _abort(self, reason: str) -> NoReturn:
         try:
             print(
-                f"{reason.rstrip('.')}.\njaxhooks ends process {self._id}, since the processes "
+                f"{reason.rstrip('.')}.\njaxhooks ends process {self.index}, since the processes "
                 f"could not stop together within {GRACE_SECS:g} s. Checkpoints that were complete "
                 "are safe.",
                 file=sys.stderr,

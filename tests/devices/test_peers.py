@@ -73,6 +73,7 @@ def test_a_failure_ends_a_process_that_is_stuck_in_a_collective(script, text, tm
     assert failed.status != 0
     assert text in failed.stderr
     assert "could not stop together" in stuck.stderr + failed.stderr
+    assert "ends process 1" not in stuck.stderr and "ends process 0" not in failed.stderr
 
 
 def test_a_killed_process_ends_the_other_before_jax_would(tmp_path):

@@ -23,6 +23,8 @@ def _join_with_jax_alone():
         shutdown_timeout_seconds=3600,
     )
     watchdog.POLL_SECS = 0.05
+    # On a TPU the ids of jax.distributed are in another order than the process indices.
+    store.membership = lambda: (1 - jax.process_index(), 2)
     peers = Peers()
     multihost_utils.sync_global_devices("connected")
     return peers
@@ -99,7 +101,7 @@ def fail_outside_a_job(folder):
 
 def _die(victim):
     peers = _join_with_jax_alone()
-    while not store.under(f"beat/{victim}"):
+    while not store.under(f"beat/{1 - victim}"):
         time.sleep(0.05)
     peers.exchange(None)
     if peers.index == victim:
