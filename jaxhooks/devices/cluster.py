@@ -44,9 +44,10 @@ def find_cluster(env: Mapping[str, str], *, has_tpu: bool) -> dict[str, Any] | N
         return _by_hand(env)
     if "SLURM_STEP_NODELIST" in env and _number(env, "SLURM_NTASKS") > 1:
         cluster: dict[str, Any] = {"cluster_detection_method": "slurm"}
-        # JAX gives each task one GPU, which would leave the rest of a task's own node idle.
+        # JAX gives a node's nth task the nth GPU that it sees. That leaves the rest of a task's own
+        # node idle, and does not exist where Slurm shows each task only its own.
         gpus = env.get("CUDA_VISIBLE_DEVICES")
-        if gpus and env["SLURM_NTASKS"] == env.get("SLURM_STEP_NUM_NODES"):
+        if gpus and ("," not in gpus or env["SLURM_NTASKS"] == env.get("SLURM_STEP_NUM_NODES")):
             cluster["local_device_ids"] = list(range(len(gpus.split(","))))
         return cluster
     if _number(env, "OMPI_COMM_WORLD_SIZE") > 1:

@@ -48,6 +48,11 @@ def test_a_slurm_task_alone_on_its_node_keeps_all_its_gpus():
     assert "local_device_ids" not in find_cluster(env | {"SLURM_NTASKS": "6"}, has_tpu=False)
 
 
+def test_a_slurm_task_that_is_shown_one_gpu_takes_that_one():
+    env = SLURM | {"SLURM_NTASKS": "6", "SLURM_LOCALID": "2", "CUDA_VISIBLE_DEVICES": "2"}
+    assert find_cluster(env, has_tpu=False)["local_device_ids"] == [0]
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
