@@ -47,7 +47,8 @@ def command(processes: int, devices: int, arguments: tuple[str, ...]) -> None:
 
     signal.signal(signal.SIGINT, pass_on)
     for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda _, frame: pass_on(signal.SIGTERM, frame))
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, lambda _, frame: pass_on(signal.SIGTERM, frame))
     copiers = []
     try:
         for index in range(processes):

@@ -51,6 +51,12 @@ def test_a_signal_reaches_every_process():
     assert err.count("was ended by signal 15") == 2
 
 
+def test_a_hang_up_is_ignored_under_nohup():
+    command = ["nohup", sys.executable, "-m", "jaxhooks", "launch", "-n", "1", "--"]
+    command += ["sh", "-c", "kill -HUP $PPID; sleep 0.3"]
+    assert subprocess.run(command, cwd=ROOT, capture_output=True).returncode == 0
+
+
 def test_a_command_that_does_not_exist_is_named():
     command = [sys.executable, "-m", "jaxhooks", "launch", "--", "train.py"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
