@@ -1,7 +1,7 @@
 """Batches of one layout that go to the devices together."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -24,7 +24,7 @@ class Block:
         sealed: no more will be added.
     """
 
-    __slots__ = ("_buffers", "_staged", "bookmark", "end", "layout", "sealed", "start")
+    __slots__ = ("_buffers", "_dtypes", "_staged", "bookmark", "end", "layout", "sealed", "start")
 
     def __init__(self, layout: Layout, start: int, leaves: Sequence[Any]) -> None:
         self.layout = layout
@@ -37,7 +37,7 @@ class Block:
             self._buffers: list[Any] = [_own(leaf, spec.dtype) for leaf, spec in pairs]
             self.end += 1
         else:
-            rows = layout.capacity
+            rows, self._dtypes = layout.capacity, [leaf.dtype for leaf in leaves]
             self._buffers = [_allocate((rows, *leaf.shape), spec.dtype) for leaf, spec in pairs]
             self.add(leaves)
 
@@ -46,6 +46,29 @@ class Block:
         for buffer, leaf in zip(self._buffers, leaves, strict=False):
             buffer[row] = leaf
         self.end += 1
+
+    def fill(self, batches: Iterator[Any]) -> list[Any]:
+        """Adds batches for as long as they are NumPy arrays of just the block's types.
+
+        Returns the one that was not, if any. This is the feeder's inner loop.
+        """
+        flatten, row = self.layout.treedef.flatten_up_to, self.end - self.start
+        slots = [
+            (buffer, buffer.shape[1:], dtype)
+            for buffer, dtype in zip(self._buffers, self._dtypes, strict=True)
+        ]
+        for batch in batches:
+            try:
+                leaves = flatten(batch)
+            except ValueError:
+                return [batch]
+            for (buffer, shape, dtype), leaf in zip(slots, leaves, strict=False):
+                if type(leaf) is not np.ndarray or leaf.shape != shape or leaf.dtype != dtype:
+                    return [batch]
+                buffer[row] = leaf
+            row += 1
+            self.end += 1
+        return []
 
     def seal(self) -> None:
         """Sends the block to the devices."""

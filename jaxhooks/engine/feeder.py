@@ -3,6 +3,8 @@
 import threading
 import warnings
 from collections import deque
+from collections.abc import Iterator
+from typing import Any
 
 import jax
 
@@ -91,16 +93,10 @@ class Feeder:
         return True
 
     def _read(self) -> None:
-        iterator, inspect = self._reader.iterator, self._layouts.inspect
         position = self._opened_at.batches
-        while not self._closed:
-            if position >= self.limit:
-                self._seal()
-                with self._changed:
-                    if position >= self.limit and not self._closed:
-                        self._changed.wait()
-                continue
-            batch = next(iterator, _END)
+        odd: list[Any] = []  # what `fill` has read and could not take
+        while self._may_read(position):
+            batch = odd.pop() if odd else next(self._reader.iterator, _END)
             if batch is _END:
                 if position == 0:
                     raise ValueError(
@@ -108,16 +104,30 @@ class Feeder:
                         "or a generator, something may have used it up: pass a new one."
                     )
                 return
-            leaves, layout = inspect(batch)
+            leaves, layout = self._layouts.inspect(batch)
             block = self._filling
             if block is not None and block.layout is layout:
                 block.add(leaves)
-                if block.end - block.start == layout.capacity:
-                    self._seal()
             else:
                 self._seal()
-                self._hand_over(Block(layout, position, leaves))
-            position += 1
+                self._hand_over(block := Block(layout, position, leaves))
+                odd = [] if block.sealed else block.fill(self._batches_for(block))
+            if block.end - block.start == layout.capacity:
+                self._seal()
+            position = block.end
+
+    def _may_read(self, position: int) -> bool:
+        """Waits at the limit, which a rollback can raise."""
+        if position >= self.limit:
+            self._seal()
+            with self._changed:
+                self._changed.wait_for(lambda: position < self.limit or self._closed)
+        return not self._closed
+
+    def _batches_for(self, block: Block) -> Iterator[Any]:
+        full = block.start + block.layout.capacity
+        while block.end < full and block.end < self.limit and not self._closed:
+            yield next(self._reader.iterator, _END)
 
     def _hand_over(self, block: Block) -> None:
         layout = block.layout
