@@ -11,12 +11,14 @@ from jaxhooks.engine.layout import Layout
 from jaxhooks.engine.pace import RUN_SECS
 from jaxhooks.engine.pause import serve_pause
 from jaxhooks.engine.planner import NEVER
+from jaxhooks.engine.runs import Dispatched
 from jaxhooks.engine.tape import EndOfData
 from jaxhooks.log import logger
 
 _AUTO_RUN_BYTES = 32 << 20  # of batches: two runs are in flight, and hold theirs
 _FIXED_RUN_BYTES = 256 << 20
 _MANY_PROGRAMS = 4
+_NOTHING_FED: list[Any] = [{}]
 
 
 class Engine:
@@ -25,6 +27,8 @@ class Engine:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._auto = job.settings.fixed_run is None
+        self._takes_short_cuts = job.agreement.processes == 1 and not job.roster.overriding["feed"]
+        self._run_ends_at = 0
 
     @property
     def must_pause(self) -> bool:
@@ -59,6 +63,21 @@ class Engine:
                 deliver(job)
             if job.runs.closed and not job.runs.open and self._timer_ends_in_newest_run():
                 deliver(job)
+
+    def extend_run(self, block: Block) -> bool:
+        """A short cut for a pushed batch that falls inside the open run. Whether it was one."""
+        job, run = self._job, self._job.runs.open
+        if (
+            run is None
+            or not self._takes_short_cuts
+            or job.runner.step + 1 >= self._run_ends_at
+            or job.agreement.has_requests
+            or block.layout is not run.legs[0].program.layout
+            or self._is_long(run, job.settings.clock())
+        ):
+            return False
+        job.runs.add(job.runner.dispatch(block, 1, _NOTHING_FED), run.began)
+        return True
 
     def _next_batches(self) -> tuple[Block | None, int]:
         """The next block, and how many of its batches all processes have ready."""
@@ -164,7 +183,7 @@ class Engine:
         if runs.open and runs.open.legs[0].program is not program:
             runs.close()
         first = runs.open.first if runs.open else runner.step + 1
-        last = job.planner.end_of_run(first, runner.step + 1, job.pace.length)
+        last = self._run_ends_at = job.planner.end_of_run(first, runner.step + 1, job.pace.length)
         count = min(ready, last - runner.step, program.most_steps)
         feeds = job.with_feed(lambda: runner.feeds(program, count))
         if feeds is None:
@@ -173,13 +192,13 @@ class Engine:
             job.rewind_points.before_run(now, job.metrics)
         run = runs.add(runner.dispatch(block, count, feeds), now)
         job.has_trained = job.saver.unsaved = True
-
-        if self._auto:
-            too_long = run.nbytes >= _AUTO_RUN_BYTES or now - run.began > RUN_SECS
-        else:
-            too_long = run.nbytes >= _FIXED_RUN_BYTES
-        if runner.step == last or too_long:
+        if runner.step == last or self._is_long(run, now):
             runs.close()
+
+    def _is_long(self, run: Dispatched, now: float) -> bool:
+        if self._auto:
+            return run.nbytes >= _AUTO_RUN_BYTES or now - run.began > RUN_SECS
+        return run.nbytes >= _FIXED_RUN_BYTES
 
     def _timer_ends_in_newest_run(self) -> bool:
         """Then that run is waited for, so that a timed hook can have its state."""

@@ -4,7 +4,7 @@ import contextlib
 import signal
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from etils import epath
 from jaxhooks.devices.likeness import require_alike, require_shared
 from jaxhooks.devices.peers import Peers
 from jaxhooks.engine.agreement import joined
+from jaxhooks.engine.block import Block
 from jaxhooks.engine.engine import Engine
 from jaxhooks.engine.errors import NanLossDuringTrainingError
 from jaxhooks.engine.job import Job
@@ -95,14 +96,22 @@ class Session:
     def train(self) -> None:
         """Takes turns until the job stops."""
         while not self.job.stopped:
-            self._turn()
+            self._guarded(self._engine.turn)
+
+    def step_on(self, block: Block) -> None:
+        """Trains on the batch that was just pushed."""
+        self.job.activity.switch("stepping", "dispatching steps")
+        if not self._guarded(self._engine.extend_run, block):
+            self.catch_up()
 
     def catch_up(self) -> None:
         """Trains on the batches that were pushed, and serves what is then due."""
         job, engine = self.job, self._engine
+        if job.agreement.processes == 1:  # several learn of requests together, in their next turn
+            job.agree()
         while not job.stopped and (job.runner.position < job.tape.end or engine.must_pause):
             delivered = job.step
-            self._turn()
+            self._guarded(self._engine.turn)
             if job.step != delivered:
                 job.agree()  # on what `after_run` has asked, so that it is due now
 
@@ -115,11 +124,12 @@ class Session:
         self.catch_up()
         job.saver.wait()
         job.agree()
+        self.catch_up()
 
-    def _turn(self) -> None:
+    def _guarded(self, work: Callable[..., Any], *arguments: Any) -> Any:
         try:
             with self._own_mesh():
-                self._engine.turn()
+                return work(*arguments)
         except BaseException:  # the engine lets through only what leaves the state unusable
             self.job.stopped = True
             raise

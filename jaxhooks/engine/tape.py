@@ -49,21 +49,21 @@ class Tape:
     def start_at(self, position: Position) -> None:
         self._base = position
 
-    def push(self, batch: Any, state: Sequence[Any]) -> None:
+    def push(self, batch: Any, state: Sequence[Any]) -> Block:
         """Leaves of `state` in the batch are copied, since the step will donate them."""
         leaves, layout = self._layouts.inspect(batch)
-        if all(type(leaf) is np.ndarray for leaf in leaves):
-            self._append(Block(layout, self.end, leaves))
-            return
-        donated = set(map(id, state))
-        leaves = [jax.device_put(x, may_alias=False) if id(x) in donated else x for x in leaves]
+        on_host = set(map(type, leaves)) <= {np.ndarray}
+        if not on_host:
+            donated = set(map(id, state))
+            leaves = [jax.device_put(x, may_alias=False) if id(x) in donated else x for x in leaves]
         block = Block(layout, self.end, leaves)
-        if not block.is_intact():
+        if not (on_host or block.is_intact()):
             raise ValueError(
                 f"An array of the batch ({layout.name}) was deleted, as those of loop.state are by "
                 "the next advance. Read loop.state again, or copy what you keep of it."
             )
         self._append(block)
+        return block
 
     def stop_pushing(self) -> None:
         self._pushing = False

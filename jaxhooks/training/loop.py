@@ -1,6 +1,7 @@
 """Training with the loop left to the user."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import TracebackType
 from typing import Any, Self
@@ -63,7 +64,7 @@ class Loop:
         with contextlib.ExitStack() as stack:
             self._entered = stack.enter_context(self._running)
             self._stack = stack.pop_all()
-        self._keep_up()
+        self._keep_up(self._entered.catch_up)
         return self
 
     def __exit__(
@@ -78,9 +79,8 @@ class Loop:
     def should_stop(self) -> bool:
         """Whether the last step is done, or a hook has stopped training."""
         job = self._session.job
-        # Several processes learn of a request together, in their next `advance`.
-        if job.agreement.has_requests and job.agreement.processes == 1 and not job.stopped:
-            self._keep_up(job.agree)
+        if job.agreement.has_requests and not job.stopped:
+            self._keep_up(self._session.catch_up)
         return job.stopped
 
     @property
@@ -112,8 +112,8 @@ class Loop:
                 f"Training has stopped at step {job.step}, for the reason {job.stop_reason!r}. "
                 "Call advance only while loop.should_stop is false."
             )
-        job.tape.push(batch, job.runner.leaves)
-        self._keep_up()
+        block = job.tape.push(batch, job.runner.leaves)
+        self._keep_up(functools.partial(self._session.step_on, block))
         return job.runner.exposed
 
     def save(self) -> None:
@@ -131,13 +131,11 @@ class Loop:
             raise RuntimeError("This Loop has not begun. Write: with jh.Loop(...) as loop:")
         return self._entered
 
-    def _keep_up(self, first: Callable[[], object] | None = None) -> None:
-        """Does `first`, has the engine catch up, and ends here if the job must raise."""
+    def _keep_up(self, work: Callable[[], None]) -> None:
+        """Has the engine do `work`, and ends here if the job must raise."""
         session = self._session
         try:
-            if first is not None:
-                first()
-            session.catch_up()
+            work()
         except BaseException as error:
             self.__exit__(type(error), error, error.__traceback__)
             raise
