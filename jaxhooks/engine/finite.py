@@ -1,6 +1,7 @@
 """Finds the leaves of a state that are not finite."""
 
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ def _is_finite(leaf: jax.Array) -> jax.Array:
     return jnp.isfinite(leaf).all()
 
 
-def may_deadlock(sharding: jax.sharding.Sharding) -> bool:
+def may_deadlock(sharding: Any) -> bool:
     """Several CPU devices do, when dozens of programs that communicate are queued at once."""
     devices = sharding.device_set
     return len(devices) > 1 and all(device.platform == "cpu" for device in devices)

@@ -28,7 +28,7 @@ from jaxhooks.engine.settings import Settings
 from jaxhooks.engine.sources import Source
 from jaxhooks.engine.state import Constants, InitialState, copy_to_devices
 from jaxhooks.engine.tape import Tape
-from jaxhooks.engine.tracing import Step
+from jaxhooks.engine.tracing import StepForm
 from jaxhooks.storage.summaries import Summaries
 
 if TYPE_CHECKING:
@@ -71,7 +71,7 @@ class Job:
         self.initial: InitialState | None = InitialState(state, settings.sharding, mesh)
         skeleton, specs = self.initial.skeleton, self.initial.specs
         constants = Constants(settings.constants, mesh)
-        form = Step(settings.step_fn, skeleton, specs, constants, settings.seed, mesh)
+        form = StepForm(settings.step_fn, skeleton, specs, constants, settings.seed, mesh)
         self.runner = Runner(form, self.roster.feed if self.roster.overriding["feed"] else None)
         self.runs = Runs()
         self.saver = Saver(self)

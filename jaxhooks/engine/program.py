@@ -12,7 +12,7 @@ from jax import lax
 from jaxhooks.engine.call import StepCall
 from jaxhooks.engine.layout import BLOCK_BYTES, Layout, stacked
 from jaxhooks.engine.metrics import RowLayout
-from jaxhooks.engine.tracing import COUNTER, Step, TracedStep
+from jaxhooks.engine.tracing import COUNTER, StepForm, TracedStep
 
 SKIPPED = "jaxhooks/skipped"  # travels with the metrics
 
@@ -40,7 +40,7 @@ class Program:
     lowered: jax.stages.Lowered
     compiled: jax.stages.Compiled
 
-    def __init__(self, step: Step, layout: Layout, fed: Mapping[str, Any]) -> None:
+    def __init__(self, step: StepForm, layout: Layout, fed: Mapping[str, Any]) -> None:
         self.layout = layout
         self.fed = fed
         self._step = step

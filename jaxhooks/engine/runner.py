@@ -13,7 +13,7 @@ from jaxhooks.engine.call import StepCall
 from jaxhooks.engine.finite import FiniteCheck, may_deadlock
 from jaxhooks.engine.layout import Layout
 from jaxhooks.engine.program import Carry, Program
-from jaxhooks.engine.tracing import COUNTER, Step
+from jaxhooks.engine.tracing import COUNTER, StepForm
 from jaxhooks.trees import describe, is_key, is_traced, spec_of
 
 _MOST_QUEUED = 12  # dispatches, where more may deadlock
@@ -37,7 +37,7 @@ class Runner:
         exposed: the last step's metrics on the device, if its program exposes them.
     """
 
-    def __init__(self, step: Step, feed: Callable[[int], Mapping[str, Any]] | None) -> None:
+    def __init__(self, step: StepForm, feed: Callable[[int], Mapping[str, Any]] | None) -> None:
         self.form = step
         self.constants = step.constants.place()
         self.programs: dict[Layout, Program] = {}

@@ -21,7 +21,7 @@ COUNTER = jnp.uint32
 
 
 @dataclass(frozen=True)
-class Step:
+class StepForm:
     """A step function, and the form of all that it gets but the batch and what hooks feed."""
 
     fn: Callable[..., Any]
@@ -69,7 +69,7 @@ class TracedStep:
         changes_state: whether any leaf comes out other than it went in.
     """
 
-    def __init__(self, step: Step, layout: Layout, fed: Mapping[str, Any]) -> None:
+    def __init__(self, step: StepForm, layout: Layout, fed: Mapping[str, Any]) -> None:
         def flat(state: Any, batch: Any, constants: Any, fed: Any, number: Any) -> Any:
             key = None if step.seed is None else step.key(number)
             call = step.call(0, state, layout.treedef.unflatten(batch), constants, fed, key)

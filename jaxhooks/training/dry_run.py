@@ -16,7 +16,7 @@ from jaxhooks.engine.layout import Layouts
 from jaxhooks.engine.program import Program
 from jaxhooks.engine.sources import Position, Source
 from jaxhooks.engine.state import Constants, InitialState
-from jaxhooks.engine.tracing import Step
+from jaxhooks.engine.tracing import StepForm
 from jaxhooks.training.arguments import settings_from
 from jaxhooks.training.train import train
 from jaxhooks.trees import spec_of
@@ -34,7 +34,7 @@ class DryRun:
         self.mesh = mesh = _mesh_on(devices, settings.mesh)
         initial = InitialState(state, settings.sharding, mesh)
         constants = Constants(settings.constants, mesh)
-        self.step = Step(
+        self.step = StepForm(
             settings.step_fn, initial.skeleton, initial.specs, constants, settings.seed, mesh
         )
         _, layout = Layouts(mesh, settings.fixed_run).inspect(_first_batch(batches, mesh))

@@ -20,7 +20,7 @@ from jaxhooks.engine.runs import Dispatched, Runs, read
 from jaxhooks.engine.sources import Source
 from jaxhooks.engine.state import Constants
 from jaxhooks.engine.tape import EndOfData, Tape
-from jaxhooks.engine.tracing import Step
+from jaxhooks.engine.tracing import StepForm
 from jaxhooks.training.ragged import Ragged, rows_of
 from jaxhooks.training.shares import Shares
 from jaxhooks.training.totals import Reduce, Totals
@@ -109,12 +109,12 @@ class Evaluator:
         runs.close()
         yield from runs.closed
 
-    def _form(self, state: Any, constants: Mapping[str, Any]) -> Step:
+    def _form(self, state: Any, constants: Mapping[str, Any]) -> StepForm:
         """A step that has no state of its own, so nothing is donated."""
         given = Constants({"state": state, "constants": dict(constants)}, self._mesh)
-        return Step(self._fn, Skeleton.split(None)[0], [], given, None, self._mesh)
+        return StepForm(self._fn, Skeleton.split(None)[0], [], given, None, self._mesh)
 
-    def _prepare(self, form: Step, layout: Layout, totals: Totals) -> Program:
+    def _prepare(self, form: StepForm, layout: Layout, totals: Totals) -> Program:
         if layout not in self._programs:
             self._programs[layout] = _compiled(form, layout)
         metrics = self._programs[layout].metrics
@@ -122,7 +122,7 @@ class Evaluator:
         return self._programs[layout]
 
 
-def _compiled(form: Step, layout: Layout) -> Program:
+def _compiled(form: StepForm, layout: Layout) -> Program:
     # A program outlives the state, and must not keep its arrays alive.
     shapes = Constants(form.constants.skeleton.fill(form.constants.specs), form.mesh)
     program = Program(dataclasses.replace(form, constants=shapes), layout, {})
