@@ -9,7 +9,7 @@ demo: $(VENV)/.has-tensorboard
 	$(BIN)/jaxhooks demo
 
 test: $(VENV)/.has-dev
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest -n 2 --dist loadfile
 
 # libtpu allows one process at a time, so these tests are not spread over cores.
 test-all: test $(VENV)/.has-tools $(VENV)/.has-libtpu

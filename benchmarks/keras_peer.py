@@ -1,6 +1,8 @@
 """The workloads in Keras on JAX, trained by `fit` with `TerminateOnNaN`."""
 
+import functools
 import os
+import time
 from typing import Any
 
 import numpy as np
@@ -56,14 +58,22 @@ class Fit(Contender):
             steps_per_execution=steps_per_execution,
         )
         self._rows = work.shape[0]
-        self._arrays = [np.concatenate(array) for array in work.arrays]
+        self._arrays = functools.cache(
+            lambda passes: [np.concatenate([*array] * passes) for array in work.arrays]
+        )
 
     def train(self, passes: int) -> None:
-        self._model.fit(
-            *self._arrays,
-            batch_size=self._rows,
-            epochs=passes,
-            shuffle=False,
-            verbose=0,
-            callbacks=[keras.callbacks.TerminateOnNaN()],
-        )
+        self.seconds(passes)
+
+    def seconds(self, passes: int) -> float:
+        """Of one long epoch, without what `fit` spends before and after it."""
+        marks: list[float] = []
+
+        def mark(*_: object) -> None:
+            marks.append(time.perf_counter())
+
+        watch = keras.callbacks.LambdaCallback(on_epoch_begin=mark, on_epoch_end=mark)
+        callbacks = [keras.callbacks.TerminateOnNaN(), watch]
+        x, y = self._arrays(passes)
+        self._model.fit(x, y, self._rows, shuffle=False, verbose=0, callbacks=callbacks)
+        return marks[1] - marks[0]

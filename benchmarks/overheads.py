@@ -35,7 +35,7 @@ def side_by_side(contenders: dict[str, Train], passes: int) -> dict[str, list[fl
 
 
 def slow_loader(mesh: Any) -> Iterator[str]:
-    work = dataclasses.replace(WORKLOADS["transformer"], count=128)
+    work = dataclasses.replace(WORKLOADS["transformer"], count=96)
     quick = Train(work, mesh, steps_per_run="auto")
     quick.train(1)
     step_secs = quick.seconds(1) / work.count
@@ -131,8 +131,8 @@ def larger(mesh: Any) -> Iterator[str]:
 
     sizes = (10, 100, 1000)
     for kind in ("hooks", "metrics", "leaves"):
-        times = side_by_side({str(size): counting(**{kind: size}) for size in sizes}, passes=2)
-        medians = [statistics.median(each) / (2 * TINY.count) * 1e6 for each in times.values()]
+        times = side_by_side({str(size): counting(**{kind: size}) for size in sizes}, passes=4)
+        medians = [statistics.median(each) / (4 * TINY.count) * 1e6 for each in times.values()]
         yield f"With 10, 100 and 1,000 {kind}: {', '.join(f'{us:.1f}' for us in medians)} µs a step"
 
 

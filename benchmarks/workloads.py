@@ -87,9 +87,9 @@ class Workload:
 
 
 WORKLOADS = {
-    "tiny": Workload("Tiny MLP", MLP((32,)), (32, 64), 2048),
-    "mlp": Workload("MLP", MLP((256, 256)), (128, 784), 128),
-    "conv": Workload("Convolutional net", ConvNet(), (32, 28, 28, 1), 64),
-    "transformer": Workload("Transformer", Transformer(), (16, 32, 64), 32),
-    "leaves": Workload("1,000 leaves", ManyLeaves(), (32, 64), 256),
+    "tiny": Workload("Tiny MLP", MLP((32,)), (32, 64), 1024),
+    "mlp": Workload("MLP", MLP((256, 256)), (128, 784), 64),
+    "conv": Workload("Convolutional net", ConvNet(), (32, 28, 28, 1), 16),
+    "transformer": Workload("Transformer", Transformer(), (16, 32, 64), 16),
+    "leaves": Workload("1,000 leaves", ManyLeaves(), (32, 64), 32),
 }

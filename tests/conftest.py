@@ -1,4 +1,5 @@
 import os
+import signal
 
 # Set before JAX starts, and inherited by the processes that tests start. They keep libtpu and
 # Google's clients from asking a cloud metadata address.
@@ -17,6 +18,9 @@ import pytest
 from hypothesis import settings
 
 jax.config.update("jax_num_cpu_devices", 8)
+
+# A shell starts background commands with Ctrl-C ignored, and the tests that send it would hang.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -28,7 +28,7 @@ def export(
     example_batch: Any,
     directory: PathLike,
     *,
-    assets: Mapping[str, PathLike] | Iterable[PathLike] = (),
+    assets: Mapping[str, PathLike] | Iterable[PathLike] | None = (),
     as_text: bool = False,
 ) -> epath.Path:
     """Writes `fn(state, batch)` with the weights that it uses, and returns the directory.
@@ -43,7 +43,7 @@ def export(
     """
     checks.function("fn", fn)
     target = resolve_path(directory, "directory")
-    sources = _asset_sources(assets)
+    sources = _asset_sources(() if assets is None else assets)
     program, named = portable_program(fn, state, example_batch)
     weights = [
         _on_host(weight, spec.dtype)

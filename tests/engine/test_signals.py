@@ -15,7 +15,7 @@ import jaxhooks as jh
 from tests import probe
 
 SCRIPT = """
-import signal, sys, time
+import sys, time
 import jaxhooks as jh
 from tests import probe
 
@@ -26,7 +26,6 @@ class Announce(jh.Hook):
             if sys.argv[2] == "stuck":
                 time.sleep(600)
 
-signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell ignores it
 start = jh.latest_checkpoint(sys.argv[1]) or 0
 probe.train(workdir=sys.argv[1], hooks=[Announce(), jh.CheckpointSaverHook(every_secs=0.05)])
 print("returned")
@@ -77,7 +76,6 @@ def sending(number, at):
 def handler():
     """Installs signal handlers for one test."""
     previous = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell ignores it
     yield signal.signal
     for number, function in previous.items():
         signal.signal(number, function)
