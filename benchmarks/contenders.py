@@ -1,6 +1,7 @@
 """Ways to run a workload's step in JAX. Each keeps its state from one round to the next."""
 
 import abc
+import functools
 import itertools
 import logging
 import math
@@ -12,6 +13,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jaxhooks as jh
@@ -42,12 +44,19 @@ class Scan(Contender):
     """One on-device scan over resident data."""
 
     def __init__(self, work: Workload, mesh: Mesh) -> None:
-        self.state, self._data = _put(work.state, mesh), _put(work.arrays, mesh, None, "data")
+        self.state = _put(work.state, mesh)
+        self._data = functools.cache(
+            lambda passes: _put(
+                tuple(np.concatenate([a] * passes) for a in work.arrays), mesh, None, "data"
+            )
+        )
+        # Passing that many leaves costs several steps, so a whole round must be one scan.
+        self._at_once = len(jax.tree.leaves(work.state)) >= 1000
         self._scan = jax.jit(lambda s, data: jax.lax.scan(work.step, s, data), donate_argnums=0)
 
     def train(self, passes: int) -> None:
-        for _ in range(passes):
-            self.state, metrics = self._scan(self.state, self._data)
+        for length in [passes] if self._at_once else [1] * passes:
+            self.state, metrics = self._scan(self.state, self._data(length))
         jax.block_until_ready(metrics)
 
 
