@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jax.extend.core import Literal
 
 from jaxhooks.trees import is_key
 
@@ -21,9 +21,7 @@ _Compiled = TypeVar("_Compiled")
 _programs: dict[Hashable, Any] = {}  # the most recently used last
 
 
-def compiled_once(
-    jaxpr: ClosedJaxpr, details: Hashable, build: Callable[[], _Compiled]
-) -> _Compiled:
+def compiled_once(jaxpr: Any, details: Hashable, build: Callable[[], _Compiled]) -> _Compiled:
     """What `build` gives, or gave for the same jaxpr and `details`, such as its shardings."""
     key = _content(jaxpr), details
     try:
@@ -41,7 +39,7 @@ def _content(part: Any) -> Hashable:
     """Equal for jaxprs that compute the same. Their text is slow to make, and leaves out values."""
     if isinstance(part, list | tuple):
         return tuple(map(_content, part))
-    if not isinstance(part, Jaxpr | ClosedJaxpr):
+    if not hasattr(part, "eqns"):  # a jaxpr, open or closed: newer JAX has one class for both
         return part  # type: ignore[no-any-return]
     jaxpr: Any = getattr(part, "jaxpr", part)
     numbers: dict[Any, int] = {}
