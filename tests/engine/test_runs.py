@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxhooks as jh
-from jaxhooks.engine import delivery
+from jaxhooks.engine import delivery, tape
 from tests import probe
 
 
@@ -164,6 +164,7 @@ def test_between_pauses_there_is_one_late_read_a_run_and_nothing_else(
     def noting(name, function):
         return lambda *args, **kwargs: events.append(name) or function(*args, **kwargs)
 
+    monkeypatch.setattr(tape, "_FILL_SECS", 600)  # a busy machine must not split a block
     monkeypatch.setattr(delivery, "read", noting("read", delivery.read))
     monkeypatch.setattr(jax, "device_get", noting("device_get", jax.device_get))
     monkeypatch.setattr(jax, "block_until_ready", noting("wait", jax.block_until_ready))
@@ -183,6 +184,9 @@ def test_between_pauses_there_is_one_late_read_a_run_and_nothing_else(
                 jax.config.update("jax_transfer_guard", "allow")
                 self.events, self.compilations = events.copy(), compilations.copy()
 
+        def after_save(self, ctx):
+            """Has the first save, with its own reads, end before the counting begins."""
+
     window = Window()
     quiet = [jh.LoggingTensorHook(every_steps=3, reduce="mean"), jh.HistoryHook()]
     try:
@@ -198,9 +202,7 @@ def test_between_pauses_there_is_one_late_read_a_run_and_nothing_else(
         jax.config.update("jax_transfer_guard", "allow")
 
     assert window.compilations == []  # though the last run is of 5 steps
-    assert sorted(window.events) == ["read"] * 11 + ["run"] * 11
-    # Only a feeder that is starved of CPU lets a read come before the next dispatch.
-    assert ("run", "run") in zip(window.events, window.events[1:], strict=False)
+    assert window.events == ["run", *["run", "read"] * 10, "read"]
 
 
 def test_auto_lengthens_quick_runs_and_keeps_slow_ones_short():

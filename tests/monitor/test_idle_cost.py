@@ -5,7 +5,7 @@ import pytest
 
 import jaxhooks as jh
 from benchmarks.idle_hooks import idle_hooks
-from jaxhooks.engine import delivery, engine
+from jaxhooks.engine import delivery, engine, tape
 from tests import probe
 
 
@@ -27,6 +27,7 @@ def work_of(hooks, steps_per_run, workdir):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(jax.stages.Compiled, "__call__", noted("run", jax.stages.Compiled.__call__))
+        patch.setattr(tape, "_FILL_SECS", 600)  # a busy machine must not split a block
         patch.setattr(delivery, "read", noted("wait", delivery.read))
         patch.setattr(engine, "serve_pause", noted("pause", engine.serve_pause))
         probe.train(
