@@ -22,8 +22,12 @@ def whole_number(name: str, value: Any, minimum: int = 1) -> int:
 
 
 def seconds(name: str, value: Any) -> float:
+    return positive_number(name, value, "a positive number of seconds")
+
+
+def positive_number(name: str, value: Any, in_words: str) -> float:
     """`value` as a float, if it is a positive, finite number."""
-    wanted = f"{name} must be a positive number of seconds, but is {value!r}."
+    wanted = f"{name} must be {in_words}, but is {value!r}."
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(wanted)
     if not 0 < float(value) < math.inf:

@@ -1,10 +1,10 @@
 """Rates of steps and examples, and how much of the chips' peak they use."""
 
 import math
-import numbers
 from collections import Counter
 from typing import Any, Unpack
 
+from jaxhooks import checks
 from jaxhooks.devices import chips
 from jaxhooks.engine.context import Context
 from jaxhooks.engine.hook import Hook, Run
@@ -97,9 +97,4 @@ class StepCounterHook(Hook):
 def _positive(name: str, value: Any) -> float | None:
     if value is None:
         return None
-    wanted = f"{name} must be a positive number, such as 2e14, but is {value!r}."
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(wanted)
-    if not 0 < float(value) < math.inf:
-        raise ValueError(wanted)
-    return float(value)
+    return checks.positive_number(name, value, "a positive number, such as 2e14")
