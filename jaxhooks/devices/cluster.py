@@ -36,6 +36,17 @@ def initialize() -> None:
         jax.distributed.initialize(**cluster, **_TIMEOUTS)
     if store.membership()[1] > 1:
         watchdog.watch(heartbeats=joined_already)
+        compile_alike(jax.config.values["jax_platforms"])  # asking the backend would start it
+
+
+def compile_alike(platform: str | None) -> None:
+    """Leaves Python's stack out of what several CPU processes compile.
+
+    JAX 0.12 pairs their all-reduces by a hash of the program that covers its source paths and line
+    numbers. Processes with the code in different folders would wait for each other for ever.
+    """
+    if platform == "cpu":
+        jax.config.update("jax_traceback_in_locations_limit", 0)
 
 
 def find_cluster(env: Mapping[str, str], *, has_tpu: bool) -> dict[str, Any] | None:

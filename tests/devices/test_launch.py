@@ -1,4 +1,5 @@
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -31,6 +32,32 @@ def test_the_processes_join_and_their_output_is_prefixed():
     for index in range(2):
         assert f"[{index}] seen {json.dumps([index, 6, arguments])}" in out.splitlines()
         assert f"[{index}] bar 2" in err.splitlines()
+
+
+JOB_IN_A_FOLDER_OF_ITS_OWN = """
+import hashlib, os, sys, jax, jaxhooks as jh
+from tests import probe
+
+class Hash(jh.Hook):
+    def on_compile(self, ctx, program):
+        self.program = program
+
+index = int(os.environ["JAX_PROCESS_ID"])
+jax.distributed.initialize(None, 2, index, cluster_detection_method="deactivate")
+job = "result = probe.train(steps=3, mesh=None, workdir=sys.argv[1], hooks=[seen := Hash()])"
+exec(compile("\\n" * index + job, f"home{index}/train.py", "exec"))
+print("did", result.step, hashlib.sha1(seen.program.compiled.as_text().encode()).hexdigest())
+"""
+
+
+def test_processes_with_the_code_in_different_places_run_one_program(tmp_path):
+    launcher = launch(JOB_IN_A_FOLDER_OF_ITS_OWN, tmp_path)
+    try:
+        out, err = launcher.communicate(timeout=200)
+    finally:
+        launcher.terminate()
+    first, second = re.findall(r"did (\d+) (\w+)", out)
+    assert first == second and first[0] == "3", err
 
 
 def test_the_first_failure_is_the_status_and_ends_a_process_that_hangs():
