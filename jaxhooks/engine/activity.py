@@ -29,9 +29,11 @@ class Activity:
         return seconds
 
     def switch(self, kind: Kind, detail: str) -> None:
-        now = self._clock()
-        self._seconds[self.kind] += now - self._since
-        self.kind, self.detail, self._since = kind, detail, now
+        if kind != self.kind:
+            now = self._clock()
+            self._seconds[self.kind] += now - self._since
+            self.kind, self._since = kind, now
+        self.detail = detail
 
     def __call__(self, kind: Kind, detail: str) -> "Activity":
         """Switches for the length of a `with` block."""

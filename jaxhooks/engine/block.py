@@ -1,7 +1,7 @@
 """Batches of one layout that go to the devices together."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -21,15 +21,16 @@ class Block:
 
     Attributes:
         start, end: how many batches came before this block, and up to its last.
+        room: how many it can hold. That is the layout's capacity, except that batches which are
+            dispatched singly from the host may share a block there.
         sealed: no more will be added.
     """
 
-    __slots__ = ("_buffers", "_dtypes", "_staged", "bookmark", "end", "layout", "sealed", "start")
-
-    def __init__(self, layout: Layout, start: int, leaves: Sequence[Any]) -> None:
+    def __init__(self, layout: Layout, start: int, leaves: Sequence[Any], room: int = 0) -> None:
         self.layout = layout
         self.start = self.end = start
-        self.sealed = layout.capacity == 1
+        self.room = room or layout.capacity
+        self.sealed = self.room == 1
         self.bookmark: Bookmark | None = None
         self._staged: list[Any] | None = None
         pairs = zip(leaves, layout.specs, strict=True)
@@ -37,8 +38,8 @@ class Block:
             self._buffers: list[Any] = [_own(leaf, spec.dtype) for leaf, spec in pairs]
             self.end += 1
         else:
-            rows, self._dtypes = layout.capacity, [leaf.dtype for leaf in leaves]
-            self._buffers = [_allocate((rows, *leaf.shape), spec.dtype) for leaf, spec in pairs]
+            self._buffers = [_allocate((self.room, *x.shape), spec.dtype) for x, spec in pairs]
+            self._forms = [(leaf.shape, leaf.dtype) for leaf in leaves]
             self.add(leaves)
 
     def add(self, leaves: Sequence[Any]) -> None:
@@ -47,22 +48,18 @@ class Block:
             buffer[row] = leaf
         self.end += 1
 
-    def fill(self, batches: Iterator[Any]) -> list[Any]:
+    def fill(self, batches: Iterable[Any]) -> list[Any]:
         """Adds batches for as long as they are NumPy arrays of just the block's types.
 
         Returns the one that was not, if any. This is the feeder's inner loop.
         """
         flatten, row = self.layout.treedef.flatten_up_to, self.end - self.start
-        slots = [
-            (buffer, buffer.shape[1:], dtype)
-            for buffer, dtype in zip(self._buffers, self._dtypes, strict=True)
-        ]
         for batch in batches:
             try:
                 leaves = flatten(batch)
             except ValueError:
                 return [batch]
-            for (buffer, shape, dtype), leaf in zip(slots, leaves, strict=False):
+            for buffer, (shape, dtype), leaf in zip(self._buffers, self._forms, leaves):  # noqa: B905
                 if type(leaf) is not np.ndarray or leaf.shape != shape or leaf.dtype != dtype:
                     return [batch]
                 buffer[row] = leaf
@@ -75,19 +72,17 @@ class Block:
         self._staged = self._put()
         self.sealed = True
 
-    def arrays(self) -> list[Any]:
-        """The whole block, as its compiled program takes it."""
+    def arrays(self, position: int) -> list[Any]:
+        """What the compiled program takes for the step after `position`."""
         if self._staged is not None:
             return self._staged
-        if self.layout.capacity == 1:
+        if self.room == 1:
             return list(map(_as_argument, self._buffers, self.layout.specs))
-        return self._put()
+        return self._put() if self.layout.capacity > 1 else self._row(position)
 
     def batch(self, position: int) -> Any:
         """The one batch that follows `position`, on the devices."""
-        leaves = self._buffers
-        if self.layout.capacity > 1:
-            leaves = [buffer[position - self.start] for buffer in leaves]
+        leaves = self._buffers if self.room == 1 else self._row(position)
         return self.layout.treedef.unflatten(map(put, leaves, self.layout.specs))
 
     def is_intact(self) -> bool:
@@ -97,8 +92,11 @@ class Block:
     def shelve(self) -> None:
         """Frees all that a sealed block, kept only for a replay, can do without."""
         self._staged = None
-        if self.end - self.start < self.layout.capacity:
+        if self.end - self.start < self.room:
             self._buffers = [buffer[: self.end - self.start].copy() for buffer in self._buffers]
+
+    def _row(self, position: int) -> list[Any]:
+        return [buffer[position - self.start, ...] for buffer in self._buffers]
 
     def _put(self) -> list[Any]:
         capacity = self.layout.capacity

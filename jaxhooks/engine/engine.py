@@ -8,7 +8,6 @@ from jaxhooks.engine.block import Block
 from jaxhooks.engine.delivery import deliver, drain
 from jaxhooks.engine.job import Job
 from jaxhooks.engine.layout import Layout
-from jaxhooks.engine.pace import RUN_SECS
 from jaxhooks.engine.pause import serve_pause
 from jaxhooks.engine.planner import NEVER
 from jaxhooks.engine.runs import Dispatched
@@ -197,7 +196,7 @@ class Engine:
 
     def _is_long(self, run: Dispatched, now: float) -> bool:
         if self._auto:
-            return run.nbytes >= _AUTO_RUN_BYTES or now - run.began > RUN_SECS
+            return run.nbytes >= _AUTO_RUN_BYTES or now - run.began > self._job.pace.run_secs
         return run.nbytes >= _FIXED_RUN_BYTES
 
     def _timer_ends_in_newest_run(self) -> bool:

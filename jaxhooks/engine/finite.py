@@ -1,10 +1,15 @@
 """Finds the leaves of a state that are not finite."""
 
 from collections.abc import Collection, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+
+from jaxhooks.engine.transfers import unguarded
+from jaxhooks.storage.queueing import each_queued
+
+_SMALL_BYTES = 256 << 10  # the host looks through these as quickly as it could ask the devices to
 
 
 @jax.jit  # a leaf at a time: one program over a thousand leaves takes seconds to compile
@@ -12,23 +17,26 @@ def _is_finite(leaf: jax.Array) -> jax.Array:
     return jnp.isfinite(leaf).all()
 
 
-def may_deadlock(sharding: Any) -> bool:
-    """Several CPU devices do, when dozens of programs that communicate are queued at once."""
-    devices = sharding.device_set
-    return len(devices) > 1 and all(device.platform == "cpu" for device in devices)
-
-
 class FiniteCheck:
-    """Starts on the devices at once. Only `spoiled` waits."""
+    """Starts at once. Only `spoiled` waits, and the leaves must not be donated before it."""
 
     def __init__(self, leaves: Sequence[jax.Array], unwatched: Collection[int] = ()) -> None:
-        self._flags = {}
-        for index, leaf in enumerate(leaves):
-            if index not in unwatched and jnp.issubdtype(leaf.dtype, jnp.inexact):
-                self._flags[index] = _is_finite(leaf)
-                if not leaf.is_fully_replicated and may_deadlock(leaf.sharding):
-                    self._flags[index].block_until_ready()
+        self._small, large = {}, {}
+        with unguarded("device_to_host"):
+            for index, leaf in enumerate(leaves):
+                if index in unwatched or not jnp.issubdtype(leaf.dtype, jnp.inexact):
+                    continue
+                if leaf.nbytes <= _SMALL_BYTES and leaf.is_fully_replicated:
+                    one = leaf if leaf.sharding.num_devices == 1 else leaf.addressable_data(0)
+                    one.copy_to_host_async()
+                    self._small[index] = one
+                else:
+                    large[index] = leaf
+        self._flags = dict(zip(large, each_queued(_is_finite, large.values()), strict=True))
 
     def spoiled(self) -> list[int]:
         """The positions of the leaves that hold a NaN or an infinity."""
-        return [index for index, finite in jax.device_get(self._flags).items() if not finite]
+        finite = jax.device_get(self._flags)
+        with unguarded("device_to_host"):  # after device_get, a CPU would not donate the leaf
+            finite |= {i: np.isfinite(np.asarray(leaf)).all() for i, leaf in self._small.items()}
+        return sorted(index for index in finite if not finite[index])

@@ -29,6 +29,7 @@ from jaxhooks.engine.sources import Source
 from jaxhooks.engine.state import Constants, InitialState, copy_to_devices
 from jaxhooks.engine.tape import Tape
 from jaxhooks.engine.tracing import StepForm
+from jaxhooks.storage.queueing import is_on_cpu
 from jaxhooks.storage.summaries import Summaries
 
 if TYPE_CHECKING:
@@ -55,7 +56,6 @@ class Job:
         self.settings, self.workdir = settings, workdir
         self.activity = Activity(settings.clock)
         self.planner = Planner(len(settings.hooks), settings.steps, settings.fixed_run)
-        self.pace = Pace()
         self.agreement = Agreement(peers, self.planner, settings.clock)
         self.roster = Roster(
             settings.hooks, lambda hook: Context(self, hook), self.agreement, self.activity
@@ -74,6 +74,7 @@ class Job:
         form = StepForm(settings.step_fn, skeleton, specs, constants, settings.seed, mesh)
         self.runner = Runner(form, self.roster.feed if self.roster.overriding["feed"] else None)
         self.runs = Runs()
+        self.pace = Pace(len(specs) * mesh.size // peers.count if is_on_cpu(form.replicated) else 0)
         self.saver = Saver(self)
         self.rewind_points = RewindPoints(self.runner, self.tape)
 

@@ -28,6 +28,7 @@ class Layout:
     capacity: int  # above 1, batches are stacked on a new first axis
     rows: int  # over all processes
     nbytes: int  # of this process's share
+    is_local: bool  # one process has all the devices
 
     @property
     def block_specs(self) -> list[jax.ShapeDtypeStruct]:
@@ -89,6 +90,7 @@ class Layouts:
             capacity=self._capacity(nbytes) if stack else 1,
             rows=next((spec.shape[0] for spec in specs.values() if spec.shape), 0),
             nbytes=nbytes,
+            is_local=not self._mesh.is_multi_process,
         )
 
     def _spec(self, name: str, leaf: Any) -> jax.ShapeDtypeStruct:

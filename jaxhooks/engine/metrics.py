@@ -57,6 +57,7 @@ class RowLayout:
             self._places.append((name, list(widths).index(spec.dtype), columns, spec.shape))
         # Even with no metrics there is a table, since reading it is how a run is waited for.
         self._widths = dict(widths) or {np.dtype(bool): 1}
+        self.tables = len(self._widths)
         self.row_bytes: int = sum(dtype.itemsize * width for dtype, width in widths.items())
 
     def empty(self, rows: int) -> list[jax.Array]:

@@ -18,7 +18,7 @@ KEPT_BATCH_BYTES = 256 << 20  # of a source that cannot be read again
 _BATCH_OVERHEAD_BYTES = 1024
 
 # Copies are spaced at a hundred times a cautious guess of their cost.
-_SECS_A_LEAF = 100 * 100e-6
+_SECS_A_LEAF = 100 * 200e-6
 _SECS_A_BYTE = 100 / 1e9
 _LEAST_SECS = 1.0
 

@@ -2,7 +2,8 @@
 
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
@@ -10,22 +11,25 @@ from jax.tree_util import keystr
 
 from jaxhooks.engine.block import Block, put
 from jaxhooks.engine.call import StepCall
-from jaxhooks.engine.finite import FiniteCheck, may_deadlock
+from jaxhooks.engine.finite import FiniteCheck
 from jaxhooks.engine.layout import Layout
 from jaxhooks.engine.program import Carry, Program
 from jaxhooks.engine.tracing import COUNTER, StepForm
+from jaxhooks.engine.transfers import unguarded
+from jaxhooks.storage.queueing import may_deadlock
 from jaxhooks.trees import describe, is_key, is_traced, spec_of
 
 _MOST_QUEUED = 12  # dispatches, where more may deadlock
 
 
-class Leg(NamedTuple):
-    """The part of a run that comes from one block."""
+@dataclass(slots=True)
+class Leg:
+    """Steps of one program that were dispatched together, or one by one."""
 
     program: Program
     first: int
     steps: int
-    tables: list[list[Any]]  # the packed metrics of each dispatch
+    tables: list[Any]  # the packed metrics of each dispatch in turn
 
 
 class Runner:
@@ -93,16 +97,16 @@ class Runner:
     def dispatch(self, block: Block, count: int, feeds: Sequence[Any]) -> Leg:
         """Starts `count` steps on the next batches, all of which are in `block`."""
         program = self.programs[block.layout]
-        row, arrays = self.position - block.start, block.arrays()
+        row, arrays = self.position - block.start, block.arrays(self.position)
         if program.fused:
-            tables = [self._run(program, arrays, feeds[0], self._bound(row), self._bound(count))]
+            tables = self._run(program, arrays, feeds[0], self._bound(row), self._bound(count))
         elif block.layout.capacity > 1:
-            tables = [
-                self._run(program, arrays, fed, self._bound(row + i)) for i, fed in enumerate(feeds)
-            ]
+            tables = []
+            for i, fed in enumerate(feeds):
+                tables += self._run(program, arrays, fed, self._bound(row + i))
         else:
-            with jax.transfer_guard_host_to_device("allow"):  # the batch may still be on the host
-                tables = [self._run(program, arrays, feeds[0])]
+            with unguarded("host_to_device"):  # the batch may still be on the host
+                tables = self._run(program, arrays, feeds[0])
         leg = Leg(program, self.step + 1, count, tables)
         self.step += count
         self.position += count

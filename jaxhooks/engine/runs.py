@@ -1,14 +1,14 @@
 """The runs that are dispatched and not yet read."""
 
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxhooks.engine.program import SKIPPED
 from jaxhooks.engine.runner import Leg
+from jaxhooks.engine.transfers import unguarded
 
 _NO_STEPS = np.zeros(0, np.int64)
 
@@ -19,12 +19,9 @@ class Dispatched:
 
     first: int
     began: float
-    legs: list[Leg] = field(default_factory=list)
+    legs: list[Leg]
+    steps: int = 0
     nbytes: int = 0
-
-    @property
-    def steps(self) -> int:
-        return self.legs[-1].first + self.legs[-1].steps - self.first
 
 
 @dataclass(slots=True)
@@ -59,11 +56,17 @@ class Runs:
         return self.open is not None or bool(self.closed)
 
     def add(self, leg: Leg, now: float) -> Dispatched:
-        if self.open is None:
-            self.open = Dispatched(leg.first, now)
-        self.open.legs.append(leg)
-        self.open.nbytes += leg.steps * leg.program.layout.nbytes
-        return self.open
+        run = self.open
+        if run is None:
+            run = self.open = Dispatched(leg.first, now, [leg])
+        elif leg.program.fused:
+            run.legs.append(leg)
+        else:  # thousands of legs would keep the garbage collector busy
+            run.legs[0].tables += leg.tables
+            run.legs[0].steps += leg.steps
+        run.steps += leg.steps
+        run.nbytes += leg.steps * leg.program.layout.nbytes
+        return run
 
     def close(self) -> None:
         if self.open is not None:
@@ -76,23 +79,20 @@ class Runs:
 
     def device_is_busy(self) -> bool:
         newest = self.open or (self.closed[-1] if self.closed else None)
-        return newest is not None and not newest.legs[-1].tables[-1][0].is_ready()
+        return newest is not None and not newest.legs[-1].tables[-1].is_ready()
 
 
 def read(legs: list[Leg]) -> Finished:
     """Waits for a run. This is the only wait and the only read between pauses."""
     program, first = legs[0].program, legs[0].first
-    with jax.transfer_guard_device_to_host("allow"):  # device_get costs several times as much
-        parts = [
-            [np.asarray(table)[: leg.steps] for table in tables]
-            for leg in legs
-            for tables in leg.tables
-        ]
-    joined = parts[0] if len(parts) == 1 else [np.concatenate(t) for t in zip(*parts, strict=True)]
-    metrics = program.rows.unpack(joined)
-    count, halted_by = len(joined[0]), []
+    with unguarded("device_to_host"):  # device_get costs several times as much
+        tables = [np.asarray(table)[: leg.steps] for leg in legs for table in leg.tables]
+    if len(tables) > (each := program.rows.tables):
+        tables = [np.concatenate(tables[i::each]) for i in range(each)]
+    metrics = program.rows.unpack(tables)
+    count, halted_by = len(tables[0]), []
 
-    if bad := [name for name in program.halt_on if not np.isfinite(metrics[name]).all()]:
+    if bad := [name for name in program.halt_on if not _all_finite(metrics[name])]:
         finite = {name: np.isfinite(metrics[name]).reshape(count, -1).all(axis=1) for name in bad}
         count = min(int(rows.argmin()) for rows in finite.values()) + 1
         halted_by = [name for name in bad if not finite[name][count - 1]]
@@ -101,3 +101,7 @@ def read(legs: list[Leg]) -> Finished:
     skipped = first + np.flatnonzero(metrics.pop(SKIPPED)) if SKIPPED in metrics else _NO_STEPS
     examples = count * program.layout.rows
     return Finished(first, first + count - 1, metrics, skipped, examples, halted_by)
+
+
+def _all_finite(values: np.ndarray) -> bool:
+    return bool(np.count_nonzero(np.isfinite(values)) == values.size)  # quicker than `all` on few

@@ -93,6 +93,8 @@ def _to_devices(leaf: Any, spec: jax.ShapeDtypeStruct, *, copy: bool = False) ->
         return jax.device_put(_to_devices(leaf, spec), spec.sharding, may_alias=False)
     if not isinstance(leaf, jax.Array):
         leaf = np.asarray(leaf, spec.dtype)
+    elif leaf.committed and leaf.sharding == spec.sharding:
+        return with_weak_type(leaf, spec.weak_type)
     local = not isinstance(leaf, jax.Array) or leaf.is_fully_addressable
     if spec.sharding.is_fully_addressable or not local:
         return with_weak_type(jax.device_put(leaf, spec.sharding), spec.weak_type)

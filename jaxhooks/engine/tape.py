@@ -12,7 +12,7 @@ import numpy as np
 from jaxhooks.engine.block import Block
 from jaxhooks.engine.errors import ReplayError
 from jaxhooks.engine.feeder import Feeder
-from jaxhooks.engine.layout import Layouts
+from jaxhooks.engine.layout import Layout, Layouts
 from jaxhooks.engine.planner import NEVER
 from jaxhooks.engine.sources import Position, Source
 from jaxhooks.log import logger
@@ -20,6 +20,7 @@ from jaxhooks.log import logger
 _FILL_SECS = 0.02  # how long a block may take to fill before training starts on a part of it
 _POLL_SECS = 0.002
 _CLOSE_SECS = 10.0
+_PUSHED_BYTES = 1 << 20  # in one block
 _START = attrgetter("start")
 
 
@@ -51,12 +52,15 @@ class Tape:
 
     def push(self, batch: Any, state: Sequence[Any]) -> Block:
         """Leaves of `state` in the batch are copied, since the step will donate them."""
+        last = self._blocks[-1] if self._blocks else None
+        if last and last.end - last.start < last.room and not last.fill([batch]):
+            return last
         leaves, layout = self._layouts.inspect(batch)
         on_host = set(map(type, leaves)) <= {np.ndarray}
         if not on_host:
             donated = set(map(id, state))
             leaves = [jax.device_put(x, may_alias=False) if id(x) in donated else x for x in leaves]
-        block = Block(layout, self.end, leaves)
+        block = Block(layout, self.end, leaves, _room_after(last, layout) if on_host else 1)
         if not (on_host or block.is_intact()):
             raise ValueError(
                 f"An array of the batch ({layout.name}) was deleted, as those of loop.state are by "
@@ -161,3 +165,10 @@ class Tape:
     def _find(self, position: int) -> Block | None:
         index = bisect.bisect_right(self._blocks, position, key=_START) - 1
         return self._blocks[index] if index >= 0 and position < self._blocks[index].end else None
+
+
+def _room_after(last: Block | None, layout: Layout) -> int:
+    """For pushed batches. A block for each would cost more than a small step, so blocks grow."""
+    if last is None or last.layout is not layout or not layout.is_local:
+        return 1
+    return max(1, min(2 * (last.end - last.start), _PUSHED_BYTES // max(layout.nbytes, 1024)))

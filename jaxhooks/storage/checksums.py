@@ -6,35 +6,24 @@ word changes the sum.
 """
 
 from collections.abc import Iterable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxhooks.storage.queueing import each_queued
 from jaxhooks.trees import is_key
 
 
 def start_checksums(arrays: Iterable[jax.Array]) -> list[jax.Array]:
     """Queues the checksum of each array on its devices. `finish_checksums` reads them."""
-    pending = []
     with jax.set_mesh(None):
-        for array in arrays:
-            pending.append(_checksum(array))
-            # CPU devices deadlock when many programs that communicate are queued at once.
-            if is_on_cpu(array) and not array.is_fully_replicated:
-                pending[-1].block_until_ready()
-    return pending
+        return each_queued(_checksum, arrays)
 
 
 def finish_checksums(pending: list[jax.Array]) -> list[str]:
     return [f"{high:08x}{low:08x}" for high, low in jax.device_get(pending)]
-
-
-def is_on_cpu(array: jax.Array) -> bool:
-    device: Any = next(iter(array.sharding.device_set))
-    return bool(device.platform == "cpu")
 
 
 @jax.jit  # one small program a shape compiles far faster than one for a whole state

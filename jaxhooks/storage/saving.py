@@ -11,10 +11,11 @@ from etils import epath
 
 from jaxhooks.storage import arrays, files
 from jaxhooks.storage.agreement import is_chief
-from jaxhooks.storage.checksums import finish_checksums, is_on_cpu, start_checksums
+from jaxhooks.storage.checksums import finish_checksums, start_checksums
 from jaxhooks.storage.errors import CheckpointError
 from jaxhooks.storage.manifest import RECORD, STATE, Manifest, SavedFile, SavedLeaf
 from jaxhooks.storage.outline import outline_of
+from jaxhooks.storage.queueing import is_on_cpu
 from jaxhooks.storage.shelf import Shelf
 from jaxhooks.trees import Skeleton, is_key
 
@@ -99,7 +100,7 @@ def _snapshot(leaf: jax.Array) -> jax.Array:
     There Orbax would write from the array itself. The next step could not reuse its buffer, and
     would copy it far more slowly.
     """
-    on_host = is_on_cpu(leaf) or leaf.sharding.memory_kind != "device"
+    on_host = is_on_cpu(leaf.sharding) or leaf.sharding.memory_kind != "device"
     if not on_host or is_key(leaf):  # keys are small, and several processes cannot put them
         return leaf
     copy: jax.Array = jax.device_put(leaf, leaf.sharding, may_alias=False)

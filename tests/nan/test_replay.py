@@ -145,7 +145,8 @@ def test_batches_that_differ_the_second_time_are_noticed(monkeypatch):
 def test_rewind_points_stay_within_their_budget(small_state_bytes, most_copies, monkeypatch):
     class Census(jh.Hook):
         def after_run(self, ctx, run):
-            counts.append(sum(array.shape == (1237,) for array in jax.live_arrays()))
+            copies = [array for array in jax.live_arrays() if array.shape == (1237,)]
+            counts.append(len({array.unsafe_buffer_pointer() for array in copies}))
 
     monkeypatch.setattr(rewind_points, "SMALL_STATE_BYTES", small_state_bytes)
     counts, state = [], probe.state() | {"w": np.zeros(1237, np.float32)}
