@@ -1,6 +1,7 @@
 import signal
 
 import jax
+import numpy as np
 import pytest
 
 import jaxhooks as jh
@@ -48,6 +49,29 @@ def test_the_caller_may_reuse_its_buffer(mesh_of):
             batch["id"][:] = number
             loop.advance(batch)
     assert loop.state["hash"] == probe.hash_after(199)
+
+
+FORMS = [
+    probe.batch,
+    lambda number: probe.batch(number, rows=16),
+    lambda number: {"id": np.full(16, number, np.uint64)[::2]},
+    lambda number: {"id": np.array(number, np.uint32)},
+    lambda number: {"id": np.uint32(number)},
+    lambda number: jax.device_put(probe.batch(number)),
+    lambda number: probe.batch(number) | {"spare": np.zeros((8, 0))},
+]
+
+
+@pytest.mark.filterwarnings("ignore:The step has been compiled for")
+def test_batches_of_changing_forms_are_each_trained_on_once_and_in_order(mesh):
+    random, recorder = np.random.default_rng(0), probe.Recorder()
+    with jh.Loop(probe.step, probe.state(), mesh=mesh, hooks=[recorder]) as loop:
+        for form in random.choice(FORMS, 50):
+            for _ in range(random.choice([1, 2, 3, 9])):
+                metrics = loop.advance(form(loop.step + 1))
+            assert metrics["loss"] == loop.step
+    assert loop.state["hash"] == probe.hash_after(loop.step)
+    assert recorder.steps == list(range(1, loop.step + 1))
 
 
 def test_save_commits_the_current_step_and_leaving_saves_the_last(mesh_of, tmp_path):

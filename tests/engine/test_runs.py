@@ -216,6 +216,19 @@ def test_auto_lengthens_quick_runs_and_keeps_slow_ones_short():
     assert longest_run(3.0) == 1
 
 
+def test_auto_makes_runs_longer_where_many_buffers_make_a_cpu_dispatch_slow(mesh_of):
+    def longest_run(leaves):
+        def step(state, batch):
+            return [state[0] + 1, *state[1:]], {"loss": 0.0}
+
+        ticker, recorder = probe.Ticker(0.01), probe.Recorder()
+        settings = {"hooks": [ticker, recorder], "clock": ticker, "mesh": mesh_of(8)}
+        probe.train(probe.batches(500), step_fn=step, state=[np.int32(0)] * leaves, **settings)
+        return max(map(len, recorder.runs))
+
+    assert longest_run(1) < 40 < longest_run(400) < 200
+
+
 def test_many_single_dispatches_do_not_deadlock_several_cpu_devices(mesh_of):
     with jh.Loop(probe.step, probe.state(), mesh=mesh_of(8), steps_per_run=200) as loop:
         for batch in probe.batches(200):

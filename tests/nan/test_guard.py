@@ -69,6 +69,20 @@ def test_a_spoiled_leaf_is_named_and_never_saved(tmp_path):
     assert jh.restore(tmp_path)["hash"] == hash_after(4)
 
 
+@pytest.mark.parametrize("size", [8, 1 << 18], ids=["small", "large"])
+@pytest.mark.parametrize("sharding", [None, jax.P("data")], ids=["whole", "split"])
+def test_one_bad_value_is_found_in_a_leaf_of_any_size_type_and_sharding(size, sharding, mesh_of):
+    def step(state, batch):
+        spoiled = {name: x.at[-1].set(np.nan) for name, x in state.items() if "bad" in name}
+        return state | spoiled, {"loss": 0.0}
+
+    dtypes = {"bad": np.float32, "bad brain": jax.numpy.bfloat16, "good": np.complex64}
+    state = {name: np.ones(size, dtype) for name, dtype in dtypes.items()}
+    settings = {"state": state, "mesh": mesh_of(8), "sharding": sharding}
+    error = error_of(batches(2), jh.NanTensorHook(time_limit=0), step_fn=step, **settings)
+    assert "found in state['bad'], state['bad brain']." in str(error)
+
+
 def test_a_state_that_begins_with_inf_trains_and_saves(tmp_path):
     def step(state, batch):
         new, metrics = jobs.step(state, batch)
