@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import io
 import itertools
 import logging
@@ -10,7 +11,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -18,17 +19,18 @@ import numpy as np
 import psutil
 
 import jaxhooks as jh
-from benchmarks.contenders import Train
+from benchmarks.contenders import Contender, Dispatch, HandLoop, Train
 from benchmarks.timing import Spread, interleave, ratio
 from benchmarks.workloads import WORKLOADS, Workload
 
-ROUNDS = 9
 TINY = WORKLOADS["tiny"]
 
 
-def side_by_side(contenders: dict[str, Train], passes: int) -> dict[str, list[float]]:
+def side_by_side(
+    contenders: Mapping[str, Contender], passes: int, rounds: int = 9
+) -> dict[str, list[float]]:
     timers = {name: (lambda c=each: c.seconds(passes)) for name, each in contenders.items()}
-    times = interleave(timers, ROUNDS)
+    times = interleave(timers, rounds)
     for contender in contenders.values():
         contender.finish()
     return times
@@ -70,11 +72,18 @@ def starting(mesh: Any) -> Iterator[str]:
         def end(self, ctx: jh.Context) -> None:
             self.saving = ctx.activity.seconds()["saving"]
 
-    def alone(work: Workload) -> float:
+    def first_call(fn: Callable[..., Any], *arguments: Any) -> float:
         jax.clear_caches()
         began = time.perf_counter()
-        jax.block_until_ready(jax.jit(work.step, donate_argnums=0)(work.state, work.batches[0]))
+        jax.block_until_ready(jax.jit(fn, donate_argnums=0)(*arguments))
         return time.perf_counter() - began
+
+    def alone(work: Workload) -> float:
+        return first_call(work.step, work.state, work.batches[0])
+
+    def scanned(work: Workload) -> float:
+        two = [array[:2] for array in work.arrays]
+        return first_call(lambda state, data: jax.lax.scan(work.step, state, data), work.state, two)
 
     def trained(work: Workload) -> float:
         jax.clear_caches()
@@ -85,11 +94,25 @@ def starting(mesh: Any) -> Iterator[str]:
             return time.perf_counter() - began - spent.saving
 
     for work in WORKLOADS.values():
-        timers = {"alone": lambda w=work: alone(w), "trained": lambda w=work: trained(w)}
-        times = interleave(timers, 3)
-        added = Spread.of([a - b for a, b in zip(times["trained"], times["alone"], strict=True)])
+        timers = {way.__name__: functools.partial(way, work) for way in (alone, scanned, trained)}
+        times = interleave(timers, 5)
+        scan, train = (
+            Spread.of(np.subtract(times[way], times["alone"])) for way in ("scanned", "trained")
+        )
         own = statistics.median(times["alone"])
-        yield f"{work.name}: train adds {added} s, saves apart, to {own:.2f} s of compiling"
+        yield f"{work.name}: to {own:.2f} s of compiling a scan adds {scan} s, and train {train}"
+
+
+def short_runs(mesh: Any) -> Iterator[str]:
+    """What a run of one step is made of, beside the hand loop's step."""
+    contenders = {
+        "hand loop": HandLoop(TINY, mesh),
+        "plain dispatch": Dispatch(TINY, mesh),
+        "1 a run, no hooks": Train(TINY, mesh, steps_per_run=1, default_hooks=False),
+        "1 a run": Train(TINY, mesh, steps_per_run=1),
+    }
+    for name, times in side_by_side(contenders, passes=1, rounds=41).items():
+        yield f"{name}: {statistics.median(times) / TINY.count * 1e6:.0f} µs a step"
 
 
 def longer(mesh: Any) -> Iterator[str]:
@@ -140,7 +163,7 @@ def main() -> None:
     logging.getLogger("jaxhooks").setLevel(logging.ERROR)
     mesh = jh.make_mesh(devices=jax.devices()[:1])
     parts: dict[str, Callable[[Any], Iterator[str]]] = {
-        part.__name__: part for part in (longer, slow_loader, starting, larger)
+        part.__name__: part for part in (longer, slow_loader, starting, larger, short_runs)
     }
     with contextlib.redirect_stderr(io.StringIO()):  # progress lines
         for name in sys.argv[1:] or parts:

@@ -23,7 +23,6 @@ from benchmarks.contenders import Advance, Contender, Dispatch, HandLoop, Scan, 
 from benchmarks.timing import Spread, interleave, ratio
 from benchmarks.workloads import WORKLOADS, Workload
 
-ROUND_SECS = 0.15
 FIXED = (1, 16, 256)
 KERAS_FUSED = (16, 128)
 COLUMNS = ("hand loop", "Keras", "Keras, fused", "jaxhooks", "best fixed", "1 a run", "Loop")
@@ -55,7 +54,7 @@ def measure(work: Workload, devices: int, rounds: int, with_keras: bool) -> dict
                 contenders[name].train(1)
 
     def timer(contender: Contender) -> Any:
-        passes = max(1, round(ROUND_SECS / contender.seconds(1)))
+        passes = max(1, round(work.round_secs / contender.seconds(1)))
         return lambda: contender.seconds(passes) / (passes * work.count)
 
     times = interleave({name: timer(each) for name, each in contenders.items()}, rounds)
@@ -109,7 +108,7 @@ def table(results: list[dict[str, Any]]) -> str:
     "--work", "works", type=click.Choice(WORKLOADS), multiple=True, default=list(WORKLOADS)
 )
 @click.option("--devices", "counts", type=int, multiple=True, default=(1, 4))
-@click.option("--rounds", type=click.IntRange(min=2), default=11)
+@click.option("--rounds", type=click.IntRange(min=2), default=15)
 @click.option("--keras/--no-keras", "with_keras", default=True)
 @click.option("--out", type=click.Path(path_type=Path), default="build/bench")
 @click.option("--child", is_flag=True, hidden=True)

@@ -54,6 +54,7 @@ class Workload:
     model: nn.Module
     shape: tuple[int, ...]  # of one batch
     count: int  # of batches. They repeat, and one pass over them is one scan.
+    round_secs: float = 0.15
 
     @functools.cached_property
     def arrays(self) -> tuple[np.ndarray, np.ndarray]:
@@ -91,5 +92,6 @@ WORKLOADS = {
     "mlp": Workload("MLP", MLP((256, 256)), (128, 784), 64),
     "conv": Workload("Convolutional net", ConvNet(), (32, 28, 28, 1), 16),
     "transformer": Workload("Transformer", Transformer(), (16, 32, 64), 16),
-    "leaves": Workload("1,000 leaves", ManyLeaves(), (32, 64), 32),
+    # Its dispatch takes several steps' time, which a short scan would hide by paying it too.
+    "leaves": Workload("1,000 leaves", ManyLeaves(), (32, 64), 32, round_secs=1.0),
 }
