@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 from jaxhooks.devices import store, watchdog
+from jaxhooks.storage.queueing import drop_source_locations
 
 _BY_HAND = ("JAX_COORDINATOR_ADDRESS", "JAX_NUM_PROCESSES", "JAX_PROCESS_ID")
 _TIMEOUTS: dict[str, Any] = {
@@ -36,17 +37,8 @@ def initialize() -> None:
         jax.distributed.initialize(**cluster, **_TIMEOUTS)
     if store.membership()[1] > 1:
         watchdog.watch(heartbeats=joined_already)
-        compile_alike(jax.config.values["jax_platforms"])  # asking the backend would start it
-
-
-def compile_alike(platform: str | None) -> None:
-    """Leaves Python's stack out of what several CPU processes compile.
-
-    JAX 0.12 pairs their all-reduces by a hash of the program that covers its source paths and line
-    numbers. Processes with the code in different folders would wait for each other for ever.
-    """
-    if platform == "cpu":
-        jax.config.update("jax_traceback_in_locations_limit", 0)
+        if jax.config.values["jax_platforms"] == "cpu":  # asking the backend would start it
+            drop_source_locations()
 
 
 def find_cluster(env: Mapping[str, str], *, has_tpu: bool) -> dict[str, Any] | None:

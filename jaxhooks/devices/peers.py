@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from jaxhooks.devices import store, watchdog
-from jaxhooks.devices.cluster import compile_alike
+from jaxhooks.storage.queueing import compile_alike
 
 _WAIT_SECS = 0.5  # Python handles no signal during a wait, so a long one is many short ones
 
@@ -22,7 +22,7 @@ class Peers:
         self.count: int = jax.process_count()
         self._open = self.count > 1
         if self._open:
-            compile_alike(jax.default_backend())
+            compile_alike()
             self._watchdog = watchdog.watch()
             self._watchdog.index = self.index
             self._watchdog.jobs_begun += 1

@@ -9,7 +9,7 @@ import numpy as np
 from jaxhooks.engine.transfers import unguarded
 from jaxhooks.storage.queueing import each_queued
 
-_SMALL_BYTES = 256 << 10  # the host looks through these as quickly as it could ask the devices to
+_SMALL_BYTES = 64 << 10  # the host looks through these as quickly as it could ask the devices to
 
 
 @jax.jit  # a leaf at a time: one program over a thousand leaves takes seconds to compile

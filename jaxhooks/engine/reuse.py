@@ -12,6 +12,7 @@ import jax
 import numpy as np
 from jax.extend.core import Literal
 
+from jaxhooks.engine.transfers import unguarded
 from jaxhooks.trees import is_key
 
 _MOST_PROGRAMS = 16
@@ -64,6 +65,6 @@ def _content(part: Any) -> Hashable:
 
 
 def _digest(value: Any) -> bytes:
-    with jax.transfer_guard_device_to_host("allow"):
+    with unguarded("device_to_host"):
         array = np.asarray(jax.random.key_data(value) if is_key(value) else value)
     return hashlib.sha256(array.tobytes()).digest()

@@ -53,10 +53,14 @@ class Tape:
     def push(self, batch: Any, state: Sequence[Any]) -> Block:
         """Leaves of `state` in the batch are copied, since the step will donate them."""
         last = self._blocks[-1] if self._blocks else None
-        if last and last.end - last.start < last.room and not last.fill([batch]):
-            return last
+        roomy = last if last and last.end - last.start < last.room else None
+        if roomy and not roomy.fill([batch]):
+            return roomy
         leaves, layout = self._layouts.inspect(batch)
         on_host = set(map(type, leaves)) <= {np.ndarray}
+        if roomy and on_host and roomy.layout is layout:
+            roomy.add(leaves)
+            return roomy
         if not on_host:
             donated = set(map(id, state))
             leaves = [jax.device_put(x, may_alias=False) if id(x) in donated else x for x in leaves]

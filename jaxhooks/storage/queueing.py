@@ -1,4 +1,4 @@
-"""Queues many programs on the devices without a deadlock."""
+"""Keeps programs that communicate from deadlocking CPU devices."""
 
 from collections.abc import Callable, Iterable
 
@@ -24,3 +24,15 @@ def each_queued(
         if not array.is_fully_replicated and may_deadlock(array.sharding):
             results[-1].block_until_ready()
     return results
+
+
+def compile_alike() -> None:
+    """Call before the processes run a program together."""
+    if jax.process_count() > 1 and jax.default_backend() == "cpu":
+        drop_source_locations()
+
+
+def drop_source_locations() -> None:
+    # JAX 0.12 pairs the all-reduces of CPU processes by a hash of the program that covers its paths
+    # and line numbers. With the code in different folders they would wait for each other for ever.
+    jax.config.update("jax_traceback_in_locations_limit", 0)

@@ -17,6 +17,7 @@ from jaxhooks.storage.errors import CheckpointChanging, CheckpointError, Damaged
 from jaxhooks.storage.loading import leaf_name, load_checked, match_leaves
 from jaxhooks.storage.manifest import Manifest
 from jaxhooks.storage.outline import Address, addresses, fill, outline_of
+from jaxhooks.storage.queueing import compile_alike
 from jaxhooks.storage.shelf import Shelf
 from jaxhooks.storage.workdir import resolve_path
 from jaxhooks.trees import Skeleton, spec_of, with_weak_type
@@ -99,6 +100,7 @@ def _complete(shelf: Shelf, steps: list[int]) -> Iterator[int]:
 
 
 def _load(shelf: Shelf, step: int, like: Any) -> Any:
+    compile_alike()
     folder = shelf.folder(step)
     if like is None:
         return shelf.read_beside_trainer(step, lambda manifest: _load_all(folder, manifest))

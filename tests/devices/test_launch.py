@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 
+from tests import probe
 from tests.devices.cluster import ROOT
 
 
@@ -44,14 +45,19 @@ class Hash(jh.Hook):
 
 index = int(os.environ["JAX_PROCESS_ID"])
 jax.distributed.initialize(None, 2, index, cluster_detection_method="deactivate")
-job = "result = probe.train(steps=3, mesh=None, workdir=sys.argv[1], hooks=[seen := Hash()])"
+split = jax.NamedSharding(jh.make_mesh(), jax.P("data"))
+job = (
+    'jh.restore(sys.argv[1], like={"w": jax.ShapeDtypeStruct([4], "float32", sharding=split)}); '
+    "result = probe.train(steps=3, mesh=None, workdir=sys.argv[2], hooks=[seen := Hash()])"
+)
 exec(compile("\\n" * index + job, f"home{index}/train.py", "exec"))
 print("did", result.step, hashlib.sha1(seen.program.compiled.as_text().encode()).hexdigest())
 """
 
 
 def test_processes_with_the_code_in_different_places_run_one_program(tmp_path):
-    launcher = launch(JOB_IN_A_FOLDER_OF_ITS_OWN, tmp_path)
+    probe.train(steps=1, workdir=tmp_path / "earlier")
+    launcher = launch(JOB_IN_A_FOLDER_OF_ITS_OWN, tmp_path / "earlier", tmp_path / "new")
     try:
         out, err = launcher.communicate(timeout=200)
     finally:
