@@ -64,11 +64,12 @@ class ProgressBarHook(Hook):
 
     def _draw(self, ctx: Context, position: str, details: list[str]) -> None:
         if self._bar is None:
-            middle = " {bar}" if ctx.last_step else ""
-            self._bar = _Bar(bar_format="{desc}" + middle + "{postfix}", dynamic_ncols=True)
+            # tqdm puts a comma before {postfix}, so the details go in as the unit.
+            middle = " |{bar}| " if ctx.last_step else ", "
+            self._bar = _Bar(bar_format="{desc}" + middle + "{unit}", unit="", dynamic_ncols=True)
         self._bar.n, self._bar.total = ctx.step, ctx.last_step and max(ctx.last_step, ctx.step)
-        self._bar.set_description_str(position, refresh=False)
-        self._bar.set_postfix_str(", ".join(details))
+        self._bar.unit = ", ".join(details)
+        self._bar.set_description_str(position)
 
     def _pace(self, ctx: Context) -> list[str]:
         (then, earlier), (now, step) = self._marks[0], self._marks[-1]

@@ -1,7 +1,9 @@
-"""FinalOpsHook, FeedFnHook, GlobalStepWaiterHook, and the calls around a save."""
+"""FinalOpsHook, FeedFnHook, GlobalStepWaiterHook, the progress bar, and the calls around a save."""
 
+import io
 import itertools
 import os
+import re
 import signal
 import threading
 
@@ -129,3 +131,11 @@ def test_step_0_needs_no_wait_and_a_job_cannot_wait_for_itself(tmp_path):
         ValueError, match="time_limit must be a positive number of seconds, but is 0"
     ):
         jh.GlobalStepWaiterHook(1, tmp_path, time_limit=0)
+
+
+def test_the_progress_bar_shows_where_it_ends_and_no_stray_comma(monkeypatch):
+    terminal = io.StringIO()
+    terminal.isatty = lambda: True
+    monkeypatch.setattr("sys.stderr", terminal)
+    probe.train(steps=5, hooks=[jh.ProgressBarHook()])
+    assert re.search(r"\rstep 5/5 \|[#█]+\| \w[^\r]*\n$", terminal.getvalue())
