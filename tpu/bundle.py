@@ -98,7 +98,18 @@ def _check(folder: Path, names: list[str], command: Sequence[str]) -> None:
         if re.search("[\ud800-\udfff]", name):
             raise LaunchError(f"Cannot send {name!a}: its name is not UTF-8. Rename it.")
     # Worth knowing before a wait of hours for machines.
-    script = command[1] if len(command) > 1 and command[0].startswith("python") else ""
+    program = command[0]
+    if re.match(r"[\w.-]+ ", program):
+        raise LaunchError(
+            f"No program is called {program!r}. Write the command without quotes, or give it to "
+            "bash -c."
+        )
+    if program.endswith(".py") and "/" not in program and program in sizes:
+        raise LaunchError(
+            f"The command starts with {program}, which is not on the workers' PATH. "
+            f"Write TARGET -- python {program}."
+        )
+    script = command[1] if len(command) > 1 and program.startswith("python") else ""
     if re.fullmatch(r"[^/-].*\.py", script) and os.path.normpath(script) not in sizes:
         raise LaunchError(
             f"{script} is not among the files to send from {folder}. Check the name and "

@@ -17,42 +17,54 @@ from .machines import Hosts
 from .shell import LaunchError, Shell
 from .verdict import Outcome, Verdict, describe, judge
 
+_TPU = "TARGET is a TPU's name, with --zone."
+_MACHINES = "TARGET is a TPU's name, with --zone, or a list of hosts such as ssh:box1,me@box2."
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]}, epilog=_MACHINES)
 @click.version_option(package_name="jaxhooks")
 def main() -> None:
-    """Get Cloud TPUs, and run a job on all their workers.
-
-    TARGET is a TPU's name, with --zone, or a list of hosts such as ssh:box1,me@box2.
-    """
+    """Get Cloud TPUs, and run a job on all their workers."""
 
 
-@main.command()
+@main.command(epilog=_TPU)
 @given.target_options
 @given.order_options
 def create(**options: Any) -> None:
-    """Ask for a TPU as a queued resource, and wait until it is ready."""
+    """Ask for a TPU, and wait until it is ready.
+
+    The request is a queued resource, which waits its turn even after Ctrl-C.
+    """
     shell = given.shell_from(options, tpu_exists=False)
     tpu = given.tpu_from(shell, options)
     with _on_ctrl_c(shell, f"The request stays queued until `jaxhooks-tpu delete {tpu.target}`."):
         tpu.create(given.order_from(options))
 
 
-@main.command()
+@main.command(epilog=_TPU)
 @given.target_options
 def delete(**options: Any) -> None:
-    """Delete a queued resource, with its machines and all that is on their disks."""
+    """Delete a TPU, with all that is on its disks.
+
+    Its queued resource goes too, even one that still waits for machines.
+    """
     shell = given.shell_from(options)
     existed = given.tpu_from(shell, options).delete()
     shell.say("Deleted." if existed else f"There is no {options['target']} in {options['zone']}.")
 
 
-@main.command()
+@main.command(cls=given.JobCommand, epilog=_MACHINES)
 @given.target_options
 @given.job_options
 @click.option("-f", "--follow", is_flag=True, help="Print the logs, and exit as the job does.")
 def run(follow: bool, **options: Any) -> None:
-    """Send your code to every worker, and start COMMAND there, detached."""
+    """Send your code to every worker, and start a job there.
+
+    COMMAND runs detached, so it goes on when this terminal closes.
+
+    \b
+    jaxhooks-tpu run my-tpu --zone us-west4-a -- python train.py
+    """
     shell = given.shell_from(options)
     machines = given.machines_from(shell, options)
     bundle = given.bundle_from(options)
@@ -63,16 +75,23 @@ def run(follow: bool, **options: Any) -> None:
     shell.say(f"Watch it with `jaxhooks-tpu logs {machines.target} --follow`.")
 
 
-@main.command()
+@main.command(cls=given.JobCommand, epilog=_MACHINES)
 @given.target_options
 @given.order_options
 @given.job_options
-@click.option("--max-restarts", type=click.IntRange(min=0), default=10, show_default=True)
+@click.option(
+    "--max-restarts",
+    type=given.WholeNumber(min=0),
+    default=10,
+    show_default=True,
+    help="How many times to start the job again.",
+)
 @click.option("--delete-when-done", is_flag=True, help="Delete the TPU if the job succeeds.")
 def supervise(max_restarts: int, delete_when_done: bool, **options: Any) -> None:
-    """Create the TPU, run COMMAND, and do both again after each preemption.
+    """Run a job to its end, through preemptions.
 
-    A TPU that was preempted is deleted first. The job's own error is never retried.
+    Creates the TPU, runs COMMAND, and does both again after each preemption. A TPU that was
+    preempted is deleted first. The job's own error is never retried.
     """
     on_hosts = options["target"].startswith(Hosts.PREFIX)
     on_tpu = not on_hosts or delete_when_done or given.orders_a_tpu(options)
@@ -93,7 +112,7 @@ def supervise(max_restarts: int, delete_when_done: bool, **options: Any) -> None
     sys.exit(verdict.exit_status)
 
 
-@main.command()
+@main.command(epilog=_MACHINES)
 @given.target_options
 def status(**options: Any) -> None:
     """Show the job's state on every worker. Exits 0 unless something is wrong."""
@@ -111,11 +130,17 @@ def status(**options: Any) -> None:
     sys.exit(verdict.exit_status)
 
 
-@main.command()
+@main.command(epilog=_MACHINES)
 @given.target_options
 @click.option("-f", "--follow", is_flag=True, help="Go on to the job's end, and exit as it does.")
-@click.option("-n", "--tail", type=click.IntRange(min=1), help="Only each worker's last lines.")
-@click.option("--worker", "only", multiple=True, help="Only this one, as `status` names it.")
+@click.option("-n", "--tail", type=given.WholeNumber(min=1), help="Only each worker's last lines.")
+@click.option(
+    "--worker",
+    "only",
+    metavar="NAME",
+    multiple=True,
+    help="Only this one, as `status` names it. Repeatable.",
+)
 def logs(follow: bool, tail: int | None, only: tuple[str, ...], **options: Any) -> None:
     """Print the latest job's output from every worker."""
     crew = _crew(options)
@@ -133,17 +158,21 @@ def logs(follow: bool, tail: int | None, only: tuple[str, ...], **options: Any) 
         crew.shell.say("No job has been started.")
 
 
-@main.command()
+@main.command(epilog=_MACHINES)
 @given.target_options
 @click.option(
     "--grace",
-    type=click.IntRange(min=0),
+    type=given.WholeNumber(min=0),
     default=jobs.GRACE_SECS,
     show_default=True,
-    help="Seconds to save in, before SIGKILL.",
+    metavar="SECS",
+    help="How long the job gets to save, before SIGKILL.",
 )
 def stop(grace: int, **options: Any) -> None:
-    """Send the job SIGTERM on every worker, and wait while it saves. The machines stay."""
+    """Stop the job, and wait while it saves.
+
+    Sends it SIGTERM on every worker. The machines stay.
+    """
     crew = _crew(options)
     reports = jobs.stop(crew, grace)
     answered = [each for each in reports if each.state != "unreachable"]

@@ -17,6 +17,27 @@ from .shell import Shell
 F = TypeVar("F", bound=Callable[..., Any])
 
 
+class WholeNumber(click.IntRange):
+    name = "whole number"  # or a bad value is "not a valid integer range"
+
+    def get_metavar(self, param: click.Parameter, ctx: click.Context) -> str:
+        return "N"
+
+
+class JobCommand(click.Command):
+    """A command that ends in the user's own, whose options click would take for ours."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        separated = "--" in args
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            if separated:
+                raise
+            advice = "If it is an option of your job, put -- before the job's command."
+            raise click.UsageError(f"{error.format_message()} {advice}", ctx) from None
+
+
 def _group(*options: Callable[[F], F]) -> Callable[[F], F]:
     def decorate(command: F) -> F:
         for option in reversed(options):
@@ -29,16 +50,22 @@ def _group(*options: Callable[[F], F]) -> Callable[[F], F]:
 target_options = _group(
     click.argument("target"),
     click.option(
-        "--zone", envvar="CLOUDSDK_COMPUTE_ZONE", show_envvar=True, help="The TPU's zone."
+        "--zone",
+        metavar="ZONE",
+        envvar="CLOUDSDK_COMPUTE_ZONE",
+        show_envvar=True,
+        help="The TPU's zone, such as us-west4-a.",
     ),
-    click.option("--project", help="The Google Cloud project.  [default: gcloud's]"),
+    click.option("--project", metavar="ID", help="The Google Cloud project.  [default: gcloud's]"),
     click.option("--dry-run", is_flag=True, help="Print every command, and run none."),
 )
 order_options = _group(
-    click.option("--type", "kind", metavar="TYPE", help="Of each slice, such as v5e-16."),
-    click.option("--slices", type=click.IntRange(min=1), help="How many slices.  [default: 1]"),
+    click.option("--type", "kind", metavar="TYPE", help="The type of each slice, such as v5e-16."),
+    click.option("--slices", type=WholeNumber(min=1), help="How many slices, if more than one."),
     click.option("--spot", is_flag=True, help="Cheaper machines that can be preempted."),
-    click.option("--runtime", help="The VM image.  [default: the one that suits the type]"),
+    click.option(
+        "--runtime", metavar="IMAGE", help="The VM image.  [default: the one that suits the type]"
+    ),
     click.option(
         "--gcloud-flag",
         "extra_flags",
@@ -54,7 +81,9 @@ job_options = _group(
         default=".",
         help="The folder to send, and to run the command in.  [default: the current one]",
     ),
-    click.option("--env", metavar="NAME=VALUE", multiple=True, help="For the job. Repeatable."),
+    click.option(
+        "--env", metavar="NAME=VALUE", multiple=True, help="A variable for the job. Repeatable."
+    ),
     click.option(
         "--setup",
         type=click.Path(exists=True, dir_okay=False, path_type=Path),
@@ -74,19 +103,29 @@ def shell_from(
 
 
 def machines_from(shell: Shell, options: dict[str, Any]) -> Machines:
-    if options["target"].startswith(Hosts.PREFIX):
-        return Hosts(options["target"].removeprefix(Hosts.PREFIX).split(","))
+    target = options["target"]
+    if target.startswith(Hosts.PREFIX):
+        return Hosts(target.removeprefix(Hosts.PREFIX).split(","))
+    if not options["zone"]:
+        raise click.UsageError(
+            f"Give the --zone of the TPU {target!r}. For plain hosts, write ssh:{target}."
+        )
     return tpu_from(shell, options)
 
 
 def tpu_from(shell: Shell, options: dict[str, Any]) -> Tpu:
     target = options["target"]
     if target.startswith(Hosts.PREFIX):
-        raise click.UsageError(f"Only TPUs are created and deleted, but {target} names ssh hosts.")
-    if not options["zone"]:
-        raise click.UsageError(
-            f"Give the --zone of the TPU {target!r}. For plain hosts, write ssh:{target}."
+        fix = (
+            "Leave out --delete-when-done and the options that order a TPU"
+            if "delete_when_done" in click.get_current_context().params
+            else "Give a TPU's name"
         )
+        raise click.UsageError(
+            f"Only TPUs are created and deleted, but {target} names ssh hosts. {fix}."
+        )
+    if not options["zone"]:
+        raise click.UsageError(f"Give the --zone of the TPU {target!r}, such as us-west4-a.")
     return Tpu(shell, target, options["zone"], options["project"])
 
 

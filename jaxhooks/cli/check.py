@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from jaxhooks.cli.target import load_job
+from jaxhooks.cli.option_types import WholeNumber
+from jaxhooks.cli.target import load_job, plain_refusals
 
 if TYPE_CHECKING:
     import jax
@@ -27,28 +28,40 @@ _SHRINK = (
 
 @click.command("check")
 @click.argument("target", metavar="MODULE:FUNCTION")
-@click.option("--tpu", required=True, help="A type such as v5e-16, or a shape such as v5p:4x4x12.")
-@click.option("--slices", type=click.IntRange(min=1), default=1, help="How many such slices.")
+@click.option(
+    "--tpu",
+    metavar="TYPE",
+    required=True,
+    help="A type such as v5e-16, or a shape such as v5p:4x4x12.",
+)
+@click.option(
+    "--slices", type=WholeNumber(min=1), default=1, show_default=True, help="How many such slices."
+)
 def command(target: str, tpu: str, slices: int) -> None:
     """Compile a job for a TPU, without one.
 
     FUNCTION takes no arguments and returns the keyword arguments of jh.train. Within it,
     jh.make_mesh and jh.data_shard answer as on the slice's first host. Reports the memory and
     FLOPs, and exits with status 1 if the job does not compile or fit. Needs "jax[tpu]".
+
+    \b
+    jaxhooks check train.py:job --tpu v5e-16
     """
     os.environ["JAX_PLATFORMS"] = "cpu"  # a real TPU may be busy, or of another kind
     import jax
 
     from jaxhooks.debug import obstacles
+    from jaxhooks.debug.tape import bytes_a_device
     from jaxhooks.devices.assignment import describe_devices, imagined_devices
     from jaxhooks.log import logger
-    from jaxhooks.training.dry_run import DryRun, bytes_a_device
+    from jaxhooks.training.dry_run import DryRun
 
     logger.setLevel(logging.WARNING)
     devices = _devices(tpu, slices)
     jax.config.update("jax_num_cpu_devices", len(devices))  # so that jax.device_count() is right
     imagined_devices.set(devices)
-    run = DryRun(_load(target), devices)
+    with plain_refusals(target):
+        run = DryRun(_load(target), devices)
 
     limit = devices[0].device_memory_bytes_limit
     _line("TPU", f"{tpu}{f' x {slices}' * (slices > 1)}: {describe_devices(devices)}")

@@ -10,18 +10,22 @@ from jaxhooks.cli import doctor_findings as findings
 from jaxhooks.cli.doctor_findings import Finding
 from jaxhooks.cli.doctor_machine import Machine, inspect_machine
 from jaxhooks.cli.doctor_probe import probe
+from jaxhooks.cli.option_types import WholeNumber
 
 _COLOURS = {"ok": "green", "warning": "yellow", "problem": "red"}
 
 
 @click.command("doctor")
-@click.option("--workdir", help="Also check that this folder or gs:// address can be written.")
+@click.option(
+    "--workdir", metavar="DIR", help="Also check that this folder or gs:// address can be written."
+)
 @click.option(
     "--timeout",
-    type=click.IntRange(min=1),
+    type=WholeNumber(min=1),
     default=120,
     show_default=True,
-    help="Seconds that JAX and the workdir each get to answer.",
+    metavar="SECS",
+    help="How long JAX and the workdir each get to answer.",
 )
 def command(workdir: str | None, timeout: int) -> None:
     """Check the devices, the JAX installation and a workdir. Exits 1 on a problem."""

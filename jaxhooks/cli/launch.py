@@ -12,6 +12,8 @@ from typing import IO
 
 import click
 
+from jaxhooks.cli.option_types import WholeNumber
+
 GRACE_SECS = 60.0  # for the others to save and exit after one process has failed
 
 _printing = threading.Lock()
@@ -19,11 +21,16 @@ _printing = threading.Lock()
 
 @click.command("launch", context_settings={"allow_interspersed_args": False})
 @click.option(
-    "-n", "--processes", type=click.IntRange(min=1), default=2, show_default=True, help="Hosts."
+    "-n",
+    "--processes",
+    type=WholeNumber(min=1),
+    default=2,
+    show_default=True,
+    help="One for each host.",
 )
 @click.option(
     "--devices",
-    type=click.IntRange(min=1),
+    type=WholeNumber(min=1),
     default=1,
     show_default=True,
     help="CPU devices in each process.",

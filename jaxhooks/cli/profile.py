@@ -5,15 +5,16 @@ import time
 
 import click
 
+from jaxhooks.cli.option_types import Seconds
+
 
 @click.command("profile")
 @click.argument("workdir")
 @click.option(
     "--timeout",
-    type=click.FloatRange(min=0, min_open=True),
+    type=Seconds(),
     default=120,
     show_default=True,
-    metavar="SECS",
     help="How long to wait for the trace.",
 )
 def command(workdir: str, timeout: float) -> None:

@@ -1,5 +1,6 @@
 """`jaxhooks status`: how a job is doing, from its workdir alone."""
 
+import contextlib
 import json
 import math
 import sys
@@ -27,9 +28,10 @@ _REASONS = {
 )
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def command(workdir: str, verify: bool, as_json: bool) -> None:
-    """Show a job's checkpoints, its last metrics and why it stopped.
+    """Show a job's checkpoints, last metrics and state.
 
-    It changes nothing and uses no accelerator, so it is safe beside a running trainer.
+    Says whether the job in WORKDIR is running, or why it stopped. It changes nothing and uses no
+    accelerator, so it is safe beside a running trainer.
     """
     import jax
 
@@ -63,7 +65,9 @@ def _gather(path: str, verify: bool) -> dict[str, Any]:
     metrics = {name: last_metrics(workdir, name) for name in logs}
     running, goodput = trainer_is_live(workdir), read_goodput(workdir)
     if not (start or findings or running or any(metrics.values())):
-        raise FileNotFoundError(f"No job has run in {workdir}. Give the workdir of a job.")
+        near = None if files.is_remote(workdir) else _workdir_near(workdir)
+        example = f", such as {near}" if near else ""
+        raise FileNotFoundError(f"No job has run in {workdir}. Give the workdir of a job{example}.")
     return {
         "workdir": str(workdir),
         "running": running,
@@ -78,6 +82,17 @@ def _gather(path: str, verify: bool) -> dict[str, Any]:
         "goodput": goodput
         and {"fraction": goodput.fraction, "starts": goodput.starts, "seconds": goodput.seconds},
     }
+
+
+def _workdir_near(folder: Any) -> Any:
+    """The workdir that holds `folder`, or else the first that it holds, if any."""
+    from jaxhooks.storage.workdir import last_start
+
+    for other in (folder.parent, *sorted(folder.iterdir())):
+        with contextlib.suppress(OSError):  # a file, or another user's folder
+            if last_start(other):
+                return other
+    return None
 
 
 def _describe(report: dict[str, Any]) -> list[str]:

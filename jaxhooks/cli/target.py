@@ -1,10 +1,12 @@
 """Loads the job that a command names as MODULE:FUNCTION."""
 
+import contextlib
 import importlib
 import inspect
 import os
 import sys
-from collections.abc import Mapping
+import traceback
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +39,20 @@ def load_job(text: str) -> dict[str, Any]:
     except TypeError as error:
         raise click.UsageError(f"{text} returned {list(job)}: {error}. {_CONTRACT}") from None
     return dict(job)
+
+
+@contextlib.contextmanager
+def plain_refusals(target: str) -> Iterator[None]:
+    """Shows what jaxhooks refuses in a job with no traceback, unless the user's code is in it."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        frames = traceback.walk_tb(error.__traceback__)
+        packages = {frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in frames}
+        if error.__cause__ or packages - {"jaxhooks", "contextlib"}:
+            raise
+        text = "\n".join([f"{target}: {error}", *getattr(error, "__notes__", ())])
+        raise click.ClickException(text) from None
 
 
 def _find_function(text: str) -> Any:

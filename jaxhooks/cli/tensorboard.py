@@ -8,18 +8,21 @@ import threading
 
 import click
 
+from jaxhooks.cli.option_types import WholeNumber
+
 
 @click.command("tensorboard")
 @click.argument("workdir")
 @click.option(
     "--host",
+    metavar="ADDRESS",
     default="127.0.0.1",
     show_default=True,
     help="The address to listen on. TensorBoard lets in anyone who can reach it.",
 )
 @click.option(
     "--port",
-    type=click.IntRange(0, 65535),
+    type=WholeNumber(0, 65535),
     default=6006,
     show_default=True,
     help="0 takes a free one.",

@@ -92,10 +92,10 @@ class Tape:
     def _keep(self, operation: Operation, results: Sequence[Any]) -> None:
         # The newest stay, since the search goes on backwards from them.
         self._spare[operation] = results
-        self._spare_bytes += _bytes_a_device(results)
+        self._spare_bytes += bytes_a_device(results)
         while self._spare_bytes > SPARE_BYTES:
-            self._spare_bytes -= _bytes_a_device(self._spare.popitem(last=False)[1])
+            self._spare_bytes -= bytes_a_device(self._spare.popitem(last=False)[1])
 
 
-def _bytes_a_device(arrays: Sequence[Any]) -> int:
+def bytes_a_device(arrays: Sequence[Any]) -> int:
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in arrays)

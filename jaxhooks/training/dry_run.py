@@ -2,8 +2,7 @@
 
 import contextlib
 import inspect
-import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -50,10 +49,6 @@ class DryRun:
         hooks = self._settings.hooks
         names = {name for h in hooks for name in checks.names(attribute, getattr(h, attribute))}
         return sorted(names & self.program.metrics.keys())
-
-
-def bytes_a_device(specs: Iterable[jax.ShapeDtypeStruct]) -> int:
-    return sum(math.prod(s.sharding.shard_shape(s.shape)) * s.dtype.itemsize for s in specs)
 
 
 def _mesh_on(devices: tuple[Device, ...], given: Mesh | None) -> Mesh:

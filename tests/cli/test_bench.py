@@ -21,6 +21,18 @@ def job(batches=jh.epochs(np.ones((64, 2), np.float32), 8)):
 
 def short():
     return job([np.ones(8)] * 2)
+
+def stopped():
+    return job() | {"hooks": [jh.StopAtStepHook(last_step=3)]}
+
+def unlisted():
+    return job() | {"hooks": jh.StopAtStepHook(last_step=3)}
+
+def empty():
+    return job([])
+
+def faulty():
+    return job() | {"step_fn": lambda state, batch, key, scale: int("mine")}
 """
 
 
@@ -49,7 +61,20 @@ def test_bench_reports_each_way_and_leaves_the_workdir_alone(bench, tmp_path):
     assert not (tmp_path / "precious").exists()
 
 
-def test_bench_says_when_there_is_too_little_to_time(bench):
-    result = bench("short")
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("short", "nothing to time. Give it more batches"),
+        ("stopped", "nothing to time. Leave out the hook that stops it"),
+        ("unlisted", "Error: timed_job:unlisted: hooks must be a list"),
+        ("empty", "Error: timed_job:empty: `batches` is empty"),
+    ],
+)
+def test_a_job_that_cannot_be_timed_is_explained(bench, name, message):
+    result = bench(name)
     assert result.exit_code == 1
-    assert "Give it more batches" in result.output
+    assert message in result.output
+
+
+def test_an_error_in_the_step_keeps_its_traceback(bench):
+    assert isinstance(bench("faulty").exception, ValueError)

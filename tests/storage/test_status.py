@@ -94,3 +94,9 @@ def test_a_folder_that_is_no_workdir_gets_one_line(tmp_path, name, message):
     assert message in outcome.output
     assert len(outcome.output.splitlines()) == 1
     assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["", "run/logs"])
+def test_a_folder_next_to_a_workdir_points_to_it(tmp_path, name):
+    probe.train(steps=1, workdir=tmp_path / "run")
+    assert f"Give the workdir of a job, such as {tmp_path}/run." in status(tmp_path / name).output

@@ -74,7 +74,10 @@ def test_slices_are_found_when_the_api_gives_only_their_count():
         (f"status {T}", 1, "There is no TPU named t in moon-1"),
         ("status t", 2, "Give the --zone of the TPU 't'. For plain hosts, write ssh:t."),
         ("delete My_TPU --zone moon-1", 1, "'My_TPU' is not a TPU name"),
-        ("delete ssh:a", 2, "Only TPUs are created and deleted"),
+        ("delete ssh:a", 2, "names ssh hosts. Give a TPU's name."),
+        ("create t", 2, "Give the --zone of the TPU 't', such as us-west4-a.\n"),
+        (f"{CREATE} --slices two", 2, "'two' is not a valid whole number"),
+        ("run ssh:a python train.py --lr 3", 2, "put -- before the job's command"),
         ("status ssh:a,a", 1, "'a' is listed twice"),
         ("status ssh:a,", 1, "'' is not an ssh host"),
         ("status ssh:-v", 1, "'-v' is not an ssh host"),
@@ -85,7 +88,7 @@ def test_slices_are_found_when_the_api_gives_only_their_count():
         (f"create {T} --type tpu7x-8", 1, "Queued resources do not offer tpu7x-8"),
         (f"{CREATE} --gcloud-flag=--zone=sun-1", 1, "--gcloud-flag cannot be '--zone=sun-1'"),
         (f"{CREATE} --gcloud-flag=other", 1, "--gcloud-flag takes --NAME"),
-        ("supervise ssh:a --spot -- true", 2, "Only TPUs are created and deleted"),
+        ("supervise ssh:a --spot -- true", 2, "Leave out --delete-when-done and the options"),
         ("run ssh:a --env NAME -- true", 2, "--env takes NAME=VALUE, but got 'NAME'"),
         ("run ssh:a --setup job.sh --no-setup -- true", 2, "not both"),
         (f"supervise {T} --type v4-8 -- python trian.py", 1, "trian.py is not among the files"),
@@ -93,4 +96,17 @@ def test_slices_are_found_when_the_api_gives_only_their_count():
 )
 def test_bad_input_is_refused_before_anything_changes(site, cloud, line, status, message):
     assert message in site.launch(line, status=status)
+    assert not cloud.changes
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["t", "--", "python train.py"], "'python train.py'. Write the command without quotes"),
+        (["--", "python", "train.py"], "Write TARGET -- python train.py."),
+    ],
+)
+def test_no_tpu_is_ordered_for_a_command_that_cannot_start(site, cloud, words, message):
+    (site.project / "train.py").touch()
+    assert message in site.launch("supervise --zone moon-1 --type v4-8", *words, status=1)
     assert not cloud.changes

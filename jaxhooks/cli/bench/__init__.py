@@ -4,25 +4,25 @@ import os
 
 import click
 
+from jaxhooks.cli.option_types import Seconds, WholeNumber
+
 
 @click.command("bench")
 @click.argument("target", metavar="MODULE:FUNCTION")
 @click.option(
     "--steps-per-run",
     "lengths",
-    type=click.IntRange(min=1),
+    type=WholeNumber(min=1),
     multiple=True,
     default=(1, 8, 64, 512),
     show_default=True,
-    metavar="N",
     help="A run length to try beside auto. Repeat it for several.",
 )
 @click.option(
     "--seconds",
-    type=click.FloatRange(min=0, min_open=True),
+    type=Seconds(),
     default=3.0,
     show_default=True,
-    metavar="SECS",
     help="How long to time each row.",
 )
 def command(target: str, lengths: tuple[int, ...], seconds: float) -> None:
@@ -30,10 +30,14 @@ def command(target: str, lengths: tuple[int, ...], seconds: float) -> None:
 
     FUNCTION takes no arguments and returns the keyword arguments of jh.train. It is called anew
     for each row. Its workdir and writers are not touched.
+
+    \b
+    jaxhooks bench train.py:job
     """
     from jaxhooks.cli.bench.sweep import report
-    from jaxhooks.cli.target import load_job
+    from jaxhooks.cli.target import load_job, plain_refusals
 
     os.environ.pop("JAXHOOKS_WORKDIR", None)
-    for line in report(lambda: load_job(target), lengths, seconds):
-        click.echo(line)
+    with plain_refusals(target):
+        for line in report(lambda: load_job(target), lengths, seconds):
+            click.echo(line)

@@ -10,6 +10,7 @@ import click
 import jaxhooks as jh
 from jaxhooks.cli.bench.bare import bare_rates
 from jaxhooks.engine.call import StepCall
+from jaxhooks.training.defaults import checked_hooks
 
 _KINDS = {
     "stepping": "dispatching and waiting for the device",
@@ -70,11 +71,12 @@ def report(
 
     for length in (*lengths, "auto"):
         watch = _Stopwatch(seconds)
-        _train(make_job(), watch, length)
+        reason = _train(make_job(), watch, length)
         if len(watch.marks) < 2:
+            fix = "Give it more batches" if reason == "data" else "Leave out the hook that stops it"
             raise click.ClickException(
                 f"With steps_per_run={length} the job ended within its first run, which leaves "
-                "nothing to time. Give it more batches."
+                f"nothing to time. {fix}."
             )
         first, last = watch.marks
         secs = last.time - first.time
@@ -87,12 +89,13 @@ def report(
     yield f"Before that, {starting:.1f} s to start and {compiling:.1f} s to compile."
 
 
-def _train(job: dict[str, Any], hook: jh.Hook, steps_per_run: object) -> None:
+def _train(job: dict[str, Any], hook: jh.Hook, steps_per_run: object) -> str:
+    """Trains `job` with `hook` until it stops, and gives the reason."""
     with tempfile.TemporaryDirectory(prefix="jaxhooks-bench-") as workdir:
-        hooks = [*job.get("hooks", ()), _Quiet(), hook]
+        hooks = [*checked_hooks(job.get("hooks", ())), _Quiet(), hook]
         job.update(steps=None, workdir=workdir, writers=(), hooks=hooks)
         job.update(steps_per_run=steps_per_run)
-        jh.train(**job)
+        return jh.train(**job).stop_reason
 
 
 def _row(name: str, rate: float, limit: float) -> str:

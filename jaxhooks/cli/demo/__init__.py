@@ -4,6 +4,8 @@ from pathlib import Path
 
 import click
 
+from jaxhooks.cli.option_types import WholeNumber
+
 
 @click.command("demo")
 @click.option(
@@ -22,10 +24,9 @@ import click
 )
 @click.option(
     "--steps",
-    type=click.IntRange(min=1),
+    type=WholeNumber(min=1),
     default=2000,
     show_default=True,
-    metavar="N",
     help="The last step, in total for the workdir.",
 )
 def command(data: Path | None, workdir: str, steps: int) -> None:
