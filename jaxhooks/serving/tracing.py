@@ -9,6 +9,7 @@ import jax
 from jax.interpreters.partial_eval import dce_jaxpr
 from jax.sharding import AbstractMesh
 
+from jaxhooks.debug.summary import as_numbers
 from jaxhooks.devices.placement import mesh_of
 from jaxhooks.serving.plain import plain
 from jaxhooks.serving.rows import count_rows
@@ -63,7 +64,7 @@ def portable_program(
 
     # Lowered under an Explicit mesh, a free dimension could never be fixed at the call.
     with jax.set_mesh(None):
-        weight_specs = [jax.eval_shape(_as_numbers, spec) for spec in compress(state_specs, used)]
+        weight_specs = [jax.eval_shape(as_numbers, spec) for spec in compress(state_specs, used)]
         program = jax.export.export(jax.jit(serve), platforms=PLATFORMS)(
             weight_specs, jax.tree.unflatten(plain_structure, free_specs)
         )
@@ -73,7 +74,7 @@ def portable_program(
             "Give with_sharding_constraint a bare PartitionSpec, and shard_map no mesh."
         )
     names = map(slash_name, compress(skeleton.traced_paths, used))
-    return program, list(zip(names, map(_as_numbers, kept), strict=True))
+    return program, list(zip(names, map(as_numbers, kept), strict=True))
 
 
 @contextlib.contextmanager
@@ -93,10 +94,6 @@ def _check_plain_numbers(inputs: Any, outputs: Any) -> None:
             "An export takes and returns plain numbers, but the batch or fn's result holds a "
             "random key. Pass an integer, and call jax.random.key on it in fn."
         )
-
-
-def _as_numbers(leaf: Any) -> Any:
-    return jax.random.key_data(leaf) if is_key(leaf) else leaf
 
 
 def _from_numbers(numbers: Any, like: Any) -> Any:
