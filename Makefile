@@ -13,7 +13,7 @@ test: $(VENV)/.has-dev
 
 # libtpu allows one process at a time, so these tests are not spread over cores.
 test-all: test $(VENV)/.has-tools $(VENV)/.has-libtpu
-	PATH="$$PATH:$(TOOLS)/bin" $(BIN)/pytest -m cloud
+	PATH="$$PATH:$(TOOLS)/bin" $(BIN)/pytest -m cloud -rs
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.peers

@@ -1,5 +1,6 @@
 """Which leaves of a pytree are traced, and what they are called."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, cast
@@ -34,6 +35,17 @@ def slash_name(path: KeyPath) -> str:
 def describe(spec: Any) -> str:
     """An array's type as errors show it, such as `float32[3,4]`."""
     return f"{spec.dtype}[{','.join(map(str, spec.shape))}]"
+
+
+def bytes_a_device(arrays: Iterable[Any]) -> int:
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in arrays)
+
+
+def some_of(names: Iterable[str], most: int = 12) -> str:
+    """A list of names that is short enough for a message."""
+    names = list(names)
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(map(repr, names[:most])) + more or "none"
 
 
 def spec_of(leaf: Any, sharding: jax.sharding.Sharding | None = None) -> jax.ShapeDtypeStruct:

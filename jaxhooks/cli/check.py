@@ -51,10 +51,10 @@ def command(target: str, tpu: str, slices: int) -> None:
     import jax
 
     from jaxhooks.debug import obstacles
-    from jaxhooks.debug.tape import bytes_a_device
     from jaxhooks.devices.assignment import describe_devices, imagined_devices
     from jaxhooks.log import logger
     from jaxhooks.training.dry_run import DryRun
+    from jaxhooks.trees import bytes_a_device
 
     logger.setLevel(logging.WARNING)
     devices = _devices(tpu, slices)

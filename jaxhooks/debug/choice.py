@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from jaxhooks import checks
+from jaxhooks.trees import some_of
 
 Form = Literal["value", "summary"]
 
@@ -73,13 +74,6 @@ def matching(pattern: str, names: Iterable[str]) -> list[str]:
         )
     roots = dict.fromkeys(name.partition("/")[0] for name in names)
     raise ValueError(f"Nothing is called {pattern!r}. The names start with {some_of(roots)}.")
-
-
-def some_of(names: Iterable[str], most: int = 10) -> str:
-    """A list of names that is short enough for a message."""
-    names = list(names)
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(map(repr, names[:most])) + more or "none"
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxhooks.debug.choice import Watchable, matching, some_of
+from jaxhooks.debug.choice import Watchable, matching
 from jaxhooks.debug.job import Event, Job
 from jaxhooks.debug.packing import Value
 from jaxhooks.debug.screen import Screen
 from jaxhooks.debug.server import DebugServer
 from jaxhooks.debug.summary import NumericSummary
-from jaxhooks.trees import describe
+from jaxhooks.trees import describe, some_of
 
 _QUIET_SECS = 1.0  # between two showings of a running job's values
 _MOST_ROWS = 12

@@ -12,10 +12,10 @@ from typing import Any
 from etils import epath
 
 from jaxhooks import checks
-from jaxhooks.debug.choice import some_of
 from jaxhooks.debug.packing import Packed, Value, pack, unpack
 from jaxhooks.storage import files
 from jaxhooks.storage.workdir import resolve_path
+from jaxhooks.trees import some_of
 
 _FORMAT = 1
 _INDEX = "index.json"

@@ -1,6 +1,5 @@
 """A step as a flat list of operations, whose values are computed when they are asked for."""
 
-import math
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from typing import Any
 import jax
 
 from jaxhooks.debug.sites import Site
+from jaxhooks.trees import bytes_a_device
 
 # Of each device's memory, for values that may be asked for next. Others are computed again.
 SPARE_BYTES = 256 * 2**20
@@ -95,7 +95,3 @@ class Tape:
         self._spare_bytes += bytes_a_device(results)
         while self._spare_bytes > SPARE_BYTES:
             self._spare_bytes -= bytes_a_device(self._spare.popitem(last=False)[1])
-
-
-def bytes_a_device(arrays: Sequence[Any]) -> int:
-    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in arrays)

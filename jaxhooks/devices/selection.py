@@ -8,7 +8,7 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.tree_util import KeyPath
 
-from jaxhooks.trees import Skeleton, slash_name
+from jaxhooks.trees import Skeleton, slash_name, some_of
 
 Choice: TypeAlias = PartitionSpec | Literal["fsdp"] | None
 
@@ -31,7 +31,8 @@ def choices_for(state: Any, sharding: Any) -> list[Choice]:
     if strays:
         raise ValueError(
             f"sharding has an entry at {strays[0]!r}, but the state has nothing there. "
-            f"{_some_of(names)} Give a tree like the state, or a list of (pattern, spec) rules."
+            f"Its leaves are {some_of(names)}. "
+            "Give a tree like the state, or a list of (pattern, spec) rules."
         )
     given = {slash_name(path): entry for path, entry in entries}
     return [_from_tree(given, path) for path in skeleton.traced_paths]
@@ -59,7 +60,8 @@ def _from_rules(rules: Sequence[tuple[Any, Any]], names: list[str]) -> list[Choi
         matches = [name for name in names if search(name) or search(name.removesuffix("/value"))]
         if not matches:
             raise ValueError(
-                f"The sharding rule {pattern!r} matches no leaf of the state. {_some_of(names)} "
+                f"The sharding rule {pattern!r} matches no leaf of the state. "
+                f"Its leaves are {some_of(names)}. "
                 "Correct the pattern, or remove the rule."
             )
         chosen = dict.fromkeys(matches, choice) | chosen
@@ -102,8 +104,3 @@ def _node_names(tree: Any) -> set[str]:
 
     jax.tree.leaves_with_path(tree, is_leaf=note, is_leaf_takes_path=True)
     return names
-
-
-def _some_of(names: list[str]) -> str:
-    more = f" and {len(names) - 12} more" if len(names) > 12 else ""
-    return f"Its leaves are {', '.join(map(repr, names[:12]))}{more}."

@@ -12,6 +12,7 @@ from jaxhooks.engine.runner import Runner
 from jaxhooks.engine.sources import Position
 from jaxhooks.engine.state import copy_to_devices
 from jaxhooks.engine.tape import Tape
+from jaxhooks.trees import bytes_a_device
 
 SMALL_STATE_BYTES = 32 << 20  # on a device. There are at most two copies.
 KEPT_BATCH_BYTES = 256 << 20  # of a source that cannot be read again
@@ -43,7 +44,7 @@ class RewindPoints:
         self._runner = runner
         self._tape = tape
         specs = runner.form.specs
-        nbytes = sum(math.prod(s.sharding.shard_shape(s.shape)) * s.dtype.itemsize for s in specs)
+        nbytes = bytes_a_device(specs)
         self._small = nbytes <= SMALL_STATE_BYTES
         self._every_secs = max(_LEAST_SECS, len(specs) * _SECS_A_LEAF + nbytes * _SECS_A_BYTE)
         self._next_copy: float | None = None

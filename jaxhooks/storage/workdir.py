@@ -44,7 +44,7 @@ def resolve_path(path: str | os.PathLike[str], name: str = "workdir") -> epath.P
     if not isinstance(text, str):
         raise TypeError(f"{name} must be a path or a string, but is {path!r}.")
     if not text.strip():
-        raise ValueError(f"{name} is empty ({text!r}). Name a folder, or leave {name} unset.")
+        raise ValueError(f"{name} is empty ({text!r}). Name a folder, such as 'runs/a'.")
     if re.match(r"gs://[^/]", text):
         if importlib.util.find_spec("gcsfs") is None:
             raise ImportError(
@@ -64,7 +64,9 @@ def resolve_path(path: str | os.PathLike[str], name: str = "workdir") -> epath.P
             f"{epath.Path(absolute)}. Give the folder through a symbolic link of another name."
         )
     if os.path.isfile(absolute):
-        raise NotADirectoryError(f"{name} must be a folder, but {absolute!r} is a file.")
+        raise NotADirectoryError(
+            f"{name} must be a folder, but {absolute!r} is a file. Name another, or move the file."
+        )
     return epath.Path(absolute)
 
 
