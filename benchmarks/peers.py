@@ -57,9 +57,8 @@ def measure(work: Workload, devices: int, rounds: int, with_keras: bool) -> dict
         passes = max(1, round(work.round_secs / contender.seconds(1)))
         return lambda: contender.seconds(passes) / (passes * work.count)
 
-    times = interleave({name: timer(each) for name, each in contenders.items()}, rounds)
-    for contender in contenders.values():
-        contender.finish()
+    timers = {name: timer(each) for name, each in contenders.items()}
+    times = interleave(timers, rounds)
 
     def fastest(names: Any) -> str:
         return min(names, key=lambda name: statistics.median(times[name]))
@@ -68,7 +67,15 @@ def measure(work: Workload, devices: int, rounds: int, with_keras: bool) -> dict
     best = {"best fixed": fastest(f"{length} a run" for length in FIXED)}
     if with_keras:
         best["Keras, fused"] = fastest(name for name in times if name.startswith("Keras, "))
-    times |= {column: times[name] for column, name in best.items()}
+    ratios = {name: ratio(times[name], times[limit]) for name in times}
+
+    # These three are closer together than a few rounds can tell.
+    close = {name: timers[name] for name in (limit, "jaxhooks", best["best fixed"])}
+    times = interleave(close, round(rounds * max(2, 1 / work.round_secs)))
+    ratios |= {name: ratio(times[name], times[limit]) for name in times}
+    ratios |= {column: ratios[name] for column, name in best.items()}
+    for contender in contenders.values():
+        contender.finish()
     return {
         "work": work.name,
         "devices": devices,
@@ -76,7 +83,7 @@ def measure(work: Workload, devices: int, rounds: int, with_keras: bool) -> dict
         "limit_us": statistics.median(times[limit]) * 1e6,
         "best": best,
         "weights_difference": difference,
-        "ratios": {name: dataclasses.asdict(ratio(times[name], times[limit])) for name in times},
+        "ratios": {name: dataclasses.asdict(spread) for name, spread in ratios.items()},
     }
 
 
@@ -108,7 +115,7 @@ def table(results: list[dict[str, Any]]) -> str:
     "--work", "works", type=click.Choice(WORKLOADS), multiple=True, default=list(WORKLOADS)
 )
 @click.option("--devices", "counts", type=int, multiple=True, default=(1, 4))
-@click.option("--rounds", type=click.IntRange(min=2), default=15)
+@click.option("--rounds", type=click.IntRange(min=2), default=11)
 @click.option("--keras/--no-keras", "with_keras", default=True)
 @click.option("--out", type=click.Path(path_type=Path), default="build/bench")
 @click.option("--child", is_flag=True, hidden=True)
@@ -144,7 +151,7 @@ def main(
     out.mkdir(parents=True, exist_ok=True)
     (out / "results.json").write_text(json.dumps(machine | {"results": results}, indent=1))
     chart.draw(results, out / "chart.png")
-    click.echo(f"Time a step over the limit: medians of {rounds} rounds, with quartiles.\n")
+    click.echo(f"Time a step over the limit: medians of {rounds} rounds or more, with quartiles.\n")
     click.echo(f"{table(results)}\n\nWrote {out / 'results.json'} and {out / 'chart.png'}.")
 
 
