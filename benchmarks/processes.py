@@ -20,7 +20,7 @@ WORKLOADS = [
     Workload("Tiny MLP", MLP((32,)), (32, 64), 192),
     Workload("MLP", MLP((256, 256)), (128, 784), 64),
 ]
-ROUNDS = 7
+ROUNDS = 21
 
 
 class Bare(Contender):

@@ -11,7 +11,7 @@ import numpy as np
 import jaxhooks as jh
 from benchmarks.timing import Spread, interleave, ratio
 
-ROUNDS = 4
+ROUNDS = 21
 SECS = 2.2  # of each job: long enough for two copies of a small state
 
 
