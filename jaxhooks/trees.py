@@ -27,6 +27,11 @@ def is_key(leaf: Any) -> bool:
     return hasattr(leaf, "dtype") and bool(jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key))
 
 
+def as_numbers(x: jax.Array) -> jax.Array:
+    """`x` itself, or the bits of a random key: something that NumPy can hold."""
+    return jax.random.key_data(x) if is_key(x) else x
+
+
 def slash_name(path: KeyPath) -> str:
     """A leaf's name in rules, watches and summaries, such as `params/Dense_0/kernel`."""
     return keystr(path, simple=True, separator="/")

@@ -12,8 +12,8 @@ from jax.interpreters.ad import zeros_like_aval
 
 from jaxhooks.debug import jaxprs
 from jaxhooks.debug.sites import Site
-from jaxhooks.debug.summary import as_numbers
 from jaxhooks.debug.taps import tap_p
+from jaxhooks.trees import as_numbers
 
 # The way to a tap: an equation's index, the index of one of its bodies, an equation's index...
 Place = tuple[int, ...]

@@ -9,11 +9,11 @@ import numpy as np
 
 from jaxhooks.debug.choice import Form, Frame, Watchable
 from jaxhooks.debug.harvest import Crop, Place, find_taps, harvest
-from jaxhooks.debug.summary import as_numbers, numeric_summary
+from jaxhooks.debug.summary import numeric_summary
 from jaxhooks.debug.taps import TapRecorder, leaf_name
 from jaxhooks.engine.call import StepCall
 from jaxhooks.engine.metrics import flatten_metrics
-from jaxhooks.trees import Skeleton, spec_of
+from jaxhooks.trees import Skeleton, as_numbers, spec_of
 
 Reduction = Callable[[jax.Array], Any] | None  # None: the whole value
 REDUCTIONS: dict[Form, Reduction] = {"value": None, "summary": numeric_summary}

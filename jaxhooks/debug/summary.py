@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxhooks.trees import describe, is_key, is_traced
+from jaxhooks.trees import as_numbers, describe, is_traced
 
 COUNTS = ("nan", "neg_inf", "negative", "zero", "positive", "pos_inf")
 STATISTICS = ("min", "max", "mean", "variance")
@@ -68,11 +68,6 @@ def numeric_summary(x: Any) -> NumericSummary:
         )
     summary: NumericSummary = _summarise(x)
     return summary
-
-
-def as_numbers(x: jax.Array) -> jax.Array:
-    """`x` itself, or the bits of a random key: something that NumPy can hold."""
-    return jax.random.key_data(x) if is_key(x) else x
 
 
 @jax.jit

@@ -8,12 +8,11 @@ import hashlib
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
-import jax
 import numpy as np
 from jax.extend.core import Literal
 
 from jaxhooks.engine.transfers import unguarded
-from jaxhooks.trees import is_key
+from jaxhooks.trees import as_numbers
 
 _MOST_PROGRAMS = 16
 _WITH_DERIVATIVES = {"custom_jvp_call", "custom_vjp_call"}
@@ -66,5 +65,5 @@ def _content(part: Any) -> Hashable:
 
 def _digest(value: Any) -> bytes:
     with unguarded("device_to_host"):
-        array = np.asarray(jax.random.key_data(value) if is_key(value) else value)
+        array = np.asarray(as_numbers(value))
     return hashlib.sha256(array.tobytes()).digest()

@@ -9,11 +9,10 @@ import jax
 from jax.interpreters.partial_eval import dce_jaxpr
 from jax.sharding import AbstractMesh
 
-from jaxhooks.debug.summary import as_numbers
 from jaxhooks.devices.placement import mesh_of
 from jaxhooks.serving.plain import plain
 from jaxhooks.serving.rows import count_rows
-from jaxhooks.trees import Skeleton, is_key, slash_name, spec_of
+from jaxhooks.trees import Skeleton, as_numbers, is_key, slash_name, spec_of
 
 PLATFORMS = ("cpu", "cuda", "tpu")
 

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from jaxhooks.storage.queueing import each_queued
-from jaxhooks.trees import is_key
+from jaxhooks.trees import as_numbers
 
 
 def start_checksums(arrays: Iterable[jax.Array]) -> list[jax.Array]:
@@ -28,8 +28,7 @@ def finish_checksums(pending: list[jax.Array]) -> list[str]:
 
 @jax.jit  # one small program a shape compiles far faster than one for a whole state
 def _checksum(array: jax.Array) -> jax.Array:
-    if is_key(array):
-        array = jax.random.key_data(array)
+    array = as_numbers(array)
     words = _words(jax.device_put(array, jax.memory.Space.Device))
     # Not a flat `arange`: a reshape would move the data between devices.
     position = jnp.uint32(0)
