@@ -25,7 +25,7 @@ import numpy as np
 import optax
 
 from jaxhooks import CheckpointSaverHook, Hook, SummarySaverHook, epochs, train
-from jaxhooks.storage import log_files, saving  # noqa: F401  (slow: once, and not in each fork)
+from jaxhooks.checkpointing import saving  # noqa: F401  (slow: once, and not in each fork)
 
 FORK = multiprocessing.get_context("fork")
 PATIENCE_SECS = 300

@@ -41,3 +41,17 @@ def mesh_of():
 @pytest.fixture(params=[1, 8], ids=["1 device", "8 devices"])
 def mesh(request):
     return _mesh_of(request.param)
+
+
+@pytest.fixture
+def compilations():
+    """A list that grows by the name of each program that XLA compiles."""
+    names = []
+
+    def note(event, seconds, **details):
+        if event == "/jax/core/compile/backend_compile_duration":
+            names.append(details.get("fun_name", ""))
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    yield names
+    jax.monitoring.unregister_event_duration_listener(note)

@@ -9,7 +9,7 @@ import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from .kit import archive, toolkit
+from .packages import archive, toolkit
 from .shell import LaunchError
 
 MAX_BYTES = 200_000_000

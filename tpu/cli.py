@@ -11,11 +11,11 @@ import click
 
 from . import jobs, supervisor
 from . import options as given
-from .crew import Crew, listed
 from .logs import Logs
 from .machines import Hosts
 from .shell import LaunchError, Shell
 from .verdict import Outcome, Verdict, describe, judge
+from .workers import Workers, listed
 
 _TPU = "TARGET is a TPU's name, with --zone."
 _MACHINES = "TARGET is a TPU's name, with --zone, or a list of hosts such as ssh:box1,me@box2."
@@ -68,10 +68,10 @@ def run(follow: bool, **options: Any) -> None:
     shell = given.shell_from(options)
     machines = given.machines_from(shell, options)
     bundle = given.bundle_from(options)
-    crew = Crew(shell, machines)
-    attempt = jobs.start(crew, bundle)
+    workers = Workers(shell, machines)
+    attempt = jobs.start(workers, bundle)
     if follow:
-        _follow(crew, Logs(crew, attempt))
+        _follow(workers, Logs(workers, attempt))
     shell.say(f"Watch it with `jaxhooks-tpu logs {machines.target} --follow`.")
 
 
@@ -81,7 +81,7 @@ def run(follow: bool, **options: Any) -> None:
 @given.job_options
 @click.option(
     "--max-restarts",
-    type=given.WholeNumber(min=0),
+    type=given.Count(min=0),
     default=10,
     show_default=True,
     help="How many times to start the job again.",
@@ -116,24 +116,24 @@ def supervise(max_restarts: int, delete_when_done: bool, **options: Any) -> None
 @given.target_options
 def status(**options: Any) -> None:
     """Show the job's state on every worker. Exits 0 unless something is wrong."""
-    crew = _crew(options)
-    _, reports = jobs.latest(crew)
+    workers = _workers(options)
+    _, reports = jobs.latest(workers)
     if job := next((each for each in reports if each.command), None):
         started = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(job.started_at))
-        crew.shell.show(f"{shlex.join(job.command)}  (started {started})")
+        workers.shell.show(f"{shlex.join(job.command)}  (started {started})")
     verdict = judge(reports)
-    if verdict.outcome in (Outcome.UNKNOWN, Outcome.FAILED) and (loss := crew.machines.loss()):
+    if verdict.outcome in (Outcome.UNKNOWN, Outcome.FAILED) and (loss := workers.machines.loss()):
         verdict = Verdict.after(loss)
     for report in reports:
-        crew.shell.show(f"  {report.worker} {describe(report)}")
-    crew.shell.show(verdict.summary)
+        workers.shell.show(f"  {report.worker} {describe(report)}")
+    workers.shell.show(verdict.summary)
     sys.exit(verdict.exit_status)
 
 
 @main.command(epilog=_MACHINES)
 @given.target_options
 @click.option("-f", "--follow", is_flag=True, help="Go on to the job's end, and exit as it does.")
-@click.option("-n", "--tail", type=given.WholeNumber(min=1), help="Only each worker's last lines.")
+@click.option("-n", "--tail", type=given.Count(min=1), help="Only each worker's last lines.")
 @click.option(
     "--worker",
     "only",
@@ -143,26 +143,26 @@ def status(**options: Any) -> None:
 )
 def logs(follow: bool, tail: int | None, only: tuple[str, ...], **options: Any) -> None:
     """Print the latest job's output from every worker."""
-    crew = _crew(options)
+    workers = _workers(options)
     for name in only:
-        if name not in crew.names and not options["dry_run"]:
-            raise LaunchError(f"There is no worker {name!r}. They are: {', '.join(crew.names)}.")
-    attempt, reports = jobs.latest(crew)
+        if name not in workers.names and not options["dry_run"]:
+            raise LaunchError(f"There is no worker {name!r}. They are: {', '.join(workers.names)}.")
+    attempt, reports = jobs.latest(workers)
     if attempt or options["dry_run"]:
-        log = Logs(crew, attempt, tail=tail, only=only)
+        log = Logs(workers, attempt, tail=tail, only=only)
         if follow and attempt:
-            _follow(crew, log)
+            _follow(workers, log)
         reports = log.poll()
     jobs.reached([each for each in reports if not only or each.worker in only], "Logs are missing.")
     if not attempt:
-        crew.shell.say("No job has been started.")
+        workers.shell.say("No job has been started.")
 
 
 @main.command(epilog=_MACHINES)
 @given.target_options
 @click.option(
     "--grace",
-    type=given.WholeNumber(min=0),
+    type=given.Count(min=0),
     default=jobs.GRACE_SECS,
     show_default=True,
     metavar="SECS",
@@ -173,27 +173,27 @@ def stop(grace: int, **options: Any) -> None:
 
     Sends it SIGTERM on every worker. The machines stay.
     """
-    crew = _crew(options)
-    reports = jobs.stop(crew, grace)
+    workers = _workers(options)
+    reports = jobs.stop(workers, grace)
     answered = [each for each in reports if each.state != "unreachable"]
     if answered:
-        crew.shell.say(listed((each.worker, describe(each)) for each in answered))
+        workers.shell.say(listed((each.worker, describe(each)) for each in answered))
     jobs.reached(reports, "The job may still be running there.")
     if any(each.state == "running" for each in reports):
         raise LaunchError("The job has outlived SIGKILL. Reboot the workers that still run it.")
 
 
-def _crew(options: dict[str, Any]) -> Crew:
+def _workers(options: dict[str, Any]) -> Workers:
     shell = given.shell_from(options)
-    return Crew(shell, given.machines_from(shell, options))
+    return Workers(shell, given.machines_from(shell, options))
 
 
-def _follow(crew: Crew, log: Logs) -> NoReturn:
+def _follow(workers: Workers, log: Logs) -> NoReturn:
     with _on_ctrl_c(
-        crew.shell, f"The job goes on until `jaxhooks-tpu stop {crew.machines.target}`."
+        workers.shell, f"The job goes on until `jaxhooks-tpu stop {workers.machines.target}`."
     ):
-        verdict = jobs.watch(crew, log)
-    crew.shell.say(verdict.summary)
+        verdict = jobs.watch(workers, log)
+    workers.shell.say(verdict.summary)
     sys.exit(verdict.exit_status)
 
 

@@ -10,8 +10,8 @@ from typing import Any
 import click
 
 from .agent import REPLY
-from .crew import AGENT
 from .shell import Output, R, Shell, T
+from .workers import AGENT
 
 
 class DryRun(Shell):

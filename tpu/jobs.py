@@ -1,14 +1,14 @@
-"""Starting, watching and stopping a job on all of a crew's workers."""
+"""Starting, watching and stopping a job on all workers."""
 
 import secrets
 import shlex
 import time
 
 from .bundle import Bundle
-from .crew import Crew, Report, listed
 from .logs import Logs
 from .shell import PATIENCE_SECS, POLL_SECS, LaunchError
 from .verdict import TRY_AGAIN, Outcome, Verdict, describe, has_ended_badly, judge
+from .workers import Report, Workers, listed
 
 GRACE_SECS = 120  # for a job to save, or to follow a peer that has ended
 
@@ -17,52 +17,56 @@ class Unreachable(LaunchError):
     exit_code = TRY_AGAIN
 
 
-def start(crew: Crew, bundle: Bundle) -> str:
+def start(workers: Workers, bundle: Bundle) -> str:
     """Starts the job on every worker, and names the attempt. One that is under way is joined."""
-    reports = reached(crew.ask_all("report"), "Nothing was started.")
-    attempt = _attempt_under_way(crew, reports, bundle)
+    reports = reached(workers.ask_all("report"), "Nothing was started.")
+    attempt = _attempt_under_way(workers, reports, bundle)
     waiting = [each.worker for each in reports if not attempt or each.attempt != attempt]
     if not waiting:
-        crew.shell.say("This job is running already.")
+        workers.shell.say("This job is running already.")
         return attempt
     attempt = attempt or time.strftime("%Y%m%d-%H%M%S-", time.gmtime()) + secrets.token_hex(3)
 
     # Two steps, so that no worker is left waiting for a peer whose set-up failed.
-    crew.shell.say(f"Sending {bundle} to {_count(waiting)}.")
+    workers.shell.say(f"Sending {bundle} to {_count(waiting)}.")
     same = {"digest": bundle.digest}
-    prepared = crew.ask(
+    prepared = workers.ask(
         "prepare", dict.fromkeys(waiting, same), payload=bundle.data, timeout=PATIENCE_SECS
     )
     reached(prepared, "Nothing was started.")
     places = {
-        name: {**same, "attempt": attempt, "env": crew.machines.cluster(index, reports[0].address)}
-        for index, name in enumerate(crew.names)
+        name: {
+            **same,
+            "attempt": attempt,
+            "env": workers.machines.cluster(index, reports[0].address),
+        }
+        for index, name in enumerate(workers.names)
         if name in waiting
     }
-    reached(crew.ask("start", places), "Repeat the command to start the job there too.")
-    crew.shell.say(f"Started on {_count(waiting)}: {shlex.join(bundle.command)}")
+    reached(workers.ask("start", places), "Repeat the command to start the job there too.")
+    workers.shell.say(f"Started on {_count(waiting)}: {shlex.join(bundle.command)}")
     return attempt
 
 
-def latest(crew: Crew) -> tuple[str, list[Report]]:
+def latest(workers: Workers) -> tuple[str, list[Report]]:
     """The newest attempt on any worker ("" if none), and every worker's report on it."""
-    reports = crew.ask_all("report")
+    reports = workers.ask_all("report")
     newest = max(reports, key=lambda each: (each.state == "running", each.started_at)).attempt
     return newest, [
         each if each.attempt in ("", newest) else Report(each.worker) for each in reports
     ]
 
 
-def stop(crew: Crew, grace: float, *, by: str = "user", attempt: str = "") -> list[Report]:
-    return crew.ask_all("stop", by=by, grace=grace, attempt=attempt, timeout=grace + 90)
+def stop(workers: Workers, grace: float, *, by: str = "user", attempt: str = "") -> list[Report]:
+    return workers.ask_all("stop", by=by, grace=grace, attempt=attempt, timeout=grace + 90)
 
 
-def watch(crew: Crew, logs: Logs, *, settle_secs: float = 0) -> Verdict:
+def watch(workers: Workers, logs: Logs, *, settle_secs: float = 0) -> Verdict:
     """Prints the logs until the job's end is certain.
 
     A job that ended badly is given `settle_secs` for word of a preemption to arrive.
     """
-    shell, last, since = crew.shell, None, crew.shell.now()
+    shell, last, since = workers.shell, None, workers.shell.now()
     while True:
         reports = logs.poll()
         verdict = judge(reports)
@@ -78,7 +82,7 @@ def watch(crew: Crew, logs: Logs, *, settle_secs: float = 0) -> Verdict:
         if last is Outcome.FINISHED or (last is Outcome.STOPPED and not running):
             return verdict
         if last not in (Outcome.RUNNING, Outcome.STOPPED):
-            if loss := crew.machines.loss():
+            if loss := workers.machines.loss():
                 return Verdict.after(loss)
             limit = GRACE_SECS if running else settle_secs
             if shell.now() - since >= (PATIENCE_SECS if last is Outcome.UNKNOWN else limit):
@@ -88,12 +92,12 @@ def watch(crew: Crew, logs: Logs, *, settle_secs: float = 0) -> Verdict:
         shell.sleep(POLL_SECS)
 
 
-def _attempt_under_way(crew: Crew, reports: list[Report], bundle: Bundle) -> str:
+def _attempt_under_way(workers: Workers, reports: list[Report], bundle: Bundle) -> str:
     running = [each for each in reports if each.state == "running"]
     if not running:
         return ""
     first = running[0]
-    stop_it = f"Run `jaxhooks-tpu stop {crew.machines.target}` first."
+    stop_it = f"Run `jaxhooks-tpu stop {workers.machines.target}` first."
     if any((each.digest, each.attempt) != (bundle.digest, first.attempt) for each in running):
         what = (
             "with other code or settings" if first.command == bundle.command else "on the workers"

@@ -3,24 +3,26 @@
 import re
 from collections.abc import Collection
 
-from .crew import Crew, Report
+from .workers import Report, Workers
 
 
 class Logs:
     def __init__(
-        self, crew: Crew, attempt: str, *, tail: int | None = None, only: Collection[str] = ()
+        self, workers: Workers, attempt: str, *, tail: int | None = None, only: Collection[str] = ()
     ) -> None:
-        self._crew, self._attempt = crew, attempt
+        self._workers, self._attempt = workers, attempt
         first = {"tail": tail} if tail else {"offset": 0}
-        self._next = {name: first if name in (only or crew.names) else {} for name in crew.names}
+        self._next = {
+            name: first if name in (only or workers.names) else {} for name in workers.names
+        }
 
     def poll(self) -> list[Report]:
         """Prints what is new, and gives every worker's report."""
         reports: dict[str, Report] = {}
-        unread = self._crew.names
+        unread = self._workers.names
         while unread:
             asked = {name: {"attempt": self._attempt, **self._next[name]} for name in unread}
-            for report in self._crew.ask("report", asked):
+            for report in self._workers.ask("report", asked):
                 reports[report.worker] = report
                 self._print(report)
             unread = [name for name in unread if reports[name].more]
@@ -33,4 +35,4 @@ class Logs:
         for line in re.findall(r"[^\n]*\n|[^\n]+", report.log):
             # A progress bar redraws itself after a carriage return: its last state will do.
             text = line.rstrip("\r\n").rpartition("\r")[2]
-            self._crew.shell.show(f"[{report.worker}] {text}")
+            self._workers.shell.show(f"[{report.worker}] {text}")

@@ -17,7 +17,7 @@ from .shell import Shell
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-class WholeNumber(click.IntRange):
+class Count(click.IntRange):
     name = "whole number"  # or a bad value is "not a valid integer range"
 
     def get_metavar(self, param: click.Parameter, ctx: click.Context) -> str:
@@ -61,7 +61,7 @@ target_options = _group(
 )
 order_options = _group(
     click.option("--type", "kind", metavar="TYPE", help="The type of each slice, such as v5e-16."),
-    click.option("--slices", type=WholeNumber(min=1), help="How many slices, if more than one."),
+    click.option("--slices", type=Count(min=1), help="How many slices, if more than one."),
     click.option("--spot", is_flag=True, help="Cheaper machines that can be preempted."),
     click.option(
         "--runtime", metavar="IMAGE", help="The VM image.  [default: the one that suits the type]"

@@ -5,12 +5,12 @@ import dataclasses
 from . import jobs
 from .bundle import Bundle
 from .cloud import ChangeRefused, MachinesLost, Tpu
-from .crew import Crew
 from .logs import Logs
 from .machines import Machines
 from .order import Order
 from .shell import PATIENCE_SECS, POLL_SECS, Shell
 from .verdict import Outcome, Verdict, judge
+from .workers import Workers
 
 # A spot VM lives for about 30 s after its warning, and the API may tell of its end only then.
 _SETTLE_SECS = 60
@@ -24,11 +24,11 @@ def supervise(
         try:
             if isinstance(machines, Tpu) and order:
                 _create(shell, machines, order, patient=restarts > 0)
-            crew, attempt = _start(shell, machines, bundle, patient=bool(order or restarts))
+            workers, attempt = _start(shell, machines, bundle, patient=bool(order or restarts))
         except MachinesLost as lost:
             verdict = Verdict.after(lost.loss)
         else:
-            verdict = _see_out(crew, attempt)
+            verdict = _see_out(workers, attempt)
         if verdict.outcome is not Outcome.INTERRUPTED:
             return verdict
         if (loss := machines.loss()) and loss.deliberate:
@@ -54,13 +54,15 @@ def _create(shell: Shell, tpu: Tpu, order: Order, *, patient: bool) -> None:
         shell.sleep(POLL_SECS)
 
 
-def _start(shell: Shell, machines: Machines, bundle: Bundle, *, patient: bool) -> tuple[Crew, str]:
+def _start(
+    shell: Shell, machines: Machines, bundle: Bundle, *, patient: bool
+) -> tuple[Workers, str]:
     """Starts the job. If `patient`, it waits for workers that are still booting."""
     began, said = shell.now(), False
     while True:
-        crew = Crew(shell, machines)
+        workers = Workers(shell, machines)
         try:
-            return crew, jobs.start(crew, bundle)
+            return workers, jobs.start(workers, bundle)
         except jobs.Unreachable as error:
             if loss := machines.loss():
                 raise MachinesLost(loss, "") from None
@@ -72,12 +74,12 @@ def _start(shell: Shell, machines: Machines, bundle: Bundle, *, patient: bool) -
         shell.sleep(POLL_SECS)
 
 
-def _see_out(crew: Crew, attempt: str) -> Verdict:
-    logs = Logs(crew, attempt)
-    verdict = jobs.watch(crew, logs, settle_secs=_SETTLE_SECS)
+def _see_out(workers: Workers, attempt: str) -> Verdict:
+    logs = Logs(workers, attempt)
+    verdict = jobs.watch(workers, logs, settle_secs=_SETTLE_SECS)
     if verdict.outcome in (Outcome.INTERRUPTED, Outcome.FAILED):
         # Survivors may be saving, and their logs will go with their machines.
-        reports = jobs.stop(crew, jobs.GRACE_SECS, by="launcher", attempt=attempt)
+        reports = jobs.stop(workers, jobs.GRACE_SECS, by="launcher", attempt=attempt)
         logs.poll()
         if (last_word := judge(reports)).outcome is Outcome.STOPPED:
             return last_word

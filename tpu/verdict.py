@@ -6,8 +6,8 @@ import signal
 from collections.abc import Sequence
 
 from .agent import TERMINATED
-from .crew import Report, listed
 from .machines import Loss
+from .workers import Report, listed
 
 TRY_AGAIN = 75  # EX_TEMPFAIL
 _ABORTED = 128 + signal.SIGABRT

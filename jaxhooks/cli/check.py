@@ -16,9 +16,9 @@ from jaxhooks.cli.target import load_job, plain_refusals
 if TYPE_CHECKING:
     import jax
 
+    from jaxhooks.cli.dry_run import DryRun
     from jaxhooks.debug.sites import Site
     from jaxhooks.devices.assignment import Device
-    from jaxhooks.training.dry_run import DryRun
 
 _SHRINK = (
     "Split the state with sharding='fsdp', use a smaller batch or jax.checkpoint, "
@@ -50,10 +50,10 @@ def command(target: str, tpu: str, slices: int) -> None:
     os.environ["JAX_PLATFORMS"] = "cpu"  # a real TPU may be busy, or of another kind
     import jax
 
+    from jaxhooks.cli.dry_run import DryRun
     from jaxhooks.debug import obstacles
     from jaxhooks.devices.assignment import describe_devices, imagined_devices
     from jaxhooks.log import logger
-    from jaxhooks.training.dry_run import DryRun
     from jaxhooks.trees import bytes_a_device
 
     logger.setLevel(logging.WARNING)

@@ -31,7 +31,7 @@ def command() -> None:
 def serve(port: int, host: str, token: str | None, hold: bool, max_bytes: int) -> None:
     """Open a debugger for jobs that have a GrpcDebugHook."""
     try:
-        from jaxhooks.debug.console import Console
+        from jaxhooks.debug.remote.console import Console
 
         console = Console(host=host, port=port, token=token, hold=hold, max_bytes=max_bytes)
         console.server.start()

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import click
 
-from jaxhooks.cli import doctor_findings as findings
+from jaxhooks.cli import doctor_findings
 from jaxhooks.cli.doctor_findings import Finding
 from jaxhooks.cli.doctor_machine import Machine, inspect_machine
 from jaxhooks.cli.doctor_probe import probe
@@ -39,13 +39,13 @@ def command(workdir: str | None, timeout: int) -> None:
 
 
 def _examine(machine: Machine, workdir: str | None, timeout: int) -> Iterator[Finding]:
-    yield from findings.versions(machine)
-    yield from findings.tpu_access(machine)
+    yield from doctor_findings.versions(machine)
+    yield from doctor_findings.tpu_access(machine)
     has_tpu, hosts = bool(machine.tpu_files), 1
     if not machine.tpu_users:  # JAX could only fail, or wait for peers that are busy too
         devices = probe("devices", has_tpu=has_tpu, timeout=timeout)
         hosts = devices.found.get("hosts", 1)
-        yield from findings.devices(machine, devices)
+        yield from doctor_findings.devices(machine, devices)
     if workdir is not None or "JAXHOOKS_WORKDIR" in os.environ:
         written = probe("workdir", workdir, has_tpu=has_tpu, timeout=timeout)
-        yield from findings.workdir(machine, written, hosts)
+        yield from doctor_findings.workdir(machine, written, hosts)

@@ -71,7 +71,7 @@ def answer() -> None:
 def _devices() -> dict[str, Any]:
     import jax
 
-    from jaxhooks.devices.cluster import initialize
+    from jaxhooks.cluster.joining import initialize
 
     initialize()
     # A driver that is too old still lists its devices, and fails only when used.
@@ -85,8 +85,8 @@ def _devices() -> dict[str, Any]:
 
 
 def _workdir(given: str | None) -> dict[str, Any]:
-    from jaxhooks.storage import files
-    from jaxhooks.storage.workdir import resolve_workdir
+    from jaxhooks.workdir import files
+    from jaxhooks.workdir.paths import resolve_workdir
 
     try:
         workdir = resolve_workdir(given)

@@ -49,11 +49,12 @@ def command(workdir: str, verify: bool, as_json: bool) -> None:
 
 
 def _gather(path: str, verify: bool) -> dict[str, Any]:
-    from jaxhooks.storage import files
-    from jaxhooks.storage.goodput import read_goodput
-    from jaxhooks.storage.health import examine
-    from jaxhooks.storage.json_lines import last_metrics
-    from jaxhooks.storage.workdir import last_start, resolve_path, trainer_is_live
+    from jaxhooks.checkpointing.health import examine
+    from jaxhooks.summaries.json_lines import last_metrics
+    from jaxhooks.workdir import files
+    from jaxhooks.workdir.goodput import read_goodput
+    from jaxhooks.workdir.lock import last_start, trainer_is_live
+    from jaxhooks.workdir.paths import resolve_path
 
     workdir = resolve_path(path, "WORKDIR")
     if not files.exists(workdir):
@@ -86,7 +87,7 @@ def _gather(path: str, verify: bool) -> dict[str, Any]:
 
 def _workdir_near(folder: Any) -> Any:
     """The workdir that holds `folder`, or else the first that it holds, if any."""
-    from jaxhooks.storage.workdir import last_start
+    from jaxhooks.workdir.lock import last_start
 
     for other in (folder.parent, *sorted(folder.iterdir())):
         with contextlib.suppress(OSError):  # a file, or another user's folder
@@ -117,7 +118,7 @@ def _describe(report: dict[str, Any]) -> list[str]:
 
 
 def _describe_goodput(fraction: float, starts: int, seconds: dict[str, float]) -> list[str]:
-    from jaxhooks.storage.goodput import KINDS
+    from jaxhooks.workdir.goodput import KINDS
 
     rows = ([kind, f"{seconds[kind]:,.1f} s", words] for kind, words in KINDS.items())
     return ["", f"Goodput: {fraction:.0%} over {starts} start{'s' * (starts != 1)}", *_table(rows)]

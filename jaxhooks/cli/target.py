@@ -24,7 +24,7 @@ def load_job(text: str) -> dict[str, Any]:
     The module is looked for in the current folder first, and may be given as `path/to/file.py`.
     Errors in the user's own code keep their tracebacks.
     """
-    from jaxhooks.training.train import train
+    from jaxhooks.training import train
 
     function = _find_function(text)
     try:

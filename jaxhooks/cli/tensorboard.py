@@ -32,8 +32,8 @@ def command(workdir: str, host: str, port: int) -> None:
 
     WORKDIR is a job's workdir, or a folder of them. Prints the URL, and serves until Ctrl-C.
     """
-    from jaxhooks.storage import files
-    from jaxhooks.storage.workdir import resolve_path
+    from jaxhooks.workdir import files
+    from jaxhooks.workdir.paths import resolve_path
 
     if not all(map(importlib.util.find_spec, ("tensorboard", "xprof"))):
         raise click.ClickException(

@@ -1,4 +1,4 @@
-"""How jaxprs are laid out: what the search for a NaN and the harvest of taps both need to know."""
+"""How jaxprs are laid out: what following a NaN and extracting taps both need to know."""
 
 import functools
 from collections.abc import Callable, Sequence

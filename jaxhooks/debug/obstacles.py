@@ -9,7 +9,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxhooks.debug.sites import Site
 from jaxhooks.devices.assignment import Device
-from jaxhooks.engine.call import StepCall
+from jaxhooks.programs.signature import StepCall
 from jaxhooks.trees import Skeleton
 
 _CALLBACKS = ("pure_callback", "io_callback", "debug_callback", "debug_print", "buffer_callback")

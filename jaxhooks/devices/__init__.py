@@ -1,1 +1,1 @@
-"""Chips, meshes, sharding and agreement between processes."""
+"""Chips, meshes, sharding and transfers."""

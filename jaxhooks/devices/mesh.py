@@ -1,8 +1,10 @@
-"""Meshes with named axes."""
+"""Meshes with named axes, and the one that a state is on."""
 
 import math
 from collections.abc import Iterable
+from typing import Any
 
+import jax
 from jax.sharding import AxisType, Mesh
 
 from jaxhooks import checks
@@ -58,3 +60,19 @@ def _nearest_fits(sizes: dict[str, int], count: int) -> list[dict[str, int]]:
 
 def _spell(sizes: dict[str, int]) -> str:
     return ", ".join(f"{name}={size}" for name, size in sizes.items())
+
+
+def mesh_of(state: Any) -> Mesh | None:
+    """The mesh that the state's arrays are on, if any."""
+    for leaf in jax.tree.leaves(state):
+        mesh = getattr(getattr(leaf, "sharding", None), "mesh", None)
+        if isinstance(mesh, Mesh) and not mesh.empty:
+            return mesh
+    return None
+
+
+def choose_mesh(mesh: Mesh | None, state: Any) -> Mesh:
+    """The user's `mesh`, or else the one that the state is on, or else all devices."""
+    if not isinstance(mesh, Mesh | None):
+        raise TypeError(f"mesh must be a Mesh, such as jh.make_mesh() gives, but is {mesh!r}.")
+    return mesh or mesh_of(state) or make_mesh()

@@ -1,1 +1,1 @@
-"""Plans, dispatches and reads runs of steps, and calls the hooks."""
+"""Runs a job. `trainer.py` has the order of events."""

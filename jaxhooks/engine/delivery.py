@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from jaxhooks.engine.halt import Halt
-from jaxhooks.engine.hook import Run
 from jaxhooks.engine.job import Job
 from jaxhooks.engine.planner import NEVER
 from jaxhooks.engine.recovery import Recovery
-from jaxhooks.engine.runs import read
+from jaxhooks.programs.runs import read
+from jaxhooks.protocol.hook import Run
+from jaxhooks.protocol.views import Halt
 
 
 def deliver(job: Job) -> None:

@@ -9,28 +9,28 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from etils import epath
 
+from jaxhooks.cluster.peers import Peers
+from jaxhooks.data.layout import Layouts
+from jaxhooks.data.sources import Source
+from jaxhooks.data.stream import Tape
 from jaxhooks.devices.mesh import make_mesh
-from jaxhooks.devices.peers import Peers
-from jaxhooks.engine.activity import Activity
-from jaxhooks.engine.agreement import Agreement
-from jaxhooks.engine.conformance import conforming_leaves
-from jaxhooks.engine.context import Context
-from jaxhooks.engine.layout import Layouts
+from jaxhooks.devices.queueing import is_on_cpu
+from jaxhooks.engine.checkpointer import Saver
+from jaxhooks.engine.control import Agreement
+from jaxhooks.engine.hook_set import Roster
 from jaxhooks.engine.pace import Pace
 from jaxhooks.engine.planner import Planner
 from jaxhooks.engine.record import Record
 from jaxhooks.engine.rewind_points import RewindPoints
-from jaxhooks.engine.roster import Roster
-from jaxhooks.engine.runner import Runner
-from jaxhooks.engine.runs import Finished, Runs
-from jaxhooks.engine.saver import Saver
-from jaxhooks.engine.settings import Settings
-from jaxhooks.engine.sources import Source
-from jaxhooks.engine.state import Constants, InitialState, copy_to_devices
-from jaxhooks.engine.tape import Tape
-from jaxhooks.engine.tracing import StepForm
-from jaxhooks.storage.queueing import is_on_cpu
-from jaxhooks.storage.summaries import Summaries
+from jaxhooks.programs.conformance import conforming_leaves
+from jaxhooks.programs.runner import Runner
+from jaxhooks.programs.runs import Finished, Runs
+from jaxhooks.programs.state import Constants, InitialState, copy_to_devices
+from jaxhooks.programs.tracing import StepSignature
+from jaxhooks.protocol.activity import Activity
+from jaxhooks.protocol.context import Context
+from jaxhooks.protocol.settings import Settings
+from jaxhooks.summaries.fan_out import Summaries
 
 if TYPE_CHECKING:
     from jaxhooks.engine.recovery import Recovery
@@ -71,7 +71,7 @@ class Job:
         self.initial: InitialState | None = InitialState(state, settings.sharding, mesh)
         skeleton, specs = self.initial.skeleton, self.initial.specs
         constants = Constants(settings.constants, mesh)
-        form = StepForm(settings.step_fn, skeleton, specs, constants, settings.seed, mesh)
+        form = StepSignature(settings.step_fn, skeleton, specs, constants, settings.seed, mesh)
         self.runner = Runner(form, self.roster.feed if self.roster.overriding["feed"] else None)
         self.runs = Runs()
         self.pace = Pace(len(specs) * mesh.size // peers.count if is_on_cpu(form.replicated) else 0)

@@ -1,9 +1,9 @@
 """What happens while the device waits: hooks, the finite check, the save, the stop."""
 
-from jaxhooks.engine.halt import Halt
 from jaxhooks.engine.job import Job
 from jaxhooks.engine.recovery import Recovery
 from jaxhooks.log import logger
+from jaxhooks.protocol.views import Halt
 
 
 def serve_pause(job: Job) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from jaxhooks.engine.schedule import Schedule
+from jaxhooks.protocol.schedule import Schedule
 
 NEVER = sys.maxsize
 

@@ -4,8 +4,8 @@ import contextlib
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from jaxhooks.engine.sources import Bookmark, Position
-from jaxhooks.storage import records
+from jaxhooks import exact_json
+from jaxhooks.data.sources import Bookmark, Position
 
 
 @dataclass(frozen=True)
@@ -35,12 +35,12 @@ class Record:
         metrics = {}
         for name, value in self.metrics.items():
             with contextlib.suppress(TypeError):  # a hook's odd value must not cost the checkpoint
-                metrics[str(name)] = records.encode(value)
+                metrics[str(name)] = exact_json.encode(value)
         return vars(self) | {"metrics": metrics}
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Self:
-        metrics = {name: records.decode(value) for name, value in saved["metrics"].items()}
+        metrics = {name: exact_json.decode(value) for name, value in saved["metrics"].items()}
         return replace(cls(**saved), metrics=metrics)
 
     def position(self, process: int, processes: int) -> Position:

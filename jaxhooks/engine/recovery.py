@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 import jax
 
 from jaxhooks import checks
-from jaxhooks.engine.call import StepCall
-from jaxhooks.engine.errors import NanLossDuringTrainingError, ReplayError
-from jaxhooks.engine.halt import Halt
 from jaxhooks.engine.replay import Replay
+from jaxhooks.errors import NanLossDuringTrainingError, ReplayError
+from jaxhooks.programs.signature import StepCall
+from jaxhooks.protocol.views import Halt
 
 if TYPE_CHECKING:
     from jaxhooks.engine.job import Job

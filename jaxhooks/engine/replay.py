@@ -6,10 +6,10 @@ import functools
 import math
 from typing import TYPE_CHECKING, Any
 
-from jaxhooks.engine.block import Block
-from jaxhooks.engine.errors import ReplayError
-from jaxhooks.engine.runs import read
-from jaxhooks.engine.tape import EndOfData
+from jaxhooks.data.block import Block
+from jaxhooks.data.stream import EndOfData
+from jaxhooks.errors import ReplayError
+from jaxhooks.programs.runs import read
 
 if TYPE_CHECKING:
     from jaxhooks.engine.job import Job

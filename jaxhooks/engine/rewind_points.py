@@ -7,11 +7,11 @@ from typing import Any
 
 import jax
 
-from jaxhooks.engine.finite import FiniteCheck
-from jaxhooks.engine.runner import Runner
-from jaxhooks.engine.sources import Position
-from jaxhooks.engine.state import copy_to_devices
-from jaxhooks.engine.tape import Tape
+from jaxhooks.data.sources import Position
+from jaxhooks.data.stream import Tape
+from jaxhooks.devices.finite import FiniteCheck
+from jaxhooks.programs.runner import Runner
+from jaxhooks.programs.state import copy_to_devices
 from jaxhooks.trees import bytes_a_device
 
 SMALL_STATE_BYTES = 32 << 20  # on a device. There are at most two copies.

@@ -11,19 +11,19 @@ from typing import Any
 import jax
 from etils import epath
 
-from jaxhooks.devices.likeness import require_alike, require_shared
-from jaxhooks.devices.peers import Peers
-from jaxhooks.engine.agreement import joined
-from jaxhooks.engine.block import Block
-from jaxhooks.engine.engine import Engine
-from jaxhooks.engine.errors import NanLossDuringTrainingError
+from jaxhooks.cluster.consistency import require_alike, require_shared
+from jaxhooks.cluster.peers import Peers
+from jaxhooks.data.block import Block
+from jaxhooks.engine.control import joined
+from jaxhooks.engine.hook_set import close_all
 from jaxhooks.engine.job import Job
-from jaxhooks.engine.roster import close_all
-from jaxhooks.engine.settings import Settings
 from jaxhooks.engine.signals import Signals
 from jaxhooks.engine.start import start
+from jaxhooks.engine.trainer import Engine
+from jaxhooks.errors import NanLossDuringTrainingError
 from jaxhooks.log import root_logger_held
-from jaxhooks.storage.workdir import Tenancy
+from jaxhooks.protocol.settings import Settings
+from jaxhooks.workdir.lock import WorkdirLock
 
 _AS_IT_IS = contextlib.nullcontext()
 
@@ -70,14 +70,14 @@ class Session:
                 del state  # so that the caller can let go of it
                 job, signals = session.job, Signals(session.job.agreement)
                 stack.enter_context(signals)
-                tenancy = stack.enter_context(_recorded(job))
+                lock = stack.enter_context(_recorded(job))
                 require_shared(peers, job.workdir)
             except BaseException:
                 close_all([*settings.hooks, *(settings.writers if peers.index == 0 else ())])
                 raise
             try:
                 with session._own_mesh():
-                    start(job, tenancy)
+                    start(job, lock)
                 try:
                     yield session
                 except BaseException as error:
@@ -189,17 +189,17 @@ def _workdir(settings: Settings, peers: Peers) -> epath.Path | None:
 
 
 @contextlib.contextmanager
-def _recorded(job: Job) -> Iterator[Tenancy | None]:
+def _recorded(job: Job) -> Iterator[WorkdirLock | None]:
     """Holds the workdir's lock, and notes there why the job stopped."""
     if job.workdir is None or not job.agreement.is_chief:
         yield None
         return
-    with contextlib.closing(Tenancy(job.workdir)) as tenancy:
+    with contextlib.closing(WorkdirLock(job.workdir)) as lock:
         try:
-            yield tenancy
+            yield lock
         except BaseException as error:
             reason = "nan" if isinstance(error, NanLossDuringTrainingError) else "error"
             reason = "SIGINT" if job.agreement.abandoned else reason
-            tenancy.record_stop(job.step, reason, f"{type(error).__name__}: {error}")
+            lock.record_stop(job.step, reason, f"{type(error).__name__}: {error}")
             raise
-        tenancy.record_stop(job.step, job.stop_reason or "error")
+        lock.record_stop(job.step, job.stop_reason or "error")

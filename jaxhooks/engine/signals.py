@@ -7,7 +7,7 @@ import threading
 from types import FrameType
 from typing import Any
 
-from jaxhooks.engine.agreement import Agreement
+from jaxhooks.engine.control import Agreement
 
 
 class Signals:

@@ -1,18 +1,18 @@
 """Brings a job to its first step: restores or builds the state, and begins the hooks."""
 
-from jaxhooks.engine.finite import FiniteCheck
+from jaxhooks.devices.finite import FiniteCheck
 from jaxhooks.engine.job import Job
 from jaxhooks.engine.record import Record
-from jaxhooks.engine.schedule import Schedule
 from jaxhooks.log import logger
-from jaxhooks.storage.workdir import Tenancy
+from jaxhooks.protocol.schedule import Schedule
+from jaxhooks.workdir.lock import WorkdirLock
 
 
-def start(job: Job, tenancy: Tenancy | None) -> None:
+def start(job: Job, lock: WorkdirLock | None) -> None:
     job.roster.start_afresh()
     record = _restore_or_build(job)
-    if tenancy is not None:
-        tenancy.record_start(job.step)
+    if lock is not None:
+        lock.record_start(job.step)
     job.summaries.rewind(job.step)
     for hook in job.roster.overriding["begin"]:
         job.roster.call(hook, "begin")

@@ -2,9 +2,9 @@ from collections.abc import Callable
 from typing import Unpack
 
 from jaxhooks import checks
-from jaxhooks.engine.context import Context
-from jaxhooks.engine.hook import Hook
-from jaxhooks.engine.schedule import Schedule, ScheduleKeywords
+from jaxhooks.protocol.context import Context
+from jaxhooks.protocol.hook import Hook
+from jaxhooks.protocol.schedule import Schedule, ScheduleKeywords
 
 
 class CallbackHook(Hook):

@@ -8,11 +8,11 @@ from typing import Any, Unpack
 import numpy as np
 
 from jaxhooks import checks
-from jaxhooks.engine.context import Context
-from jaxhooks.engine.hook import Hook
-from jaxhooks.engine.schedule import Schedule, ScheduleKeywords
-from jaxhooks.hooks.scoring import scorer_of
-from jaxhooks.storage.checkpoints import CheckpointInfo
+from jaxhooks.checkpointing.store import CheckpointInfo
+from jaxhooks.hooks.scorers import scorer_of
+from jaxhooks.protocol.context import Context
+from jaxhooks.protocol.hook import Hook
+from jaxhooks.protocol.schedule import Schedule, ScheduleKeywords
 
 
 class CheckpointSaverHook(Hook):

@@ -7,11 +7,11 @@ from typing import Any, Unpack
 import numpy as np
 
 from jaxhooks import checks
-from jaxhooks.engine.context import Context
-from jaxhooks.engine.hook import Hook
-from jaxhooks.engine.schedule import Schedule, ScheduleKeywords
-from jaxhooks.hooks.scoring import check_score, scorer_of
+from jaxhooks.hooks.scorers import check_score, scorer_of
 from jaxhooks.log import logger
+from jaxhooks.protocol.context import Context
+from jaxhooks.protocol.hook import Hook
+from jaxhooks.protocol.schedule import Schedule, ScheduleKeywords
 
 
 class EarlyStoppingHook(Hook):

@@ -2,7 +2,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from jaxhooks import checks
-from jaxhooks.engine.hook import Hook
+from jaxhooks.protocol.hook import Hook
 
 
 class FeedFnHook(Hook):

@@ -2,8 +2,8 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxhooks import checks
-from jaxhooks.engine.context import Context
-from jaxhooks.engine.hook import Hook
+from jaxhooks.protocol.context import Context
+from jaxhooks.protocol.hook import Hook
 
 
 class FinalOpsHook(Hook):

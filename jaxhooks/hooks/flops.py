@@ -6,8 +6,8 @@ from typing import Any
 
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
-from jaxhooks.engine.program import Program
 from jaxhooks.log import logger
+from jaxhooks.programs.program import Program
 
 
 class CompilerCount:

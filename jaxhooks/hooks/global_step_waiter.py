@@ -1,13 +1,12 @@
 import time
 
 from jaxhooks import checks
-from jaxhooks.engine.context import Context
-from jaxhooks.engine.hook import Hook
-from jaxhooks.engine.settings import WorkdirLike
+from jaxhooks.checkpointing.reading import latest_checkpoint
 from jaxhooks.log import logger
-from jaxhooks.storage.files import is_remote
-from jaxhooks.storage.reading import latest_checkpoint
-from jaxhooks.storage.workdir import resolve_path
+from jaxhooks.protocol.context import Context
+from jaxhooks.protocol.hook import Hook
+from jaxhooks.workdir.files import is_remote
+from jaxhooks.workdir.paths import WorkdirLike, resolve_path
 
 _NAP_SECS = 0.05  # between looks at the clock and for a request to stop
 _LOCAL_NAPS, _REMOTE_NAPS = 10, 200  # between looks at the workdir

@@ -5,13 +5,13 @@ from typing import Unpack
 
 import jax
 
-from jaxhooks.engine.context import Context
-from jaxhooks.engine.hook import Hook, Run
-from jaxhooks.engine.schedule import Schedule, ScheduleKeywords
 from jaxhooks.log import logger
-from jaxhooks.storage.courier import Courier
-from jaxhooks.storage.files import is_remote
-from jaxhooks.storage.goodput import Goodput, read_goodput, write_goodput
+from jaxhooks.periodic import PeriodicThread
+from jaxhooks.protocol.context import Context
+from jaxhooks.protocol.hook import Hook, Run
+from jaxhooks.protocol.schedule import Schedule, ScheduleKeywords
+from jaxhooks.workdir.files import is_remote
+from jaxhooks.workdir.goodput import Goodput, read_goodput, write_goodput
 
 LOCAL_EVERY_SECS = 5.0
 REMOTE_EVERY_SECS = 30.0
@@ -98,7 +98,7 @@ class _Account:
 
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
-        self._courier: Courier | None = None
+        self._thread: PeriodicThread | None = None
         self._has_failed = False
         workdir, earlier = ctx.workdir if ctx.is_chief else None, Goodput()
         try:
@@ -111,7 +111,7 @@ class _Account:
         self._base = replace(earlier, starts=earlier.starts + 1)
         if workdir is not None:
             every_secs = REMOTE_EVERY_SECS if is_remote(workdir) else LOCAL_EVERY_SECS
-            self._courier = Courier(self._store, every_secs, "jaxhooks-goodput")
+            self._thread = PeriodicThread(self._store, every_secs, "jaxhooks-goodput")
 
     def total(self) -> Goodput:
         return self._base.plus(_spent(self._ctx))
@@ -125,9 +125,9 @@ class _Account:
         self._base = total.plus({kind: -secs for kind, secs in spent.items()})
 
     def close(self) -> None:
-        if self._courier:
+        if self._thread:
             self.mark(self._ctx.step)
-            self._courier.close()
+            self._thread.close()
 
     def _store(self) -> None:
         assert self._ctx.workdir is not None

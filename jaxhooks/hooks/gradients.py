@@ -6,13 +6,13 @@ from typing import Unpack
 import jax
 import jax.numpy as jnp
 
-from jaxhooks.debug.instrument import Instrument
-from jaxhooks.engine.call import StepCall
-from jaxhooks.engine.context import Context
-from jaxhooks.engine.hook import Hook
-from jaxhooks.engine.program import Program
-from jaxhooks.engine.schedule import Schedule, ScheduleKeywords
+from jaxhooks.debug.watch.instrument import Instrument
 from jaxhooks.hooks.spread import Spread, spread_of, write_spreads
+from jaxhooks.programs.program import Program
+from jaxhooks.programs.signature import StepCall
+from jaxhooks.protocol.context import Context
+from jaxhooks.protocol.hook import Hook
+from jaxhooks.protocol.schedule import Schedule, ScheduleKeywords
 
 
 class GradientHook(Hook):

@@ -6,10 +6,10 @@ from typing import Any, Unpack
 import jax
 import jax.numpy as jnp
 
-from jaxhooks.engine.context import Context
-from jaxhooks.engine.hook import Hook
-from jaxhooks.engine.schedule import Schedule, ScheduleKeywords
 from jaxhooks.hooks.spread import spread_of, write_spreads
+from jaxhooks.protocol.context import Context
+from jaxhooks.protocol.hook import Hook
+from jaxhooks.protocol.schedule import Schedule, ScheduleKeywords
 from jaxhooks.trees import slash_name
 
 

@@ -4,10 +4,10 @@ from typing import Any, Unpack
 import numpy as np
 
 from jaxhooks import checks
-from jaxhooks.engine.context import Context
-from jaxhooks.engine.hook import Hook, Run
-from jaxhooks.engine.program import Program
-from jaxhooks.engine.schedule import Schedule, ScheduleKeywords
+from jaxhooks.programs.program import Program
+from jaxhooks.protocol.context import Context
+from jaxhooks.protocol.hook import Hook, Run
+from jaxhooks.protocol.schedule import Schedule, ScheduleKeywords
 
 
 class HistoryHook(Hook):

@@ -4,11 +4,11 @@ from typing import Any, Unpack
 import numpy as np
 
 from jaxhooks import checks
-from jaxhooks.engine.context import Context
-from jaxhooks.engine.schedule import Schedule, ScheduleKeywords
 from jaxhooks.hooks.reporting import ReportingHook
 from jaxhooks.hooks.window import Reduce
 from jaxhooks.log import logger
+from jaxhooks.protocol.context import Context
+from jaxhooks.protocol.schedule import Schedule, ScheduleKeywords
 
 
 class LoggingTensorHook(ReportingHook):

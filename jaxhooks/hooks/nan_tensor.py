@@ -11,16 +11,16 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from jaxhooks import checks
-from jaxhooks.engine.errors import NanLossDuringTrainingError, ReplayError
-from jaxhooks.engine.hook import Hook, Run
-from jaxhooks.engine.schedule import Schedule
+from jaxhooks.errors import NanLossDuringTrainingError, ReplayError
 from jaxhooks.hooks.checkpoint_saver import CheckpointSaverHook
 from jaxhooks.hooks.spikes import WINDOW, first_spike
 from jaxhooks.log import logger
+from jaxhooks.protocol.hook import Hook, Run
+from jaxhooks.protocol.schedule import Schedule
 
 if TYPE_CHECKING:
-    from jaxhooks.engine.context import Context
-    from jaxhooks.engine.program import Program
+    from jaxhooks.programs.program import Program
+    from jaxhooks.protocol.context import Context
 
 
 class NanTensorHook(Hook):
@@ -104,10 +104,10 @@ class NanTensorHook(Hook):
                 return
             lead += f" Training is not rolled back, because {obstacle}."
 
-        from jaxhooks.debug.inquest import hold_inquest  # a healthy job never loads it
+        from jaxhooks.debug.nan.investigation import investigate  # a healthy job never loads it
 
         stops, watched = self._action == "stop", self.halt_on or self.skip_on
-        findings = hold_inquest(ctx, lead, watched, self._time_limit, must_rewind=stops)
+        findings = investigate(ctx, lead, watched, self._time_limit, must_rewind=stops)
         if not (stops and findings.is_rewound):
             raise NanLossDuringTrainingError(findings.report, ctx.halt.step, findings.origin)
         self.stops += 1

@@ -12,12 +12,12 @@ import jax
 from etils import epath
 
 from jaxhooks import checks
-from jaxhooks.engine.call import StepCall
-from jaxhooks.engine.context import Context
-from jaxhooks.engine.hook import Hook, Run
-from jaxhooks.engine.schedule import Schedule, ScheduleKeywords
 from jaxhooks.log import logger
-from jaxhooks.storage import traces
+from jaxhooks.programs.signature import StepCall
+from jaxhooks.protocol.context import Context
+from jaxhooks.protocol.hook import Hook, Run
+from jaxhooks.protocol.schedule import Schedule, ScheduleKeywords
+from jaxhooks.workdir import traces
 
 
 class ProfilerHook(Hook):

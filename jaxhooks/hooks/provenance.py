@@ -11,12 +11,12 @@ from typing import Any
 
 import jax
 
-from jaxhooks.engine.context import Context
-from jaxhooks.engine.hook import Hook
-from jaxhooks.engine.program import Program
 from jaxhooks.log import logger
-from jaxhooks.storage.courier import Courier
-from jaxhooks.storage.provenance import StartRecord
+from jaxhooks.periodic import PeriodicThread
+from jaxhooks.programs.program import Program
+from jaxhooks.protocol.context import Context
+from jaxhooks.protocol.hook import Hook
+from jaxhooks.workdir.provenance import StartRecord
 
 _EVERY_SECS = 1.0
 _LARGEST_CONSTANT = 64  # elements; in full, 16 MB of them are 33 MB of text
@@ -79,11 +79,11 @@ class _Recorder:
         }
         self._record: StartRecord | None = None
         self._is_closed = self._has_failed = False
-        self._courier = Courier(self._store, _EVERY_SECS, "jaxhooks-provenance")
+        self._thread = PeriodicThread(self._store, _EVERY_SECS, "jaxhooks-provenance")
 
     def close(self) -> None:
         self._is_closed = True
-        self._courier.close()
+        self._thread.close()
 
     def _store(self) -> None:
         ctx = self._ctx

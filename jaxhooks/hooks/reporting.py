@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from jaxhooks import checks
-from jaxhooks.engine.context import Context
-from jaxhooks.engine.hook import Hook, Run
-from jaxhooks.engine.program import Program
-from jaxhooks.engine.schedule import Schedule
 from jaxhooks.hooks.window import Reduce, Window
+from jaxhooks.programs.program import Program
+from jaxhooks.protocol.context import Context
+from jaxhooks.protocol.hook import Hook, Run
+from jaxhooks.protocol.schedule import Schedule
 
 
 class ReportingHook(Hook, abc.ABC):

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxhooks.storage.summary_values import BUCKETS, bucket_edges
-from jaxhooks.storage.writer import Histogram, Writer
+from jaxhooks.summaries.conversion import BUCKETS, bucket_edges
+from jaxhooks.summaries.writer import Histogram, Writer
 
 
 class Spread(NamedTuple):

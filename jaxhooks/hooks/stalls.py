@@ -2,7 +2,7 @@
 
 import re
 
-from jaxhooks.engine.activity import Kind
+from jaxhooks.protocol.activity import Kind
 
 _TIMES_THE_LONGEST = 10
 _STEPS = "steps"

@@ -6,11 +6,11 @@ from typing import Any, Unpack
 
 from jaxhooks import checks
 from jaxhooks.devices import chips
-from jaxhooks.engine.context import Context
-from jaxhooks.engine.hook import Hook, Run
-from jaxhooks.engine.program import Program
-from jaxhooks.engine.schedule import Schedule, ScheduleKeywords
 from jaxhooks.hooks.flops import CompilerCount
+from jaxhooks.programs.program import Program
+from jaxhooks.protocol.context import Context
+from jaxhooks.protocol.hook import Hook, Run
+from jaxhooks.protocol.schedule import Schedule, ScheduleKeywords
 
 
 class StepCounterHook(Hook):

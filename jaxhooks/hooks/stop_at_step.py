@@ -1,6 +1,6 @@
 from jaxhooks import checks
-from jaxhooks.engine.context import Context
-from jaxhooks.engine.hook import Hook
+from jaxhooks.protocol.context import Context
+from jaxhooks.protocol.hook import Hook
 
 
 class StopAtStepHook(Hook):

@@ -11,11 +11,11 @@ from typing import Literal
 import jax
 
 from jaxhooks import checks
-from jaxhooks.engine.context import Context
-from jaxhooks.engine.hook import Hook
 from jaxhooks.hooks.stalls import Stalls
 from jaxhooks.log import logger
-from jaxhooks.storage.courier import Courier
+from jaxhooks.periodic import PeriodicThread
+from jaxhooks.protocol.context import Context
+from jaxhooks.protocol.hook import Hook
 
 EXIT_STATUS = 124  # as from the `timeout` command
 _LOOK_SECS = 1.0
@@ -60,7 +60,7 @@ class WatchdogHook(Hook):
                 self._sound_alarm(ctx.step, detail, stalls.waited, trainer)
 
         self._running.enter_context(_crash_reports)
-        self._running.callback(Courier(look, self._look_secs, "jaxhooks-stalls").close)
+        self._running.callback(PeriodicThread(look, self._look_secs, "jaxhooks-stalls").close)
         self._running.callback(closed.set)
 
     def close(self) -> None:

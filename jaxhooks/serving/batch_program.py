@@ -9,11 +9,11 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.tree_util import keystr
 
+from jaxhooks.data.block import put
+from jaxhooks.data.layout import Layout, stacked
 from jaxhooks.devices.mesh import DATA
-from jaxhooks.engine.block import put
-from jaxhooks.engine.layout import Layout, stacked
-from jaxhooks.engine.reuse import compiled_once
-from jaxhooks.engine.state import primitives_in
+from jaxhooks.programs.cache import compiled_once
+from jaxhooks.programs.state import primitives_in
 from jaxhooks.trees import describe, is_traced, spec_of
 
 STACK = 32  # batches

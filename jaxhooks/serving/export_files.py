@@ -17,7 +17,7 @@ import jax
 import numpy as np
 from etils import epath
 
-from jaxhooks.storage import files
+from jaxhooks.workdir import files
 
 FORMAT = 1
 MANIFEST = "export.json"

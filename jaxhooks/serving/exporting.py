@@ -16,8 +16,8 @@ from jax.experimental import multihost_utils
 from jaxhooks import checks
 from jaxhooks.serving.export_files import ASSETS, MANIFEST, TEXT, Contents, write_contents
 from jaxhooks.serving.tracing import portable_program
-from jaxhooks.storage import files
-from jaxhooks.storage.workdir import resolve_path
+from jaxhooks.workdir import files
+from jaxhooks.workdir.paths import resolve_path
 
 PathLike = str | os.PathLike[str]
 

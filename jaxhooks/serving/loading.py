@@ -8,11 +8,11 @@ import jax
 import numpy as np
 from etils import epath
 
+from jaxhooks.data.rows import count_rows
 from jaxhooks.serving.export_files import ASSETS, read_contents
 from jaxhooks.serving.plain import children
-from jaxhooks.serving.rows import count_rows
-from jaxhooks.storage.workdir import resolve_path
 from jaxhooks.trees import describe
+from jaxhooks.workdir.paths import resolve_path
 
 
 class ExportedModel:

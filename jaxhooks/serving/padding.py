@@ -8,9 +8,9 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxhooks.devices.peers import Peers
-from jaxhooks.devices.placement import devices_per_share
-from jaxhooks.serving.rows import count_rows
+from jaxhooks.cluster.peers import Peers
+from jaxhooks.data.rows import count_rows
+from jaxhooks.data.shards import devices_per_share
 from jaxhooks.trees import is_key
 
 

@@ -11,10 +11,10 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxhooks import checks
-from jaxhooks.devices.placement import choose_mesh
-from jaxhooks.engine.layout import Layout, Layouts
-from jaxhooks.engine.sources import Source
-from jaxhooks.engine.state import Constants
+from jaxhooks.data.layout import Layout, Layouts
+from jaxhooks.data.sources import Source
+from jaxhooks.devices.mesh import choose_mesh
+from jaxhooks.programs.state import Constants
 from jaxhooks.serving.batch_program import STACK, BatchProgram
 from jaxhooks.serving.padding import padded_batches
 

@@ -9,9 +9,9 @@ import jax
 from jax.interpreters.partial_eval import dce_jaxpr
 from jax.sharding import AbstractMesh
 
-from jaxhooks.devices.placement import mesh_of
+from jaxhooks.data.rows import count_rows
+from jaxhooks.devices.mesh import mesh_of
 from jaxhooks.serving.plain import plain
-from jaxhooks.serving.rows import count_rows
 from jaxhooks.trees import Skeleton, as_numbers, is_key, slash_name, spec_of
 
 PLATFORMS = ("cpu", "cuda", "tpu")

@@ -3,7 +3,7 @@
 import click
 import pytest
 from click.testing import CliRunner
-from jaxhooks_tpu import cli as tpu_cli
+from jaxhooks_tpu import cli
 
 from jaxhooks.cli import main
 
@@ -13,13 +13,13 @@ def commands(group):
         yield from commands(command) if isinstance(command, click.Group) else [command]
 
 
-@pytest.mark.parametrize("group", [main, main.commands["debug"], tpu_cli.main])
+@pytest.mark.parametrize("group", [main, main.commands["debug"], cli.main])
 def test_no_summary_is_cut_short_in_the_list_of_commands(group):
     output = CliRunner().invoke(group, ["--help"], terminal_width=78).output
     assert "..." not in output.partition("Commands:")[2]
 
 
-@pytest.mark.parametrize("command", [*commands(main), *commands(tpu_cli.main)])
+@pytest.mark.parametrize("command", [*commands(main), *commands(cli.main)])
 def test_help_explains_every_option_and_argument(command):
     usage, _, text = CliRunner().invoke(command, ["--help"]).output.partition("\n")
     assert all(param.help for param in command.params if isinstance(param, click.Option))

@@ -4,8 +4,8 @@ import jax
 
 import jaxhooks as jh
 from tests import probe
+from tests.cluster.processes import note, run_cluster
 from tests.debug import model
-from tests.devices.cluster import note, run_cluster
 
 
 def watch_two_processes(folder):

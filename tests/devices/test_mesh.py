@@ -9,8 +9,8 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxhooks as jh
+from jaxhooks.data.shards import local_rows
 from jaxhooks.devices.chips import peak_flops
-from jaxhooks.devices.data import local_rows
 
 
 @pytest.mark.parametrize(

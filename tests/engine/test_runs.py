@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxhooks as jh
-from jaxhooks.engine import delivery, tape
+from jaxhooks.data import stream
+from jaxhooks.engine import delivery
 from tests import probe
 
 
@@ -164,7 +165,7 @@ def test_between_pauses_there_is_one_late_read_a_run_and_nothing_else(
     def noting(name, function):
         return lambda *args, **kwargs: events.append(name) or function(*args, **kwargs)
 
-    monkeypatch.setattr(tape, "_FILL_SECS", 600)  # a busy machine must not split a block
+    monkeypatch.setattr(stream, "_FILL_SECS", 600)  # a busy machine must not split a block
     monkeypatch.setattr(delivery, "read", noting("read", delivery.read))
     monkeypatch.setattr(jax, "device_get", noting("device_get", jax.device_get))
     monkeypatch.setattr(jax, "block_until_ready", noting("wait", jax.block_until_ready))

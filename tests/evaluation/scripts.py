@@ -10,7 +10,7 @@ import numpy as np
 
 import jaxhooks as jh
 from tests import probe
-from tests.devices.cluster import note
+from tests.cluster.processes import note
 from tests.evaluation.scores import HELD_OUT, count
 
 X = np.random.default_rng(0).normal(3, 2, 37).astype(np.float32)

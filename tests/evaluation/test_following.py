@@ -11,10 +11,10 @@ import pytest
 from etils import epath
 
 import jaxhooks as jh
-from jaxhooks.storage.evaluated import Evaluated
-from jaxhooks.storage.workdir import Tenancy
+from jaxhooks.evaluation.evaluated import Evaluated
+from jaxhooks.workdir.lock import WorkdirLock
 from tests import probe
-from tests.devices.cluster import ROOT
+from tests.cluster.processes import ROOT
 from tests.evaluation.scores import HELD_OUT, count
 from tests.summaries import readers
 
@@ -125,7 +125,7 @@ def test_a_death_just_after_writing_scores_leaves_them_once(workdir, follow, mon
 
 @pytest.mark.parametrize("reason", ["killed", "SIGTERM", "SIGINT", "error", "nan", "data", "mine"])
 def test_it_ends_only_if_no_restart_is_to_be_expected(tmp_path, follow, reason):
-    with contextlib.closing(Tenancy(epath.Path(tmp_path))) as trainer:
+    with contextlib.closing(WorkdirLock(epath.Path(tmp_path))) as trainer:
         trainer.record_start(0)
         with pytest.raises(TimeoutError, match="its trainer has not ended"):
             follow(tmp_path, time_limit=1e-9)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.devices.cluster import run_cluster
+from tests.cluster.processes import run_cluster
 from tests.evaluation import scripts
 from tests.evaluation.scripts import SHARES, X
 from tests.summaries import readers

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxhooks as jh
-from tests.devices.cluster import run_cluster
+from tests.cluster.processes import run_cluster
 from tests.serving import two_hosts
 
 W = np.arange(8, dtype="f4").reshape(4, 2)

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 import jaxhooks as jh
-from tests.devices.cluster import note
+from tests.cluster.processes import note
 
 
 def main(folder):

@@ -9,9 +9,10 @@ import pytest
 from etils import epath
 
 import jaxhooks as jh
-from jaxhooks.storage import files, spool, traces
-from jaxhooks.storage.json_lines import last_metrics
-from jaxhooks.storage.summaries import Summaries
+from jaxhooks.summaries import buffers
+from jaxhooks.summaries.fan_out import Summaries
+from jaxhooks.summaries.json_lines import last_metrics
+from jaxhooks.workdir import files, traces
 from tests import probe
 from tests.bucket import run_with_bucket
 from tests.summaries import readers
@@ -39,7 +40,10 @@ def write_through_a_refusal_and_a_resume():
         write(path, content)
 
     sizes = []
-    with mock.patch.object(spool, "PART_BYTES", 1000), warnings.catch_warnings(record=True) as said:
+    with (
+        mock.patch.object(buffers, "PART_BYTES", 1000),
+        warnings.catch_warnings(record=True) as said,
+    ):
         log(1, 100)
         log(51, 60)
     return {

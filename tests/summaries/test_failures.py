@@ -8,8 +8,9 @@ import pytest
 from etils import epath
 
 import jaxhooks as jh
-from jaxhooks.storage import courier, spool
-from jaxhooks.storage.summaries import Summaries
+from jaxhooks import periodic
+from jaxhooks.summaries import buffers
+from jaxhooks.summaries.fan_out import Summaries
 from tests import probe
 from tests.summaries import readers
 
@@ -55,7 +56,7 @@ def test_a_disk_that_fills_within_a_record_spoils_nothing(summaries, tmp_path, m
         with open(*args, **kwargs) as file:
             yield File()
 
-    monkeypatch.setattr(spool, "open", open_on_small_disk, raising=False)
+    monkeypatch.setattr(buffers, "open", open_on_small_disk, raising=False)
     with pytest.warns(UserWarning, match="No space left on device"):
         write(summaries, range(1, 10))
     write(summaries, [10])
@@ -66,7 +67,7 @@ def test_a_disk_that_fills_within_a_record_spoils_nothing(summaries, tmp_path, m
 
 
 def test_the_backlog_is_bounded(summaries, tmp_path, monkeypatch):
-    monkeypatch.setattr(spool, "BACKLOG_BYTES", 1000)
+    monkeypatch.setattr(buffers, "BACKLOG_BYTES", 1000)
     (tmp_path / "logs").touch()
     with pytest.warns(UserWarning) as warned:
         write(summaries, range(1, 500))
@@ -79,13 +80,13 @@ def test_the_backlog_is_bounded(summaries, tmp_path, monkeypatch):
 
 
 def test_storage_that_hangs_is_waited_for_once(summaries, tmp_path, monkeypatch):
-    answers, store = threading.Event(), spool.Spool.store
-    monkeypatch.setattr(spool.Spool, "store", lambda self: answers.wait() and store(self))
+    answers, store = threading.Event(), buffers.LogBuffer.store
+    monkeypatch.setattr(buffers.LogBuffer, "store", lambda self: answers.wait() and store(self))
     with monkeypatch.context() as patch:
-        patch.setattr(courier, "WAIT_LIMIT_SECS", 0.01)
+        patch.setattr(periodic, "WAIT_LIMIT_SECS", 0.01)
         with pytest.warns(UserWarning, match="storage does not answer"):
             write(summaries, [1])
-        patch.setattr(courier, "WAIT_LIMIT_SECS", 10_000)
+        patch.setattr(periodic, "WAIT_LIMIT_SECS", 10_000)
         write(summaries, [2])
     answers.set()
     summaries.close()

@@ -6,7 +6,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxhooks as jh
-from tests.devices.cluster import note, run_cluster
+from tests.cluster.processes import note, run_cluster
 from tests.summaries import readers
 from tests.summaries.asker import Asker
 

@@ -14,10 +14,10 @@ from hypothesis.extra.numpy import arrays
 from PIL import Image
 
 import jaxhooks as jh
-from jaxhooks.storage import json_lines
-from jaxhooks.storage.json_lines import last_metrics
-from jaxhooks.storage.summaries import Summaries
-from jaxhooks.storage.summary_values import as_histogram
+from jaxhooks.summaries import json_lines
+from jaxhooks.summaries.conversion import as_histogram
+from jaxhooks.summaries.fan_out import Summaries
+from jaxhooks.summaries.json_lines import last_metrics
 from tests.summaries import readers
 from tests.summaries.readers import Recorder, wait_until
 

@@ -68,7 +68,7 @@ def test_a_missing_program_is_named(site, monkeypatch):
 
 def test_the_launcher_imports_neither_jax_nor_jaxhooks():
     code = (
-        "import sys; from jaxhooks_tpu import cli, kit; kit.toolkit(); "
+        "import sys; from jaxhooks_tpu import cli, packages; packages.toolkit(); "
         "print({'jax', 'jaxhooks', 'numpy'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

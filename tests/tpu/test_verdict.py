@@ -2,8 +2,8 @@
 
 from hypothesis import given
 from hypothesis import strategies as st
-from jaxhooks_tpu.crew import Report
 from jaxhooks_tpu.verdict import Outcome, judge
+from jaxhooks_tpu.workers import Report
 
 
 def exited(*statuses):

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxhooks.engine.call import StepCall
-from jaxhooks.engine.metrics import flatten_metrics
+from jaxhooks.programs.metrics import flatten_metrics
+from jaxhooks.programs.signature import StepCall
 from jaxhooks.trees import Skeleton, is_traced
 
 _SCAN_BYTES = 64 << 20

@@ -9,8 +9,8 @@ import click
 
 import jaxhooks as jh
 from jaxhooks.cli.bench.bare import bare_rates
-from jaxhooks.engine.call import StepCall
-from jaxhooks.training.defaults import checked_hooks
+from jaxhooks.hooks.defaults import checked_hooks
+from jaxhooks.programs.signature import StepCall
 
 _KINDS = {
     "stepping": "dispatching and waiting for the device",

@@ -1,0 +1,1 @@
+"""Saves, commits, verifies and restores checkpoints."""

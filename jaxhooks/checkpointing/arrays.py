@@ -1,0 +1,167 @@
+"""Writes and reads a checkpoint's arrays. The only importer of Orbax, which is slow to import."""
+
+import asyncio
+import glob
+import math
+import re
+from collections.abc import Awaitable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+from etils import epath
+from jax.sharding import Sharding
+
+from jaxhooks.checkpointing.manifest import Manifest
+from jaxhooks.checkpointing.outline import Outline, for_orbax
+from jaxhooks.errors import CheckpointError, DamagedCheckpointError
+
+_TIMEOUT_SECS = 3600
+# Replicas share the writing of an array only if that is worth a slicing program on each.
+_MIN_SLICE_BYTES = 2**24
+
+
+async def _settled(read: Awaitable[Any]) -> Any:
+    """The result of `read`. If it fails, the reads beside it are waited for first.
+
+    Orbax would close its event loop under them, and each would print a traceback.
+    """
+    callers = asyncio.all_tasks()
+    try:
+        return await read
+    except Exception:
+        while others := asyncio.all_tasks() - callers:
+            await asyncio.gather(*others, return_exceptions=True)
+        raise
+
+
+class _DeviceHandler(ocp.type_handlers.ArrayHandler):  # type: ignore[misc]
+    async def deserialize(self, *arguments: Any) -> Any:
+        return await _settled(super().deserialize(*arguments))
+
+
+class _HostHandler(ocp.type_handlers.NumpyHandler):  # type: ignore[misc]
+    async def deserialize(self, *arguments: Any) -> Any:
+        return await _settled(super().deserialize(*arguments))
+
+
+def _handler(note_keys: bool) -> Any:
+    # Orbax's notes on which arrays are typed random keys, for those who read with Orbax alone. It
+    # has no public name for their store, and we can do without it.
+    default = ocp.type_handlers.get_type_handler(jax.Array)
+    arrays = _DeviceHandler(
+        array_metadata_store=getattr(default, "_array_metadata_store", None) if note_keys else None,
+        min_slice_bytes_for_replica_parallel=_MIN_SLICE_BYTES,
+    )
+    registry = ocp.type_handlers.create_type_handler_registry(
+        (jax.Array, arrays), (np.ndarray, _HostHandler())
+    )
+    # Weights hardly compress, and the attempt takes the cores that feed the devices.
+    return ocp.PyTreeCheckpointHandler(use_compression=False, type_handler_registry=registry)
+
+
+class _LiteralPath(type(epath.Path("/"))):  # type: ignore[misc]
+    """A path whose own brackets and stars are no pattern.
+
+    Orbax finds each process's files with `glob`. Below a folder such as `run[1]` it would find
+    none, and commit a checkpoint without an index.
+    """
+
+    def glob(self, pattern: str) -> Iterator[epath.Path]:
+        yield from epath.Path(glob.escape(str(self))).glob(pattern)
+
+
+class Meetings:
+    """The points in one save at which the processes wait for each other, without the devices.
+
+    With Orbax's own barriers, a process whose write fails leaves the others waiting.
+    """
+
+    def __init__(self) -> None:
+        self._barrier = ocp.multihost.get_barrier_sync_fn()
+        self._held = 0
+        self._called_off = False
+
+    def meet(self, **_: Any) -> None:
+        """Waits for all processes. Raises if one of them has called the save off."""
+        arrived = self._passes("arrive", _TIMEOUT_SECS)
+        if not self._passes("confirm", _TIMEOUT_SECS if arrived else 0):
+            self._called_off = True
+            raise CheckpointError("another process failed to write its part")
+        self._held += 1
+
+    def call_off(self) -> None:
+        """Makes the next meeting fail on the other processes, and gives them a moment to come."""
+        if not self._called_off:
+            # A barrier that has timed out fails for all, and nobody else can have reached this one.
+            self._passes("confirm", 0)
+            self._passes("arrive", 5)
+
+    def _passes(self, name: str, timeout_secs: int) -> bool:
+        try:
+            self._barrier(key=f"jaxhooks:{name}:{self._held}", timeout_ms=timeout_secs * 1000 + 1)
+        except jax.errors.JaxRuntimeError:
+            return False
+        return True
+
+
+class ArrayWrite:
+    """Starts writing `leaves` to `folder`. Once it is made, they have left the devices."""
+
+    def __init__(
+        self, folder: epath.Path, outline: Outline, leaves: Sequence[jax.Array], meetings: Meetings
+    ) -> None:
+        options = ocp.AsyncOptions(timeout_secs=_TIMEOUT_SECS, barrier_sync_fn=meetings.meet)
+        self._checkpointer = ocp.AsyncCheckpointer(_handler(note_keys=True), async_options=options)
+        # Orbax refuses empty arrays, and a tree without any. The manifest has their shapes.
+        stored = [leaf if leaf.size else None for leaf in leaves]
+        if any(leaf is not None for leaf in stored):
+            tree = for_orbax(outline, stored)
+            self._checkpointer.save(_LiteralPath(folder), args=ocp.args.PyTreeSave(tree))
+
+    def finish(self) -> None:
+        """Waits for all processes' writes. Orbax reports a failed one only here, and only once."""
+        self._checkpointer.close()
+
+
+def read_arrays(
+    folder: epath.Path, manifest: Manifest, shardings: Mapping[int, Sharding | None]
+) -> dict[int, Any]:
+    """The leaves with those numbers, unchecked: on the host where the sharding is None.
+
+    Random keys come as their raw data. Empty arrays are left out.
+    """
+    item: list[Any] = [ocp.PLACEHOLDER if math.prod(x.shape) else None for x in manifest.leaves]
+    args = [None if slot is None else ocp.RestoreArgs() for slot in item]
+    wanted = [number for number in shardings if item[number] is not None]
+    if not wanted:
+        return {}
+    for number in wanted:
+        item[number] = number
+        args[number] = (
+            ocp.RestoreArgs(restore_type=np.ndarray)
+            if shardings[number] is None
+            else ocp.ArrayRestoreArgs(sharding=shardings[number])
+        )
+    request = for_orbax(manifest.outline, item)
+    try:
+        # The handler alone, since a Checkpointer would wait for the other processes.
+        restored = _handler(note_keys=False).restore(
+            folder, args=ocp.args.PyTreeRestore(request, for_orbax(manifest.outline, args))
+        )
+    except Exception as error:
+        if _shows_damage(error):
+            raise DamagedCheckpointError(f"its arrays cannot be read ({error!s:.200})") from error
+        raise
+    pairs = zip(jax.tree.leaves(request), jax.tree.leaves(restored), strict=True)
+    return {number: array for number, array in pairs if number is not ocp.PLACEHOLDER}
+
+
+def _shows_damage(error: BaseException | None) -> bool:
+    """Whether TensorStore found bad bytes, as opposed to being unable to get at them."""
+    if error is None:
+        return False
+    # A node of the index that does not decompress comes without a status code.
+    signs = r"^(DATA_LOSS|OUT_OF_RANGE)|: Error decoding b-tree node: "
+    return bool(re.search(signs, str(error))) or _shows_damage(error.__cause__)

@@ -1,0 +1,116 @@
+"""Loads a checkpoint's leaves onto devices, and checks them against its manifest."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import nullcontext
+from typing import Any
+
+import jax
+from etils import epath
+from jax.sharding import Sharding
+
+from jaxhooks.checkpointing.checksums import finish_checksums, start_checksums
+from jaxhooks.checkpointing.manifest import STATE, Manifest, SavedLeaf
+from jaxhooks.checkpointing.outline import Address, addresses, outline_of
+from jaxhooks.errors import DamagedCheckpointError
+from jaxhooks.log import root_logger_held
+from jaxhooks.trees import Skeleton, describe, spec_of
+
+_FEW_ELEMENTS = 2**22
+_WIDE_DTYPES = ("float64", "int64", "uint64", "complex128")
+
+
+def leaf_name(address: Address) -> str:
+    return "/".join(address) or "the state"
+
+
+def match_leaves(manifest: Manifest, like: Any, below: Address | None = None) -> list[int]:
+    """For each traced leaf of `like`, its number in the checkpoint. Raises if the two differ.
+
+    With `below`, `like` is any part of what lies at that address, instead of the whole state.
+    """
+    saved = addresses(manifest.outline)
+    leaves = Skeleton.split(like)[1]
+    wanted = {(below or ()) + at: leaves[i] for at, i in addresses(outline_of(like)).items()}
+    differences = []
+    for address in wanted if below is not None else saved | wanted:
+        there = manifest.leaves[saved[address]] if address in saved else None
+        if there and there.shape == () and type(wanted.get(address)) in (int, float):
+            continue  # a Python number has no dtype to keep
+        was = describe(there) if there else "absent"
+        now = describe(spec_of(wanted[address])) if address in wanted else "absent"
+        if was != now:
+            differences.append(f"  {leaf_name(address)}: {was} in the checkpoint, {now} here")
+    if differences:
+        fix = (
+            "Give the state that was saved, or start in a new workdir and take over the parts "
+            "that fit with jh.restore(old_workdir, like=part)."
+            if below is None
+            else "Give `like` the saved names, shapes and dtypes; without `like` you get them all."
+        )
+        heading = f"The state does not match the checkpoint of step {manifest.step}:"
+        raise ValueError("\n".join([heading, *differences, fix]))
+    return [saved[address] for address in wanted]
+
+
+def read_leaves(
+    folder: epath.Path, manifest: Manifest, shardings: Mapping[int, Sharding | None]
+) -> dict[int, jax.Array]:
+    """The leaves with those numbers, yet unchecked. It waits for no other process.
+
+    Without a sharding a leaf goes to the default device, free to move as a new array is.
+    """
+    # What is being read passes through host buffers, so read a fraction of the state at a time.
+    total = sum(math.prod(manifest.leaves[number].shape) for number in shardings)
+    leaves = {}
+    with root_logger_held():
+        from jaxhooks.checkpointing.arrays import read_arrays
+
+        for group in in_groups(manifest, shardings, max(total // 10, _FEW_ELEMENTS)):
+            arrays = read_arrays(folder / STATE, manifest, {n: shardings[n] for n in group})
+            for n in group:
+                leaves[n] = _on_device(arrays.pop(n, None), manifest.leaves[n], shardings[n])
+    return leaves
+
+
+def in_groups(manifest: Manifest, numbers: Iterable[int], elements: int) -> Iterator[list[int]]:
+    """Those leaves in order, each group ending once it has that many elements."""
+    group: list[int] = []
+    room = elements
+    for number in numbers:
+        group.append(number)
+        room -= math.prod(manifest.leaves[number].shape)
+        if room <= 0:
+            yield group
+            group, room = [], elements
+    if group:
+        yield group
+
+
+def check_leaves(manifest: Manifest, leaves: Mapping[int, jax.Array]) -> None:
+    """Raises unless every leaf has the bits that were saved."""
+    sums = dict(zip(leaves, finish_checksums(start_checksums(leaves.values())), strict=True))
+    for address, number in addresses(manifest.outline).items():
+        if number in sums and sums[number] != manifest.leaves[number].checksum:
+            raise DamagedCheckpointError(f"{leaf_name(address)} fails its checksum")
+
+
+def load_checked(
+    folder: epath.Path, manifest: Manifest, shardings: Mapping[int, Sharding | None]
+) -> dict[int, jax.Array]:
+    """The leaves with those numbers, checked, in their saved dtypes even if x64 is off."""
+    wide = any(manifest.leaves[number].dtype in _WIDE_DTYPES for number in shardings)
+    with jax.enable_x64(True) if wide else nullcontext():
+        leaves = read_leaves(folder, manifest, shardings)
+        check_leaves(manifest, leaves)
+    return leaves
+
+
+def _on_device(data: Any, saved: SavedLeaf, sharding: Sharding | None) -> jax.Array:
+    if data is None:
+        dtype: Any = jax.random.key_dtype(saved.key_impl) if saved.key_impl else saved.dtype
+        make = jax.jit(lambda: jax.numpy.zeros(saved.shape, dtype), out_shardings=sharding)
+        empty: jax.Array = make()
+        return empty
+    array: jax.Array = jax.device_put(data) if sharding is None else data
+    return jax.random.wrap_key_data(array, impl=saved.key_impl) if saved.key_impl else array

@@ -1,0 +1,185 @@
+"""Reads checkpoints from outside the trainer. It changes nothing, so it is safe beside one."""
+
+import math
+import os
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+from etils import epath
+from jax.sharding import NamedSharding, Sharding
+
+from jaxhooks import checks
+from jaxhooks.checkpointing.folders import CheckpointFolders
+from jaxhooks.checkpointing.loading import leaf_name, load_checked, match_leaves
+from jaxhooks.checkpointing.manifest import Manifest
+from jaxhooks.checkpointing.outline import Address, addresses, fill, outline_of
+from jaxhooks.cluster.peers import compile_alike
+from jaxhooks.errors import CheckpointChanging, CheckpointError, DamagedCheckpointError
+from jaxhooks.log import logger
+from jaxhooks.trees import Skeleton, spec_of, with_weak_type
+from jaxhooks.workdir.paths import resolve_path
+
+_POLL_SECS = 0.2
+
+
+def latest_checkpoint(workdir: str | os.PathLike[str]) -> int | None:
+    """The step of the newest complete checkpoint in `workdir`, or None."""
+    folders = CheckpointFolders(resolve_path(workdir))
+    while True:
+        steps = folders.steps()
+        latest = next(_complete(folders, steps[::-1]), None)
+        # A trainer may have deleted all of these, after it committed a newer one.
+        if latest is not None or folders.steps() == steps:
+            return latest
+
+
+def complete_steps(workdir: str | os.PathLike[str]) -> list[int]:
+    """The steps of the complete checkpoints in `workdir`, oldest first."""
+    folders = CheckpointFolders(resolve_path(workdir))
+    return list(_complete(folders, folders.steps()))
+
+
+def restore(
+    workdir: str | os.PathLike[str],
+    like: Any = None,
+    step: int | None = None,
+    *,
+    wait_secs: float | None = None,
+) -> Any:
+    """The state saved in `workdir` at `step`, or else the newest good one, checksums verified.
+
+    `like` gives the result its classes, static leaves and shardings. It is a state, any part of
+    one (such as `{"params": params}`), the same with `jax.ShapeDtypeStruct` leaves, or a function
+    that builds one, which is only traced. Without it the result is nested dicts and lists.
+
+    Raises FileNotFoundError if there is no such checkpoint within `wait_secs`.
+    """
+    folders = CheckpointFolders(resolve_path(workdir))
+    step = None if step is None else checks.whole_number("step", step, minimum=0)
+    if wait_secs not in (None, 0, math.inf):
+        checks.seconds("wait_secs", wait_secs)
+    deadline = time.monotonic() + (wait_secs or 0)
+    if callable(like) and jax.tree_util.all_leaves([like]):
+        like = _trace(like)
+    while True:
+        steps, damage = folders.steps(), []
+        for candidate in steps[::-1] if step is None else {step} & {*steps}:
+            try:
+                state = _load(folders, candidate, like)
+            except CheckpointChanging:
+                continue
+            except DamagedCheckpointError as error:
+                damage.append(f"The checkpoint {folders.folder(candidate)} is damaged: {error}.")
+                continue
+            for report in damage:
+                warnings.warn(f"{report} Restoring step {candidate} instead.", stacklevel=2)
+            return state
+        if damage:
+            raise CheckpointError("\n".join(damage))
+        if folders.steps() != steps:
+            continue
+        if time.monotonic() >= deadline:
+            which = "no checkpoint" if step is None else f"no checkpoint of step {step}"
+            waited = f" after {wait_secs} s" if wait_secs else ""
+            others = complete_steps(workdir)
+            hint = f"It has the steps {others}." if others else "Check the path, or give wait_secs."
+            raise FileNotFoundError(f"{folders.root.parent} has {which}{waited}. {hint}")
+        time.sleep(_POLL_SECS)
+
+
+def _complete(folders: CheckpointFolders, steps: list[int]) -> Iterator[int]:
+    for step in steps:
+        try:
+            Manifest.read_complete(folders.folder(step))
+        except DamagedCheckpointError:
+            continue
+        yield step
+
+
+def _load(folders: CheckpointFolders, step: int, like: Any) -> Any:
+    compile_alike()
+    folder = folders.folder(step)
+    if like is None:
+        return folders.read_beside_trainer(step, lambda manifest: _load_all(folder, manifest))
+    return folders.read_beside_trainer(step, lambda manifest: _load_like(folder, manifest, like))
+
+
+def _load_all(folder: epath.Path, manifest: Manifest) -> Any:
+    leaves = load_checked(folder, manifest, dict.fromkeys(range(len(manifest.leaves))))
+    values = [
+        leaves[n].item() if saved.weak_type and saved.shape == () else leaves[n]
+        for n, saved in enumerate(manifest.leaves)
+    ]
+    return fill(manifest.outline, values)
+
+
+def _load_like(folder: epath.Path, manifest: Manifest, like: Any) -> Any:
+    skeleton, models = Skeleton.split(like)
+    if type(like) is int and type(manifest.outline) is not int:
+        raise TypeError(f"`like` must be a state, but is {like}. For that step, write step={like}.")
+    if manifest.leaves and not models:
+        raise ValueError(
+            f"`like` is {like!r:.200}, which holds no array, so nothing would be restored. Give "
+            "arrays or jax.ShapeDtypeStructs, or leave `like` out to get the whole state."
+        )
+    numbers = match_leaves(manifest, like, below=_locate(manifest, like))
+    shardings = {n: _sharding_of(model) for n, model in zip(numbers, models, strict=True)}
+    leaves = load_checked(folder, manifest, shardings)
+    return skeleton.fill(
+        leaves[n].item()
+        if type(model) in (int, float)
+        else with_weak_type(leaves[n], spec_of(model).weak_type)
+        for n, model in zip(numbers, models, strict=True)
+    )
+
+
+def _locate(manifest: Manifest, like: Any) -> Address:
+    """The address in the checkpoint below which all the names in `like` occur.
+
+    An optimizer's moments repeat the names of the parameters, further down: the highest wins.
+    """
+    saved, wanted = addresses(manifest.outline), addresses(outline_of(like))
+    for depth in range(max(map(len, saved), default=0) + 1):
+        places = sorted({address[:depth] for address in saved if len(address) >= depth})
+        fits = [place for place in places if all(place + name in saved for name in wanted)]
+        if len(fits) > 1:
+            raise ValueError(
+                f"`like` fits several parts of the checkpoint: {', '.join(map(leaf_name, fits))}. "
+                f"Wrap it in the names that lead to one, such as {{{fits[0][-1]!r}: ...}}."
+            )
+        if fits:
+            if depth:
+                logger.info("Restoring %s from step %d.", leaf_name(fits[0]), manifest.step)
+            return fits[0]
+    return ()
+
+
+def _sharding_of(leaf: Any) -> Sharding | None:
+    if isinstance(leaf, jax.Array) and not leaf.committed:
+        return None
+    sharding: Sharding | None = getattr(leaf, "sharding", None)
+    if isinstance(sharding, NamedSharding) and not isinstance(sharding.mesh, jax.sharding.Mesh):
+        mesh = jax.sharding.get_mesh()  # `eval_shape` gives shardings on a mesh without devices
+        return None if mesh.empty else NamedSharding(mesh, sharding.spec)
+    return sharding
+
+
+def _trace(build: Callable[[], Any]) -> Any:
+    """What `build` would return, with shapes for arrays. Under `jax.set_mesh` they are sharded."""
+    built: list[Any] = []
+
+    def arrays() -> list[Any]:
+        built.extend(Skeleton.split(build()))
+        return list(built[1])
+
+    traced = jax.jit(arrays).trace()
+    skeleton, leaves = built
+    meshless = jax.sharding.get_mesh().empty
+    shardings = [None] * len(leaves) if meshless else traced.lower().compile().output_shardings
+    return skeleton.fill(
+        leaf if type(leaf) in (int, float) else spec_of(info, sharding)
+        for leaf, info, sharding in zip(leaves, traced.out_info, shardings, strict=True)
+    )

@@ -1,0 +1,113 @@
+"""One save: a snapshot while training waits, then the writing and the commit in a thread."""
+
+import json
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import jax
+from etils import epath
+
+from jaxhooks.checkpointing import arrays
+from jaxhooks.checkpointing.agreement import is_chief
+from jaxhooks.checkpointing.checksums import finish_checksums, start_checksums
+from jaxhooks.checkpointing.folders import CheckpointFolders
+from jaxhooks.checkpointing.manifest import RECORD, STATE, Manifest, SavedFile, SavedLeaf
+from jaxhooks.checkpointing.outline import outline_of
+from jaxhooks.devices.queueing import is_on_cpu
+from jaxhooks.errors import CheckpointError
+from jaxhooks.trees import Skeleton, is_key
+from jaxhooks.workdir import files
+
+
+class Save(threading.Thread):
+    """Saves one step. On the chief it calls `then` after the commit, before any process is done."""
+
+    def __init__(
+        self,
+        folders: CheckpointFolders,
+        step: int,
+        state: Any,
+        record: Any,
+        metrics: Mapping[str, float],
+        then: Callable[[], None],
+    ) -> None:
+        # Orbax's threads inherit `daemon`, so that a second Ctrl-C need not wait for them.
+        super().__init__(name=f"jaxhooks-save-{step}", daemon=True)
+        self.step = step
+        self.error: BaseException | None = None
+        self.cancelled = False
+        self.left_devices = threading.Event()  # from then on the state may be donated
+        self.done = threading.Event()
+        self._folders, self._then = folders, then
+        self._meetings = arrays.Meetings()
+        self._record = json.dumps(record).encode()
+        self._metrics = dict(metrics)
+        self._outline = outline_of(state)
+        with jax.set_mesh(None):
+            self._leaves = [_snapshot(leaf) for leaf in Skeleton.split(state)[1]]
+        self._checksums = start_checksums(self._leaves)
+        self._kinds = [_kind(leaf) for leaf in self._leaves]
+
+    def run(self) -> None:
+        try:
+            self._save()
+        except BaseException as error:
+            self.error = error
+            self._meetings.call_off()
+        finally:
+            if (self.error or self.cancelled) and is_chief():
+                with suppress(Exception):  # what stays is set aside at the next start
+                    self._folders.discard_save(self.step)
+            self._leaves = []
+            self.left_devices.set()
+            self.done.set()
+
+    def _save(self) -> None:
+        target = self._folders.state_target(self.step)
+        if is_chief():
+            files.remove(target)
+            files.remove(self._folders.staging(self.step))
+            files.write(self._folders.staging(self.step) / RECORD, self._record)
+        self._meetings.meet()
+        # Orbax syncs the processes through the devices here, while the training thread waits.
+        write = arrays.ArrayWrite(target, self._outline, self._leaves, self._meetings)
+        self._leaves = []
+        self.left_devices.set()
+        write.finish()
+        if is_chief() and not self.cancelled:
+            self._folders.commit(self._manifest(target))
+            self._then()
+        self._meetings.meet()
+
+    def _manifest(self, target: epath.Path) -> Manifest:
+        listed = {RECORD: SavedFile.of(self._folders.staging(self.step), RECORD, len(self._record))}
+        for name, size in sorted(files.sizes(target).items()):
+            listed[f"{STATE}/{name}"] = SavedFile.of(target, name, size)
+        # Orbax only logs it if it finds no process's files, and older checkpoints would then go.
+        if len(listed) > 1 and f"{STATE}/manifest.ocdbt" not in listed:
+            raise CheckpointError("Orbax wrote no index of the arrays")
+        leaves = [
+            SavedLeaf(*kind, checksum)
+            for kind, checksum in zip(self._kinds, finish_checksums(self._checksums), strict=True)
+        ]
+        return Manifest(self.step, self._metrics, self._outline, leaves, listed)
+
+
+def _snapshot(leaf: jax.Array) -> jax.Array:
+    """`leaf`, copied if it lies in host memory.
+
+    There Orbax would write from the array itself. The next step could not reuse its buffer, and
+    would copy it far more slowly.
+    """
+    on_host = is_on_cpu(leaf.sharding) or leaf.sharding.memory_kind != "device"
+    if not on_host or is_key(leaf):  # keys are small, and several processes cannot put them
+        return leaf
+    copy: jax.Array = jax.device_put(leaf, leaf.sharding, may_alias=False)
+    return copy
+
+
+def _kind(leaf: jax.Array) -> tuple[tuple[int, ...], str, bool, str | None]:
+    key_impl = str(jax.random.key_impl(leaf)) if is_key(leaf) else None
+    return leaf.shape, str(leaf.dtype), jax.typeof(leaf).weak_type, key_impl

@@ -1,0 +1,1 @@
+"""Joins the processes of a cluster, and lets them meet."""

@@ -1,0 +1,154 @@
+"""Ends every process in bounded time when one has failed.
+
+A process that waits in a collective cannot be interrupted, and JAX's own time-outs take minutes.
+So a failure is posted as an alarm in the store, and a thread in each process ends that process
+when an alarm has stood for `GRACE_SECS`. Processes that settle a failure withdraw its alarm.
+"""
+
+import atexit
+import contextlib
+import os
+import socket
+import sys
+import threading
+import time
+from types import TracebackType
+from typing import NoReturn
+
+from jaxhooks.cluster import coordinator
+
+GRACE_SECS = 30.0
+SILENCE_SECS = 20.0  # without a heartbeat, before that raises an alarm
+POLL_SECS = 1.0
+
+
+class Watchdog:
+    """One for each process, from when it joins the others until it exits."""
+
+    def __init__(self, *, heartbeats: bool) -> None:
+        self.jobs_begun = 0
+        self.jobs_open = 0
+        self._id, self._count = coordinator.membership()
+        # What messages call this process. A TPU's `jax.process_index()` need not be its id, and
+        # takes a backend to learn, so the first job sets it.
+        self.index = self._id
+        self._heartbeats = heartbeats
+        self._last_beat = ""
+        self._last_beat_time = 0.0
+        self._exiting = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="jaxhooks-watchdog", daemon=True)
+        self._thread.start()
+        self._excepthook, sys.excepthook = sys.excepthook, self._on_uncaught
+        atexit.register(self._on_exit)  # runs before JAX's own, which waits for all processes
+
+    @property
+    def _name(self) -> str:
+        return f"Process {self.index} on {socket.gethostname()}"
+
+    def raise_alarm(self, topic: str, error: BaseException) -> None:
+        with contextlib.suppress(RuntimeError):  # without a store, `_watch` ends the process
+            summary = f"{type(error).__name__}: {error}"[:2000]
+            coordinator.put(
+                f"watch/alarm/{topic}/{self._id}", f"{self._name} failed with {summary}"
+            )
+
+    def withdraw_alarm(self, topic: str, *, everyones: bool = False) -> None:
+        coordinator.delete(
+            f"watch/alarm/{topic}" if everyones else f"watch/alarm/{topic}/{self._id}"
+        )
+
+    def alarms(self) -> list[str]:
+        return list(coordinator.under("watch/alarm").values())
+
+    def exited(self) -> list[int]:
+        """The processes whose scripts have ended."""
+        return sorted(int(note.split()[0]) for note in coordinator.under("watch/exited").values())
+
+    def _watch(self) -> None:
+        since: dict[str, float] = {}
+        while not self._exiting.wait(POLL_SECS):
+            try:
+                troubles = self._troubles()
+            except RuntimeError as error:
+                # Between jobs this is the script's own call of jax.distributed.shutdown().
+                lost = {"store": f"JAX's coordinator does not answer: {error}"}
+                troubles = lost if self.jobs_open else {}
+            now = time.monotonic()
+            since = {key: since.get(key, now) for key in troubles}
+            for key, start in since.items():
+                if now - start >= GRACE_SECS:
+                    self._abort(troubles[key])
+
+    def _troubles(self) -> dict[str, str]:
+        posted = coordinator.under("watch")
+        troubles = {key: text for key, text in posted.items() if key.startswith("alarm/")}
+        for key, note in posted.items():
+            if key.startswith("exited/") and self.jobs_open:
+                index, jobs_done = map(int, note.split())
+                if jobs_done < self.jobs_begun:
+                    troubles[key] = f"Process {index} exited before this job ended"
+        if self._heartbeats:
+            self._check_neighbour(posted)
+        return troubles
+
+    def _check_neighbour(self, posted: dict[str, str]) -> None:
+        """Each process listens to the next, so that the traffic grows only with their number."""
+        now, neighbour = time.monotonic(), (self._id + 1) % self._count
+        coordinator.put(f"beat/{self._id}/time", f"{self.index} {now}")
+        beat = coordinator.under(f"beat/{neighbour}").get("time", "")
+        excused = not beat or not self.jobs_open or f"exited/{neighbour}" in posted
+        if excused or beat != self._last_beat:
+            self._last_beat, self._last_beat_time = beat, now
+        silent = now - self._last_beat_time >= SILENCE_SECS
+        key = f"alarm/silent/{neighbour}"
+        if silent and key not in posted:
+            coordinator.put(f"watch/{key}", f"Process {beat.split()[0]} died or stopped answering")
+        elif not silent and key in posted:
+            coordinator.delete(f"watch/{key}")
+
+    def _on_uncaught(
+        self, kind: type[BaseException], error: BaseException, trace: TracebackType | None
+    ) -> None:
+        self._excepthook(kind, error, trace)
+        if hasattr(sys, "ps1"):  # an interactive session goes on
+            return
+        self.raise_alarm("uncaught", error)
+        # The watching thread ends with the script, but JAX's exit waits for all other processes.
+        timer = threading.Timer(GRACE_SECS, self._abort, [f"{self._name} failed as shown above"])
+        timer.daemon = True
+        timer.start()
+
+    def _on_exit(self) -> None:
+        self._exiting.set()
+        self._thread.join(GRACE_SECS)  # a thread inside jaxlib would crash the interpreter's exit
+        with contextlib.suppress(RuntimeError):
+            coordinator.put(
+                f"watch/exited/{self._id}", f"{self.index} {self.jobs_begun - self.jobs_open}"
+            )
+
+    def _abort(self, reason: str) -> NoReturn:
+        try:
+            print(
+                f"{reason.rstrip('.')}.\njaxhooks ends process {self.index}, since the processes "
+                f"could not stop together within {GRACE_SECS:g} s. Checkpoints that were complete "
+                "are safe.",
+                file=sys.stderr,
+                flush=True,
+            )
+            sys.stdout.flush()
+        finally:
+            os._exit(1)
+
+
+_running: Watchdog | None = None
+
+
+def watch(*, heartbeats: bool = True) -> Watchdog:
+    """This process's watchdog, which the first call starts.
+
+    `heartbeats` makes up for JAX's own when their time-out may be its default of 100 s.
+    """
+    global _running
+    if _running is None:
+        _running = Watchdog(heartbeats=heartbeats)
+    return _running

@@ -1,0 +1,119 @@
+"""Batches cut from arrays in memory, in an order that depends only on the seed."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from jax.tree_util import keystr
+
+from jaxhooks import checks
+from jaxhooks.data.shards import local_rows
+from jaxhooks.data.sources import Batches
+from jaxhooks.devices.mesh import DATA
+
+_GATHER_BYTES = 256 << 10  # small batches are gathered several at a time
+
+
+class Epochs(Batches):
+    """What `epochs` returns. Iterating it gives whole batches, from the first."""
+
+    def __init__(
+        self, arrays: Any, batch_size: int, epochs: int | None, shuffle: bool, seed: int
+    ) -> None:
+        self.batch_size = checks.whole_number("batch_size", batch_size)
+        self.epochs = None if epochs is None else checks.whole_number("epochs", epochs)
+        self.endless = epochs is None
+        self._shuffle = shuffle
+        self._seed = checks.whole_number("seed", seed, minimum=0)
+        self._treedef: Any
+        entries, self._treedef = jax.tree.flatten_with_path(arrays)
+        self._arrays = [np.asarray(leaf) for _, leaf in entries]
+        self._rows = _common_rows([keystr(path) for path, _ in entries], self._arrays)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._batches(0, np.arange(self.batch_size))
+
+    def open(self, done: int, mesh: Mesh) -> Iterator[Any]:
+        return self._batches(done, local_rows(mesh, self.batch_size))
+
+    def open_all(self, mesh: Mesh) -> Iterator[Any]:
+        def share_of(rows: int) -> np.ndarray:
+            share = local_rows(mesh, rows + -rows % mesh.shape.get(DATA, 1))
+            return share[share < rows]
+
+        left_over = self._rows % self.batch_size
+        for epoch in self._epochs_from(0) if self._rows else ():
+            order = self._order(epoch)
+            yield from self._full_batches(order, share_of(self.batch_size))
+            if left_over:
+                rows = order[-left_over:][share_of(left_over)]
+                yield self._treedef.unflatten(array[rows] for array in self._arrays)
+
+    def _batches(self, done: int, share: np.ndarray) -> Iterator[Any]:
+        """The rows `share` of each full batch after the first `done`."""
+        if self._rows < self.batch_size:
+            raise ValueError(
+                f"batch_size is {self.batch_size}, but the arrays have only {self._rows} rows. "
+                "Use a smaller batch size."
+            )
+
+        def generate() -> Iterator[Any]:
+            first_epoch, first = divmod(done, self._rows // self.batch_size)
+            for epoch in self._epochs_from(first_epoch):
+                yield from self._full_batches(self._order(epoch)[first * self.batch_size :], share)
+                first = 0
+
+        return generate()
+
+    def _full_batches(self, order: np.ndarray, share: np.ndarray) -> Iterator[Any]:
+        batches = order[: len(order) - len(order) % self.batch_size].reshape(-1, self.batch_size)
+        batch_bytes = len(share) * sum(array[:1].nbytes for array in self._arrays)
+        together = max(1, _GATHER_BYTES // max(batch_bytes, 1))
+        for start in range(0, len(batches), together):
+            rows = batches[start : start + together, share]
+            gathered = [array[rows] for array in self._arrays]
+            yield from map(self._treedef.unflatten, zip(*gathered, strict=True))
+
+    def _epochs_from(self, first: int) -> Iterator[int]:
+        return itertools.count(first) if self.epochs is None else iter(range(first, self.epochs))
+
+    def _order(self, epoch: int) -> np.ndarray:
+        if not self._shuffle:
+            return np.arange(self._rows)
+        # NumPy promises that RandomState, unlike Generator, shuffles alike in every version.
+        bits = np.random.PCG64([self._seed, epoch])
+        return np.random.RandomState(bits).permutation(self._rows)
+
+
+def epochs(
+    arrays: Any, batch_size: int, epochs: int | None = None, shuffle: bool = True, seed: int = 0
+) -> Epochs:
+    """Batches of `batch_size` rows from a pytree of equally long arrays, reshuffled each epoch.
+
+    With `epochs=None` they never end. Training leaves out the rows of an epoch that do not fill a
+    batch; `evaluate` and `predict` get them as a short batch. With several processes, each passes
+    all rows and the global batch size.
+    """
+    return Epochs(arrays, batch_size, epochs, shuffle, seed)
+
+
+def _common_rows(names: list[str], arrays: list[np.ndarray]) -> int:
+    if not arrays:
+        raise ValueError(
+            "jh.epochs was given no arrays. Pass an array, or a dict or tuple of them."
+        )
+    for name, array in zip(names, arrays, strict=True):
+        if array.ndim == 0:
+            raise TypeError(
+                f"arrays{name} is {array.item()!r}, but must be an array with a row an example. "
+                "Turn a list into one with np.asarray."
+            )
+        if len(array) != len(arrays[0]):
+            raise ValueError(
+                f"arrays{names[0]} has {len(arrays[0])} rows, but arrays{name} has {len(array)}. "
+                "Give every array one row an example."
+            )
+    return len(arrays[0])

@@ -1,0 +1,199 @@
+"""Opens each form of `batches` at a position."""
+
+import abc
+import itertools
+import operator
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxhooks import checks, exact_json
+
+_STATE_METHODS = (("get_state", "set_state"), ("state_dict", "load_state_dict"))
+
+
+@dataclass(frozen=True)
+class Bookmark:
+    """An iterator's own state, encoded, after `batches` batches."""
+
+    batches: int
+    state: Any
+    rows: int | None = None  # of every batch so far, if they were all alike
+
+
+@dataclass(frozen=True)
+class Position:
+    """How many batches were trained on, and a bookmark at or before that."""
+
+    batches: int = 0
+    bookmark: Bookmark | None = None
+
+
+class Batches(abc.ABC):
+    """Batches that depend on the mesh, and can start anywhere."""
+
+    endless: bool
+
+    @abc.abstractmethod
+    def open(self, done: int, mesh: Mesh) -> Iterator[Any]:
+        """This process's share of each batch after the first `done`."""
+
+    @abc.abstractmethod
+    def open_all(self, mesh: Mesh) -> Iterator[Any]:
+        """This process's share of every row, in batches that may be short or empty."""
+
+
+@dataclass
+class Reader:
+    """An open source. It reaches the wanted position after `skip` batches."""
+
+    iterator: Iterator[Any]
+    skip: int = 0
+    snapshot: Callable[[], Any] | None = None
+    owned: bool = True  # a caller's own iterator is left open
+
+    def close(self) -> None:
+        if self.owned and hasattr(self.iterator, "close"):
+            self.iterator.close()
+
+
+class Source:
+    """The `batches` of a job.
+
+    Attributes:
+        seekable: whether it can be opened again at an earlier position. Known once it is open.
+    """
+
+    def __init__(self, batches: Any, mesh: Mesh) -> None:
+        one_thing = isinstance(batches, str | bytes | Mapping)
+        usable = batches is None or callable(batches) or hasattr(batches, "__getitem__")
+        if one_thing or not (usable or isinstance(batches, Iterable)):
+            raise TypeError(
+                f"batches is of type {type(batches).__name__}, but must yield one batch a step: a "
+                "list, an iterable, a function from the number of batches done to an iterable, or "
+                "None. To cut arrays into batches, pass jh.epochs(arrays, batch_size)."
+            )
+        self._batches = batches
+        self._mesh = mesh
+        self._origin: Bookmark | None = None
+        self.seekable = True
+
+    @property
+    def origin(self) -> Position:
+        """The position before any batch, to which an iterator that is used again goes back."""
+        return Position(0, self._origin)
+
+    @property
+    def endless(self) -> bool:
+        """Whether the batches are known never to end."""
+        batches = self._batches
+        if isinstance(batches, Batches):
+            return batches.endless
+        if isinstance(batches, itertools.repeat):
+            return operator.length_hint(batches, -1) < 0
+        if isinstance(batches, _grain_datasets()):
+            return len(batches) >= 1 << 40  # sys.maxsize, divided by any batch size
+        return batches is None or isinstance(batches, itertools.cycle | itertools.count)
+
+    @property
+    def in_memory(self) -> bool:
+        """Whether a look at the first batch is cheap and changes nothing."""
+        return isinstance(self._batches, Batches | Sequence | np.ndarray | jax.Array)
+
+    def open_all(self) -> Reader:
+        """One pass over every row, for those who neither train nor resume."""
+        batches = self._batches
+        if isinstance(batches, Batches):
+            return Reader(batches.open_all(self._mesh))
+        if isinstance(batches, Iterable) and not self.in_memory:
+            return Reader(iter(batches), owned=not isinstance(batches, Iterator))
+        return self.open(Position())
+
+    def open(self, position: Position) -> Reader:
+        batches, done = self._batches, position.batches
+        if batches is None:
+            return Reader(itertools.repeat(None))
+        if isinstance(batches, Batches):
+            return Reader(batches.open(done, self._mesh))
+        indexed = hasattr(batches, "__len__") and not isinstance(batches, Iterable)
+        if indexed or isinstance(batches, Sequence | np.ndarray | jax.Array):
+            if done > len(batches):
+                warn_of_short_source(len(batches), done)
+            return Reader(map(batches.__getitem__, range(done, len(batches))))
+        if callable(batches) and not isinstance(batches, Iterable):
+            checks.callable_with("batches", batches, "the number of batches done", done)
+            iterable = batches(done)
+            return Reader(_iterate(iterable, done), owned=not isinstance(iterable, Iterator))
+        return self._open_iterable(batches, position)
+
+    def _open_iterable(self, batches: Iterable[Any], position: Position) -> Reader:
+        bookmark = position.bookmark or self._origin
+        # Loaders that keep their state themselves must get it before they are iterated.
+        if methods := _state_methods(batches):
+            _restore(methods, bookmark)
+        reader = Reader(iter(batches), position.batches, owned=not isinstance(batches, Iterator))
+        if not methods and (methods := _state_methods(reader.iterator)):
+            _restore(methods, bookmark)
+
+        if methods:
+            reader.snapshot = lambda: _snapshot(methods[0])
+            self._origin = self._origin or bookmark or Bookmark(0, reader.snapshot())
+            reader.skip -= bookmark.batches if bookmark else 0
+        self.seekable = bool(methods)
+        if reader.skip and not (methods and bookmark):
+            warnings.warn(
+                f"Resuming by reading and dropping the first {reader.skip} batches, which is right "
+                "only if `batches` repeats itself. To resume at once, pass a sequence, jh.epochs, "
+                "a Grain dataset, or a function from the number of batches done to an iterable.",
+                stacklevel=2,
+            )
+        return reader
+
+
+def warn_of_short_source(length: int, done: int) -> None:
+    warnings.warn(
+        f"The checkpoint has trained on {done} batches, but `batches` has only {length}, so there "
+        "is nothing to train on. Pass the batches from their beginning, or use a new workdir.",
+        stacklevel=2,
+    )
+
+
+def _grain_datasets() -> tuple[Any, ...]:
+    """Others are not asked for their length, which may be unknown or cost a whole pass."""
+    modules: list[Any] = [sys.modules.get(name) for name in ("grain", "grain.python")]
+    return tuple(module.MapDataset for module in modules if hasattr(module, "MapDataset"))
+
+
+def _iterate(iterable: Any, done: int) -> Iterator[Any]:
+    if isinstance(iterable, str | bytes | Mapping) or not isinstance(iterable, Iterable):
+        raise TypeError(
+            f"batches({done}) returned an object of type {type(iterable).__name__}, but must "
+            "return an iterable of all the batches after that many. Make it a generator."
+        )
+    return iter(iterable)
+
+
+def _state_methods(holder: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]] | None:
+    for getter, setter in _STATE_METHODS:
+        if hasattr(holder, getter) and hasattr(holder, setter):
+            return getattr(holder, getter), getattr(holder, setter)
+    return None
+
+
+def _restore(methods: tuple[Any, Callable[[Any], Any]], bookmark: Bookmark | None) -> None:
+    if bookmark is not None:
+        methods[1](exact_json.decode(bookmark.state))
+
+
+def _snapshot(get_state: Callable[[], Any]) -> Any:
+    state = get_state()
+    try:
+        return exact_json.encode(state)
+    except TypeError as error:
+        raise TypeError(f"The state of the batches' iterator cannot be saved. {error}") from None

@@ -1,0 +1,1 @@
+"""Finds where a NaN began, and keeps that step."""

@@ -1,0 +1,140 @@
+"""Words the end of a search as an `Origin`."""
+
+import linecache
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import jax
+import numpy as np
+
+from jaxhooks.debug.nan.culprits import Clue
+from jaxhooks.debug.nan.elements import Kind, can_be_nan, element, fetch, spoiled_rows
+from jaxhooks.debug.nan.origin import Origin
+from jaxhooks.debug.nan.tape import Computed, Given, Operation, Tape, Value
+from jaxhooks.debug.summary import numeric_summary
+
+_NAMES = {Kind.NAN: "NaN", Kind.POS_INF: "inf", Kind.NEG_INF: "-inf"}
+_ELEMENTWISE = {
+    *("add", "add_any", "sub", "mul", "div", "rem", "pow", "integer_pow", "square", "sqrt"),
+    *("exp", "exp2", "expm1", "log", "log1p", "lgamma", "digamma", "erf_inv", "sin", "cos", "tan"),
+    *("asin", "acos", "sinh", "cosh", "acosh", "atanh", "rsqrt", "convert_element_type"),
+}
+
+
+@dataclass(frozen=True)
+class Blame:
+    tape: Tape
+    outputs: Sequence[Value]  # all of the step's
+    step: int
+    spoiled: str
+
+    def argument(self, clue: Clue) -> Origin:
+        """The step's argument that held `clue`."""
+        assert isinstance(clue.value, Given)
+        uses = [effect.operation for effect in clue.effects() if effect.operation.name]
+        uses = [use for use in uses if use.site.is_users()] or uses  # not make_step's own
+        return Origin(
+            step=self.step,
+            spoiled=self.spoiled,
+            value=_NAMES[clue.kind],
+            leaf=clue.value.name,
+            rows=spoiled_rows(clue.value.array),
+            notes=tuple(f"It is first used by {use.name}{_at(use)}." for use in uses[:1]),
+        )
+
+    def use(self, clue: Clue) -> Origin | None:
+        """The operation that let a mask, or another value that was meant to be there, do harm."""
+        assert isinstance(clue.value, Given)
+        effects = [effect for effect in clue.effects() if effect.operation.name]
+        mixed = [effect for effect in effects if len(effect.operation.inputs) > 1]
+        harmed = [e for e in effects if e.kind == Kind.NAN and clue.kind != Kind.NAN] or mixed
+        if not harmed:
+            return self.argument(clue) if clue.value.name else None
+        source = f"in {clue.value.name}" if clue.value.name else "a constant"
+        note = f"The {_NAMES[clue.kind]} among its inputs was {source}"
+        if effects[0] is not harmed[0]:
+            note += f", first used{_at(effects[0].operation)}"
+        return self.operation(harmed[0], f"{note}.")
+
+    def operation(self, clue: Clue, *notes: str) -> Origin:
+        """The operation that made `clue`."""
+        operation = clue.operation
+        arrays = self.tape.read(operation.inputs)
+        summaries = [jax.tree.map(fetch, numeric_summary(array)) for array in arrays]
+        if operation.per_shard:
+            notes += ("Axis 0 of each input runs over the shards of a shard_map.",)
+        phase = self._phase(operation)
+        origin = Origin(
+            step=self.step,
+            spoiled=self.spoiled,
+            value=_NAMES[clue.kind],
+            operation=operation.name or operation.site.eqn.primitive.name,
+            module=operation.site.module(),
+            phase=phase,
+            inputs=tuple(summaries),
+            notes=(*_example(clue, arrays), *notes, *_remarks(clue, phase)),
+        )
+        if not (frames := operation.site.frames()):
+            return origin
+        file, line = frames[0].file_name, frames[0].line_num
+        return replace(origin, file=file, line=line, source=linecache.getline(file, line).strip())
+
+    def _phase(self, operation: Operation) -> Literal["forward", "backward", "update"]:
+        if operation.site.is_under("jvp"):
+            return "backward" if self._serves_only_the_gradient(operation) else "forward"
+        earlier = self.tape.operations[: operation.number]
+        has_gradient = any(other.site.is_under("transpose") for other in reversed(earlier))
+        return "update" if has_gradient else "forward"
+
+    def _serves_only_the_gradient(self, operation: Operation) -> bool:
+        # JAX computes part of a derivative, such as the 0.5 / sqrt(x) of sqrt, along with the
+        # forward pass. To the user that is the backward pass.
+        if operation.site.is_under("transpose"):
+            return True
+        reached, unused = {operation}, {operation}
+        for later in self.tape.operations[operation.number + 1 :]:
+            if used := reached.intersection(_makers(later.inputs)):
+                unused -= used
+                if not later.site.is_under("transpose"):
+                    reached.add(later)
+                    unused |= {later} if later.name else set()
+        return not unused and reached.isdisjoint(_makers(self.outputs))
+
+
+def _makers(values: Sequence[Value]) -> list[Operation]:
+    return [value.operation for value in values if isinstance(value, Computed)]
+
+
+def _at(operation: Operation) -> str:
+    frames = operation.site.frames()
+    return f" at {frames[0].file_name}:{frames[0].line_num}" if frames else ""
+
+
+def _example(clue: Clue, arrays: Sequence[Any]) -> list[str]:
+    """The element's own sum, such as `log(-0.5) gave NaN`."""
+    name, eqn = clue.operation.name, clue.operation.site.eqn
+    if name == "gather":
+        return ["An index out of bounds gives NaN in take and take_along_axis."]
+    if name not in _ELEMENTWISE or clue.operation.per_shard or not all(map(can_be_nan, arrays)):
+        return []
+    result: Any = eqn.outvars[0].aval
+    place = np.unravel_index(clue.index, result.shape)
+    indices = [np.ravel_multi_index(place, x.shape, "clip") if x.ndim else 0 for x in arrays]
+    numbers = [f"{element(x, int(i)).item():.4g}" for x, i in zip(arrays, indices, strict=True)]
+    numbers += [str(eqn.params[key]) for key in ("y", "new_dtype") if key in eqn.params]
+    at = f" at [{', '.join(map(str, place))}]" if place else ""
+    return [f"{name}({', '.join(numbers)}) gave {_NAMES[clue.kind]}{at}."]
+
+
+def _remarks(clue: Clue, phase: str) -> list[str]:
+    effects = [effect for effect in clue.effects() if effect.operation.name]
+    turned = [e.operation for e in effects if e.kind == Kind.NAN and clue.kind != Kind.NAN]
+    remarks = [f"It was turned into NaN by {later.name}{_at(later)}." for later in turned[:1]]
+    if phase == "forward" and any(e.operation.site.is_under("transpose") for e in effects):
+        remarks.append(
+            "It did its harm through the gradient. A `where` that drops a value does not drop\n"
+            "its derivative: make the operation's input safe with another `where`."
+        )
+    lines = dict.fromkeys(f"{f.file_name}:{f.line_num}" for f in clue.operation.site.frames())
+    return remarks + [f"Called from {line}" for line in list(lines)[1:4]]

@@ -1,0 +1,136 @@
+"""Follows a NaN or an infinity back from the output that it spoiled to where it began."""
+
+import itertools
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental.multihost_utils import process_allgather
+from jax.tree_util import keystr
+
+from jaxhooks.debug.nan.blame import Blame
+from jaxhooks.debug.nan.culprits import Clue, non_finite_culprits, zero_culprits
+from jaxhooks.debug.nan.elements import NOT_FINITE, Kind, first_of_each_kind
+from jaxhooks.debug.nan.origin import NoOrigin, Origin
+from jaxhooks.debug.nan.tape import Given, Tape, Value
+from jaxhooks.debug.nan.unroll import Unroller
+from jaxhooks.debug.sites import own_lines_for_custom_vjps
+from jaxhooks.programs.metrics import flatten_metrics
+from jaxhooks.programs.signature import StepCall
+from jaxhooks.trees import Skeleton
+
+# How far a zero is followed in search of the overflow behind it, as in log(1 / exp(1000)).
+_MOST_ZEROS = 8
+
+
+def find_origin(
+    call: StepCall,
+    metrics: Sequence[str],
+    time_limit: float,
+    is_interrupted: Callable[[], bool] = lambda: False,
+) -> Origin:
+    """The origin of what spoils one of `metrics` in that step, or else a leaf of the state.
+
+    Every process must call it, and gets the same answer. Raises `NoOrigin` if there is none.
+    """
+    tape = Tape(_watchman(time_limit, is_interrupted))
+    with jax.set_mesh(call.mesh), jax.transfer_guard("allow"), jax.debug_nans(False):
+        inputs, outputs = _record(call, tape)
+        watched = (f"the metric {metric!r}" for metric in metrics)
+        were_finite = (x.name for x in inputs if x.name in outputs and not _first_bad(x, tape))
+        for name in itertools.chain(watched, were_finite):
+            if clue := _first_bad(outputs[name], tape):
+                return _follow(clue, tape, Blame(tape, list(outputs.values()), call.step, name))
+    raise NoOrigin(
+        f"step {call.step} stays finite when it is run one operation at a time; the compiled step "
+        "rounds differently, so look for a value at the edge of its range"
+    )
+
+
+def _record(call: StepCall, tape: Tape) -> tuple[list[Given], dict[str, Value]]:
+    """Lays the step out on `tape`. Returns its inputs, and its outputs by name."""
+    skeleton, arrays = Skeleton.split((call.state, call.batch, call.keywords))
+    output_names: list[str] = []
+
+    def flat_step(*arrays: Any) -> list[Any]:
+        state, batch, keywords = skeleton.fill(arrays)
+        state, metrics = call.fn(state, batch, **keywords)
+        new, leaves = Skeleton.split(state)
+        metrics = flatten_metrics(metrics)
+        output_names.extend(f"state{keystr(path)}" for path in new.traced_paths)
+        output_names.extend(f"the metric {name!r}" for name in metrics)
+        return [*leaves, *metrics.values()]
+
+    with own_lines_for_custom_vjps():
+        jaxpr = jax.make_jaxpr(flat_step)(*arrays)
+    inputs = [
+        Given(array if isinstance(array, jax.Array) else np.asarray(array, aval.dtype), _name(path))
+        for array, aval, path in zip(arrays, jaxpr.in_avals, skeleton.traced_paths, strict=True)
+    ]
+    return inputs, dict(zip(output_names, Unroller(tape).jaxpr(jaxpr, inputs), strict=True))
+
+
+def _name(path: Any) -> str:
+    if path[0].idx == 2:
+        return f"{path[1].key}{keystr(path[2:])}"
+    return ("state", "batch")[path[0].idx] + keystr(path[1:])
+
+
+def _first_bad(value: Value, tape: Tape) -> Clue | None:
+    held = first_of_each_kind(tape.read([value])[0])
+    return next((Clue(value, held[kind], kind) for kind in NOT_FINITE if kind in held), None)
+
+
+def _follow(start: Clue, tape: Tape, blame: Blame) -> Origin:
+    pending = [start]
+    made: Clue | None = None  # the earliest element so far that came of finite inputs
+    meant: list[Clue] = []  # masks and the like, at which the search ended
+    zeros = 0
+    while pending:
+        clue = pending.pop()
+        if isinstance(clue.value, Given):
+            if _is_bad_argument(clue, after_zeros=made is not None):
+                return blame.argument(clue)
+            meant.append(clue)
+        elif clue.kind == Kind.ZERO:
+            zeros += 1
+            pending += zero_culprits(tape, clue) if zeros < _MOST_ZEROS else []
+        elif culprits := non_finite_culprits(tape, clue):
+            pending += reversed(culprits)
+        else:
+            made, pending = clue, zero_culprits(tape, clue)
+    origin = blame.operation(made) if made else blame.use(meant[0])
+    if origin is None:
+        raise NoOrigin(f"the step returns a constant that is not finite as {blame.spoiled}")
+    return origin
+
+
+def _is_bad_argument(clue: Clue, after_zeros: bool) -> bool:
+    """An infinity is taken for a mask in the state and the keywords, but not in the batch."""
+    assert isinstance(clue.value, Given)
+    if clue.value.name is None or clue.kind == Kind.ZERO:
+        return False
+    is_mask = not clue.value.name.startswith("batch") or (after_zeros and clue.kind == Kind.NEG_INF)
+    return clue.kind == Kind.NAN or not is_mask
+
+
+def _watchman(seconds: float, is_interrupted: Callable[[], bool]) -> Callable[[], None]:
+    """A function that raises when the search must end, at the same call on every process."""
+    end = time.monotonic() + seconds
+    calls = itertools.count()
+
+    def tick() -> None:
+        is_late, is_stopped = time.monotonic() > end, is_interrupted()
+        if jax.process_count() > 1:
+            if next(calls) % 16:
+                return
+            with jax.set_mesh(None):
+                is_late, is_stopped = process_allgather(np.array([is_late, is_stopped])).any(axis=0)
+        if is_stopped:
+            raise NoOrigin("the job was told to stop")
+        if is_late:
+            raise NoOrigin("the search ran out of time; give NanTensorHook a larger time_limit")
+
+    return tick

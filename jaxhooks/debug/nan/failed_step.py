@@ -1,0 +1,106 @@
+"""Keeps the step that went bad in the workdir, and loads it to be run alone.
+
+nan/report.txt            the error's message
+nan/checkpoints/<step>/   a checkpoint of {"state": ..., "batch": ..., "keywords": ...}
+"""
+
+import json
+import os
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from etils import epath
+
+from jaxhooks.checkpointing.folders import CheckpointFolders
+from jaxhooks.checkpointing.loading import load_checked
+from jaxhooks.checkpointing.manifest import RECORD, Manifest, read_part
+from jaxhooks.checkpointing.outline import addresses, fill
+from jaxhooks.checkpointing.reading import latest_checkpoint, restore
+from jaxhooks.checkpointing.store import CheckpointStore
+from jaxhooks.errors import CheckpointError
+from jaxhooks.programs.signature import StepCall
+from jaxhooks.trees import with_weak_type
+from jaxhooks.workdir import files
+from jaxhooks.workdir.paths import resolve_path
+
+FORMAT = 1
+_FOLDER = "nan"
+
+
+@dataclass(frozen=True, kw_only=True)
+class FailedStep:
+    """The arguments with which `step_fn(state, batch, **keywords)` went bad.
+
+    Attributes:
+        step: Its number.
+        state: The last good state, that of `step - 1`.
+        batch: The rows of all processes.
+        keywords: The key and what hooks fed. The job's `constants` are not kept.
+    """
+
+    step: int
+    state: Any
+    batch: Any
+    keywords: dict[str, Any]
+
+
+def load_failed_step(
+    workdir: str | os.PathLike[str], like: Any = None, *, batch_like: Any = None
+) -> FailedStep:
+    """The step at which a NaN last ended the job in `workdir`.
+
+    `like` gives the state its classes and shardings, as for `jh.restore`, and `batch_like` the
+    batch. Without them both are nested dicts, lists and tuples.
+    """
+    folder = resolve_path(workdir) / _FOLDER
+    step = latest_checkpoint(folder)
+    if step is None:
+        raise FileNotFoundError(
+            f"{folder.parent} holds no failed step. One is kept when a NaN ends a job, if "
+            "training can be replayed up to it."
+        )
+    saved = CheckpointFolders(folder).folder(step)
+    record = json.loads(read_part(saved, RECORD))
+    if record["format"] > FORMAT:
+        raise CheckpointError(
+            f"The failed step in {folder} has format {record['format']}, but this jaxhooks reads "
+            f"up to format {FORMAT}. Upgrade jaxhooks."
+        )
+    parts = {}
+    for name, model in {"state": like, "batch": batch_like, "keywords": None}.items():
+        parts[name] = _plain(saved, name) if model is None else _like(folder, step, name, model)
+    return FailedStep(step=step, **parts)
+
+
+def keep_failed_step(workdir: epath.Path, call: StepCall, constants: Collection[str]) -> None:
+    """Replaces the workdir's failed step. Every process must call it."""
+    folder = workdir / _FOLDER
+    if jax.process_index() == 0:
+        files.remove(CheckpointFolders(folder).root)
+    keywords = {name: value for name, value in call.keywords.items() if name not in constants}
+    parts = {"state": call.state, "batch": call.batch, "keywords": keywords}
+    checkpoints = CheckpointStore(folder)
+    checkpoints.save(call.step, parts, {"format": FORMAT}, metrics={}, keep=None)
+    checkpoints.close()
+
+
+def keep_report(workdir: epath.Path, report: str) -> None:
+    files.write(workdir / _FOLDER / "report.txt", f"{report}\n".encode())
+
+
+def _plain(saved: epath.Path, name: str) -> Any:
+    manifest = Manifest.read(saved)
+    outline = manifest.outline[name]
+    read = load_checked(saved, manifest, dict.fromkeys(addresses(outline).values()))
+    leaves = [
+        with_weak_type(read[number], leaf.weak_type) if number in read else None
+        for number, leaf in enumerate(manifest.leaves)
+    ]
+    return fill(outline, leaves)
+
+
+def _like(folder: epath.Path, step: int, name: str, like: Any) -> Any:
+    is_builder = callable(like) and jax.tree_util.all_leaves([like])
+    return restore(folder, (lambda: {name: like()}) if is_builder else {name: like}, step)[name]

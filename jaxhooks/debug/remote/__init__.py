@@ -1,0 +1,1 @@
+"""Watches and holds a running job over gRPC."""

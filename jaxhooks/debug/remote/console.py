@@ -1,0 +1,259 @@
+"""The commands of `jaxhooks debug serve`."""
+
+import contextlib
+import inspect
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxhooks.debug.remote.job import Event, Job
+from jaxhooks.debug.remote.screen import Screen
+from jaxhooks.debug.remote.server import DebugServer
+from jaxhooks.debug.summary import NumericSummary
+from jaxhooks.debug.watch.choice import Watchable, matching
+from jaxhooks.debug.watch.packing import Value
+from jaxhooks.trees import describe, some_of
+
+_QUIET_SECS = 1.0  # between two showings of a running job's values
+_MOST_ROWS = 12
+
+
+class Console:
+    """A prompt over a `DebugServer` with these settings. Each `do_` method is a command."""
+
+    def __init__(self, **settings: Any) -> None:
+        self.server = DebugServer(on_event=self._on_event, **settings)
+        self._commands: dict[str, Callable[[str], None]] = {
+            name.removeprefix("do_"): getattr(self, name)
+            for name in vars(Console)
+            if name.startswith("do_")
+        }
+        self._screen = Screen(self._completions)
+        self._chosen: Job | None = None
+        self._done = False
+        self._quiet_until = 0.0
+
+    def run(self) -> None:
+        address = self.server.address
+        self._screen.say(
+            f"Listening on {address}. Give a job hooks=[jh.debug.GrpcDebugHook({address!r})].",
+            "Type help for the commands.",
+        )
+        while not self._done:
+            try:
+                self._obey(self._screen.ask("(debug) "))
+            except (ValueError, RuntimeError, ConnectionError) as error:
+                self._screen.say(str(error))
+            except KeyboardInterrupt:
+                self._done = self._confirm_quit()
+            except EOFError:
+                self._screen.say("")
+                self._done = True
+
+    def _confirm_quit(self) -> bool:
+        self._screen.say("")
+        try:
+            return self._screen.ask("Quit? Jobs will train on. [y/N] ").strip() in ("y", "Y", "yes")
+        except (KeyboardInterrupt, EOFError):
+            self._screen.say("")
+            return True
+
+    def _obey(self, line: str) -> None:
+        word, _, rest = line.strip().partition(" ")
+        if word:
+            name = next((name for name in self._commands if name.startswith(word)), None)
+            if name is None:
+                raise ValueError(f"There is no command {word!r}. Type help for a list.")
+            self._commands[name](rest.strip())
+
+    def _completions(self, before: str) -> Iterable[str]:
+        if not before.strip():
+            return self._commands
+        return self._chosen.watchables if self._chosen else ()
+
+    def do_list(self, pattern: str) -> None:
+        """list [PATTERN]: what can be watched"""
+        found = self._matching(pattern or ".*")
+        self._screen.say(*_table([item.name, item.kind, describe(item)] for item in found))
+
+    def do_watch(self, words: str) -> None:
+        """watch PATTERN [every N]: show summaries as the job runs"""
+        pattern, every = words, 1
+        if " every " in words:
+            pattern, _, number = words.rpartition(" every ")
+            every = _number(number)
+        self._matching(pattern)
+        names = self._job().watch(pattern, summary=True, every_steps=every)
+        self._screen.say(f"Watching {some_of(names)}.")
+
+    def do_unwatch(self, pattern: str) -> None:
+        """unwatch [PATTERN]: stop showing those, or all"""
+        names = self._job().unwatch(pattern or ".*")
+        self._screen.say(f"Not watching {some_of(names) if pattern else 'anything'}.")
+
+    def do_break(self, where: str) -> None:
+        """break [STEP | PATTERN]: hold the job now, before a step, or at each such value"""
+        job = self._job()
+        if where.isdecimal():
+            job.break_at(int(where))
+            self._screen.say(f"Will hold before step {where}.")
+        elif where:
+            self._matching(where)
+            self._screen.say(f"Will hold at each step with {some_of(job.break_on(where))}.")
+        else:
+            job.hold()
+            _wait_for_hold(job)
+
+    def do_delete(self, _: str) -> None:
+        """delete: remove all breakpoints"""
+        self._job().clear_breakpoints()
+        self._screen.say("No breakpoints.")
+
+    def do_step(self, count: str) -> None:
+        """step [N]: let the held job take one step, or N"""
+        steps, job = _number(count or "1"), self._held_job()
+        job.break_at((job.held_before or 0) + steps)
+        job.resume()
+        _wait_for_hold(job)
+
+    def do_continue(self, _: str) -> None:
+        """continue: release the held job"""
+        self._held_job().resume()
+        self._screen.say("Running.")
+
+    def do_print(self, pattern: str) -> None:
+        """print PATTERN: one value of the held step, or summaries of several"""
+        job = self._held_job()
+        names = [item.name for item in self._matching(pattern)]
+        summaries = job.read(pattern, summary=True)
+        absent = dict.fromkeys(names, "not reached in this step")
+        self._screen.say(*_table([name, str(text)] for name, text in (absent | summaries).items()))
+        if len(names) == 1 and job.watchables[names[0]].shape:
+            for value in job.read(pattern).values():
+                self._screen.say(_elements(np.asarray(value), most=200))
+
+    def do_source(self, pattern: str) -> None:
+        """source PATTERN: where a tap is in the code"""
+        found = self._matching(pattern)
+        places = {item.traceback: item for item in reversed(found) if item.traceback}
+        if not places:
+            raise ValueError(
+                f"{pattern!r} has no source. Only taps do, unless the job has send_source=False."
+            )
+        for item in reversed(places.values()):
+            self._screen.say(*_source_lines(item, self._job().sources))
+
+    def do_jobs(self, number: str) -> None:
+        """jobs [N]: list the jobs, or turn to job N"""
+        jobs = self.server.jobs
+        if not jobs:
+            raise ValueError(self._no_job())
+        if number and _number(number) > len(jobs):
+            raise ValueError(f"There is no job {number}. The last is job {len(jobs)}.")
+        if number:
+            self._chosen = jobs[int(number) - 1]
+        marks = ("*" if job is self._chosen else " " for job in jobs)
+        rows = enumerate(zip(marks, jobs, strict=True), 1)
+        self._screen.say(*_table([f"{m} {n}", job.name, _status(job)] for n, (m, job) in rows))
+
+    def do_help(self, _: str) -> None:
+        """help: this list"""
+        rows = ((inspect.getdoc(do) or "").split(": ", 1) for do in self._commands.values())
+        self._screen.say(
+            *_table(rows),
+            "A pattern is a regular expression for a whole name, or for all before a slash.",
+            "A command's first letters are enough, and Tab completes names.",
+        )
+
+    def do_quit(self, _: str) -> None:
+        """quit: leave; jobs train on"""
+        self._done = True
+
+    def _no_job(self) -> str:
+        return f"No job has connected to {self.server.address} yet."
+
+    def _job(self) -> Job:
+        if self._chosen is None:
+            raise ValueError(self._no_job())
+        return self._chosen
+
+    def _matching(self, pattern: str) -> list[Watchable]:
+        if not pattern:
+            raise ValueError("That needs a name or a pattern. Type list for the names.")
+        if not (watchables := self._job().watchables):
+            raise ValueError("The job has not listed its values yet. Try again in a moment.")
+        return [watchables[name] for name in matching(pattern, watchables)]
+
+    def _held_job(self) -> Job:
+        job = self._job()
+        if job.connected and job.held_before is None:
+            raise ValueError("The job is running. Type break to hold it.")
+        return job
+
+    def _on_event(self, event: Event) -> None:
+        job = event.job
+        label = f"Job {self.server.jobs.index(job) + 1}"
+        if self._done:
+            return
+        if event.kind == "connected":
+            if self._chosen is None or not self._chosen.connected:
+                self._chosen = job
+            self._screen.say(f"{label} connected after step {event.step}: {job.name}")
+        elif event.kind == "held":
+            self._screen.say(f"{label} is held before step {event.step}.", *_rows(event))
+        elif event.kind == "left":
+            self._screen.say(f"{label} left after step {event.step}.")
+        elif event.values and job is self._chosen and time.monotonic() >= self._quiet_until:
+            self._quiet_until = time.monotonic() + _QUIET_SECS
+            self._screen.say(*_rows(event))
+
+
+def _wait_for_hold(job: Job) -> None:
+    with contextlib.suppress(ConnectionError):  # its leaving has been announced
+        job.wait_until_held()
+
+
+def _rows(event: Event) -> list[str]:
+    rows = [[f"step {event.step}", name, _brief(value)] for name, value in event.values.items()]
+    more = [f"and {len(rows) - _MOST_ROWS} more"] if len(rows) > _MOST_ROWS else []
+    return _table(rows[:_MOST_ROWS]) + more
+
+
+def _brief(value: Value) -> str:
+    if isinstance(value, NumericSummary):
+        return str(value)
+    return f"{describe(value)}: {_elements(value.ravel(), most=6)}"
+
+
+def _elements(array: np.ndarray, most: int) -> str:
+    return np.array2string(array, threshold=most, formatter={"float_kind": "{:.4g}".format})
+
+
+def _status(job: Job) -> str:
+    if job.held_before is not None:
+        return f"held before step {job.held_before}"
+    return f"{'running' if job.connected else 'left'}, {job.steps_done} steps done"
+
+
+def _source_lines(tap: Watchable, sources: Mapping[str, str]) -> list[str]:
+    lines = [f"{tap.name}, the innermost call last:"]
+    for frame in tap.traceback:
+        lines.append(f"  {frame.file}:{frame.line} in {frame.function}")
+    text = sources.get(frame.file, "").split("\n")
+    for number in range(max(frame.line - 3, 1), min(frame.line + 3, len(text)) + 1):
+        lines.append(f"{'->' if number == frame.line else '  '} {number:4}  {text[number - 1]}")
+    return lines
+
+
+def _table(rows: Iterable[Sequence[str]]) -> list[str]:
+    rows = list(rows)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def _number(text: str) -> int:
+    if not text.strip().isdecimal() or int(text) < 1:
+        raise ValueError(f"{text!r} is not a whole number of at least 1.")
+    return int(text)

@@ -1,0 +1,167 @@
+"""The hook that lets debuggers watch a job and hold it."""
+
+from __future__ import annotations
+
+import os
+import socket
+import sys
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from jaxhooks import checks
+from jaxhooks.cluster.peers import Peers
+from jaxhooks.debug.remote.debugger import Debugger
+from jaxhooks.debug.remote.link import Link, parse_addresses
+from jaxhooks.debug.remote.wire import token_bytes
+from jaxhooks.debug.watch.choice import Form, Selection, WatchFn
+from jaxhooks.debug.watch.instrument import REDUCTIONS, Instrument
+from jaxhooks.log import logger
+from jaxhooks.protocol.hook import Hook
+
+if TYPE_CHECKING:
+    from jaxhooks.programs.program import Program
+    from jaxhooks.programs.signature import StepCall
+    from jaxhooks.protocol.context import Context
+    from jaxhooks.protocol.hook import Run
+
+_FIRST_TRY_SECS = 5  # only an address that neither answers nor refuses takes this long
+_LISTEN_SECS = 0.1
+
+
+class GrpcDebugHook(Hook):
+    """Connects the job to `DebugServer`s, which can watch its values and hold it before a step.
+
+    While nothing is watched and no breakpoint is set, the job runs as it would without the hook.
+
+    Args:
+        addresses: `host:port` or `grpc://host:port`, or a list of them. A server may start later.
+        watch, watch_fn, summary: as for `DumpHook`, what to stream to each server without being
+            asked. By default nothing.
+        every_steps: how often to stream that.
+        send_source: send each tap's traceback, and the text of the files in it.
+        token: the servers' token, if they have one.
+        name: what the servers call this job. By default its script, process id and host.
+    """
+
+    def __init__(
+        self,
+        addresses: str | Sequence[str],
+        *,
+        watch: str | None = None,
+        watch_fn: WatchFn | None = None,
+        summary: bool = False,
+        every_steps: int = 1,
+        send_source: bool = True,
+        token: str | None = None,
+        name: str | None = None,
+    ) -> None:
+        if name is not None and not isinstance(name, str):
+            raise TypeError(f"name must be a string, but is {name!r}.")
+        self._addresses = parse_addresses(addresses)
+        self._selection = Selection(watch, watch_fn, summary)
+        self._every_steps = checks.whole_number("every_steps", every_steps)
+        self._send_source, self._token, self._name = send_source, token_bytes(token), name
+        self._debuggers: list[Debugger] = []  # on the chief alone
+        self._peers: Peers | None = None
+        self._ctx: Context | None = None  # while a job runs
+
+    def begin(self, ctx: Context) -> None:
+        self._ctx = ctx
+        self._instrument, self._peers = Instrument(), Peers()
+        self._programs: list[StepCall] = []
+        script = os.path.basename(sys.argv[0]) or "python"
+        name = self._name or f"{script}, pid {os.getpid()} on {socket.gethostname()}"
+        for address in self._addresses if ctx.is_chief else ():
+            link = Link(address, self._token, name, ctx.step)
+            self._debuggers.append(
+                Debugger(link, self._selection, self._every_steps, lambda: ctx.stop_requested)
+            )
+        # So that a server that is there already misses no step.
+        for debugger in self._debuggers:
+            debugger.link.tried.wait(_FIRST_TRY_SECS)
+            if debugger.link.connection is None:
+                logger.info("No debugger at %s yet. It can join later.", debugger.link.address)
+        self._catch_up(ctx)
+
+    def on_compile(self, ctx: Context, program: Program) -> None:
+        if self._selection and not self._programs:
+            self._selection.check(self._instrument.watchables(program.call))
+        self._programs.append(program.call)
+        self._listen()
+
+    def after_run(self, ctx: Context, run: Run) -> None:
+        self._catch_up(ctx)
+
+    def before_step(self, ctx: Context, call: StepCall) -> None:
+        try:
+            self._stream(call)
+            self._hold(ctx, call)
+        except BaseException:
+            self.close()  # or the other processes would wait for this one's next message
+            raise
+        self._ask_for_pause(ctx, call.step + 1)
+
+    def get_state(self) -> Any:
+        return None  # there is none, but `set_state` is how a hook hears of a rollback
+
+    def set_state(self, saved: Any) -> None:
+        if self._ctx:  # the pauses that it had asked for are gone
+            self._catch_up(self._ctx)
+
+    def close(self) -> None:
+        self._ctx = None
+        while self._debuggers:
+            self._debuggers.pop().link.close()
+        if self._peers:
+            self._peers.close()
+
+    def _catch_up(self, ctx: Context) -> None:
+        for debugger in self._debuggers:
+            debugger.link.steps_done = ctx.step
+        self._listen()
+        self._ask_for_pause(ctx, ctx.step + 1)
+
+    def _stream(self, call: StepCall) -> None:
+        self._listen()
+        debuggers, watchables = self._debuggers, self._instrument.watchables(call)
+        wanted = self._exchange([each.wanted(call.step, watchables) for each in debuggers])[0]
+        results = [self._read(call, forms) for forms in wanted]
+        for debugger, result in zip(debuggers, results, strict=False):
+            debugger.deliver(call.step, *result)
+
+    def _hold(self, ctx: Context, call: StepCall) -> None:
+        """Serves reads until no debugger holds the job, or any process is told to stop."""
+        debuggers, watchables = self._debuggers, self._instrument.watchables(call)
+        while True:
+            holders = [each for each in debuggers if each.holding]
+            requests = [each.requested(watchables) for each in holders]
+            mine = {"held": bool(holders), "requests": requests, "stop": ctx.stop_requested}
+            everyone = self._exchange(mine)
+            if not everyone[0]["held"] or any(process["stop"] for process in everyone):
+                return
+            results = [self._read(call, forms) for forms in everyone[0]["requests"]]
+            for debugger, result in zip(holders, results, strict=False):
+                debugger.answer(call.step, *result)
+                debugger.listen(_LISTEN_SECS)
+
+    def _read(self, call: StepCall, forms: Mapping[str, Form]) -> tuple[dict[str, Any], str]:
+        """The values, or else why not: a look that runs out of memory must not end the job."""
+        choice = {name: REDUCTIONS[form] for name, form in forms.items()}
+        try:
+            return self._instrument.read(call, choice), ""
+        except Exception as error:
+            return {}, f"{type(error).__name__}: {error}"
+
+    def _exchange(self, message: Any) -> list[Any]:
+        assert self._peers
+        return self._peers.exchange(message)
+
+    def _listen(self) -> None:
+        for debugger in self._debuggers:
+            debugger.listen()
+            for call in self._programs[debugger.programs_listed :] if debugger.connected else ():
+                debugger.list_program(self._instrument.watchables(call), self._send_source)
+
+    def _ask_for_pause(self, ctx: Context, first: int) -> None:
+        if steps := [step for each in self._debuggers if (step := each.next_step(first))]:
+            ctx.pause_before(min(steps))

@@ -1,0 +1,1 @@
+"""Reads values from inside a step, and dumps them."""

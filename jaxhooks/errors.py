@@ -1,0 +1,40 @@
+"""The errors that are jaxhooks' own."""
+
+from typing import Any
+
+
+class NanLossDuringTrainingError(FloatingPointError):
+    """A watched metric or a leaf of the state is NaN or infinite.
+
+    Attributes:
+        step: the step at which that was seen.
+        origin: a `jaxhooks.debug.Origin` that says where it arose, if that could be found.
+    """
+
+    def __init__(self, message: str, step: int, origin: Any = None) -> None:
+        super().__init__(message, step, origin)
+        self.step = step
+        self.origin = origin
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class ReplayError(RuntimeError):
+    """Training cannot be taken back to an earlier step. The message says why."""
+
+
+class PeerError(RuntimeError):
+    """Another process of the job failed."""
+
+
+class CheckpointError(RuntimeError):
+    """A checkpoint could not be saved or read."""
+
+
+class DamagedCheckpointError(CheckpointError):
+    """The files are not those that were saved. Only this makes a resume try an older step."""
+
+
+class CheckpointChanging(Exception):
+    """A trainer is writing or deleting the checkpoint that a reader beside it was after."""

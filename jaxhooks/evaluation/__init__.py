@@ -1,0 +1,1 @@
+"""Scores a state, or a job's checkpoints, on held-out batches."""

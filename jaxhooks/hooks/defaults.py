@@ -1,0 +1,48 @@
+"""The hooks that a job gets without asking."""
+
+from collections.abc import Iterable
+
+from jaxhooks.hooks.checkpoint_saver import CheckpointSaverHook
+from jaxhooks.hooks.goodput import GoodputHook
+from jaxhooks.hooks.nan_tensor import NanTensorHook
+from jaxhooks.hooks.profiler import ProfilerHook
+from jaxhooks.hooks.progress_bar import ProgressBarHook
+from jaxhooks.hooks.provenance import ProvenanceHook
+from jaxhooks.hooks.step_counter import StepCounterHook
+from jaxhooks.hooks.summary_saver import SummarySaverHook
+from jaxhooks.hooks.watchdog import WatchdogHook
+from jaxhooks.protocol.hook import Hook
+
+
+def checked_hooks(hooks: Iterable[Hook]) -> list[Hook]:
+    if not isinstance(hooks, Iterable):
+        raise TypeError(f"hooks must be a list, but is {hooks!r}. Write hooks=[...].")
+    listed = list(hooks)
+    for index, hook in enumerate(listed):
+        if isinstance(hook, type) or not isinstance(hook, Hook):
+            fix = "Call the class" if isinstance(hook, type) else "Wrap a function in CallbackHook"
+            raise TypeError(f"hooks[{index}] is {hook!r}, but must be a Hook. {fix} to get one.")
+        if any(hook is earlier for earlier in listed[:index]):
+            raise ValueError(
+                f"hooks[{index}] is the same {type(hook).__name__} object as an earlier one, so it "
+                "would see each step twice. List it once."
+            )
+    return listed
+
+
+def with_defaults(hooks: list[Hook], *, has_workdir: bool, has_writers: bool) -> list[Hook]:
+    """`hooks`, then each default for which they have no hook of the same class or a subclass."""
+    defaults: list[Hook] = [NanTensorHook(), ProgressBarHook(), StepCounterHook(every_steps=100)]
+    if has_workdir or has_writers:
+        summaries = SummarySaverHook(every_steps=100, at_end=True)
+        summaries.needs_workdir = False  # trackers alone will do
+        defaults.append(summaries)
+    if has_workdir:
+        defaults += [
+            CheckpointSaverHook(every_secs=600),
+            ProfilerHook.on_request(),
+            GoodputHook(every_secs=60, at_end=True),
+            ProvenanceHook(),
+        ]
+    defaults.append(WatchdogHook())  # last, so that it also watches the others close
+    return hooks + [d for d in defaults if not any(isinstance(hook, type(d)) for hook in hooks)]

@@ -1,0 +1,34 @@
+"""How a hook that acts on a score finds the hook that computes it."""
+
+import numpy as np
+
+from jaxhooks.protocol.context import Context
+from jaxhooks.protocol.hook import Hook
+from jaxhooks.protocol.schedule import Schedule
+
+
+class ScoringHook(Hook):
+    """Adds metrics called `<name>/...` to `ctx.metrics` whenever its schedule fires."""
+
+    name: str
+    schedule: Schedule
+
+
+def scorer_of(ctx: Context, metric: str | None) -> ScoringHook | None:
+    """The job's hook that is to add `metric`, going by its name."""
+    scorers = [
+        hook
+        for hook in ctx.settings.hooks
+        if isinstance(hook, ScoringHook) and metric and metric.startswith(f"{hook.name}/")
+    ]
+    return max(scorers, key=lambda hook: len(hook.name), default=None)
+
+
+def check_score(asker: str, metric: str, ctx: Context) -> None:
+    """Refuses a metric that is not one number among `ctx.metrics`."""
+    scalars = sorted(name for name, value in ctx.metrics.items() if np.ndim(value) == 0)
+    if metric not in scalars:
+        raise ValueError(
+            f"{asker} asks for the metric {metric!r}, but the scalar metrics of step {ctx.step} "
+            f"are: {', '.join(map(repr, scalars)) or 'none'}. Name one of those."
+        )

@@ -1,0 +1,1 @@
+"""Traces and compiles the step, and dispatches it."""

@@ -1,0 +1,1 @@
+"""What a hook implements, and what it receives."""

@@ -1,0 +1,128 @@
+"""A user's loss function, as a pure function of the trained parameters."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxhooks.programs.metrics import flatten_metrics
+from jaxhooks.steps.parameters import Roles, named_leaves, with_leaves
+from jaxhooks.trees import describe, is_traced, spec_of
+
+
+class Aux(NamedTuple):
+    """What a loss function gives besides the loss."""
+
+    metrics: dict[str, jax.Array]
+    mutable: dict[str, Any]  # the leaves that are not parameters, as it left them
+
+
+@dataclass(frozen=True)
+class Objective:
+    loss_fn: Callable[..., Any]
+    params: Any
+    roles: Roles
+    compute_dtype: Any
+
+    @property
+    def mutable(self) -> dict[str, Any]:
+        return self._mutable_of(self.params)
+
+    def __call__(
+        self, trained: Any, mutable: dict[str, Any], batch: Any, keywords: Mapping[str, Any]
+    ) -> tuple[jax.Array, Aux]:
+        leaves = named_leaves(self.params)
+        parameters = {name: leaves[name] for name in self.roles.frozen} | named_leaves(trained)
+        parameters, batch = self._cast((parameters, batch))
+        # A new tree, because NNX mutates it, and may only do so in the trace that made it.
+        model = with_leaves(self.params, parameters | mutable)
+        loss, metrics, updates = _unpack(self.loss_fn(model, batch, **keywords))
+
+        returned = named_leaves(updates)
+        self._check_updates(returned, parameters, mutable)
+        changed = self._mutable_of(model) | returned
+        mutable = {name: _like(old, changed.get(name, old), name) for name, old in mutable.items()}
+        return widen(loss), Aux(jax.tree.map(widen, metrics), mutable)
+
+    def _mutable_of(self, model: Any) -> dict[str, Any]:
+        leaves = named_leaves(model).items()
+        return {name: leaf for name, leaf in leaves if not self.roles.is_parameter(name)}
+
+    def _cast(self, tree: Any) -> Any:
+        if self.compute_dtype is None:
+            return tree
+        return jax.tree.map(
+            lambda x: jnp.asarray(x, self.compute_dtype) if _is_real_float(x) else x, tree
+        )
+
+    def _check_updates(
+        self, returned: dict[str, Any], parameters: dict[str, Any], mutable: dict[str, Any]
+    ) -> None:
+        for name, leaf in returned.items():
+            if name in parameters and leaf is not parameters[name]:
+                raise ValueError(
+                    f"loss_fn returns an update of {name!r}, which is a parameter. Keep what "
+                    "loss_fn updates beside the parameters: {'params': ..., 'stats': ...}."
+                )
+            if name not in parameters and name not in mutable:
+                raise ValueError(
+                    f"loss_fn returns an update of {name!r}, which the state does not hold. Give "
+                    "make_state all the variables, or leave this one out of the updates."
+                )
+        if idle := self.roles.collections - returned.keys():
+            warnings.warn(
+                f"{min(idle)!r} never changes: it lies beside 'params', so it is not trained, and "
+                "loss_fn does not update it. Return (loss, metrics, updates) from loss_fn, move "
+                "it into 'params', or name it in make_state(frozen=...).",
+                stacklevel=2,
+            )
+
+
+def _unpack(result: Any) -> tuple[Any, dict[str, jax.Array], Any]:
+    parts = result if isinstance(result, tuple) else (result,)
+    if not 1 <= len(parts) <= 3 or not _is_real_float(parts[0]):
+        found = ", ".join(describe(spec_of(x)) if is_traced(x) else type(x).__name__ for x in parts)
+        raise TypeError(
+            "loss_fn must return a floating-point loss, (loss, metrics) or "
+            f"(loss, metrics, updates), but returns ({found})."
+        )
+    loss, metrics, updates = parts + (None, {}, None)[len(parts) :]
+    if jnp.ndim(loss):
+        raise ValueError(
+            f"The loss must be a scalar, but is {describe(loss)}. Take its mean over the batch."
+        )
+    flat = flatten_metrics(metrics)
+    if flat.pop("loss", None) is not None and metrics["loss"] is not loss:
+        raise ValueError(
+            "loss_fn returns a metric named 'loss' that is not its loss. The step reports the "
+            "loss under that name: rename the metric."
+        )
+    return loss, flat, updates
+
+
+def _like(old: Any, new: Any, name: str) -> Any:
+    """`new` with the dtype of `old`, which a lower `compute_dtype` may have changed."""
+    if new is old:
+        return old
+    before, after = spec_of(old), spec_of(new)
+    both_floats = _is_real_float(old) and _is_real_float(new)
+    if before.shape != after.shape or not (both_floats or before.dtype == after.dtype):
+        raise ValueError(
+            f"loss_fn changes {name!r} from {describe(before)} to {describe(after)}. "
+            "Keep its shape and dtype, or give make_state a value like the new one."
+        )
+    return jnp.asarray(new, before.dtype) if both_floats else new
+
+
+def _is_real_float(leaf: Any) -> bool:
+    return is_traced(leaf) and bool(jnp.issubdtype(spec_of(leaf).dtype, jnp.floating))
+
+
+def widen(value: Any) -> jax.Array:
+    """`value` in float32 if it is a narrower float, whose sums would lose their small terms."""
+    array = jnp.asarray(value)
+    narrow = _is_real_float(array) and array.dtype.itemsize < 4
+    return array.astype(jnp.float32) if narrow else array

@@ -1,0 +1,151 @@
+"""Builds a step function from a loss function and an optimizer."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import DTypeLike
+
+from jaxhooks import checks
+from jaxhooks.debug.watch.taps import tap
+from jaxhooks.steps.accumulation import Measure, in_micro_batches
+from jaxhooks.steps.objective import Aux, Objective, widen
+from jaxhooks.steps.parameters import named_leaves, with_leaves
+from jaxhooks.steps.train_state import TrainState, check_optimizer
+from jaxhooks.trees import describe
+
+
+def make_step(
+    loss_fn: Callable[..., Any],
+    optimizer: optax.GradientTransformation,
+    *,
+    micro_batches: int = 1,
+    weight: str | None = None,
+    compute_dtype: DTypeLike | None = None,
+    grad_norm: bool = False,
+) -> Callable[..., tuple[TrainState, dict[str, jax.Array]]]:
+    """A pure step function that trains a state from `make_state`, and reports `loss`.
+
+    Args:
+        loss_fn: `loss_fn(params, batch)` returns the batch's mean loss, `(loss, metrics)` or
+            `(loss, metrics, updates)`. `updates` holds new values for what is not a parameter,
+            as Linen's `apply(..., mutable=...)` returns them; an NNX model is simply mutated.
+            It gets the step's keywords: constants, fed values and, if it takes one, `key`.
+        optimizer: The Optax optimizer that `make_state` got.
+        micro_batches: Accumulates the gradients of this many parts of each batch, each with its
+            own key. Float metrics are averaged, integers summed, and bools true if any is.
+        weight: For a loss that is a mean over something other than rows, such as unmasked
+            tokens: the name of the metric that counts those. It keeps `micro_batches` exact.
+        compute_dtype: `loss_fn` gets the parameters and the batch's floats in this dtype.
+            The state and the gradients keep their own.
+        grad_norm: Also reports `grad_norm`, the global norm before any clipping.
+    """
+    checks.function("loss_fn", loss_fn)
+    check_optimizer(optimizer)
+    micro_batches = checks.whole_number("micro_batches", micro_batches)
+    if not isinstance(weight, str | None):
+        raise TypeError(f"weight must be the name of a metric, but is {weight!r}.")
+    _check_compute_dtype(compute_dtype)
+
+    def step(
+        state: TrainState, batch: Any, **keywords: Any
+    ) -> tuple[TrainState, dict[str, jax.Array]]:
+        trained = _trained_part(state, optimizer)
+        keywords = _keywords_for(loss_fn, keywords)
+        objective = Objective(loss_fn, state.params, state._roles, compute_dtype)
+
+        def measure(at: Any, *, with_grads: bool) -> tuple[Any, Aux]:
+            def once(*inputs: Any) -> tuple[Any, Aux]:
+                if with_grads:
+                    (loss, aux), grads = jax.value_and_grad(objective, has_aux=True)(at, *inputs)
+                else:
+                    (loss, aux), grads = objective(at, *inputs), None
+                _check_metrics(aux.metrics, weight, grad_norm)
+                return (loss, grads), aux
+
+            whole: Measure = once
+            if micro_batches > 1:
+                whole = in_micro_batches(once, micro_batches, weight, at if with_grads else None)
+            return whole(objective.mutable, batch, keywords)
+
+        (loss, grads), aux = measure(trained, with_grads=True)
+        # For complex parameters, JAX's gradient is the conjugate of the direction of ascent.
+        grads = jax.tree.map(jnp.conj, grads)
+        if isinstance(grads, optax.LookaheadParams):  # the slow ones follow, without a gradient
+            grads = grads.fast
+        tap("grads", grads)
+        extras = {
+            "value": loss,
+            "grad": grads,
+            "value_fn": lambda at: measure(at, with_grads=False)[0][0],
+        }
+        extras = {name: x for name, x in extras.items() if _takes(optimizer.update, name)}
+        updates, opt_state = optimizer.update(grads, state.opt_state, trained, **extras)
+        leaves = named_leaves(optax.apply_updates(trained, updates)) | aux.mutable
+
+        metrics = {"loss": loss, **aux.metrics}
+        if grad_norm:
+            metrics["grad_norm"] = optax.tree.norm(jax.tree.map(widen, grads))
+        return state.replace(params=with_leaves(state.params, leaves), opt_state=opt_state), metrics
+
+    return step
+
+
+def _takes(fn: Callable[..., Any], name: str) -> bool:
+    parameters = inspect.signature(fn).parameters
+    return name in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+
+
+def _keywords_for(loss_fn: Callable[..., Any], keywords: dict[str, Any]) -> dict[str, Any]:
+    if not _takes(loss_fn, "key"):
+        return {name: value for name, value in keywords.items() if name != "key"}
+    key = inspect.signature(loss_fn).parameters.get("key")
+    if key and key.default is key.empty and "key" not in keywords:
+        raise TypeError(
+            "loss_fn takes a key, but the step got none. Pass seed=0 to train or Loop, "
+            "or key= if you call the step yourself."
+        )
+    return keywords
+
+
+def _trained_part(state: Any, optimizer: optax.GradientTransformation) -> Any:
+    if not isinstance(state, TrainState):
+        kind = f"{type(state).__module__}.{type(state).__qualname__}".removeprefix("builtins.")
+        raise TypeError(
+            f"A step from make_step trains a jaxhooks.TrainState, but the state is a {kind}. "
+            "Make it with jh.make_state(params, optimizer)."
+        )
+    trained = state._roles.trained_part(state.params)
+    expected: object = jax.tree.structure(jax.eval_shape(optimizer.init, trained))
+    if expected != jax.tree.structure(state.opt_state):
+        raise ValueError(
+            "The state's opt_state is not what this optimizer makes for these params. Give "
+            "make_state and make_step the same optimizer, and call make_state again when the "
+            "structure of the params changes."
+        )
+    return trained
+
+
+def _check_metrics(metrics: dict[str, jax.Array], weight: str | None, grad_norm: bool) -> None:
+    if grad_norm and "grad_norm" in metrics:
+        raise ValueError("loss_fn returns a metric named 'grad_norm', as the step does. Rename it.")
+    if weight is not None:
+        checks.known_metrics("make_step(weight=...)", [weight], metrics)
+        if metrics[weight].ndim:
+            raise ValueError(
+                f"The weight {weight!r} must be a scalar, but is {describe(metrics[weight])}. "
+                "Return its sum."
+            )
+
+
+def _check_compute_dtype(dtype: DTypeLike | None) -> None:
+    try:
+        name = None if dtype is None else jnp.dtype(dtype).name
+    except TypeError:
+        name = repr(dtype)
+    if name not in (None, "bfloat16", "float32", "float64"):
+        why = " Its gradients underflow without loss scaling." if name == "float16" else ""
+        raise ValueError(f"compute_dtype must be bfloat16, float32 or float64, but is {name}.{why}")

@@ -1,1 +1,0 @@
-"""The workdir: checkpoints, summaries and the record of each start."""

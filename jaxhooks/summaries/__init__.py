@@ -1,0 +1,1 @@
+"""Takes what hooks write to TensorBoard, JSON Lines and trackers."""

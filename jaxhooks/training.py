@@ -1,0 +1,225 @@
+"""`train` and `Loop`: training with the loop left to the engine, or to the user."""
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import TracebackType
+from typing import Any, Self
+
+import jax
+from jax.sharding import Mesh
+
+from jaxhooks.engine.job import PUSHED
+from jaxhooks.engine.session import Result, Session
+from jaxhooks.hooks.defaults import checked_hooks, with_defaults
+from jaxhooks.protocol.hook import Hook
+from jaxhooks.protocol.settings import Settings, StepFunction, StepsPerRun
+from jaxhooks.summaries.writer import Writer
+from jaxhooks.workdir.paths import WorkdirLike, resolve_workdir
+
+
+def train(
+    step_fn: StepFunction,
+    state: Any,
+    batches: Any,
+    *,
+    steps: int | None = None,
+    workdir: WorkdirLike | None = None,
+    hooks: Iterable[Hook] = (),
+    default_hooks: bool = True,
+    mesh: Mesh | None = None,
+    sharding: Any = None,
+    steps_per_run: StepsPerRun = "auto",
+    seed: int | None = None,
+    constants: Mapping[str, Any] | None = None,
+    writers: Sequence[Writer] = (),
+    clock: Callable[[], float] | None = None,
+) -> Result:
+    """Trains until `steps`, the end of `batches`, or a hook's request to stop.
+
+    Args:
+        step_fn: a pure function `(state, batch) -> (state, metrics)`. It is jitted, sharded and
+            donated for you. The metrics are a dict of scalars or small arrays.
+        state: any pytree, which stays usable, or a function of no arguments that builds one.
+        batches: a sequence or iterable of pytrees of arrays, `epochs(...)`, a function from the
+            number of batches done to an iterable, or None.
+        steps: the last step, in total for this workdir.
+        workdir: where checkpoints and logs go. Training resumes if it holds a checkpoint.
+        hooks: called in this order, before the defaults. One replaces a default of its class.
+        default_hooks: whether to add the defaults.
+        mesh: by default all devices on one "data" axis, over which batches are split.
+        sharding: of the state: "fsdp", partition specs, or rules by leaf path. By default each
+            leaf keeps what it has, or else is replicated.
+        steps_per_run: how many steps are dispatched together. It changes only speed.
+        seed: if given, `step_fn` also gets `key=`, derived from it and the step.
+        constants: keywords for `step_fn` that are never donated, copied or saved.
+        writers: trackers that get all summaries too.
+        clock: gives the time in seconds, in place of `time.monotonic`, for tests of timed hooks.
+
+    Raises:
+        KeyboardInterrupt: on Ctrl-C, after saving. Its `result` is what would have been returned.
+        SystemExit: on SIGTERM, after saving, with status 143.
+    """
+    settings = settings_from(
+        step_fn=step_fn,
+        steps=steps,
+        workdir=workdir,
+        hooks=hooks,
+        default_hooks=default_hooks,
+        mesh=mesh,
+        sharding=sharding,
+        steps_per_run=steps_per_run,
+        seed=seed,
+        constants=constants,
+        writers=writers,
+        clock=clock,
+    )
+    with Session.running(settings, state, batches) as session:
+        del state  # a checkpoint may stand in for it
+        session.train()
+    assert session.result is not None
+    return session.result
+
+
+class Loop:
+    """`train` for those who make each batch themselves, with the same arguments less `batches`.
+
+    Leaving the `with` block stops training, saves, and ends the hooks.
+    """
+
+    def __init__(
+        self,
+        step_fn: StepFunction,
+        state: Any,
+        *,
+        steps: int | None = None,
+        workdir: WorkdirLike | None = None,
+        hooks: Iterable[Hook] = (),
+        default_hooks: bool = True,
+        mesh: Mesh | None = None,
+        sharding: Any = None,
+        steps_per_run: StepsPerRun = "auto",
+        seed: int | None = None,
+        constants: Mapping[str, Any] | None = None,
+        writers: Sequence[Writer] = (),
+        clock: Callable[[], float] | None = None,
+    ) -> None:
+        settings = settings_from(
+            step_fn=step_fn,
+            steps=steps,
+            workdir=workdir,
+            hooks=hooks,
+            default_hooks=default_hooks,
+            mesh=mesh,
+            sharding=sharding,
+            steps_per_run=steps_per_run,
+            seed=seed,
+            constants=constants,
+            writers=writers,
+            clock=clock,
+        )
+        self._running = Session.running(settings, state, PUSHED)
+        self._stack = contextlib.ExitStack()
+        self._entered: Session | None = None
+
+    def __enter__(self) -> Self:
+        if self._entered is not None:
+            raise RuntimeError("This Loop has been used. Make a new one to go on or to resume.")
+        with contextlib.ExitStack() as stack:
+            self._entered = stack.enter_context(self._running)
+            self._stack = stack.pop_all()
+        self._keep_up(self._entered.catch_up)
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._stack.__exit__(kind, error, traceback)
+
+    @property
+    def should_stop(self) -> bool:
+        """Whether the last step is done, or a hook has stopped training."""
+        job = self._session.job
+        if job.agreement.has_requests and not job.stopped:
+            self._keep_up(self._session.catch_up)
+        return job.stopped
+
+    @property
+    def step(self) -> int:
+        """How many steps are done, those of earlier starts included."""
+        job = self._session.job
+        return job.step if job.stopped else job.runner.step
+
+    @property
+    def state(self) -> Any:
+        """The state after `step` steps. The next `advance` donates its arrays."""
+        session = self._session
+        if session.result is not None:
+            return session.result.state
+        if session.job.runner.is_released:
+            raise RuntimeError("Training ended in an error. Use jh.restore(workdir) for its state.")
+        return session.job.runner.state()
+
+    @property
+    def result(self) -> Result | None:
+        """After the `with` block, what `train` would have returned."""
+        return self._session.result
+
+    def advance(self, batch: Any = None) -> dict[str, jax.Array]:
+        """Takes one step, and returns its metrics as device arrays without waiting for them."""
+        job = self._session.job
+        if job.stopped:
+            raise RuntimeError(
+                f"Training has stopped at step {job.step}, for the reason {job.stop_reason!r}. "
+                "Call advance only while loop.should_stop is false."
+            )
+        block = job.tape.push(batch, job.runner.leaves)
+        self._keep_up(functools.partial(self._session.step_on, block))
+        return job.runner.exposed
+
+    def save(self) -> None:
+        """Saves a checkpoint of `step`, and returns when it is committed."""
+        job = self._session.job
+        if job.workdir is None:
+            raise ValueError("loop.save() needs a place for checkpoints. Give the Loop a workdir.")
+        if job.runner.is_released:
+            raise RuntimeError("This Loop has ended. Call loop.save() inside its `with` block.")
+        self._keep_up(self._session.save)
+
+    @property
+    def _session(self) -> Session:
+        if self._entered is None:
+            raise RuntimeError("This Loop has not begun. Write: with jh.Loop(...) as loop:")
+        return self._entered
+
+    def _keep_up(self, work: Callable[[], None]) -> None:
+        """Has the engine do `work`, and ends here if the job must raise."""
+        session = self._session
+        try:
+            work()
+        except BaseException as error:
+            self.__exit__(type(error), error, error.__traceback__)
+            raise
+        if session.job.stopped and not session.job.ends_in_order:
+            self._stack.close()
+        session.job.activity.switch("caller", "between calls of Loop.advance")
+
+
+def settings_from(
+    *,
+    workdir: WorkdirLike | None,
+    hooks: Iterable[Hook],
+    default_hooks: bool,
+    clock: Callable[[], float] | None,
+    **others: Any,
+) -> Settings:
+    path, listed = resolve_workdir(workdir), checked_hooks(hooks)
+    if default_hooks:
+        listed = with_defaults(
+            listed, has_workdir=path is not None, has_writers=bool(others["writers"])
+        )
+    return Settings(workdir=path, hooks=listed, clock=clock or time.monotonic, **others)

@@ -1,0 +1,1 @@
+"""A job's folder: paths, file systems, the lock and versioned documents."""

@@ -1,0 +1,91 @@
+"""Where profiler traces are kept in a workdir, and how a running job is asked for one."""
+
+import contextlib
+import gzip
+import json
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from etils import epath
+
+from jaxhooks.periodic import PeriodicThread
+from jaxhooks.workdir import files
+
+LOCAL_EVERY_SECS = 1.0
+REMOTE_EVERY_SECS = 10.0
+
+_REQUEST = "profile.request"  # the job deletes it to accept
+_PLANES = "xplane.pb"
+_CHROME = "trace.json.gz"
+
+
+def timelines(workdir: epath.Path) -> set[tuple[epath.Path, int]]:
+    """Each timeline with its size, which tells it from an earlier one of the same step."""
+    logs = workdir / "logs" / "train"
+    sizes = files.sizes(logs).items()
+    return {
+        (logs / name, size) for name, size in sizes if re.fullmatch(r"timeline-\d+\.json", name)
+    }
+
+
+@contextlib.contextmanager
+def request(workdir: epath.Path) -> Iterator[Callable[[], bool]]:
+    """Asks for a trace until the block ends. Gives a function that says if a job has accepted."""
+    path = workdir / _REQUEST
+    files.write(path, b"")
+    try:
+        yield lambda: not files.exists(path)
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            files.remove(path)
+
+
+class Requests:
+    """Watches for requests on a thread of its own, and sets `pending` for each."""
+
+    def __init__(self, workdir: epath.Path) -> None:
+        self.pending = False
+        self._path = workdir / _REQUEST
+        self._closed = False
+        every_secs = REMOTE_EVERY_SECS if files.is_remote(workdir) else LOCAL_EVERY_SECS
+        self._thread = PeriodicThread(self._look, every_secs, "jaxhooks-profile-requests")
+
+    def close(self) -> None:
+        self._closed = True
+        self._thread.close()
+
+    def _look(self) -> None:
+        # Whoever asked is told that nobody answered, and failing storage is reported by saves.
+        with contextlib.suppress(Exception):
+            if not self._closed and files.exists(self._path):
+                files.remove(self._path)
+                self.pending = True
+
+
+def publish(scratch: Path, workdir: epath.Path, step: int, process: int, processes: int) -> None:
+    """Copies the trace that JAX wrote under `scratch` to where XProf looks, with a timeline."""
+    logs = workdir / "logs" / "train"
+    # JAX's names, the time and the host, collide within a second and a host, and differ between
+    # processes that XProf should show together.
+    session = logs / "plugins" / "profile" / f"step-{step:08}"
+    if process == 0:
+        _clear_earlier_trace(session, processes)
+    (planes,), (chrome,) = scratch.rglob(f"*.{_PLANES}"), scratch.rglob(f"*.{_CHROME}")
+    files.write(session / f"process-{process}.{_PLANES}", planes.read_bytes())
+    files.write(session / f"process-{process}.{_CHROME}", chrome.read_bytes())
+    if process == 0:
+        trace = json.loads(gzip.decompress(chrome.read_bytes()))
+        # JAX ends the list with an empty event, and adds metadata that Perfetto may refuse.
+        events = [event for event in trace["traceEvents"] if event]
+        timeline = json.dumps({"displayTimeUnit": "ns", "traceEvents": events})
+        files.write(logs / f"timeline-{step}.json", timeline.encode())
+
+
+def _clear_earlier_trace(session: epath.Path, processes: int) -> None:
+    """A resumed job can trace a step again, and XProf would show what it cached of the old one."""
+    # The other processes may be writing theirs already.
+    current = tuple(f"process-{i}.{kind}" for i in range(processes) for kind in (_PLANES, _CHROME))
+    for name in files.sizes(session):
+        if not name.startswith(current):
+            files.remove(session / name)

@@ -1,0 +1,97 @@
+"""What the tests run in processes of their own."""
+
+import resource
+import signal
+import warnings
+from contextlib import ExitStack, contextmanager, nullcontext
+
+import jax
+import numpy as np
+from etils import epath
+from jax.experimental.multihost_utils import sync_global_devices
+from jax.sharding import NamedSharding, PartitionSpec
+
+import jaxhooks as jh
+from jaxhooks.checkpointing.store import CheckpointStore
+from jaxhooks.errors import CheckpointError
+from tests import probe
+from tests.checkpointing.stored import abstract, flip, folders
+from tests.cluster.processes import note
+
+
+@contextmanager
+def disk_full_after(size):
+    """Makes the system refuse to let any file of this process grow past `size` bytes."""
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def full_disk(folder):
+    def train(name, steps, *hooks, **saving):
+        saver = jh.CheckpointSaverHook(**{"every_steps": 4} | saving)
+        state = probe.state() | {"w": np.zeros(2**19, np.float32)}
+        options = {"workdir": folder / name, "hooks": [*hooks, saver], "default_hooks": False}
+        return probe.train(state=state, steps=steps, **options)
+
+    def fail(name, steps, at, **saving):
+        with ExitStack() as limit:
+
+            class FillDisk(jh.Hook):
+                def before_save(self, ctx):
+                    if ctx.step == at:
+                        jh.restore(ctx.workdir, step=(at - 1) // 4 * 4, wait_secs=500)
+                        limit.enter_context(disk_full_after(2**20))
+
+            try:
+                train(name, steps, FillDisk(), **saving)
+            except CheckpointError as error:
+                outcome = {"error": str(error), "folders": sorted(folders(folder / name))}
+        outcome["hash once there is room"] = int(train(name, 12).state["hash"])
+        note(**{name: outcome})
+
+    fail("second", 10, at=4)
+    fail("last", 10, at=10)
+    fail("keep one", 10, at=8, keep=1)
+    fail("endless", None, at=4, first_step=4, every_steps=10**9)
+
+
+def two_processes(folder):
+    jh.initialize()
+    mesh, me = jh.make_mesh(data=-1), jax.process_index()
+    split, whole = NamedSharding(mesh, PartitionSpec("data")), NamedSharding(mesh, PartitionSpec())
+    state_of = jax.jit(
+        lambda step: {"w": np.arange(2**20, dtype=np.float32) + step, "key": jax.random.key(step)},
+        out_shardings={"w": split, "key": whole},
+    )
+    checkpoints = CheckpointStore(epath.Path(folder))
+
+    def save(step):
+        checkpoints.save(step, state_of(step), {"step": step}, metrics={}, keep=None)
+        checkpoints.wait()
+
+    save(1)
+    note(committed=jh.latest_checkpoint(folder))
+    for name, culprit, size in [("peer", 1, 2**16), ("chief", 0, 2**16), ("at once", 0, 0)]:
+        try:
+            with disk_full_after(size) if me == culprit else nullcontext():
+                save(2)
+        except CheckpointError as error:
+            note(**{name: str(error)})
+    save(3)
+    if me == 0:
+        data = (folder / "checkpoints/3/state/ocdbt.process_1/d").iterdir()
+        flip(max(data, key=lambda path: path.stat().st_size))
+    sync_global_devices("flipped")
+    with warnings.catch_warnings(record=True) as warned:
+        restored = checkpoints.resume(abstract(state_of(0)))
+    same = [
+        bool((a == b).all())
+        for a, b in zip(restored.leaves, jax.tree.leaves(state_of(1)), strict=True)
+    ]
+    note(resumed=restored.step, same=same, warnings=[str(w.message) for w in warned])
+    note(folders=sorted(folders(folder)))

@@ -1,0 +1,58 @@
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+from jaxhooks.checkpointing.checksums import _checksum, finish_checksums, start_checksums
+
+
+def checksums(*arrays):
+    return finish_checksums(start_checksums(map(jax.device_put, arrays)))
+
+
+@pytest.mark.parametrize(
+    "dtype", ["float32", "bfloat16", "float8_e4m3fn", "int8", "complex64", "float64"]
+)
+def test_every_flipped_bit_changes_the_checksum(dtype):
+    size = 3 * jnp.dtype(dtype).itemsize
+    # All ones are NaNs with a payload, and all zeros turn into denormals and negative zeros.
+    flips = np.packbits(np.eye(8 * size + 1, 8 * size, dtype=bool), axis=1)
+    variants = [row.view(jnp.dtype(dtype)) for row in [*flips, *~flips]]
+    with jax.enable_x64(dtype == "float64"):
+        assert len(set(checksums(*variants))) == len(variants)
+
+
+def test_moving_values_changes_the_checksum():
+    x = np.arange(16, dtype=np.float32).reshape(4, 4)
+    assert len(set(checksums(x, x.T, x[::-1], x[:, ::-1], np.roll(x, 1)))) == 5
+
+
+def test_the_checksum_is_the_same_with_x64_on():
+    x = np.arange(16, dtype=np.float32).reshape(4, 4)
+    with jax.enable_x64(True):
+        wide = checksums(x)
+    assert checksums(x) == wide
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("spec", [(), ("a", "b"), (None, ("b", "a"))])
+def test_any_sharding_gives_the_same_checksum_without_gathering(mesh_of, axis_type, spec):
+    mesh = jax.sharding.Mesh(mesh_of(8).devices.reshape(4, 2), ("a", "b"), (axis_type,) * 2)
+    whole = np.arange(80 * 80, dtype=np.float32).reshape(80, 80)
+    split = jax.device_put(whole, NamedSharding(mesh, PartitionSpec(*spec)))
+    assert checksums(split) == checksums(whole)
+    moved = re.findall(r"\[([\d,]*)\]\S* all-", _checksum.lower(split).compile().as_text())
+    assert all(np.prod([int(n) for n in shape.split(",") if n]) <= 8 for shape in moved)
+
+
+def test_a_checksum_makes_no_copy_of_its_array():
+    program = _checksum.lower(jax.ShapeDtypeStruct((4096, 4096), jnp.float32)).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 4096
+
+
+def test_a_thousand_sharded_leaves_do_not_deadlock_cpu_devices(mesh_of):
+    leaf = jax.device_put(np.ones(64, np.float32), NamedSharding(mesh_of(8), PartitionSpec("data")))
+    assert len(set(checksums(*[leaf] * 1000))) == 1

@@ -1,0 +1,117 @@
+"""The parts of `jaxhooks check` that need no TPU compiler."""
+
+import sys
+
+import click
+import jax
+import pytest
+
+import jaxhooks as jh
+from jaxhooks.cli.dry_run import DryRun
+from jaxhooks.cli.target import load_job
+from jaxhooks.debug import obstacles
+from jaxhooks.devices.topology import Topology
+from tests import probe
+
+JOBS = """
+def good():
+    return dict(step_fn=print, state=0, batches=None, steps=3)
+def needy(rate): ...
+def forgetful(): ...
+def misspelt():
+    return good() | {"step": 3}
+def broken():
+    import absent_library
+"""
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    (tmp_path / "my_jobs.py").write_text(JOBS)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield tmp_path
+    sys.modules.pop("my_jobs", None)
+
+
+def test_a_job_is_found_by_module_or_by_path(folder):
+    assert load_job("my_jobs:good")["steps"] == 3
+    assert load_job(f"{folder}/my_jobs.py:good")["steps"] == 3
+
+
+@pytest.mark.parametrize(
+    ("target", "message"),
+    [
+        ("my_jobs", "Name the job as MODULE:FUNCTION"),
+        ("my_jbos:good", "There is no module 'my_jbos'"),
+        ("my_jobs:god", "no function 'god'. It has: good, needy"),
+        ("my_jobs:needy", "cannot be called: missing a required argument: 'rate'"),
+        ("my_jobs:forgetful", "returned a NoneType. It must take no arguments and return"),
+        ("my_jobs:misspelt", "unexpected keyword argument 'step'"),
+    ],
+)
+def test_a_job_that_cannot_be_loaded_is_explained(folder, target, message):
+    with pytest.raises(click.UsageError, match=message):
+        load_job(target)
+
+
+def test_an_error_in_the_jobs_own_code_is_not_disguised(folder):
+    with pytest.raises(ModuleNotFoundError, match="absent_library"):
+        load_job("my_jobs:broken")
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("v5e-1", "v5e:1x1"),
+        ("v5litepod-8", "v5e:2x4"),
+        ("v6e-256", "v6e:16x16"),
+        ("v4-8", "v4:2x2x1"),
+        ("v5p-64", "v5p:2x4x4"),
+        ("TPU7x-128", "tpu7x:4x4x4"),
+        ("v5p:4x4x12", "v5p:4x4x12"),
+    ],
+)
+def test_an_accelerator_type_has_its_usual_shape(name, shape):
+    assert str(Topology.parse(name)) == shape
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("h100-8", "The generations are tpu7x, v4"), ("v5e-12", "The sizes are 1, 4, 8, 16, 32")],
+)
+def test_an_unknown_accelerator_type_lists_the_known(name, message):
+    with pytest.raises(ValueError, match=message):
+        Topology.parse(name)
+
+
+def test_a_dry_run_compiles_the_program_that_training_does(tmp_path):
+    programs = []
+
+    class Keep(jh.Hook):
+        def on_compile(self, ctx, program):
+            programs.append(program)
+
+    def step(state, batch, key, rate):
+        return probe.step(state, batch)
+
+    hooks = [Keep(), jh.FeedFnHook(lambda step: {"rate": 0.1}), jh.NanTensorHook(action="skip")]
+    job = {"step_fn": step, "state": probe.state(), "batches": probe.batches(2), "seed": 1}
+    job |= {"hooks": hooks, "mesh": jh.make_mesh(model=2), "steps_per_run": 5}
+    run = DryRun(job | {"workdir": tmp_path / "run"}, tuple(jax.devices()))
+    run.compile()
+    assert not (tmp_path / "run").exists()
+    jh.train(**job)
+    assert run.program.lowered.as_text() == programs[0].lowered.as_text()
+
+
+def test_host_callbacks_are_found_inside_loops():
+    def step(state, batch):
+        def body(_, x):
+            return jax.pure_callback(abs, x, x)
+
+        return jax.lax.fori_loop(0, 2, body, state), {}
+
+    run = DryRun({"step_fn": step, "state": 1.0, "batches": None}, tuple(jax.devices()))
+    (site,) = obstacles.host_callbacks(obstacles.operations(run.program.call))
+    assert site.frames()[0].function_name.endswith("body")

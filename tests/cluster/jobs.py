@@ -1,0 +1,291 @@
+"""Jobs for two processes. Starting processes is dear, so one pair runs all that can share it."""
+
+import functools
+import itertools
+import os
+import signal
+import threading
+import time
+import traceback
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh
+
+import jaxhooks as jh
+from tests import probe
+from tests.cluster.processes import note
+from tests.devices import model
+
+CASES = {}
+
+
+def case(*variants):
+    def register(function):
+        for variant in variants:
+            CASES[f"{function.__name__} {variant}"] = functools.partial(function, variant=variant)
+        if not variants:
+            CASES[function.__name__] = function
+
+    return register
+
+
+def run_cases(folder):
+    jh.initialize()
+    for name, function in CASES.items():
+        if os.environ.get("ONLY", "") not in name:
+            continue
+        try:
+            note(**{name: function(folder / name)})
+        except BaseException:
+            note(**{name: traceback.format_exc()})
+        multihost_utils.sync_global_devices(name)
+
+
+def me():
+    return jax.process_index()
+
+
+def batch(number, process, bad=()):
+    spoiled = process == 1 and number in bad
+    return {
+        "id": np.full(2, number + 100 * process, np.uint32),
+        "x": np.full(2, -1.0 if spoiled else 1.0, np.float32),
+    }
+
+
+def hash_of(numbers):
+    """The hash after both processes' batches with these numbers."""
+    return probe.hash_of(4 * number + 200 for number in numbers)
+
+
+def batches(done=0, bad=()):
+    return (batch(number, me(), bad) for number in itertools.count(done + 1))
+
+
+def step(state, batch, rate=None):
+    loss = jnp.log(batch["x"]).mean()
+    return {"hash": state["hash"] * 31 + batch["id"].sum(), "w": state["w"] + loss}, {"loss": loss}
+
+
+def start():
+    return {"hash": np.uint32(0), "w": np.zeros(4, np.float32)}
+
+
+def train(workdir, data=batches, **settings):
+    """How the job ended, whether it returned or raised."""
+    try:
+        result = jh.train(step, start(), data, workdir=workdir, **{"steps_per_run": 4} | settings)
+        ending = {"reason": result.stop_reason, "step": result.step}
+        ending["hash"] = int(result.state["hash"])
+    except BaseException as error:
+        ending = {"error": f"{type(error).__name__}: {error}"}
+    multihost_utils.sync_global_devices("trained")
+    return ending | {"saved": workdir and jh.latest_checkpoint(workdir)}
+
+
+class Saves(jh.Hook):
+    def begin(self, ctx):
+        self.steps = []
+
+    def before_save(self, ctx):
+        self.steps.append(ctx.step)
+
+
+def on_process_1(method, act):
+    """A hook that calls `act(ctx)` in `method`: once, on process 1, from step 6 on if it can."""
+    done = []
+
+    def call(self, ctx, *_):
+        now = ctx if method == "feed" else ctx.step
+        if me() == 1 and not done and (now >= 6 or method in ("begin", "on_compile")):
+            done.append(act(ctx))
+        return {"rate": 1.0} if method == "feed" else None
+
+    return type("Meddler", (jh.Hook,), {method: call, "schedule": jh.Schedule(every_steps=6)})()
+
+
+def meddling(where, act):
+    """Settings with which process 1 calls `act` in a hook's method, or in the "data"."""
+
+    def data(done):
+        for number, item in enumerate(batches(done), done + 1):
+            if me() == 1 and number == 7:
+                act(None)
+            yield item
+
+    saver = jh.CheckpointSaverHook(every_steps=8)
+    if where == "data":
+        return {"data": data, "hooks": [saver]}
+    return {"hooks": [on_process_1(where, act), saver]}
+
+
+def fail(_):
+    raise OSError("only here")
+
+
+@case()
+def uneven_data(workdir):
+    return train(workdir, list(itertools.islice(batches(), (10, 13)[me()])))
+
+
+@case()
+def uneven_shapes(workdir):
+    data = list(itertools.islice(batches(), 6))
+    data[5] = jax.tree.map(lambda leaf: np.tile(leaf, 1 + me()), data[5])
+    return train(workdir, data)
+
+
+@case("steps", "seed", "hooks", "workdir")
+def unlike(workdir, variant):
+    chiefs_own = {
+        "steps": 5,
+        "seed": 1,
+        "hooks": [jh.CallbackHook(print, every_steps=2)],
+        "workdir": workdir,
+    }
+    settings = {"workdir": None, "steps": 4} | ({variant: chiefs_own[variant]} if me() == 0 else {})
+    return train(**settings)["error"]
+
+
+@case()
+def slow_data(workdir):
+    def data(done):
+        for number, item in enumerate(batches(done)):
+            time.sleep(0.05 * (number % 7 == 3 * me()))
+            yield item
+
+    return train(None, data, steps=30, steps_per_run="auto")
+
+
+@case()
+def skewed_clock(workdir):
+    ticker, saves = probe.Ticker((0.125, 9.0)[me()]), Saves()
+    hooks = [ticker, saves, jh.CheckpointSaverHook(every_secs=1)]
+    return train(workdir, steps=24, hooks=hooks, clock=ticker) | {"saves": saves.steps}
+
+
+@case()
+def requests(workdir):
+    saves = Saves()
+    hooks = [
+        on_process_1("at_pause", lambda ctx: ctx.request_save()),
+        jh.CallbackHook(lambda ctx: me() == 1 and ctx.request_stop("bored"), every_steps=9),
+        saves,
+    ]
+    return train(workdir, hooks=hooks) | {"saves": saves.steps}
+
+
+@case("data", "begin", "feed", "after_run", "before_save", "end")
+def failure(workdir, variant):
+    return train(workdir, steps=12, **meddling(variant, fail))
+
+
+@case("data", "after_run", "after_save")
+def sigterm(workdir, variant):
+    first = train(workdir, **meddling(variant, lambda _: os.kill(os.getpid(), signal.SIGTERM)))
+    return [first, train(workdir, steps=(first["saved"] or 0) + 5)]
+
+
+@case()
+def ctrl_c(workdir):
+    return train(workdir, **meddling("at_pause", lambda _: signal.raise_signal(signal.SIGINT)))
+
+
+class Counter:
+    """An iterator whose state means nothing to the other process."""
+
+    def __init__(self):
+        self.number = 100 * me()
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        self.number += 1
+        return batch(self.number, 0)
+
+    def get_state(self):
+        return {"number": self.number}
+
+    def set_state(self, state):
+        self.number = state["number"]
+
+
+@case()
+def iterators(workdir):
+    return [train(workdir, Counter(), steps=steps) for steps in (70, 75)]
+
+
+@case("raise", "stop", "skip", "rollback")
+def nan(workdir, variant):
+    hooks = [jh.NanTensorHook(action=variant), jh.CheckpointSaverHook(every_steps=4)]
+    return train(workdir, functools.partial(batches, bad={7}), steps=10, hooks=hooks)
+
+
+@case()
+def own_loop(workdir):
+    with jh.Loop(step, start(), workdir=workdir) as loop:
+        for item in itertools.islice(batches(), 5):
+            loop.advance(item)
+        return int(loop.state["hash"])
+
+
+@case("split", "shared", "scattered")
+def rows(workdir, variant):
+    """Trains the model with the processes owning halves, all, or every other quarter of a batch."""
+    mesh = {
+        "split": jh.make_mesh(model=2),
+        "shared": jh.make_mesh(model=4),
+        "scattered": Mesh(np.array(jax.devices())[[0, 2, 3, 1]], ("data",)),
+    }[variant]
+    sharding = "fsdp" if variant == "scattered" else model.RULES
+    workdir = workdir if variant == "split" else None
+    state = model.init() if variant == "scattered" else model.init  # its key is hard to place
+    result = model.train(state=state, steps=6, workdir=workdir, mesh=mesh, sharding=sharding)
+    return {"shard": jh.data_shard(mesh), "loss": float(result.metrics["loss"])}
+
+
+@case()
+def begun_alone(workdir):
+    return float(model.train(steps=6, workdir=workdir, sharding="fsdp").metrics["loss"])
+
+
+@case()
+def evaluation(workdir):
+    data = [{"x": np.full(2, 10.0 * me() + number, np.float32)} for number in range(3)]
+    hook = jh.EvalHook(lambda state, batch: {"x": batch["x"].mean()}, data, every_steps=2)
+    return float(jh.train(step, start(), batches, steps=2, hooks=[hook]).metrics["eval/x"])
+
+
+@case()
+def uneven_mesh(workdir):
+    try:
+        return jh.data_shard(jh.make_mesh(devices=jax.devices()[:3]))
+    except ValueError as error:
+        return str(error)
+
+
+def _train_for_ever(folder, **settings):
+    jh.initialize()
+    jh.train(step, start(), settings.pop("data", batches), workdir=folder / "run", **settings)
+
+
+def raise_on_process_1(folder):
+    _train_for_ever(folder, **meddling("at_pause", fail))
+
+
+def terminate_process_1(folder):
+    """At a moment that no hook chooses."""
+    timer = threading.Timer(0.05, os.kill, [os.getpid(), signal.SIGTERM])
+    _train_for_ever(folder, hooks=[on_process_1("at_pause", lambda _: timer.start())])
+
+
+def interrupt_process_1_twice(folder):
+    def twice(_):
+        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)
+
+    _train_for_ever(folder, **meddling("after_save", twice))

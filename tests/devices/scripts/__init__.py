@@ -1,1 +1,0 @@
-"""What the tests run in processes of their own."""

@@ -1,3 +1,0 @@
-from tests.engine.conftest import compilations
-
-__all__ = ["compilations"]
