@@ -38,7 +38,7 @@ $(VENV)/.has-libtpu: $(VENV)/.has-dev
 	  "$$($(BIN)/python -c 'import importlib.metadata as m; print(next(r.split(";")[0] for r in m.requires("jax") if r.startswith("libtpu")))')"
 	@touch $@
 
-# Installs the project with the extra that the file is named after.
+# Installs the project with the extra that the file is named after, and any PINS.
 $(VENV)/.has-%: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[$*]'
+	$(BIN)/pip install --quiet --editable '.[$*]' $(PINS)
 	@touch $@

@@ -26,6 +26,7 @@ import optax
 
 from jaxhooks import CheckpointSaverHook, Hook, SummarySaverHook, epochs, train
 from jaxhooks.checkpointing import saving  # noqa: F401  (slow: once, and not in each fork)
+from jaxhooks.summaries import tensorboard  # noqa: F401
 
 FORK = multiprocessing.get_context("fork")
 PATIENCE_SECS = 300

@@ -1,51 +1,54 @@
 from . import debug as debug
-from .checkpointing.best import best_checkpoint as best_checkpoint
-from .checkpointing.reading import latest_checkpoint as latest_checkpoint
-from .checkpointing.reading import restore as restore
+from .checkpointing.reading import (
+    best_checkpoint as best_checkpoint,
+    latest_checkpoint as latest_checkpoint,
+    restore as restore,
+)
+from .checkpointing.store import CheckpointInfo as CheckpointInfo
 from .cluster.joining import initialize as initialize
 from .data.epochs import epochs as epochs
-from .data.shards import data_shard as data_shard
+from .data.rows import data_shard as data_shard
 from .devices.assignment import device_assignment as device_assignment
 from .devices.mesh import make_mesh as make_mesh
-from .engine.session import Result as Result
-from .errors import CheckpointError as CheckpointError
-from .errors import NanLossDuringTrainingError as NanLossDuringTrainingError
-from .errors import PeerError as PeerError
-from .errors import ReplayError as ReplayError
+from .engine.trainer import Result as Result
+from .errors import (
+    CheckpointError as CheckpointError,
+    NanLossDuringTrainingError as NanLossDuringTrainingError,
+    PeerError as PeerError,
+    ReplayError as ReplayError,
+)
+from .evaluation.evaluator import evaluate as evaluate
 from .evaluation.following import evaluate_checkpoints as evaluate_checkpoints
-from .evaluation.scoring import evaluate as evaluate
-from .hooks.callback import CallbackHook as CallbackHook
+from .hooks.basic import (
+    CallbackHook as CallbackHook,
+    FeedFnHook as FeedFnHook,
+    FinalOpsHook as FinalOpsHook,
+    GlobalStepWaiterHook as GlobalStepWaiterHook,
+    StopAtStepHook as StopAtStepHook,
+)
 from .hooks.checkpoint_saver import CheckpointSaverHook as CheckpointSaverHook
-from .hooks.early_stopping import EarlyStoppingHook as EarlyStoppingHook
-from .hooks.evaluation import EvalHook as EvalHook
-from .hooks.feed_fn import FeedFnHook as FeedFnHook
-from .hooks.final_ops import FinalOpsHook as FinalOpsHook
-from .hooks.global_step_waiter import GlobalStepWaiterHook as GlobalStepWaiterHook
+from .hooks.evaluation import EarlyStoppingHook as EarlyStoppingHook, EvalHook as EvalHook
 from .hooks.goodput import GoodputHook as GoodputHook
-from .hooks.gradients import GradientHook as GradientHook
-from .hooks.histogram import HistogramHook as HistogramHook
-from .hooks.history import HistoryHook as HistoryHook
-from .hooks.logging_tensor import LoggingTensorHook as LoggingTensorHook
+from .hooks.histograms import GradientHook as GradientHook, HistogramHook as HistogramHook
 from .hooks.nan_tensor import NanTensorHook as NanTensorHook
 from .hooks.profiler import ProfilerHook as ProfilerHook
 from .hooks.progress_bar import ProgressBarHook as ProgressBarHook
 from .hooks.provenance import ProvenanceHook as ProvenanceHook
+from .hooks.reporting import (
+    HistoryHook as HistoryHook,
+    LoggingTensorHook as LoggingTensorHook,
+    SummarySaverHook as SummarySaverHook,
+)
 from .hooks.step_counter import StepCounterHook as StepCounterHook
-from .hooks.stop_at_step import StopAtStepHook as StopAtStepHook
-from .hooks.summary_saver import SummarySaverHook as SummarySaverHook
 from .hooks.watchdog import WatchdogHook as WatchdogHook
-from .protocol.context import Context as Context
-from .protocol.hook import Hook as Hook
-from .protocol.hook import Run as Run
+from .programs.tracing import StepCall as StepCall
+from .protocol.hook import Context as Context, Hook as Hook, Settings as Settings
 from .protocol.schedule import Schedule as Schedule
+from .protocol.views import Activity as Activity, Halt as Halt, Program as Program, Run as Run
 from .serving.exporting import export as export
-from .serving.loading import ExportedModel as ExportedModel
-from .serving.loading import load_export as load_export
+from .serving.loading import ExportedModel as ExportedModel, load_export as load_export
 from .serving.prediction import predict as predict
 from .steps.step import make_step as make_step
-from .steps.train_state import TrainState as TrainState
-from .steps.train_state import make_state as make_state
-from .summaries.writer import Histogram as Histogram
-from .summaries.writer import Writer as Writer
-from .training import Loop as Loop
-from .training import train as train
+from .steps.train_state import TrainState as TrainState, make_state as make_state
+from .summaries.writer import Histogram as Histogram, Writer as Writer
+from .training import Loop as Loop, train as train

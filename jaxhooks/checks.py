@@ -4,7 +4,7 @@ import inspect
 import math
 import numbers
 import operator
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 
@@ -25,12 +25,12 @@ def seconds(name: str, value: Any) -> float:
     return positive_number(name, value, "a positive number of seconds")
 
 
-def positive_number(name: str, value: Any, in_words: str) -> float:
-    """`value` as a float, if it is a positive, finite number."""
+def positive_number(name: str, value: Any, in_words: str, above: float = 0) -> float:
+    """`value` as a float, if it is a finite number above `above`."""
     wanted = f"{name} must be {in_words}, but is {value!r}."
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(wanted)
-    if not 0 < float(value) < math.inf:
+    if not above < float(value) < math.inf:
         raise ValueError(wanted)
     return float(value)
 
@@ -66,6 +66,16 @@ def names(name: str, value: str | Iterable[str]) -> tuple[str, ...]:
     if not all(isinstance(item, str) for item in listed):
         raise TypeError(f"{name} must be a name or a list of names, but is {value!r}.")
     return listed
+
+
+def constants(value: object, function_name: str) -> None:
+    if not (
+        value is None or (isinstance(value, Mapping) and all(isinstance(k, str) for k in value))
+    ):
+        raise TypeError(
+            f"constants must be a dict from {function_name}'s keywords to pytrees, such as "
+            f"{{'base': params}}, but is of type {type(value).__name__}."
+        )
 
 
 def known_metrics(asker: str, wanted: Iterable[str], known: Collection[str]) -> None:

@@ -14,10 +14,12 @@ import numpy as np
 
 from jaxhooks.trees import is_key, with_weak_type
 
+Json = Any  # what `json` can write
+
 _TAG = "$"
 
 
-def encode(value: Any, name: str = "value") -> Any:
+def encode(value: Any, name: str = "value") -> Json:
     """A snapshot of `value` that `json` can write. Errors call the value `name`.
 
     Subclasses of the built-in types, such as named tuples, come back as their base type.
@@ -48,7 +50,7 @@ def encode(value: Any, name: str = "value") -> Any:
     raise _unsavable(name, f"a {type(value).__name__}")
 
 
-def decode(snapshot: Any) -> Any:
+def decode(snapshot: Json) -> Any:
     """The value of which `encode` made `snapshot`."""
     match snapshot:
         case list():

@@ -1,8 +1,9 @@
-"""The `jaxhooks` logger, which is visible without any set-up."""
+"""The `jaxhooks` logger, which is visible without any set-up, and warnings."""
 
 import contextlib
 import logging
 import sys
+import warnings
 from collections.abc import Iterator
 
 from tqdm import tqdm
@@ -21,6 +22,10 @@ class _Console(logging.Handler):
 def _no_other_handler(_: logging.LogRecord) -> bool:
     handlers = (*logger.handlers, *logging.root.handlers)
     return all(isinstance(handler, _Console) for handler in handlers)
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, stacklevel=3)
 
 
 @contextlib.contextmanager

@@ -1,7 +1,6 @@
 """`train` and `Loop`: training with the loop left to the engine, or to the user."""
 
 import contextlib
-import functools
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import TracebackType
@@ -10,29 +9,30 @@ from typing import Any, Self
 import jax
 from jax.sharding import Mesh
 
-from jaxhooks.engine.job import PUSHED
-from jaxhooks.engine.session import Result, Session
+from jaxhooks.engine.assembly import PUSHED
+from jaxhooks.engine.session import Session, running
+from jaxhooks.engine.trainer import Phase, PushedTrainer, Result, Trainer
 from jaxhooks.hooks.defaults import checked_hooks, with_defaults
-from jaxhooks.protocol.hook import Hook
-from jaxhooks.protocol.settings import Settings, StepFunction, StepsPerRun
+from jaxhooks.protocol.hook import Hook, Settings, StepFunction, StepsPerRun
 from jaxhooks.summaries.writer import Writer
-from jaxhooks.workdir.paths import WorkdirLike, resolve_workdir
+from jaxhooks.trees import PyTree
+from jaxhooks.workdir.paths import PathLike, resolve_workdir
 
 
 def train(
     step_fn: StepFunction,
-    state: Any,
+    state: PyTree,
     batches: Any,
     *,
     steps: int | None = None,
-    workdir: WorkdirLike | None = None,
+    workdir: PathLike | None = None,
     hooks: Iterable[Hook] = (),
     default_hooks: bool = True,
     mesh: Mesh | None = None,
     sharding: Any = None,
     steps_per_run: StepsPerRun = "auto",
     seed: int | None = None,
-    constants: Mapping[str, Any] | None = None,
+    constants: Mapping[str, PyTree] | None = None,
     writers: Sequence[Writer] = (),
     clock: Callable[[], float] | None = None,
 ) -> Result:
@@ -75,9 +75,9 @@ def train(
         writers=writers,
         clock=clock,
     )
-    with Session.running(settings, state, batches) as session:
+    with running(Trainer, settings, state, batches) as session, session.own_mesh():
         del state  # a checkpoint may stand in for it
-        session.train()
+        session.trainer.train()
     assert session.result is not None
     return session.result
 
@@ -91,17 +91,17 @@ class Loop:
     def __init__(
         self,
         step_fn: StepFunction,
-        state: Any,
+        state: PyTree,
         *,
         steps: int | None = None,
-        workdir: WorkdirLike | None = None,
+        workdir: PathLike | None = None,
         hooks: Iterable[Hook] = (),
         default_hooks: bool = True,
         mesh: Mesh | None = None,
         sharding: Any = None,
         steps_per_run: StepsPerRun = "auto",
         seed: int | None = None,
-        constants: Mapping[str, Any] | None = None,
+        constants: Mapping[str, PyTree] | None = None,
         writers: Sequence[Writer] = (),
         clock: Callable[[], float] | None = None,
     ) -> None:
@@ -119,9 +119,9 @@ class Loop:
             writers=writers,
             clock=clock,
         )
-        self._running = Session.running(settings, state, PUSHED)
+        self._running = running(PushedTrainer, settings, state, PUSHED)
         self._stack = contextlib.ExitStack()
-        self._entered: Session | None = None
+        self._entered: Session[PushedTrainer] | None = None
 
     def __enter__(self) -> Self:
         if self._entered is not None:
@@ -129,7 +129,7 @@ class Loop:
         with contextlib.ExitStack() as stack:
             self._entered = stack.enter_context(self._running)
             self._stack = stack.pop_all()
-        self._keep_up(self._entered.catch_up)
+        self._keep_up(self._entered.trainer.catch_up)
         return self
 
     def __exit__(
@@ -143,75 +143,75 @@ class Loop:
     @property
     def should_stop(self) -> bool:
         """Whether the last step is done, or a hook has stopped training."""
-        job = self._session.job
-        if job.agreement.has_requests and not job.stopped:
-            self._keep_up(self._session.catch_up)
-        return job.stopped
+        session = self._session
+        if session.parts.control.has_requests and session.trainer.phase < Phase.STOPPED:
+            self._keep_up(session.trainer.catch_up)
+        return session.trainer.phase >= Phase.STOPPED
 
     @property
     def step(self) -> int:
         """How many steps are done, those of earlier starts included."""
-        job = self._session.job
-        return job.step if job.stopped else job.runner.step
+        trainer = self._session.trainer
+        return trainer.step if trainer.phase >= Phase.STOPPED else trainer.runner.step
 
     @property
-    def state(self) -> Any:
+    def state(self) -> PyTree:
         """The state after `step` steps. The next `advance` donates its arrays."""
         session = self._session
         if session.result is not None:
             return session.result.state
-        if session.job.runner.is_released:
+        if session.trainer.is_closed:
             raise RuntimeError("Training ended in an error. Use jh.restore(workdir) for its state.")
-        return session.job.runner.state()
+        return session.trainer.state()
 
     @property
     def result(self) -> Result | None:
         """After the `with` block, what `train` would have returned."""
         return self._session.result
 
-    def advance(self, batch: Any = None) -> dict[str, jax.Array]:
+    def advance(self, batch: PyTree = None) -> dict[str, jax.Array]:
         """Takes one step, and returns its metrics as device arrays without waiting for them."""
-        job = self._session.job
-        if job.stopped:
+        trainer = self._session.trainer
+        if trainer.phase >= Phase.STOPPED:
             raise RuntimeError(
-                f"Training has stopped at step {job.step}, for the reason {job.stop_reason!r}. "
-                "Call advance only while loop.should_stop is false."
+                f"Training has stopped at step {trainer.step}, for the reason "
+                f"{trainer.stop_reason!r}. Call advance only while loop.should_stop is false."
             )
-        block = job.tape.push(batch, job.runner.leaves)
-        self._keep_up(functools.partial(self._session.step_on, block))
-        return job.runner.exposed
+        self._keep_up(trainer.step_on, trainer.push(batch))
+        return trainer.runner.exposed
 
     def save(self) -> None:
         """Saves a checkpoint of `step`, and returns when it is committed."""
-        job = self._session.job
-        if job.workdir is None:
+        session = self._session
+        if session.trainer.workdir is None:
             raise ValueError("loop.save() needs a place for checkpoints. Give the Loop a workdir.")
-        if job.runner.is_released:
+        if session.trainer.is_closed:
             raise RuntimeError("This Loop has ended. Call loop.save() inside its `with` block.")
-        self._keep_up(self._session.save)
+        self._keep_up(session.trainer.save_now)
 
     @property
-    def _session(self) -> Session:
+    def _session(self) -> Session[PushedTrainer]:
         if self._entered is None:
             raise RuntimeError("This Loop has not begun. Write: with jh.Loop(...) as loop:")
         return self._entered
 
-    def _keep_up(self, work: Callable[[], None]) -> None:
-        """Has the engine do `work`, and ends here if the job must raise."""
+    def _keep_up(self, work: Callable[..., None], *arguments: object) -> None:
+        """Has the trainer do `work`, and ends here if the job must raise."""
         session = self._session
         try:
-            work()
+            with session.own_mesh():
+                work(*arguments)
         except BaseException as error:
             self.__exit__(type(error), error, error.__traceback__)
             raise
-        if session.job.stopped and not session.job.ends_in_order:
+        if session.trainer.phase >= Phase.STOPPED and not session.trainer.ends_in_order:
             self._stack.close()
-        session.job.activity.switch("caller", "between calls of Loop.advance")
+        session.parts.stopwatch.switch("caller", "between calls of Loop.advance")
 
 
 def settings_from(
     *,
-    workdir: WorkdirLike | None,
+    workdir: PathLike | None,
     hooks: Iterable[Hook],
     default_hooks: bool,
     clock: Callable[[], float] | None,

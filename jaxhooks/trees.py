@@ -11,6 +11,8 @@ import numpy as np
 from jax.extend.core.primitives import convert_element_type_p
 from jax.tree_util import keystr
 
+PyTree = Any  # a structure that the user chooses
+Leaves = list[jax.Array]
 KeyPath = tuple[Any, ...]
 TreeDef = Any  # mypy cannot read jax.tree_util.PyTreeDef
 
@@ -37,12 +39,23 @@ def slash_name(path: KeyPath) -> str:
     return keystr(path, simple=True, separator="/")
 
 
+def children(node: PyTree) -> dict[Any, PyTree] | None:
+    """A pytree node's children by their keys, or None for a leaf."""
+    # Not `flatten_one_level_with_keys`, which in JAX 0.10 gives a named tuple's fields one name.
+    entries = jax.tree.leaves_with_path(node, is_leaf=lambda other: other is not node)
+    return None if entries and not entries[0][0] else {key: child for (key,), child in entries}
+
+
 def describe(spec: Any) -> str:
     """An array's type as errors show it, such as `float32[3,4]`."""
     return f"{spec.dtype}[{','.join(map(str, spec.shape))}]"
 
 
-def bytes_a_device(arrays: Iterable[Any]) -> int:
+def total_bytes(specs: Iterable[jax.ShapeDtypeStruct]) -> int:
+    return sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in specs)
+
+
+def bytes_a_device(arrays: Iterable[jax.ShapeDtypeStruct]) -> int:
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in arrays)
 
 
@@ -82,14 +95,14 @@ class Skeleton:
     paths: tuple[KeyPath, ...]  # of all leaves
 
     @classmethod
-    def split(cls, tree: Any) -> tuple[Self, list[Any]]:
+    def split(cls, tree: PyTree) -> tuple[Self, list[Any]]:
         """The skeleton of `tree`, and its traced leaves."""
         entries, treedef = jax.tree.flatten_with_path(tree)
         static = {i: leaf for i, (_, leaf) in enumerate(entries) if not is_traced(leaf)}
         traced = [leaf for i, (_, leaf) in enumerate(entries) if i not in static]
         return cls(treedef, static, tuple(path for path, _ in entries)), traced
 
-    def fill(self, traced: Iterable[Any]) -> Any:
+    def fill(self, traced: Iterable[object]) -> PyTree:
         """A new pytree with `traced` in the places of the traced leaves."""
         traced = iter(traced)
         leaves = (

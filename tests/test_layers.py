@@ -1,39 +1,102 @@
-"""Which parts may import which."""
+"""Which parts may import and touch which."""
 
 import ast
+import graphlib
+from collections import Counter
 from pathlib import Path
 
+import jaxhooks as jh
+
 ROOT = Path(__file__).parents[1]
-LAYERS = ["cli", "training", "serving", "hooks", "debug", "engine", "devices", "storage"]
+SOURCE = ROOT / "jaxhooks"
+# Each imports only from those before it, and from the small modules at the top.
+LAYERS = """devices cluster workdir summaries checkpointing data programs protocol engine debug
+    steps evaluation serving hooks training cli""".split()  # noqa: SIM905
+
+
+def nodes(path, kind):
+    return [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, kind)]
 
 
 def imports(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and not node.level:
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+    """All of them, also those in functions and under TYPE_CHECKING."""
+    for node in nodes(path, ast.Import | ast.ImportFrom):
+        package = f"{node.module or ''}." if isinstance(node, ast.ImportFrom) else ""
+        if getattr(node, "level", 0):
+            package = f"{module_of(path.parent)}.{package}".replace("..", ".")
+        yield from (package + alias.name for alias in node.names)
 
 
-def importers(module, folder="jaxhooks"):
+def module_of(path):
+    return ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+
+
+def importers(module, folder=SOURCE):
     return {
-        path.relative_to(ROOT / folder).as_posix()
-        for path in (ROOT / folder).rglob("*.py")
+        path.relative_to(folder).as_posix()
+        for path in folder.rglob("*.py")
         if any(f"{name}.".startswith(f"{module}.") for name in imports(path))
     }
 
 
-def test_a_folder_imports_only_from_those_below_it():
+def sources():
+    return [*SOURCE.rglob("*.py"), *(ROOT / "tpu").glob("*.py")]
+
+
+def test_a_folder_imports_only_from_those_before_it():
+    assert {path.parent.name for path in SOURCE.glob("*/__init__.py")} <= set(LAYERS)
     for place, layer in enumerate(LAYERS):
-        folders = {path.split("/")[0] for path in importers(f"jaxhooks.{layer}")}
-        assert folders <= {*LAYERS[: place + 1], "__main__.py"}, layer
+        users = {path.split("/")[0].removesuffix(".py") for path in importers(f"jaxhooks.{layer}")}
+        assert users <= {*LAYERS[place:], "__main__"}, layer
+
+
+def test_no_module_is_in_an_import_cycle():
+    paths = {module_of(path): path for path in sources()}
+    graph = {
+        module: {name if name in paths else name.rpartition(".")[0] for name in imports(path)}
+        for module, path in paths.items()
+    }
+    assert "jaxhooks.engine.trainer" in graph["jaxhooks.engine.session"]
+    graphlib.TopologicalSorter(graph).prepare()  # raises, and names the cycle
 
 
 def test_orbax_tensorboardx_and_private_jax_each_stay_in_one_place():
-    assert {path.split("/")[0] for path in importers("orbax")} == {"storage"}
-    assert importers("tensorboardX") == {"storage/events.py"}
-    assert importers("jax._src") == {"devices/store.py"}
+    assert importers("orbax") == {"checkpointing/arrays.py"}
+    assert importers("tensorboardX") == {"summaries/tensorboard.py"}
+    assert importers("jax._src") == {"cluster/coordinator.py"}
 
 
 def test_the_launcher_imports_no_jax():
-    assert importers("jax", "tpu") == importers("jaxhooks", "tpu") == set()
+    assert importers("jax", ROOT / "tpu") == importers("jaxhooks", ROOT / "tpu") == set()
+
+
+def test_only_the_trainer_makes_processes_agree_and_no_part_holds_it():
+    agreeing = {
+        path.name
+        for path in sources()
+        if any(node.attr in ("agree", "_agree") for node in nodes(path, ast.Attribute))
+    }
+    assert agreeing == {"trainer.py"}
+    assert importers("jaxhooks.engine.trainer") == {"engine/session.py", "training.py"}
+
+
+def test_no_part_of_the_engine_assigns_to_anothers_attributes():
+    for path in [
+        *SOURCE.glob("engine/*.py"),
+        *SOURCE.glob("programs/*.py"),
+        SOURCE / "training.py",
+    ]:
+        owners = {
+            ast.unparse(node.value)
+            for node in nodes(path, ast.Attribute)
+            if isinstance(node.ctx, ast.Store)
+        }
+        assert owners <= {"self", "agenda", "interrupt"}, path  # which their modules have made
+
+
+def test_no_name_means_two_things():
+    classes = Counter(node.name for path in sources() for node in nodes(path, ast.ClassDef))
+    assert [name for name, count in classes.items() if count > 1] == []
+    # Importing such a module would replace the function.
+    for package, folder in ((jh, SOURCE), (jh.debug, SOURCE / "debug")):
+        assert {path.stem for path in folder.iterdir()} & set(package.__all__) <= {"debug"}

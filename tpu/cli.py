@@ -9,8 +9,7 @@ from typing import Any, NoReturn
 
 import click
 
-from . import jobs, supervisor
-from . import options as given
+from . import jobs, options as given, supervisor
 from .logs import Logs
 from .machines import Hosts
 from .shell import LaunchError, Shell

@@ -4,7 +4,7 @@ import asyncio
 import glob
 import math
 import re
-from collections.abc import Awaitable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,11 +13,10 @@ import orbax.checkpoint as ocp
 from etils import epath
 from jax.sharding import Sharding
 
-from jaxhooks.checkpointing.manifest import Manifest
-from jaxhooks.checkpointing.outline import Outline, for_orbax
-from jaxhooks.errors import CheckpointError, DamagedCheckpointError
+from jaxhooks.checkpointing.manifest import Manifest, Outline, for_orbax
+from jaxhooks.errors import DamagedCheckpointError
 
-_TIMEOUT_SECS = 3600
+TIMEOUT_SECS = 3600
 # Replicas share the writing of an array only if that is worth a slicing program on each.
 _MIN_SLICE_BYTES = 2**24
 
@@ -72,47 +71,20 @@ class _LiteralPath(type(epath.Path("/"))):  # type: ignore[misc]
         yield from epath.Path(glob.escape(str(self))).glob(pattern)
 
 
-class Meetings:
-    """The points in one save at which the processes wait for each other, without the devices.
+class ArrayWrite:
+    """Starts writing `leaves` to `folder`. Once it is made, they have left the devices.
 
-    With Orbax's own barriers, a process whose write fails leaves the others waiting.
+    `meet` stands in for Orbax's barriers, at which a failed write leaves the others waiting.
     """
 
-    def __init__(self) -> None:
-        self._barrier = ocp.multihost.get_barrier_sync_fn()
-        self._held = 0
-        self._called_off = False
-
-    def meet(self, **_: Any) -> None:
-        """Waits for all processes. Raises if one of them has called the save off."""
-        arrived = self._passes("arrive", _TIMEOUT_SECS)
-        if not self._passes("confirm", _TIMEOUT_SECS if arrived else 0):
-            self._called_off = True
-            raise CheckpointError("another process failed to write its part")
-        self._held += 1
-
-    def call_off(self) -> None:
-        """Makes the next meeting fail on the other processes, and gives them a moment to come."""
-        if not self._called_off:
-            # A barrier that has timed out fails for all, and nobody else can have reached this one.
-            self._passes("confirm", 0)
-            self._passes("arrive", 5)
-
-    def _passes(self, name: str, timeout_secs: int) -> bool:
-        try:
-            self._barrier(key=f"jaxhooks:{name}:{self._held}", timeout_ms=timeout_secs * 1000 + 1)
-        except jax.errors.JaxRuntimeError:
-            return False
-        return True
-
-
-class ArrayWrite:
-    """Starts writing `leaves` to `folder`. Once it is made, they have left the devices."""
-
     def __init__(
-        self, folder: epath.Path, outline: Outline, leaves: Sequence[jax.Array], meetings: Meetings
+        self,
+        folder: epath.Path,
+        outline: Outline,
+        leaves: Sequence[jax.Array],
+        meet: Callable[..., None],
     ) -> None:
-        options = ocp.AsyncOptions(timeout_secs=_TIMEOUT_SECS, barrier_sync_fn=meetings.meet)
+        options = ocp.AsyncOptions(timeout_secs=TIMEOUT_SECS, barrier_sync_fn=meet)
         self._checkpointer = ocp.AsyncCheckpointer(_handler(note_keys=True), async_options=options)
         # Orbax refuses empty arrays, and a tree without any. The manifest has their shapes.
         stored = [leaf if leaf.size else None for leaf in leaves]

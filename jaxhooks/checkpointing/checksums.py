@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxhooks.devices.queueing import each_queued
+from jaxhooks.devices.transfers import each_queued
 from jaxhooks.trees import as_numbers
 
 

@@ -28,6 +28,7 @@ _DELETING = "deleting.json"  # the manifest's name while the other files go
 class CheckpointFolders:
     def __init__(self, workdir: epath.Path) -> None:
         self.root = workdir / "checkpoints"
+        self._can_rename = files.system_of(workdir).can_rename_folders
 
     def folder(self, step: int) -> epath.Path:
         return self.root / str(step)
@@ -73,13 +74,13 @@ class CheckpointFolders:
     def state_target(self, step: int) -> epath.Path:
         """Where a save of `step` writes its arrays."""
         # A bucket cannot rename, so the bulk goes straight to its place unless that is taken.
-        direct = files.is_remote(self.root) and not files.exists(self.folder(step) / MANIFEST)
+        direct = not self._can_rename and not files.exists(self.folder(step) / MANIFEST)
         return (self.folder(step) if direct else self.staging(step)) / STATE
 
     def commit(self, manifest: Manifest) -> None:
         """Makes a staged save durable, and puts it in the place of any other of its step."""
         staging = self.staging(manifest.step)
-        files.sync_tree(staging)
+        files.sync(staging, with_contents=True)
         manifest.write(staging)
         files.sync(staging)
         self._promote(manifest)
@@ -89,14 +90,14 @@ class CheckpointFolders:
         staging, folder = self.staging(manifest.step), self.folder(manifest.step)
         if os.path.islink(folder) or os.path.isfile(folder):  # somebody else's
             self.set_aside(folder, manifest.step, "abandoned")
-        if files.is_remote(folder) or files.exists(folder):
+        if not self._can_rename or files.exists(folder):
             files.remove(folder / MANIFEST)
             for name in files.sizes(folder):
                 if name.startswith(f"{STATE}/") and name not in manifest.files:
                     files.remove(folder / name)
             for name in files.sizes(staging).keys() - {MANIFEST}:
                 files.move_file(staging / name, folder / name)
-            files.sync_tree(folder)
+            files.sync(folder, with_contents=True)
             files.move_file(staging / MANIFEST, folder / MANIFEST)
             files.sync(folder)
             files.remove(staging)

@@ -10,8 +10,14 @@ from etils import epath
 from jax.sharding import Sharding
 
 from jaxhooks.checkpointing.checksums import finish_checksums, start_checksums
-from jaxhooks.checkpointing.manifest import STATE, Manifest, SavedLeaf
-from jaxhooks.checkpointing.outline import Address, addresses, outline_of
+from jaxhooks.checkpointing.manifest import (
+    STATE,
+    Address,
+    Manifest,
+    SavedLeaf,
+    addresses,
+    outline_of,
+)
 from jaxhooks.errors import DamagedCheckpointError
 from jaxhooks.log import root_logger_held
 from jaxhooks.trees import Skeleton, describe, spec_of

@@ -1,23 +1,104 @@
-"""A checkpoint's manifest: what it holds, and how to tell that all of it is still there."""
+"""A checkpoint's manifest: the state's outline, and how to tell that all of it is still there.
+
+An outline is the structure as plain dicts, lists and tuples, under the user's names. An int in it
+is the number of a traced leaf. Strings, bytes and bools stand for themselves, and None for any
+other static leaf. No class of the user's is needed to read it.
+"""
 
 import hashlib
 import json
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
+from itertools import count
 from typing import Any, Self
 
 from etils import epath
+from jax.tree_util import SequenceKey, keystr
 
 from jaxhooks import exact_json
-from jaxhooks.checkpointing.outline import Outline
 from jaxhooks.errors import CheckpointError, DamagedCheckpointError
+from jaxhooks.trees import children, is_traced
 from jaxhooks.workdir import files
+from jaxhooks.workdir.documents import DamagedDocument, Format
 
-FORMAT = 1
+Outline = Any
+Address = tuple[str, ...]
+FORMAT = Format(1, CheckpointError)
 MANIFEST = "manifest.json"
 RECORD = "record.json"
 STATE = "state"
 
 _SMALL_FILE_BYTES = 2**20
+
+
+def outline_of(tree: Any) -> Outline:
+    """The outline of `tree`, with its traced leaves numbered in the order of flattening."""
+    return _outline(tree, count())
+
+
+def addresses(outline: Outline) -> dict[Address, int]:
+    """The number of each traced leaf, by the names that lead to it."""
+    if type(outline) is int:
+        return {(): outline}
+    return {
+        (str(key), *rest): number
+        for key, child in _items(outline)
+        for rest, number in addresses(child).items()
+    }
+
+
+def fill(outline: Outline, leaves: Sequence[Any]) -> Any:
+    """The outline with `leaves` in the places of their numbers."""
+    return _rebuild(outline, lambda leaf: leaves[leaf] if type(leaf) is int else leaf, lambda k: k)
+
+
+def for_orbax(outline: Outline, leaves: Sequence[Any]) -> Any:
+    """As `fill`, in a form that Orbax takes: a container, without static leaves."""
+    if type(outline) is int:
+        outline = {"value": outline}
+    # Orbax joins names with dots, and would store {"a.b": x, "a": {"b": y}} as one array.
+    found = addresses(outline)
+    clash = len({".".join(address) for address in found}) < len(found)
+
+    def name(key: Any) -> str:
+        return str(key).replace("%", "%25").replace(".", "%2E") if clash else str(key)
+
+    return _rebuild(outline, lambda leaf: leaves[leaf] if type(leaf) is int else None, name)
+
+
+def _outline(node: Any, numbers: Iterator[int]) -> Outline:
+    parts = children(node)
+    if parts is None:
+        if is_traced(node):
+            return next(numbers)
+        return node if type(node) in (str, bytes, bool) else None
+    if not parts:
+        return type(node)() if type(node) in (dict, list, tuple) else None
+    keys, outlines = list(parts), [_outline(child, numbers) for child in parts.values()]
+    if all(isinstance(key, SequenceKey) for key in keys):
+        return tuple(outlines) if isinstance(node, tuple) else outlines
+    names: list[Any] = [keystr((key,), simple=True) for key in keys]
+    if len(set(names)) < len(names):
+        raise ValueError(
+            f"A {type(node).__name__} in the state has two parts of one name: {names}."
+        )
+    if all(type(getattr(key, "key", None)) is int for key in keys):
+        names = [key.key for key in keys]
+    return dict(zip(names, outlines, strict=True))
+
+
+def _items(node: Outline) -> list[tuple[Any, Outline]]:
+    if isinstance(node, dict):
+        return list(node.items())
+    return list(enumerate(node)) if isinstance(node, list | tuple) else []
+
+
+def _rebuild(node: Outline, leaf: Callable[[Any], Any], key: Callable[[Any], Any]) -> Any:
+    if isinstance(node, dict):
+        return {key(name): _rebuild(child, leaf, key) for name, child in node.items()}
+    if isinstance(node, list | tuple):
+        return type(node)(_rebuild(child, leaf, key) for child in node)
+    return leaf(node)
 
 
 @dataclass(frozen=True)
@@ -37,7 +118,7 @@ class SavedFile:
     @classmethod
     def of(cls, folder: epath.Path, name: str, size: int) -> Self:
         """The entry for `folder / name`, with a digest where reading it back is cheap."""
-        small = size <= _SMALL_FILE_BYTES and not files.is_remote(folder)
+        small = size <= _SMALL_FILE_BYTES and files.system_of(folder).reads_are_cheap
         wanted = small or "/" not in name
         return cls(size, _digest(files.read(folder / name)) if wanted else None)
 
@@ -52,27 +133,20 @@ class Manifest:
 
     def write(self, folder: epath.Path) -> None:
         content = exact_json.encode(asdict(self))
-        whole = {"format": FORMAT, "sha256": _digest_json(content), **content}
-        files.write(folder / MANIFEST, json.dumps(whole).encode())
+        files.write(folder / MANIFEST, FORMAT.encode({"sha256": _digest_json(content), **content}))
 
     @classmethod
     def read(cls, folder: epath.Path) -> Self:
+        text = read_part(folder, MANIFEST)
         try:
-            content = json.loads(files.read(folder / MANIFEST))
-            version, digest = content.pop("format"), content.pop("sha256", None)
-            newer = version > FORMAT
-        except FileNotFoundError:
-            raise DamagedCheckpointError(f"{MANIFEST} is missing") from None
-        except (ValueError, KeyError, TypeError, AttributeError):
+            content = FORMAT.decode(text, f"The checkpoint {folder}", dict)
+        except DamagedDocument:
             raise DamagedCheckpointError(f"{MANIFEST} cannot be parsed") from None
-        unchanged = digest == _digest_json(content)
-        # One flipped bit makes a 1 into these. So a later format's digest must cover its number.
-        if newer and not (unchanged and version in (3, 5, 9)):
-            raise CheckpointError(
-                f"The checkpoint {folder} has format {version}, but this jaxhooks reads up to "
-                f"format {FORMAT}. Upgrade jaxhooks."
-            )
-        if version != FORMAT or not unchanged:
+        except CheckpointError:
+            if _has_flipped_format(json.loads(text)):
+                raise DamagedCheckpointError(f"{MANIFEST} has changed") from None
+            raise
+        if content.pop("sha256", None) != _digest_json(content):
             raise DamagedCheckpointError(f"{MANIFEST} has changed")
         fields = exact_json.decode(content)
         fields["leaves"] = [SavedLeaf(**leaf) for leaf in fields["leaves"]]
@@ -101,6 +175,12 @@ def read_part(folder: epath.Path, name: str) -> bytes:
         return files.read(folder / name)
     except FileNotFoundError:
         raise DamagedCheckpointError(f"{name} is missing") from None
+
+
+def _has_flipped_format(content: dict[str, Any]) -> bool:
+    """One flipped bit makes a 1 into these. So a later format's digest must cover its number."""
+    version, digest = content.pop("format"), content.pop("sha256", None)
+    return version in (3, 5, 9) and digest == _digest_json(content)
 
 
 def _digest(content: bytes) -> str:

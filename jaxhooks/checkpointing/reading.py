@@ -1,10 +1,11 @@
 """Reads checkpoints from outside the trainer. It changes nothing, so it is safe beside one."""
 
 import math
-import os
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -12,20 +13,22 @@ from etils import epath
 from jax.sharding import NamedSharding, Sharding
 
 from jaxhooks import checks
-from jaxhooks.checkpointing.folders import CheckpointFolders
-from jaxhooks.checkpointing.loading import leaf_name, load_checked, match_leaves
-from jaxhooks.checkpointing.manifest import Manifest
-from jaxhooks.checkpointing.outline import Address, addresses, fill, outline_of
+from jaxhooks.checkpointing.folders import CheckpointFolders, step_of
+from jaxhooks.checkpointing.loading import in_groups, leaf_name, load_checked, match_leaves
+from jaxhooks.checkpointing.manifest import Address, Manifest, addresses, fill, outline_of
 from jaxhooks.cluster.peers import compile_alike
 from jaxhooks.errors import CheckpointChanging, CheckpointError, DamagedCheckpointError
+from jaxhooks.goal import Goal
 from jaxhooks.log import logger
 from jaxhooks.trees import Skeleton, spec_of, with_weak_type
-from jaxhooks.workdir.paths import resolve_path
+from jaxhooks.workdir import files
+from jaxhooks.workdir.paths import PathLike, resolve_path
 
 _POLL_SECS = 0.2
+_ELEMENTS_AT_ONCE = 2**26
 
 
-def latest_checkpoint(workdir: str | os.PathLike[str]) -> int | None:
+def latest_checkpoint(workdir: PathLike) -> int | None:
     """The step of the newest complete checkpoint in `workdir`, or None."""
     folders = CheckpointFolders(resolve_path(workdir))
     while True:
@@ -33,17 +36,17 @@ def latest_checkpoint(workdir: str | os.PathLike[str]) -> int | None:
         latest = next(_complete(folders, steps[::-1]), None)
         # A trainer may have deleted all of these, after it committed a newer one.
         if latest is not None or folders.steps() == steps:
-            return latest
+            return None if latest is None else latest.step
 
 
-def complete_steps(workdir: str | os.PathLike[str]) -> list[int]:
+def complete_steps(workdir: PathLike) -> list[int]:
     """The steps of the complete checkpoints in `workdir`, oldest first."""
     folders = CheckpointFolders(resolve_path(workdir))
-    return list(_complete(folders, folders.steps()))
+    return [manifest.step for manifest in _complete(folders, folders.steps())]
 
 
 def restore(
-    workdir: str | os.PathLike[str],
+    workdir: PathLike,
     like: Any = None,
     step: int | None = None,
     *,
@@ -90,13 +93,10 @@ def restore(
         time.sleep(_POLL_SECS)
 
 
-def _complete(folders: CheckpointFolders, steps: list[int]) -> Iterator[int]:
+def _complete(folders: CheckpointFolders, steps: list[int]) -> Iterator[Manifest]:
     for step in steps:
-        try:
-            Manifest.read_complete(folders.folder(step))
-        except DamagedCheckpointError:
-            continue
-        yield step
+        with suppress(DamagedCheckpointError):
+            yield Manifest.read_complete(folders.folder(step))
 
 
 def _load(folders: CheckpointFolders, step: int, like: Any) -> Any:
@@ -183,3 +183,76 @@ def _trace(build: Callable[[], Any]) -> Any:
         leaf if type(leaf) in (int, float) else spec_of(info, sharding)
         for leaf, info, sharding in zip(leaves, traced.out_info, shardings, strict=True)
     )
+
+
+@dataclass(frozen=True)
+class FolderHealth:
+    """One folder.
+
+    `health` is "complete" (every file is there), "verified" (and the checksums hold), "damaged",
+    "unreadable" (a newer format), "unfinished" (being saved, or cut short) or "set aside".
+    """
+
+    folder: str
+    step: int
+    health: str
+    bytes: int
+    detail: str = ""
+    metrics: dict[str, float] = field(default_factory=dict)
+
+
+def examine(workdir: epath.Path, verify: bool) -> list[FolderHealth]:
+    """A finding for each folder, by step. With `verify` all arrays are read, a few at a time."""
+    folders = CheckpointFolders(workdir)
+    found = [_examine(folders, step, verify) for step in folders.steps()]
+    others = {folders.staging(step).name: "unfinished" for step in folders.steps(".saving")}
+    others |= dict.fromkeys(folders.set_aside_names(), "set aside")
+    for name, health in others.items():
+        found.append(FolderHealth(name, step_of(name), health, _size(folders.root / name)))
+    return sorted(filter(None, found), key=lambda finding: (finding.step, finding.folder))
+
+
+def _examine(folders: CheckpointFolders, step: int, verify: bool) -> FolderHealth | None:
+    folder = folders.folder(step)
+    try:
+        manifest = folders.read_beside_trainer(step, lambda m: _verify(folder, m) if verify else m)
+    except CheckpointError as error:
+        health = "damaged" if isinstance(error, DamagedCheckpointError) else "unreadable"
+        return FolderHealth(folder.name, step, health, _size(folder), detail=str(error))
+    except CheckpointChanging:
+        return None
+    size = sum(file.size for file in manifest.files.values())
+    health = "verified" if verify else "complete"
+    return FolderHealth(folder.name, step, health, size, metrics=manifest.metrics)
+
+
+def _verify(folder: epath.Path, manifest: Manifest) -> Manifest:
+    for group in in_groups(manifest, range(len(manifest.leaves)), _ELEMENTS_AT_ONCE):
+        load_checked(folder, manifest, dict.fromkeys(group))
+    return manifest
+
+
+def _size(folder: epath.Path) -> int:
+    return sum(files.sizes(folder).values())
+
+
+def best_checkpoint(workdir: PathLike, metric: str = "eval/loss", *, best: str = "min") -> int:
+    """The step of the complete checkpoint with the least `metric`, or with "max" the greatest.
+
+    The earliest wins a tie, and NaN never wins. Raises if no checkpoint has the metric, since
+    `restore(step=None)` would quietly give the newest.
+    """
+    checks.one_of("best", best, ("min", "max"))
+    folders = CheckpointFolders(resolve_path(workdir))
+    saved = {each.step: each.metrics for each in _complete(folders, folders.steps())}
+    if not saved:
+        raise FileNotFoundError(f"{folders.root.parent} has no checkpoint. Check the path.")
+    found = Goal(metric, best).best_step(saved)
+    if found is None:
+        names = sorted({name for metrics in saved.values() for name in metrics} - {metric})
+        raise ValueError(
+            f"No checkpoint in {folders.root.parent} has a number for the metric {metric!r}. They "
+            f"have: {', '.join(map(repr, names)) or 'none'}. Name one of those, or train with "
+            f"CheckpointSaverHook(keep_best={metric!r})."
+        )
+    return found

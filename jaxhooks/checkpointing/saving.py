@@ -4,21 +4,29 @@ import json
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any
 
 import jax
 from etils import epath
 
 from jaxhooks.checkpointing import arrays
-from jaxhooks.checkpointing.agreement import is_chief
 from jaxhooks.checkpointing.checksums import finish_checksums, start_checksums
 from jaxhooks.checkpointing.folders import CheckpointFolders
-from jaxhooks.checkpointing.manifest import RECORD, STATE, Manifest, SavedFile, SavedLeaf
-from jaxhooks.checkpointing.outline import outline_of
-from jaxhooks.devices.queueing import is_on_cpu
+from jaxhooks.checkpointing.manifest import (
+    RECORD,
+    STATE,
+    Manifest,
+    SavedFile,
+    SavedLeaf,
+    outline_of,
+)
+from jaxhooks.cluster.peers import PeerLeft, Peers
+from jaxhooks.devices.transfers import is_on_cpu
 from jaxhooks.errors import CheckpointError
-from jaxhooks.trees import Skeleton, is_key
+from jaxhooks.exact_json import Json
+from jaxhooks.trees import PyTree, Skeleton, is_key
 from jaxhooks.workdir import files
+
+_CALL_OFF_SECS = 5
 
 
 class Save(threading.Thread):
@@ -28,8 +36,8 @@ class Save(threading.Thread):
         self,
         folders: CheckpointFolders,
         step: int,
-        state: Any,
-        record: Any,
+        state: PyTree,
+        record: Json,
         metrics: Mapping[str, float],
         then: Callable[[], None],
     ) -> None:
@@ -37,11 +45,11 @@ class Save(threading.Thread):
         super().__init__(name=f"jaxhooks-save-{step}", daemon=True)
         self.step = step
         self.error: BaseException | None = None
-        self.cancelled = False
+        self.cancelled = threading.Event()
         self.left_devices = threading.Event()  # from then on the state may be donated
         self.done = threading.Event()
         self._folders, self._then = folders, then
-        self._meetings = arrays.Meetings()
+        self._peers = Peers()
         self._record = json.dumps(record).encode()
         self._metrics = dict(metrics)
         self._outline = outline_of(state)
@@ -55,9 +63,12 @@ class Save(threading.Thread):
             self._save()
         except BaseException as error:
             self.error = error
-            self._meetings.call_off()
+            # The others get a moment to finish writing, before the chief deletes their folder.
+            with suppress(Exception):
+                self._peers.exchange(False, _CALL_OFF_SECS)
         finally:
-            if (self.error or self.cancelled) and is_chief():
+            self._peers.close()
+            if (self.error or self.cancelled.is_set()) and self._peers.is_chief:
                 with suppress(Exception):  # what stays is set aside at the next start
                     self._folders.discard_save(self.step)
             self._leaves = []
@@ -66,20 +77,27 @@ class Save(threading.Thread):
 
     def _save(self) -> None:
         target = self._folders.state_target(self.step)
-        if is_chief():
+        if self._peers.is_chief:
             files.remove(target)
             files.remove(self._folders.staging(self.step))
             files.write(self._folders.staging(self.step) / RECORD, self._record)
-        self._meetings.meet()
+        self._meet()
         # Orbax syncs the processes through the devices here, while the training thread waits.
-        write = arrays.ArrayWrite(target, self._outline, self._leaves, self._meetings)
+        write = arrays.ArrayWrite(target, self._outline, self._leaves, self._meet)
         self._leaves = []
         self.left_devices.set()
         write.finish()
-        if is_chief() and not self.cancelled:
+        if self._peers.is_chief and not self.cancelled.is_set():
             self._folders.commit(self._manifest(target))
             self._then()
-        self._meetings.meet()
+        self._meet()
+
+    def _meet(self, **_: object) -> None:
+        with suppress(PeerLeft):
+            if all(self._peers.exchange(True, arrays.TIMEOUT_SECS)):
+                return
+        self._peers.close()  # all know, so there is nothing to call off
+        raise CheckpointError("another process failed to write its part")
 
     def _manifest(self, target: epath.Path) -> Manifest:
         listed = {RECORD: SavedFile.of(self._folders.staging(self.step), RECORD, len(self._record))}

@@ -2,33 +2,39 @@
 
 from __future__ import annotations
 
+import functools
 import json
-import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TypeVar
 from weakref import WeakValueDictionary
 
 import jax
 from etils import epath
 
-from jaxhooks.checkpointing.agreement import from_chief, is_chief, together
 from jaxhooks.checkpointing.folders import CheckpointFolders
 from jaxhooks.checkpointing.loading import check_leaves, match_leaves, read_leaves
 from jaxhooks.checkpointing.manifest import RECORD, Manifest, read_part
+from jaxhooks.cluster.peers import Peers
 from jaxhooks.errors import CheckpointError, DamagedCheckpointError
-from jaxhooks.log import logger
-from jaxhooks.trees import Skeleton, with_weak_type
+from jaxhooks.exact_json import Json
+from jaxhooks.log import logger, warn
+from jaxhooks.trees import PyTree, Skeleton, with_weak_type
 
 if TYPE_CHECKING:
     from jaxhooks.checkpointing.saving import Save
 
+T = TypeVar("T")
+_FINE, _DAMAGED, _FAILED = range(3)
+
 
 @dataclass(frozen=True)
 class CheckpointInfo:
+    """A checkpoint as a retention sees it: its step, and that step's scalar metrics."""
+
     step: int
-    metrics: dict[str, float]
+    metrics: Mapping[str, float]
 
 
 Retention = Callable[[Sequence[CheckpointInfo]], Collection[int]]
@@ -39,7 +45,7 @@ Retention = Callable[[Sequence[CheckpointInfo]], Collection[int]]
 class Restored:
     step: int
     leaves: list[jax.Array]  # the traced ones, in the order of `Skeleton.split`
-    record: Any
+    record: Json
 
 
 # Saves that `close(wait=False)` left running, which the next job in that folder must outwait.
@@ -57,8 +63,8 @@ class CheckpointStore:
     def save(
         self,
         step: int,
-        state: Any,
-        record: Any,
+        state: PyTree,
+        record: Json,
         *,
         metrics: Mapping[str, float],
         keep: Retention | None,
@@ -71,9 +77,8 @@ class CheckpointStore:
         from jaxhooks.checkpointing.saving import Save
 
         self.wait()
-        self._save = Save(
-            self._folders, step, state, record, metrics, lambda: self._tidy(step, keep)
-        )
+        tidy = functools.partial(self._tidy, step, keep)
+        self._save = Save(self._folders, step, state, record, metrics, tidy)
         self._save.start()
         self._save.left_devices.wait()
         self.check()
@@ -91,7 +96,7 @@ class CheckpointStore:
         save.done.wait()  # an interrupted `join` would mark the thread as ended
         save.join()
         self._save = None
-        if save.error is not None and not save.cancelled:
+        if save.error is not None and not save.cancelled.is_set():
             raise CheckpointError(
                 f"Could not save the checkpoint of step {save.step} in {self._folders.root}. "
                 f"Earlier checkpoints are intact. The cause: {save.error}"
@@ -102,26 +107,31 @@ class CheckpointStore:
         if wait:
             self.wait()
         elif self._save is not None:
-            self._save.cancelled = True
+            self._save.cancelled.set()
             _cancelled[self._folders.root], self._save = self._save, None
 
-    def resume(self, like: Any, at_most: int | None = None) -> Restored | None:
+    def resume(self, like: PyTree, at_most: int | None = None) -> Restored | None:
         """The newest good checkpoint, placed as `like` says. None if there never was one.
 
         Damaged ones that are newer are set aside, once a good one is in hand.
         """
         self.wait()
-        steps = from_chief(together(lambda: self._recover() if is_chief() else []))
+        with closing(Peers()) as peers:
+            return self._resume(peers, like, at_most)
+
+    def _resume(self, peers: Peers, like: PyTree, at_most: int | None) -> Restored | None:
+        steps = peers.exchange(_together(peers, self._recover if peers.is_chief else list))[0]
         damage: dict[int, str] = {}
         for step in reversed(steps):
             if at_most is not None and step > at_most:
                 continue
             try:
-                restored = self._load(step, like)
+                restored = self._load(peers, step, like)
             except DamagedCheckpointError as error:
                 damage[step] = str(error)
             else:
-                together(lambda: self._set_aside(damage, instead=step))  # noqa: B023
+                mine = damage if peers.is_chief else {}
+                _together(peers, functools.partial(self._set_aside, mine, instead=step))
                 return restored
         earlier = [name for name in self._folders.set_aside_names() if ".torn" not in name]
         if not steps and not earlier:
@@ -138,24 +148,23 @@ class CheckpointStore:
 
     def _recover(self) -> list[int]:
         for step, place in self._folders.recover().items():
-            warnings.warn(
+            warn(
                 f"The save of step {step} was cut short, so that checkpoint is incomplete. "
-                f"It is set aside as {place}, which you may delete.",
-                stacklevel=2,
+                f"It is set aside as {place}, which you may delete."
             )
         return self._folders.steps()
 
-    def _load(self, step: int, like: Any) -> Restored:
+    def _load(self, peers: Peers, step: int, like: PyTree) -> Restored:
         folder, specs = self._folders.folder(step), Skeleton.split(like)[1]
 
         # The chief alone looks at every file. No process reads arrays before it is content.
-        read = Manifest.read_complete if is_chief() else Manifest.read
-        manifest = together(lambda: read(folder))
+        read = Manifest.read_complete if peers.is_chief else Manifest.read
+        manifest = _together(peers, lambda: read(folder))
         numbers = match_leaves(manifest, like)
         shardings = {number: spec.sharding for number, spec in zip(numbers, specs, strict=True)}
-        record = together(lambda: json.loads(read_part(folder, RECORD)))
-        leaves = together(lambda: read_leaves(folder, manifest, shardings))
-        together(lambda: check_leaves(manifest, leaves))
+        record = _together(peers, lambda: json.loads(read_part(folder, RECORD)))
+        leaves = _together(peers, lambda: read_leaves(folder, manifest, shardings))
+        _together(peers, lambda: check_leaves(manifest, leaves))
         typed = [
             with_weak_type(leaves.pop(number), spec.weak_type)
             for number, spec in zip(numbers, specs, strict=True)
@@ -163,12 +172,11 @@ class CheckpointStore:
         return Restored(step, typed, record)
 
     def _set_aside(self, damage: Mapping[int, str], instead: int) -> None:
-        for step, why in damage.items() if is_chief() else ():
+        for step, why in damage.items():
             place = self._folders.set_aside(self._folders.folder(step), step, "damaged")
-            warnings.warn(
+            warn(
                 f"The checkpoint of step {step} is damaged: {why}. It is set aside as {place}. "
-                f"Resuming from step {instead}.",
-                stacklevel=2,
+                f"Resuming from step {instead}."
             )
 
     def _tidy(self, newest: int, keep: Retention | None) -> None:
@@ -193,3 +201,23 @@ class CheckpointStore:
                     self._folders.delete(step)
                 except Exception as error:  # the save itself is done
                     logger.warning("Could not delete the checkpoint of step %d: %s", step, error)
+
+
+def _together(peers: Peers, action: Callable[[], T]) -> T:
+    """Runs `action`. If it finds damage or fails on any process, it does so on all."""
+
+    def raise_if_worse_elsewhere(mine: int) -> None:
+        outcomes = peers.exchange(mine)
+        worst, where = max(outcomes), outcomes.index(max(outcomes))
+        if mine < worst == _DAMAGED:
+            raise DamagedCheckpointError(f"process {where} read other bytes than were saved")
+        if mine < worst:
+            raise CheckpointError(f"Process {where} could not read the checkpoints: see its error.")
+
+    try:
+        result = action()
+    except Exception as error:
+        raise_if_worse_elsewhere(_DAMAGED if isinstance(error, DamagedCheckpointError) else _FAILED)
+        raise
+    raise_if_worse_elsewhere(_FINE)
+    return result

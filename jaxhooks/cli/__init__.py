@@ -9,7 +9,7 @@ _MODULES = (demo, status, tensorboard, profile, debug, bench, launch, check, doc
 
 @click.group(
     commands=[module.command for module in _MODULES],
-    context_settings={"help_option_names": ["-h", "--help"]},
+    context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
 @click.version_option(package_name="jaxhooks")
 def main() -> None:

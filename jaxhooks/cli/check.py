@@ -16,9 +16,9 @@ from jaxhooks.cli.target import load_job, plain_refusals
 if TYPE_CHECKING:
     import jax
 
-    from jaxhooks.cli.dry_run import DryRun
     from jaxhooks.debug.sites import Site
     from jaxhooks.devices.assignment import Device
+    from jaxhooks.programs.program import StepProgram
 
 _SHRINK = (
     "Split the state with sharding='fsdp', use a smaller batch or jax.checkpoint, "
@@ -34,9 +34,7 @@ _SHRINK = (
     required=True,
     help="A type such as v5e-16, or a shape such as v5p:4x4x12.",
 )
-@click.option(
-    "--slices", type=WholeNumber(min=1), default=1, show_default=True, help="How many such slices."
-)
+@click.option("--slices", type=WholeNumber(min=1), default=1, help="How many such slices.")
 def command(target: str, tpu: str, slices: int) -> None:
     """Compile a job for a TPU, without one.
 
@@ -50,8 +48,7 @@ def command(target: str, tpu: str, slices: int) -> None:
     os.environ["JAX_PLATFORMS"] = "cpu"  # a real TPU may be busy, or of another kind
     import jax
 
-    from jaxhooks.cli.dry_run import DryRun
-    from jaxhooks.debug import obstacles
+    from jaxhooks.cli import dry_run
     from jaxhooks.devices.assignment import describe_devices, imagined_devices
     from jaxhooks.log import logger
     from jaxhooks.trees import bytes_a_device
@@ -61,28 +58,29 @@ def command(target: str, tpu: str, slices: int) -> None:
     jax.config.update("jax_num_cpu_devices", len(devices))  # so that jax.device_count() is right
     imagined_devices.set(devices)
     with plain_refusals(target):
-        run = DryRun(_load(target), devices)
+        program = dry_run.first_program(_load(target), devices)
 
+    signature = program.traced.signature
     limit = devices[0].device_memory_bytes_limit
     _line("TPU", f"{tpu}{f' x {slices}' * (slices > 1)}: {describe_devices(devices)}")
-    _line("Mesh", ", ".join(f"{name}={size}" for name, size in run.mesh.shape.items()))
-    _line("Batch", f"{run.program.layout.name or 'none'}, over all hosts")
-    _line("State", f"{_bytes(bytes_a_device(run.step.specs))} a device")
-    sites = obstacles.operations(run.program.call)
-    _list("Calls back to the host, which makes the TPU wait", obstacles.host_callbacks(sites))
+    _line("Mesh", ", ".join(f"{name}={size}" for name, size in signature.mesh.shape.items()))
+    _line("Batch", f"{program.layout.name or 'none'}, over all hosts")
+    _line("State", f"{_bytes(bytes_a_device(signature.specs))} a device")
+    sites = list(dry_run.operations(program.traced.jaxpr.jaxpr))
+    _list("Calls back to the host, which makes the TPU wait", dry_run.host_callbacks(sites))
     try:
-        compiled = run.compile()
+        compiled = program.lower().compile()
     except Exception as error:
         if "RESOURCE_EXHAUSTED" in str(error):
             raise click.ClickException(
                 f"The job does not fit in {_bytes(limit)} a device. {_SHRINK}\n\n{_brief(error)}"
             ) from None
-        _list("Cannot run on a TPU", obstacles.unsupported(sites, devices[0]))
+        _list("Cannot run on a TPU", dry_run.unsupported(sites, devices[0]))
         raise click.ClickException(f"The job does not compile.\n\n{_brief(error)}") from None
 
     used = _peak_bytes(compiled)
     _line("Memory", f"{_bytes(used)} of {_bytes(limit)} a device ({used / limit:.0%})")
-    _line("FLOPs", _work(run, compiled))
+    _line("FLOPs", _work(program, compiled))
     if used > limit:
         raise click.ClickException(f"The job does not fit. {_SHRINK}")
     click.echo("\nThe job compiles and fits.")
@@ -121,14 +119,15 @@ def _peak_bytes(compiled: jax.stages.Compiled) -> int:
     return int(memory.argument_size_in_bytes + results + own)
 
 
-def _work(run: DryRun, compiled: jax.stages.Compiled) -> str:
+def _work(program: StepProgram, compiled: jax.stages.Compiled) -> str:
     from jaxhooks.devices.chips import peak_flops
 
+    mesh = program.traced.signature.mesh
     flops = (compiled.cost_analysis() or {}).get("flops", 0.0)
-    text = f"{flops * run.mesh.size:.3g} a step, {flops:.3g} a device"
-    if run.program.traced.primitives & {"scan", "while"}:
+    text = f"{flops * mesh.size:.3g} a step, {flops:.3g} a device"
+    if program.traced.primitives & {"scan", "while"}:
         return f"at least {text}: a loop in the step is counted once"
-    peak = peak_flops(run.mesh.devices.flat[0])
+    peak = peak_flops(mesh.devices.flat[0])
     return f"{text}: {flops / peak * 1000:.2g} ms at the peak bfloat16 rate" if peak else text
 
 

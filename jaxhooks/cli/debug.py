@@ -9,25 +9,18 @@ def command() -> None:
 
 
 @command.command()
-@click.option("--port", metavar="N", default=6064, show_default=True, help="0 takes a free one.")
+@click.option("--port", metavar="N", default=6064, help="0 takes a free one.")
 @click.option(
     "--host",
     metavar="ADDRESS",
     default="127.0.0.1",
-    show_default=True,
     help="The address to listen on. Any but loopback needs a token.",
 )
 @click.option(
     "--token", envvar="JAXHOOKS_DEBUG_TOKEN", show_envvar=True, help="A secret that jobs must give."
 )
 @click.option("--hold", is_flag=True, help="Hold each job as soon as it connects.")
-@click.option(
-    "--max-bytes",
-    metavar="N",
-    default=2**30,
-    show_default=True,
-    help="The largest value to accept.",
-)
+@click.option("--max-bytes", metavar="N", default=2**30, help="The largest value to accept.")
 def serve(port: int, host: str, token: str | None, hold: bool, max_bytes: int) -> None:
     """Open a debugger for jobs that have a GrpcDebugHook."""
     try:

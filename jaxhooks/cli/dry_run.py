@@ -1,53 +1,41 @@
-"""A job's program for devices that are not there. Nothing is placed, run or written."""
+"""A job's program for devices that are not there, and the operations in it that they cannot do."""
 
 import contextlib
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import jax
-from jax.sharding import Mesh
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxhooks import checks
-from jaxhooks.data.layout import Layouts
 from jaxhooks.data.sources import Position, Source
+from jaxhooks.debug.sites import Site
 from jaxhooks.devices.assignment import Device, arrange, choose_devices, describe_devices
 from jaxhooks.devices.mesh import make_mesh
-from jaxhooks.programs.program import Program
-from jaxhooks.programs.state import Constants, InitialState
-from jaxhooks.programs.tracing import StepSignature
+from jaxhooks.engine.assembly import Blueprint
+from jaxhooks.engine.hook_set import guards_of
+from jaxhooks.programs.program import StepProgram
 from jaxhooks.training import settings_from, train
-from jaxhooks.trees import spec_of
+from jaxhooks.trees import PyTree
+
+_CALLBACKS = ("pure_callback", "io_callback", "debug_callback", "debug_print", "buffer_callback")
 
 
-class DryRun:
-    """Traces what `train(**job)` would run on `devices`, for the first batch."""
-
-    def __init__(self, job: Mapping[str, Any], devices: tuple[Device, ...]) -> None:
-        arguments = inspect.signature(train).bind(**job)
-        arguments.apply_defaults()
-        keywords = arguments.arguments
-        state, batches = keywords.pop("state"), keywords.pop("batches")
-        self._settings = settings = settings_from(**keywords)
-        self.mesh = mesh = _mesh_on(devices, settings.mesh)
-        initial = InitialState(state, settings.sharding, mesh)
-        constants = Constants(settings.constants, mesh)
-        self.step = StepSignature(
-            settings.step_fn, initial.skeleton, initial.specs, constants, settings.seed, mesh
-        )
-        _, layout = Layouts(mesh, settings.fixed_run).inspect(_first_batch(batches, mesh))
-        fed = {name: v for hook in settings.hooks for name, v in (hook.feed(1) or {}).items()}
-        fed_specs = jax.tree.map(lambda leaf: spec_of(leaf, self.step.replicated), fed)
-        self.program = Program(self.step, layout, fed_specs)
-
-    def compile(self) -> jax.stages.Compiled:
-        self.program.compile(halt_on=self._watched("halt_on"), skip_on=self._watched("skip_on"))
-        return self.program.compiled
-
-    def _watched(self, attribute: str) -> list[str]:
-        hooks = self._settings.hooks
-        names = {name for h in hooks for name in checks.names(attribute, getattr(h, attribute))}
-        return sorted(names & self.program.metrics.keys())
+def first_program(job: Mapping[str, Any], devices: tuple[Device, ...]) -> StepProgram:
+    """What `train(**job)` would compile on `devices` for the first batch."""
+    arguments = inspect.signature(train).bind(**job)
+    arguments.apply_defaults()
+    keywords = arguments.arguments
+    state, batches = keywords.pop("state"), keywords.pop("batches")
+    settings = settings_from(**keywords)
+    settings = replace(settings, mesh=_mesh_on(devices, settings.mesh))
+    blueprint, _ = Blueprint.draw(settings, state, batches)
+    assert blueprint.source is not None
+    _, layout = blueprint.layouts.inspect(_first_batch(blueprint.source))
+    traced, strategy = blueprint.trace(layout, step=1)
+    return blueprint.program(traced, strategy, guards_of(settings.hooks, traced.metrics, ()))
 
 
 def _mesh_on(devices: tuple[Device, ...], given: Mesh | None) -> Mesh:
@@ -65,8 +53,51 @@ def _mesh_on(devices: tuple[Device, ...], given: Mesh | None) -> Mesh:
     return Mesh(grid, given.axis_names, axis_types=given.axis_types)
 
 
-def _first_batch(batches: Any, mesh: Mesh) -> Any:
-    with contextlib.closing(Source(batches, mesh).open(Position())) as reader:
+def _first_batch(source: Source) -> PyTree:
+    with contextlib.closing(source.open(Position())) as reader:
         for batch in reader.iterator:
             return batch
     raise ValueError("batches is empty, but one batch is needed to know their shapes.")
+
+
+def operations(jaxpr: Jaxpr, outer: Site | None = None) -> Iterator[Site]:
+    """Every operation, however deeply nested."""
+    for eqn in jaxpr.eqns:
+        site, bodies = Site(eqn, outer), list(jaxprs_in_params(eqn.params))
+        if not bodies or eqn.primitive.name == "pallas_call":
+            yield site
+        else:
+            for body in bodies:
+                yield from operations(body, site)
+
+
+def host_callbacks(sites: Iterable[Site]) -> list[Site]:
+    return [site for site in sites if site.eqn.primitive.name in _CALLBACKS]
+
+
+def unsupported(sites: list[Site], device: Device) -> list[Site]:
+    """The operations that compile for the CPU but not for `device`, each tried alone."""
+    kinds: dict[Any, list[Site]] = {}
+    for site in sites:
+        dtypes = [str(getattr(var.aval, "dtype", None)) for var in site.eqn.invars]
+        kind = (site.eqn.primitive, site.eqn.params.get("target_name"), *dtypes)
+        kinds.setdefault(kind, []).append(site)
+    cpu = jax.devices("cpu")[0]
+    return [
+        site
+        for alike in kinds.values()
+        if not _compiles(alike[0].eqn, device) and _compiles(alike[0].eqn, cpu)
+        for site in alike
+    ]
+
+
+def _compiles(eqn: JaxprEqn, device: Device) -> bool:
+    sharding = NamedSharding(Mesh([device], ("alone",)), PartitionSpec())
+    try:
+        avals: list[Any] = [var.aval for var in eqn.invars]
+        specs = [jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding) for a in avals]
+        alone = jax.jit(lambda *args: eqn.primitive.bind(*args, **eqn.params), keep_unused=True)
+        alone.lower(*specs).compile()
+    except Exception:
+        return False
+    return True

@@ -20,21 +20,8 @@ _printing = threading.Lock()
 
 
 @click.command("launch", context_settings={"allow_interspersed_args": False})
-@click.option(
-    "-n",
-    "--processes",
-    type=WholeNumber(min=1),
-    default=2,
-    show_default=True,
-    help="One for each host.",
-)
-@click.option(
-    "--devices",
-    type=WholeNumber(min=1),
-    default=1,
-    show_default=True,
-    help="CPU devices in each process.",
-)
+@click.option("-n", "--processes", type=WholeNumber(min=1), default=2, help="One for each host.")
+@click.option("--devices", type=WholeNumber(min=1), default=1, help="CPU devices in each process.")
 @click.argument("arguments", nargs=-1, required=True, metavar="-- COMMAND...")
 def command(processes: int, devices: int, arguments: tuple[str, ...]) -> None:
     """Rehearse several hosts on this machine.

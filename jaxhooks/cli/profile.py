@@ -10,13 +10,7 @@ from jaxhooks.cli.option_types import Seconds
 
 @click.command("profile")
 @click.argument("workdir")
-@click.option(
-    "--timeout",
-    type=Seconds(),
-    default=120,
-    show_default=True,
-    help="How long to wait for the trace.",
-)
+@click.option("--timeout", type=Seconds(), default=120, help="How long to wait for the trace.")
 def command(workdir: str, timeout: float) -> None:
     """Ask a running job for a profiler trace.
 

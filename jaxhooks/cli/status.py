@@ -49,7 +49,7 @@ def command(workdir: str, verify: bool, as_json: bool) -> None:
 
 
 def _gather(path: str, verify: bool) -> dict[str, Any]:
-    from jaxhooks.checkpointing.health import examine
+    from jaxhooks.checkpointing.reading import examine
     from jaxhooks.summaries.json_lines import last_metrics
     from jaxhooks.workdir import files
     from jaxhooks.workdir.goodput import read_goodput
@@ -66,7 +66,7 @@ def _gather(path: str, verify: bool) -> dict[str, Any]:
     metrics = {name: last_metrics(workdir, name) for name in logs}
     running, goodput = trainer_is_live(workdir), read_goodput(workdir)
     if not (start or findings or running or any(metrics.values())):
-        near = None if files.is_remote(workdir) else _workdir_near(workdir)
+        near = _workdir_near(workdir) if files.system_of(workdir).reads_are_cheap else None
         example = f", such as {near}" if near else ""
         raise FileNotFoundError(f"No job has run in {workdir}. Give the workdir of a job{example}.")
     return {

@@ -17,16 +17,9 @@ from jaxhooks.cli.option_types import WholeNumber
     "--host",
     metavar="ADDRESS",
     default="127.0.0.1",
-    show_default=True,
     help="The address to listen on. TensorBoard lets in anyone who can reach it.",
 )
-@click.option(
-    "--port",
-    type=WholeNumber(0, 65535),
-    default=6006,
-    show_default=True,
-    help="0 takes a free one.",
-)
+@click.option("--port", type=WholeNumber(0, 65535), default=6006, help="0 takes a free one.")
 def command(workdir: str, host: str, port: int) -> None:
     """Show a job's curves and traces in TensorBoard.
 

@@ -22,28 +22,37 @@ SILENCE_SECS = 20.0  # without a heartbeat, before that raises an alarm
 POLL_SECS = 1.0
 
 
-class Watchdog:
+class AlarmMonitor:
     """One for each process, from when it joins the others until it exits."""
 
     def __init__(self, *, heartbeats: bool) -> None:
-        self.jobs_begun = 0
-        self.jobs_open = 0
+        self._jobs_begun = 0
+        self._open_jobs: set[str] = set()
         self._id, self._count = coordinator.membership()
         # What messages call this process. A TPU's `jax.process_index()` need not be its id, and
         # takes a backend to learn, so the first job sets it.
-        self.index = self._id
+        self._index = self._id
         self._heartbeats = heartbeats
         self._last_beat = ""
         self._last_beat_time = 0.0
         self._exiting = threading.Event()
-        self._thread = threading.Thread(target=self._watch, name="jaxhooks-watchdog", daemon=True)
+        self._thread = threading.Thread(target=self._watch, name="jaxhooks-alarms", daemon=True)
         self._thread.start()
         self._excepthook, sys.excepthook = sys.excepthook, self._on_uncaught
         atexit.register(self._on_exit)  # runs before JAX's own, which waits for all processes
 
     @property
     def _name(self) -> str:
-        return f"Process {self.index} on {socket.gethostname()}"
+        return f"Process {self._index} on {socket.gethostname()}"
+
+    def begin_job(self, index: int) -> str:
+        """A name for the job, which is the same on all processes."""
+        self._index, self._jobs_begun = index, self._jobs_begun + 1
+        self._open_jobs.add(job := f"job/{self._jobs_begun}")
+        return job
+
+    def end_job(self, job: str) -> None:
+        self._open_jobs.discard(job)
 
     def raise_alarm(self, topic: str, error: BaseException) -> None:
         with contextlib.suppress(RuntimeError):  # without a store, `_watch` ends the process
@@ -72,7 +81,7 @@ class Watchdog:
             except RuntimeError as error:
                 # Between jobs this is the script's own call of jax.distributed.shutdown().
                 lost = {"store": f"JAX's coordinator does not answer: {error}"}
-                troubles = lost if self.jobs_open else {}
+                troubles = lost if self._open_jobs else {}
             now = time.monotonic()
             since = {key: since.get(key, now) for key in troubles}
             for key, start in since.items():
@@ -83,9 +92,9 @@ class Watchdog:
         posted = coordinator.under("watch")
         troubles = {key: text for key, text in posted.items() if key.startswith("alarm/")}
         for key, note in posted.items():
-            if key.startswith("exited/") and self.jobs_open:
+            if key.startswith("exited/") and self._open_jobs:
                 index, jobs_done = map(int, note.split())
-                if jobs_done < self.jobs_begun:
+                if jobs_done < self._jobs_begun:
                     troubles[key] = f"Process {index} exited before this job ended"
         if self._heartbeats:
             self._check_neighbour(posted)
@@ -94,9 +103,9 @@ class Watchdog:
     def _check_neighbour(self, posted: dict[str, str]) -> None:
         """Each process listens to the next, so that the traffic grows only with their number."""
         now, neighbour = time.monotonic(), (self._id + 1) % self._count
-        coordinator.put(f"beat/{self._id}/time", f"{self.index} {now}")
+        coordinator.put(f"beat/{self._id}/time", f"{self._index} {now}")
         beat = coordinator.under(f"beat/{neighbour}").get("time", "")
-        excused = not beat or not self.jobs_open or f"exited/{neighbour}" in posted
+        excused = not beat or not self._open_jobs or f"exited/{neighbour}" in posted
         if excused or beat != self._last_beat:
             self._last_beat, self._last_beat_time = beat, now
         silent = now - self._last_beat_time >= SILENCE_SECS
@@ -123,13 +132,14 @@ class Watchdog:
         self._thread.join(GRACE_SECS)  # a thread inside jaxlib would crash the interpreter's exit
         with contextlib.suppress(RuntimeError):
             coordinator.put(
-                f"watch/exited/{self._id}", f"{self.index} {self.jobs_begun - self.jobs_open}"
+                f"watch/exited/{self._id}",
+                f"{self._index} {self._jobs_begun - len(self._open_jobs)}",
             )
 
     def _abort(self, reason: str) -> NoReturn:
         try:
             print(
-                f"{reason.rstrip('.')}.\njaxhooks ends process {self.index}, since the processes "
+                f"{reason.rstrip('.')}.\njaxhooks ends process {self._index}, since the processes "
                 f"could not stop together within {GRACE_SECS:g} s. Checkpoints that were complete "
                 "are safe.",
                 file=sys.stderr,
@@ -140,15 +150,15 @@ class Watchdog:
             os._exit(1)
 
 
-_running: Watchdog | None = None
+_running: AlarmMonitor | None = None
 
 
-def watch(*, heartbeats: bool = True) -> Watchdog:
-    """This process's watchdog, which the first call starts.
+def monitor(*, heartbeats: bool = True) -> AlarmMonitor:
+    """This process's monitor, which the first call starts.
 
     `heartbeats` makes up for JAX's own when their time-out may be its default of 100 s.
     """
     global _running
     if _running is None:
-        _running = Watchdog(heartbeats=heartbeats)
+        _running = AlarmMonitor(heartbeats=heartbeats)
     return _running

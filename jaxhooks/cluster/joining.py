@@ -36,7 +36,7 @@ def initialize() -> None:
         jax.config.update("jax_enable_preemption_service", False)
         jax.distributed.initialize(**cluster, **_TIMEOUTS)
     if coordinator.membership()[1] > 1:
-        alarms.watch(heartbeats=joined_already)
+        alarms.monitor(heartbeats=joined_already)
         if jax.config.values["jax_platforms"] == "cpu":  # asking the backend would start it
             drop_source_locations()
 

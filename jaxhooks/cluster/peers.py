@@ -1,42 +1,56 @@
-"""How the processes of one job tell each other what they know."""
+"""The one way in which processes meet: an exchange of messages, which needs no device."""
 
 import contextlib
 import json
+import math
 import sys
+import time
 import traceback
-from typing import Any
+import uuid
+from collections.abc import Iterator, Mapping
 
 import jax
+from etils import epath
+from jax.sharding import Mesh
 
 from jaxhooks.cluster import alarms, coordinator
+from jaxhooks.errors import PeerError
+from jaxhooks.exact_json import Json
 
 _WAIT_SECS = 0.5  # Python handles no signal during a wait, so a long one is many short ones
+VISIBLE_SECS = 30.0  # a network file system may take a while to show a new folder
+
+
+class PeerLeft(RuntimeError):
+    """A process left while another waited for its message."""
 
 
 class Peers:
-    """The processes of one job or evaluation. All of them make their `Peers` in the same order."""
+    """The processes of one job, evaluation or save. All make their `Peers` in the same order.
 
-    def __init__(self) -> None:
-        self.index: int = jax.process_index()
-        self.count: int = jax.process_count()
-        self._open = self.count > 1
-        if self._open:
+    With a `mesh` that is all in this process, there are no others.
+    """
+
+    def __init__(self, mesh: Mesh | None = None) -> None:
+        alone = mesh is not None and not mesh.is_multi_process
+        self.index: int = 0 if alone else jax.process_index()
+        self.count: int = 1 if alone else jax.process_count()
+        self.is_chief = self.index == 0
+        self._job = alarms.monitor().begin_job(self.index) if self.count > 1 else None  # while open
+        self._round = 0
+        self._reported: BaseException | None = None
+        if self._job:
             compile_alike()
-            self._watchdog = alarms.watch()
-            self._watchdog.index = self.index
-            self._watchdog.jobs_begun += 1
-            self._watchdog.jobs_open += 1
-            self._job = f"job/{self._watchdog.jobs_begun}"
-            self._round = 0
-            self._reported: BaseException | None = None
 
-    def exchange(self, message: Any) -> list[Any]:
-        """Every process's JSON-able `message`, in process order.
+    def exchange(self, message: Json, time_limit: float = math.inf) -> list[Json]:
+        """Every process's `message`, in process order.
 
-        Waits as long as the others take, but raises if one of them has left the job.
+        Raises `PeerLeft` if one of them has left, and `TimeoutError` after `time_limit` seconds.
         """
         if self.count == 1:
             return [message]
+        if self._job is None:
+            raise PeerLeft(f"Process {self.index} has left the job.")
         text = json.dumps(message)
         self._round += 1
         folder = f"{self._job}/{self._round}"
@@ -48,7 +62,7 @@ class Peers:
             coordinator.put(f"{folder}/all", gathered)
             coordinator.delete(f"{self._job}/{self._round - 1}")
         else:
-            gathered = self._wait_for(f"{folder}/all")
+            gathered = self._wait_for(f"{folder}/all", time.monotonic() + time_limit)
         return list(json.loads(gathered))
 
     def report_failure(self, error: BaseException) -> None:
@@ -56,45 +70,60 @@ class Peers:
 
         They settle it by all calling `failure_agreed` or `close`. Does nothing when alone.
         """
-        if not self._open:
+        if self._job is None:
             return
         if error is not self._reported:
             self._reported = error
             trace = "".join(traceback.format_exception(error))
             print(f"Process {self.index} failed:\n{trace}", end="", file=sys.stderr, flush=True)
-        self._watchdog.raise_alarm(self._job, error)
+        alarms.monitor().raise_alarm(self._job, error)
 
     def failure_agreed(self) -> None:
         """Lifts the time limit, since all know of the failure. A later report sets it again."""
-        if self._open:
-            self._watchdog.withdraw_alarm(self._job)
+        if self._job:
+            alarms.monitor().withdraw_alarm(self._job)
 
     def close(self) -> None:
         """Leaves the job without waiting. The last to leave removes its keys."""
-        if not self._open:
+        job, self._job = self._job, None
+        if job is None:
             return
-        self._open = False
-        self._watchdog.jobs_open -= 1
+        alarms.monitor().end_job(job)
         with contextlib.suppress(RuntimeError):  # a lost store must not hide the job's own error
-            coordinator.put(f"{self._job}/left/{self.index}", "")
-            if coordinator.increment(f"{self._job}/closed") == self.count:
-                self._watchdog.withdraw_alarm(self._job, everyones=True)
-                coordinator.delete(self._job)
+            coordinator.put(f"{job}/left/{self.index}", "")
+            if coordinator.increment(f"{job}/closed") == self.count:
+                alarms.monitor().withdraw_alarm(job, everyones=True)
+                coordinator.delete(job)
 
-    def _wait_for(self, key: str) -> str:
+    def _wait_for(self, key: str, deadline: float) -> str:
         gone: list[int] = []
         while (value := coordinator.get(key, _WAIT_SECS)) is None:
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"Process {self.index} waited in vain for the others.")
             # Judged one wait later, as a process may leave just after it has answered.
             if gone:
-                reasons = " ".join(f"{text.rstrip('.')}." for text in self._watchdog.alarms())
-                raise RuntimeError(
+                reasons = " ".join(f"{text.rstrip('.')}." for text in alarms.monitor().alarms())
+                raise PeerLeft(
                     f"Process {gone[0]} left the job while process {self.index} waited for it. "
                     + (reasons or "All processes must run the same jobs with the same hooks.")
                 )
             gone = (
-                sorted(map(int, coordinator.under(f"{self._job}/left"))) or self._watchdog.exited()
+                sorted(map(int, coordinator.under(f"{self._job}/left")))
+                or alarms.monitor().exited()
             )
         return value
+
+
+@contextlib.contextmanager
+def joined(mesh: Mesh | None = None) -> Iterator[Peers]:
+    """`Peers` for a `with` block. An error that leaves it ends the others too."""
+    with contextlib.closing(Peers(mesh)) as peers:
+        try:
+            yield peers
+        except BaseException as error:
+            if not isinstance(error, PeerError):
+                peers.report_failure(error)
+            raise
 
 
 def compile_alike() -> None:
@@ -107,3 +136,48 @@ def drop_source_locations() -> None:
     # JAX 0.12 pairs the all-reduces of CPU processes by a hash of the program that covers its paths
     # and line numbers. With the code in different folders they would wait for each other for ever.
     jax.config.update("jax_traceback_in_locations_limit", 0)
+
+
+def require_alike(peers: Peers, settings: Mapping[str, object]) -> None:
+    """Raises on every process unless each of `settings` reads the same on all."""
+    if peers.count == 1:
+        return
+    chiefs, *others = peers.exchange({name: str(value) for name, value in settings.items()})
+    for process, theirs in enumerate(others, 1):
+        for name, value in chiefs.items():
+            if theirs.get(name) != value:
+                raise ValueError(
+                    f"Process 0 has {name}={value}, but process {process} has "
+                    f"{name}={theirs.get(name)}. All must have the same settings and hooks. "
+                    "A hook that should act on one host only can test ctx.is_chief."
+                )
+
+
+def require_shared(peers: Peers, workdir: epath.Path | None) -> None:
+    """Raises on every process unless all see the files that process 0 puts in `workdir`."""
+    if peers.count == 1 or workdir is None:
+        return
+    marker = workdir / f".shared-{uuid.uuid4().hex}"
+    try:
+        if peers.is_chief:
+            workdir.mkdir(parents=True, exist_ok=True)
+            marker.write_text("")
+        seen = peers.exchange(_appears(workdir / peers.exchange(marker.name)[0]))
+    finally:
+        if peers.is_chief:
+            marker.unlink(missing_ok=True)
+    if not all(seen):
+        raise ValueError(
+            f"Process {seen.index(False)} does not see the files that process 0 writes in the "
+            f"workdir {workdir}. Each host saves a part of every checkpoint, so use a folder that "
+            "all of them share, such as gs://BUCKET/runs/a or one on a network file system."
+        )
+
+
+def _appears(path: epath.Path) -> bool:
+    deadline = time.monotonic() + VISIBLE_SECS
+    while not path.exists():
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(0.2)
+    return True

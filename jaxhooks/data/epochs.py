@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 from jax.tree_util import keystr
 
 from jaxhooks import checks
-from jaxhooks.data.shards import local_rows
+from jaxhooks.data.rows import local_rows
 from jaxhooks.data.sources import Batches
 from jaxhooks.devices.mesh import DATA
 

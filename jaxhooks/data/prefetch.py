@@ -1,16 +1,15 @@
 """The thread that reads batches ahead and stages them as blocks."""
 
 import threading
-import warnings
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
 import jax
 
-from jaxhooks.data.block import Block
-from jaxhooks.data.layout import BLOCK_BYTES, Layout, Layouts
+from jaxhooks.data.blocks import BLOCK_BYTES, Block, Layout, Layouts
 from jaxhooks.data.sources import Bookmark, Position, Reader, warn_of_short_source
+from jaxhooks.log import warn
 
 _BLOCKS_AHEAD = 2
 _SINGLE_BATCHES_AHEAD = 32  # where batches cannot be stacked, and are small
@@ -23,7 +22,7 @@ class Prefetcher:
     A block is handed over when it is begun, so that a slow source holds no batch back.
 
     Attributes:
-        progress: set when a block is sealed or the feeder has finished.
+        progress: set when a block is sealed or the thread has finished.
         finished: all blocks are handed over. `error` is then what the source raised, if anything.
     """
 
@@ -43,7 +42,7 @@ class Prefetcher:
         self._thread = threading.Thread(
             target=self._run,
             args=(jax.config.values["jax_enable_x64"],),
-            name="jaxhooks-feeder",
+            name="jaxhooks-prefetch",
             daemon=True,
         )
         self._thread.start()
@@ -155,11 +154,10 @@ class Prefetcher:
         # Grain's state is only an index, which a pipeline with another batch size takes silently.
         before = self._opened_at.bookmark
         if not self._rows and before and before.rows not in (None, layout.rows):
-            warnings.warn(
+            warn(
                 f"The checkpoint's batches had {before.rows} rows, and these have {layout.rows}. "
                 "If the batch size was changed, the iterator's saved position now points at other "
-                "examples. Change it back to resume exactly.",
-                stacklevel=1,
+                "examples. Change it back to resume exactly."
             )
         self._rows.add(layout.rows)
         return layout.rows if len(self._rows) == 1 else None

@@ -1,15 +1,86 @@
-"""The rows of a batch: what `predict` splits into examples, and `export` leaves free."""
+"""The rows of a batch: which of them a process supplies, and how they are counted and padded."""
 
-from typing import Any
+import functools
+from collections import defaultdict
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.tree_util import keystr
+from jax.sharding import Mesh
+from jax.tree_util import keystr, tree_leaves
 
-from jaxhooks.trees import is_traced
+from jaxhooks.devices.mesh import DATA, check_mesh, make_mesh
+from jaxhooks.trees import PyTree, is_key, is_traced
 
 
-def count_rows(batch: Any) -> int:
+class DataShard(NamedTuple):
+    """Share `index` of `count` equal shares of the data."""
+
+    index: int  # type: ignore[assignment]  # hides tuple.index
+    count: int  # type: ignore[assignment]
+
+
+def data_shard(mesh: Mesh | None = None, *, process: int | None = None) -> DataShard:
+    """The share of the data that this process, or `process`, yields on `mesh`.
+
+    Its batches have `1 / count` of the global batch's rows. Processes whose devices hold the same
+    rows get the same `index`, and must yield the same batches.
+    """
+    mesh = make_mesh() if mesh is None else mesh
+    mine = _positions(mesh, process)
+    shares = sorted(set(_positions_by_process(mesh).values()))
+    return DataShard(shares.index(mine), len(shares))
+
+
+def local_rows(mesh: Mesh, global_rows: int, *, process: int | None = None) -> np.ndarray:
+    """The sorted rows of a global batch that this process, or `process`, owns."""
+    mine = _positions(mesh, process)
+    size = mesh.shape.get(DATA, 1)
+    if global_rows % size:
+        raise ValueError(
+            f"A batch has {global_rows} rows, which the mesh's {size} {DATA!r} devices cannot "
+            f"share equally. Use a batch size that is a multiple of {size}."
+        )
+    return np.arange(global_rows).reshape(size, -1)[list(mine)].ravel()
+
+
+def _positions(mesh: Mesh, process: int | None) -> tuple[int, ...]:
+    check_mesh(mesh)
+    process = jax.process_index() if process is None else process
+    by_process = _positions_by_process(mesh)
+    if process not in by_process:
+        raise ValueError(
+            f"Process {process} has no device in the mesh, which is on the processes "
+            f"{sorted(by_process)}. Make the mesh from the devices of all processes."
+        )
+    return by_process[process]
+
+
+@functools.lru_cache(maxsize=16)
+def _positions_by_process(mesh: Mesh) -> dict[int, tuple[int, ...]]:
+    """Where on the data axis each process has devices."""
+    axis = mesh.axis_names.index(DATA) if DATA in mesh.axis_names else None
+    found = defaultdict(set)
+    for place, device in np.ndenumerate(mesh.devices):
+        found[device.process_index].add(0 if axis is None else place[axis])
+    by_process = {process: tuple(sorted(found[process])) for process in sorted(found)}
+    shares = set(by_process.values())
+    if len(set(map(len, shares))) > 1 or sum(map(len, shares)) != mesh.shape.get(DATA, 1):
+        raise ValueError(
+            f"On the mesh {dict(mesh.shape)} the processes cannot take equal, separate shares of "
+            f"a batch: their places on the {DATA!r} axis are {by_process}. Give all processes "
+            "equally many devices, and let the product of the other axes divide that number or "
+            "be a multiple of it."
+        )
+    return by_process
+
+
+def devices_per_share(mesh: Mesh) -> int:
+    """Into how many parts the mesh splits this process's rows."""
+    return int(mesh.shape.get(DATA, 1)) // data_shard(mesh).count
+
+
+def count_rows(batch: PyTree) -> int:
     """The length of axis 0, which all of the batch's arrays but the scalars share."""
     lengths = {}
     for path, leaf in jax.tree.leaves_with_path(batch):
@@ -28,3 +99,33 @@ def count_rows(batch: Any) -> int:
             f"A batch must hold an array with a row for each example, but is {batch!r:.60}."
         )
     return int(next(iter(lengths)))
+
+
+def rows_of(batch: PyTree) -> int | None:
+    """The length of the batch's first array, or None if it has only scalars."""
+    for leaf in tree_leaves(batch):
+        if shape := getattr(leaf, "shape", None):
+            return int(shape[0])
+    return None
+
+
+def as_arrays(batch: PyTree) -> PyTree:
+    return jax.tree.map(
+        lambda leaf: leaf if isinstance(leaf, jax.Array) else np.asarray(leaf), batch
+    )
+
+
+def padded(batch: PyTree, rows: int) -> PyTree:
+    """`batch` with that many rows. Its last is repeated, or if it has none they are zeros."""
+    batch = as_arrays(batch)
+    real = count_rows(batch)
+
+    def pad(leaf: Any) -> Any:
+        if not leaf.ndim or real == rows:
+            return leaf
+        if not real:
+            return np.zeros((rows, *leaf.shape[1:]), leaf.dtype)
+        host = leaf if is_key(leaf) else jax.device_get(leaf)
+        return host[np.minimum(np.arange(rows), real - 1)]
+
+    return jax.tree.map(pad, batch)

@@ -4,7 +4,6 @@ import abc
 import itertools
 import operator
 import sys
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +13,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxhooks import checks, exact_json
+from jaxhooks.log import warn
 
 _STATE_METHODS = (("get_state", "set_state"), ("state_dict", "load_state_dict"))
 
@@ -147,20 +147,18 @@ class Source:
             reader.skip -= bookmark.batches if bookmark else 0
         self.seekable = bool(methods)
         if reader.skip and not (methods and bookmark):
-            warnings.warn(
+            warn(
                 f"Resuming by reading and dropping the first {reader.skip} batches, which is right "
                 "only if `batches` repeats itself. To resume at once, pass a sequence, jh.epochs, "
-                "a Grain dataset, or a function from the number of batches done to an iterable.",
-                stacklevel=2,
+                "a Grain dataset, or a function from the number of batches done to an iterable."
             )
         return reader
 
 
 def warn_of_short_source(length: int, done: int) -> None:
-    warnings.warn(
+    warn(
         f"The checkpoint has trained on {done} batches, but `batches` has only {length}, so there "
-        "is nothing to train on. Pass the batches from their beginning, or use a new workdir.",
-        stacklevel=2,
+        "is nothing to train on. Pass the batches from their beginning, or use a new workdir."
     )
 
 

@@ -1,21 +1,23 @@
-"""The blocks around the data position: those to train on next, and those kept for a replay."""
+"""The data position, and the blocks around it: those to use next, and those kept for a replay."""
 
+import abc
 import bisect
+import sys
 import time
 from collections.abc import Callable, Sequence
 from operator import attrgetter
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from jaxhooks.data.block import Block
-from jaxhooks.data.layout import Layout, Layouts
+from jaxhooks.data.blocks import Block, Layout, Layouts
 from jaxhooks.data.prefetch import Prefetcher
 from jaxhooks.data.sources import Position, Source
-from jaxhooks.engine.planner import NEVER
 from jaxhooks.errors import ReplayError
+from jaxhooks.exact_json import Json
 from jaxhooks.log import logger
+from jaxhooks.trees import PyTree
 
 _FILL_SECS = 0.02  # how long a block may take to fill before training starts on a part of it
 _POLL_SECS = 0.002
@@ -24,33 +26,183 @@ _PUSHED_BYTES = 1 << 20  # in one block
 _START = attrgetter("start")
 
 
-class EndOfData(Exception):
-    pass
+class Offer(NamedTuple):
+    """The block with the next batch, if one has come, and how many of its batches are ready."""
+
+    block: Block | None = None
+    ready: int = 0
+    has_ended: bool = False
+
+    def to_json(self) -> Json:
+        return [self.has_ended, self.ready, self.block and self.block.layout.name]
+
+    def in_common(self, offers: Sequence[Json], step: int, is_chief: bool) -> "Offer":
+        """What every process has ready after `step`. Raises if their batches are unlike."""
+        ends, counts, layouts = zip(*offers, strict=True)
+        if any(ends) and not all(ends) and is_chief:
+            logger.info("The batches of process %d end at step %d.", ends.index(True), step)
+        if all(counts) and len(set(layouts)) > 1:
+            raise ValueError(
+                f"The processes have different batches for step {step + 1}: {layouts}. "
+                "Give all the same shapes, and drop or pad a short last batch."
+            )
+        return Offer(self.block, min(counts), any(ends))
 
 
-class Tape:
-    """Blocks come from a feeder on `source`, or without one from `push`."""
+class BatchStream(abc.ABC):
+    """Blocks of batches, in order.
 
-    def __init__(self, source: Source | None, layouts: Layouts) -> None:
-        self._source = source
+    Attributes:
+        position: how many batches are used up, by steps and by rollbacks.
+        bytes_used: the size of all batches that were dispatched.
+        ends_at: the position at which some process has no more batches, once that is known.
+    """
+
+    def __init__(self, layouts: Layouts) -> None:
+        self.position = self.bytes_used = 0
+        self.ends_at: int | None = None
         self._layouts = layouts
         self._base = Position()  # where the first block starts
         self._blocks: list[Block] = []
-        self._feeder: Prefetcher | None = None
-        self._pushing = source is None
+
+    @abc.abstractmethod
+    def offer(self, most: int | None = None, on_wait: Callable[[], None] = lambda: None) -> Offer:
+        """What is ready within a moment. Raises the source's error in the place of its batch.
+
+        No more than `most` further batches are read. `on_wait` is called often during a wait.
+        """
 
     @property
-    def seekable(self) -> bool:
-        return self._source is not None and self._source.seekable
+    def is_seekable(self) -> bool:
+        """Whether batches that were dropped can be read again."""
+        return False
 
     @property
-    def end(self) -> int:
+    def received(self) -> int:
         return self._blocks[-1].end if self._blocks else self._base.batches
 
     def start_at(self, position: Position) -> None:
-        self._base = position
+        self._base, self.position = position, position.batches
 
-    def push(self, batch: Any, state: Sequence[Any]) -> Block:
+    def advance(self, block: Block, count: int) -> None:
+        self.position += count
+        self.bytes_used += count * block.layout.nbytes
+
+    def end_here(self) -> None:
+        self.ends_at = self.position
+
+    def resume_point(self, steps_ago: int = 0) -> Position:
+        """What it takes to go on from here, or from that many batches earlier."""
+        batches = self.position - steps_ago
+        block = self._find(batches - 1)
+        return self._base if block is None else Position(batches, block.bookmark)
+
+    def holds(self, position: Position) -> bool:
+        return self._base.batches <= position.batches <= self.received
+
+    def seek(self, position: Position) -> None:
+        if not self.holds(position):
+            if not self.is_seekable or not self.close(_CLOSE_SECS):
+                raise ReplayError(
+                    "the batches are gone. To have them read again, pass a sequence, jh.epochs, a "
+                    "Grain dataset or a function of the number of batches done"
+                )
+            self._base = position
+        self.position = position.batches
+
+    def drop_before(self, position: int) -> None:
+        """Frees the blocks that end at or before that position."""
+        count = bisect.bisect_right(self._blocks, position, key=_START) - 1
+        if count > 0:
+            last = self._blocks[count - 1]
+            self._base = Position(last.end, last.bookmark)
+            del self._blocks[:count]
+
+    def close(self, patience: float) -> bool:
+        """Whether the source was let go of within `patience` seconds."""
+        self._blocks.clear()
+        return True
+
+    def _offer_of(self, block: Block | None) -> Offer:
+        return Offer(block, block.end - self.position if block else 0)
+
+    def _append(self, block: Block) -> None:
+        if len(self._blocks) > 1 and not self.is_seekable:
+            self._blocks[-2].shrink()
+        self._blocks.append(block)
+
+    def _find(self, position: int) -> Block | None:
+        index = bisect.bisect_right(self._blocks, position, key=_START) - 1
+        return self._blocks[index] if index >= 0 and position < self._blocks[index].end else None
+
+
+class PrefetchedStream(BatchStream):
+    """A thread reads `source` ahead, from the first offer on."""
+
+    def __init__(self, source: Source, layouts: Layouts) -> None:
+        super().__init__(layouts)
+        self._source = source
+        self._prefetcher: Prefetcher | None = None
+
+    @property
+    def is_seekable(self) -> bool:
+        return self._source.seekable
+
+    def offer(self, most: int | None = None, on_wait: Callable[[], None] = lambda: None) -> Offer:
+        limit = sys.maxsize if most is None else self.position + most
+        if self._prefetcher is None:
+            reader = self._source.open(self._base)
+            self._prefetcher = Prefetcher(reader, self._layouts, self._base, limit)
+        elif limit != self._prefetcher.limit:
+            self._prefetcher.set_limit(limit)
+        block = self._find(self.position)
+        if block is not None and block.sealed:
+            return self._offer_of(block)
+        return self._wait_for_block(self._prefetcher, on_wait)
+
+    def resume_point(self, steps_ago: int = 0) -> Position:
+        point = super().resume_point(steps_ago)
+        return self._source.origin if point == Position() else point
+
+    def close(self, patience: float) -> bool:
+        prefetcher, self._prefetcher = self._prefetcher, None
+        super().close(patience)
+        has_ended = prefetcher is None or prefetcher.close(patience)
+        if not has_ended and patience:
+            logger.warning("`batches` has not answered for %g s, and is left waiting.", patience)
+        return has_ended
+
+    def _wait_for_block(self, prefetcher: Prefetcher, on_wait: Callable[[], None]) -> Offer:
+        give_up = time.monotonic() + _FILL_SECS
+        while True:
+            prefetcher.progress.clear()
+            finished = prefetcher.finished
+            block = self._find(self.position)
+            if block is None and (taken := prefetcher.take()):
+                self._append(taken)
+                continue
+            if block is None and finished:
+                if prefetcher.error:
+                    raise prefetcher.error
+                return Offer(has_ended=True)
+            if finished or (block and block.sealed) or time.monotonic() > give_up:
+                return self._offer_of(block)
+            on_wait()
+            prefetcher.progress.wait(_POLL_SECS)
+
+
+class PushedStream(BatchStream):
+    """The caller gives it one batch at a time."""
+
+    def __init__(self, layouts: Layouts) -> None:
+        super().__init__(layouts)
+        self._is_open = True
+
+    def offer(self, most: int | None = None, on_wait: Callable[[], None] = lambda: None) -> Offer:
+        block = self._find(self.position)
+        return self._offer_of(block) if block or self._is_open else Offer(has_ended=True)
+
+    def push(self, batch: PyTree, state: Sequence[jax.Array]) -> Block:
         """Leaves of `state` in the batch are copied, since the step will donate them."""
         last = self._blocks[-1] if self._blocks else None
         roomy = last if last and last.end - last.start < last.room else None
@@ -64,7 +216,7 @@ class Tape:
         if not on_host:
             donated = set(map(id, state))
             leaves = [jax.device_put(x, may_alias=False) if id(x) in donated else x for x in leaves]
-        block = Block(layout, self.end, leaves, _room_after(last, layout) if on_host else 1)
+        block = Block(layout, self.received, leaves, _room_after(last, layout) if on_host else 1)
         if not (on_host or block.is_intact()):
             raise ValueError(
                 f"An array of the batch ({layout.name}) was deleted, as those of loop.state are by "
@@ -74,107 +226,11 @@ class Tape:
         return block
 
     def stop_pushing(self) -> None:
-        self._pushing = False
-
-    def next_block(
-        self, position: int, limit: int = NEVER, on_wait: Callable[[], None] = lambda: None
-    ) -> Block | None:
-        """The block with the batch after `position`, or None if that takes over a moment to come.
-
-        Raises `EndOfData` at the end of the data, and the source's error in its place.
-        Nothing past `limit` batches is read. `on_wait` is called every few milliseconds of waiting.
-        """
-        if self._source is None:
-            block = self._find(position)
-            if block is None and not self._pushing:
-                raise EndOfData
-            return block
-        if self._feeder is None:
-            self._feeder = Prefetcher(
-                self._source.open(self._base), self._layouts, self._base, limit
-            )
-        elif limit != self._feeder.limit:
-            self._feeder.set_limit(limit)
-        return self._await_block(self._feeder, position, on_wait)
-
-    def position(self, batches: int) -> Position:
-        """What it takes to go on after that many batches, from a checkpoint."""
-        block = self._find(batches - 1)
-        if block is not None:
-            return Position(batches, block.bookmark)
-        return self._source.origin if self._source and self._base == Position() else self._base
-
-    def holds(self, batches: int) -> bool:
-        return self._base.batches <= batches <= self.end
-
-    def seek(self, position: Position) -> None:
-        """Makes the batches after `position` available again."""
-        if self.holds(position.batches):
-            return
-        if not self.seekable or not self.close(_CLOSE_SECS):
-            raise ReplayError(
-                "the batches are gone. To have them read again, pass a sequence, jh.epochs, a "
-                "Grain dataset or a function of the number of batches done"
-            )
-        self.start_at(position)
-
-    def drop_before(self, batches: int) -> None:
-        """Frees the blocks that end at or before that position."""
-        count = bisect.bisect_right(self._blocks, batches, key=_START) - 1
-        if count > 0:
-            last = self._blocks[count - 1]
-            self._base = Position(last.end, last.bookmark)
-            del self._blocks[:count]
-
-    def close(self, patience: float) -> bool:
-        """Whether the feeder has ended."""
-        feeder, self._feeder = self._feeder, None
-        self._blocks.clear()
-        ended = feeder is None or feeder.close(patience)
-        if not ended and patience:
-            logger.warning("`batches` has not answered for %g s, and is left waiting.", patience)
-        return ended
-
-    def _await_block(
-        self, feeder: Prefetcher, position: int, on_wait: Callable[[], None]
-    ) -> Block | None:
-        block = self._find(position)
-        if block is not None and block.sealed:
-            return block
-        give_up = time.monotonic() + _FILL_SECS
-        while True:
-            feeder.progress.clear()
-            finished = feeder.finished
-            block = self._find(position)
-            if block is None and self._take(feeder):
-                continue
-            if block is not None and (block.sealed or finished):
-                return block
-            if finished:
-                raise feeder.error or EndOfData
-            if time.monotonic() > give_up:
-                return block
-            on_wait()
-            feeder.progress.wait(_POLL_SECS)
-
-    def _take(self, feeder: Prefetcher) -> bool:
-        block = feeder.take()
-        if block is not None:
-            self._append(block)
-        return block is not None
-
-    def _append(self, block: Block) -> None:
-        if len(self._blocks) > 1 and not self.seekable:
-            self._blocks[-2].shelve()
-        self._blocks.append(block)
-
-    def _find(self, position: int) -> Block | None:
-        index = bisect.bisect_right(self._blocks, position, key=_START) - 1
-        return self._blocks[index] if index >= 0 and position < self._blocks[index].end else None
+        self._is_open = False
 
 
 def _room_after(last: Block | None, layout: Layout) -> int:
-    """For pushed batches. A block for each would cost more than a small step, so blocks grow."""
+    """A block for each batch would cost more than a small step, so blocks grow."""
     if last is None or last.layout is not layout or not layout.is_local:
         return 1
     return max(1, min(2 * (last.end - last.start), _PUSHED_BYTES // max(layout.nbytes, 1024)))

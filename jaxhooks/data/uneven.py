@@ -1,10 +1,8 @@
-"""One pass over evaluation batches, which all processes take in step whatever their shares."""
+"""One pass over batches, which all processes take in step however uneven their shares are."""
 
 import contextlib
-import itertools
-from collections.abc import Generator, Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -13,76 +11,64 @@ from jax.tree_util import keystr
 
 from jaxhooks import exact_json
 from jaxhooks.cluster.peers import Peers
-from jaxhooks.data.shards import devices_per_share
-from jaxhooks.data.sources import Source
+from jaxhooks.data.rows import as_arrays, devices_per_share, padded
 from jaxhooks.errors import PeerError
-from jaxhooks.evaluation.ragged import as_arrays, pad, rows_of
+from jaxhooks.exact_json import Json
+from jaxhooks.trees import PyTree, TreeDef
 
 _END: Any = object()
 
 
-@dataclass(frozen=True)
-class Shares:
-    """Yields this process's share of each batch, as `Ragged` where the devices cannot share it.
+class Share(NamedTuple):
+    """This process's part of a batch, and for each process how many rows of its part are real."""
 
-    `peers` is None if the mesh is all in this process.
+    batch: PyTree
+    rows: Sequence[int]
+    is_padded: bool  # on some process
+
+
+def shares(
+    own: Iterator[PyTree], count: Callable[[PyTree], int | None], mesh: Mesh, peers: Peers
+) -> Iterator[Share]:
+    """The batches that have rows anywhere, padded until every device has equally many.
+
+    `count` gives a batch's rows, or None if it has only scalars.
     """
+    devices = devices_per_share(mesh)
+    counted = ((batch, count(batch)) for batch in own)
+    alone: Iterator[tuple[PyTree, list[Any]]] = ((batch, [rows]) for batch, rows in counted)
+    for batch, rows in alone if peers.count == 1 else _in_step(counted, peers):
+        if None in rows:
+            yield Share(batch, (), False)
+        elif longest := max(rows):
+            length = longest + -longest % devices
+            is_padded = min(rows) < length
+            yield Share(padded(batch, length) if is_padded else batch, rows, is_padded)
 
-    source: Source
-    steps: int | None
-    mesh: Mesh
-    peers: Peers | None
 
-    def __iter__(self) -> Generator[Any]:
-        with contextlib.closing(self._own()) as own:
-            batches = self._alone(own) if self.peers is None else self._together(own, self.peers)
-            first = next(batches, _END)
-            if first is _END:
-                raise ValueError(
-                    "`batches` is empty, so there is nothing to evaluate. If it is an iterator or "
-                    "a generator, or reads from one, it may be used up: pass a list, a dataset, or "
-                    "a function that makes a new one, such as lambda done: make_batches()."
-                )
-            yield first
-            yield from batches
-
-    def _own(self) -> Generator[Any]:
-        with contextlib.closing(self.source.open_all()) as reader:
-            yield from itertools.islice(reader.iterator, self.steps)
-
-    def _alone(self, own: Iterator[Any]) -> Iterator[Any]:
-        devices = devices_per_share(self.mesh)
-        for batch in own:
-            rows = rows_of(batch)
-            if rows and rows % devices:
-                yield pad(batch, {jax.process_index(): rows}, self.mesh)
-            elif rows != 0:
-                yield batch
-
-    def _together(self, own: Iterator[Any], peers: Peers) -> Iterator[Any]:
-        devices, latest = devices_per_share(self.mesh), _END
-        while True:
-            batch, reports = _next_everywhere(own, peers)
-            if not any(reports):
-                return
-            latest = latest if batch is _END else batch
-            rows = {process: r["rows"] if r else 0 for process, r in enumerate(reports)}
-            if set(rows.values()) == {0}:
-                continue
+def _in_step(
+    own: Iterator[tuple[PyTree, int | None]], peers: Peers
+) -> Iterator[tuple[PyTree, list[Any]]]:
+    """A batch, and every process's rows, for as long as any process has batches."""
+    latest = _END
+    while True:
+        batch, reports = _next_everywhere(own, peers)
+        if not any(reports):
+            return
+        latest = latest if batch is _END else batch
+        rows = [report["rows"] if report else 0 for report in reports]
+        if set(rows) != {0}:
             _check_alike(reports)
-            if not all(reports):
-                batch = _with_stand_ins(batch, latest, reports, peers)
-            if None in rows.values() or (len(set(rows.values())) == 1 and not rows[0] % devices):
-                yield batch
-            else:
-                yield pad(batch, rows, self.mesh)
+            yield batch if all(reports) else _with_stand_ins(batch, latest, reports, peers), rows
 
 
-def _next_everywhere(own: Iterator[Any], peers: Peers) -> tuple[Any, list[Any]]:
+def _next_everywhere(
+    own: Iterator[tuple[PyTree, int | None]], peers: Peers
+) -> tuple[PyTree, list[Json]]:
     """This process's next batch, and a report of each one's: None where the batches have ended."""
     try:
-        batch = next(own, _END)
-        report = None if batch is _END else {"rows": rows_of(batch), "form": _form(batch)}
+        batch, rows = next(own, (_END, 0))
+        report = None if batch is _END else {"rows": rows, "form": _form(batch)}
     except Exception as error:
         peers.exchange({"error": f"{type(error).__name__}: {error}"})
         raise
@@ -93,7 +79,7 @@ def _next_everywhere(own: Iterator[Any], peers: Peers) -> tuple[Any, list[Any]]:
     return batch, reports
 
 
-def _form(batch: Any) -> str:
+def _form(batch: PyTree) -> str:
     def describe(leaf: Any) -> str:
         shape = ",".join(["rows", *map(str, leaf.shape[1:])]) if leaf.ndim else ""
         dtype = jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True)
@@ -103,7 +89,7 @@ def _form(batch: Any) -> str:
     return ", ".join(f"batch{keystr(path)}: {describe(leaf)}" for path, leaf in entries)
 
 
-def _check_alike(reports: list[Any]) -> None:
+def _check_alike(reports: list[Json]) -> None:
     forms = {report["form"]: process for process, report in enumerate(reports) if report}
     if len(forms) > 1:
         found = " and ".join(f"process {process} has ({form})" for form, process in forms.items())
@@ -113,7 +99,7 @@ def _check_alike(reports: list[Any]) -> None:
         )
 
 
-def _with_stand_ins(batch: Any, latest: Any, reports: list[Any], peers: Peers) -> Any:
+def _with_stand_ins(batch: PyTree, latest: PyTree, reports: list[Json], peers: Peers) -> PyTree:
     """`batch`, or where the batches have ended one of no rows: the others need its devices."""
     sender = next(process for process, report in enumerate(reports) if report)
     message: dict[str, Any] = {"knows_structure": latest is not _END}
@@ -134,7 +120,7 @@ def _with_stand_ins(batch: Any, latest: Any, reports: list[Any], peers: Peers) -
     return jax.tree.unflatten(jax.tree.structure(like), exact_json.decode(leaves))
 
 
-def _outline(structure: Any) -> list[Any] | None:
+def _outline(structure: TreeDef) -> list[Json] | None:
     with contextlib.suppress(TypeError):
         outline = exact_json.encode(structure.unflatten([0] * structure.num_leaves))
         if jax.tree.structure(exact_json.decode(outline)) == structure:

@@ -1,13 +1,9 @@
-from .nan.failed_step import FailedStep as FailedStep
-from .nan.failed_step import load_failed_step as load_failed_step
+from .nan.failed_step import FailedStep as FailedStep, load_failed_step as load_failed_step
 from .nan.origin import Origin as Origin
 from .remote.grpc_hook import GrpcDebugHook as GrpcDebugHook
-from .remote.job import Event as Event
-from .remote.job import Job as Job
+from .remote.job import Event as Event, Job as Job
 from .remote.server import DebugServer as DebugServer
-from .summary import NumericSummary as NumericSummary
-from .summary import numeric_summary as numeric_summary
+from .summary import NumericSummary as NumericSummary, numeric_summary as numeric_summary
 from .watch.choice import Watchable as Watchable
-from .watch.dump_hook import DumpHook as DumpHook
-from .watch.dumps import DumpReader as DumpReader
+from .watch.dumps import DumpHook as DumpHook, DumpReader as DumpReader
 from .watch.taps import tap as tap

@@ -1,27 +1,20 @@
 """Where an operation stands in the user's source, model and derivatives."""
 
-import contextlib
 import functools
 import re
 import sys
 import sysconfig
-import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import jax
-from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
-
-from jaxhooks.debug.jaxprs import trace_variant
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "equinox", "jaxtyping", "jaxhooks")
 _LAYERS = ("/flax/nnx/nn/", "/equinox/nn/")
 # What transformations and einsum put among the names of modules.
 _NOT_A_MODULE = re.compile(r"|checkpoint|rematted_computation|.*->.*")
-_patching = threading.Lock()
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,38 +62,6 @@ class Site:
 
     def _name_stack(self) -> str:
         return "/".join(reversed([str(eqn.source_info.name_stack) for eqn in self._outwards()]))
-
-
-@contextlib.contextmanager
-def own_lines_for_custom_vjps() -> Iterator[None]:
-    """While tracing, gives the operations of a `custom_vjp`'s backward function their own lines.
-
-    JAX gives them all the line of the forward call, and has no setting for that. So `custom_vjp` is
-    patched, for this thread alone, and no trace from before is reused.
-    """
-    thread = threading.get_ident()
-
-    def call(function: Any, *args: Any, **kwargs: Any) -> Any:
-        if threading.get_ident() != thread:
-            return original(function, *args, **kwargs)
-
-        @functools.wraps(function.bwd)
-        def backward(*residuals_and_cotangents: Any) -> Any:
-            # None would keep the forward call's traceback. With False, JAX takes a new one.
-            with source_info_util.user_context(False):
-                return function.bwd(*residuals_and_cotangents)
-
-        twin = object.__new__(type(function))
-        vars(twin).update(vars(function), bwd=backward)
-        return original(twin, *args, **kwargs)
-
-    with _patching, trace_variant()("own lines"):
-        original: Any = jax.custom_vjp.__call__
-        jax.custom_vjp.__call__ = call  # type: ignore[method-assign,assignment]
-        try:
-            yield
-        finally:
-            jax.custom_vjp.__call__ = original  # type: ignore[method-assign]
 
 
 def _is_model_code(file: str) -> bool:

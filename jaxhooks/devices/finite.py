@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxhooks.devices.queueing import each_queued
-from jaxhooks.devices.transfers import unguarded
+from jaxhooks.devices.transfers import each_queued, unguarded
 
 _SMALL_BYTES = 64 << 10  # the host looks through these as quickly as it could ask the devices to
 

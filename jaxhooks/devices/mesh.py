@@ -73,6 +73,10 @@ def mesh_of(state: Any) -> Mesh | None:
 
 def choose_mesh(mesh: Mesh | None, state: Any) -> Mesh:
     """The user's `mesh`, or else the one that the state is on, or else all devices."""
+    check_mesh(mesh)
+    return mesh or mesh_of(state) or make_mesh()
+
+
+def check_mesh(mesh: object) -> None:
     if not isinstance(mesh, Mesh | None):
         raise TypeError(f"mesh must be a Mesh, such as jh.make_mesh() gives, but is {mesh!r}.")
-    return mesh or mesh_of(state) or make_mesh()

@@ -1,18 +1,21 @@
 """Decides how each leaf of a state is split over a mesh."""
 
 import math
-import warnings
-from typing import Any
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypeAlias
 
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.tree_util import KeyPath
 
-from jaxhooks.devices.annotations import annotated_specs
 from jaxhooks.devices.mesh import DATA
-from jaxhooks.devices.selection import Choice, choices_for
-from jaxhooks.trees import Skeleton, describe, slash_name
+from jaxhooks.log import warn
+from jaxhooks.trees import Skeleton, describe, slash_name, some_of
 
 _LARGE_BYTES = 64 << 20  # a leaf of this size that "fsdp" cannot split is worth a warning
+Choice: TypeAlias = PartitionSpec | Literal["fsdp"] | None
 
 
 def state_shardings(state: Any, sharding: Any, mesh: Mesh) -> list[NamedSharding]:
@@ -71,11 +74,10 @@ def _split_over_data(
     divisible = [dim for dim, length in enumerate(lengths) if length % mesh.shape[DATA] == 0]
     if not divisible:
         if math.prod(lengths) * leaf.dtype.itemsize >= _LARGE_BYTES:
-            warnings.warn(
+            warn(
                 f"sharding='fsdp' cannot split {name!r}, a {describe(leaf)}, so each of the "
                 f"{mesh.shape[DATA]} {DATA!r} devices holds a copy. Pad one of its dimensions to "
-                f"a multiple of {mesh.shape[DATA]}.",
-                stacklevel=2,
+                f"a multiple of {mesh.shape[DATA]}."
             )
         return spec
     dim = max(divisible, key=lambda dim: (entries[dim] is None, lengths[dim]))
@@ -121,3 +123,121 @@ def _axes(entry: Any) -> tuple[str, ...]:
 
 def _ways(entry: Any, mesh: Mesh) -> int:
     return math.prod(mesh.shape[axis] for axis in _axes(entry))
+
+
+def choices_for(state: Any, sharding: Any) -> list[Choice]:
+    """What `sharding` asks for each traced leaf of `state`."""
+    skeleton, _ = Skeleton.split(state)
+    names = [slash_name(path) for path in skeleton.traced_paths]
+    if _is_choice(sharding):
+        return [_choice("sharding", sharding)] * len(names)
+    if isinstance(sharding, list | tuple) and sharding and all(map(_is_rule, sharding)):
+        return _from_rules(sharding, names)
+
+    # Paths are compared, not structures: two trees from one builder differ in their closures.
+    entries = jax.tree.leaves_with_path(sharding, is_leaf=_is_choice)
+    nodes = _node_names(state)
+    strays = [slash_name(path) for path, _ in entries if slash_name(path) not in nodes]
+    if strays and isinstance(sharding, Mapping) and all(map(_is_rule, sharding.items())):
+        return _from_rules(list(sharding.items()), names)
+    if strays:
+        raise ValueError(
+            f"sharding has an entry at {strays[0]!r}, but the state has nothing there. "
+            f"Its leaves are {some_of(names)}. "
+            "Give a tree like the state, or a list of (pattern, spec) rules."
+        )
+    given = {slash_name(path): entry for path, entry in entries}
+    return [_from_tree(given, path) for path in skeleton.traced_paths]
+
+
+def _from_tree(given: dict[str, Any], path: KeyPath[Any]) -> Choice:
+    for length in range(len(path), -1, -1):
+        if (name := slash_name(path[:length])) in given:
+            return _choice(f"sharding at {name!r}" if name else "sharding", given[name])
+    return None
+
+
+def _from_rules(rules: Sequence[tuple[Any, Any]], names: list[str]) -> list[Choice]:
+    chosen: dict[str, Choice] = {}
+    for pattern, entry in rules:
+        choice = _choice(f"The sharding rule {pattern!r}", entry)
+        try:
+            search = re.compile(pattern).search
+        except re.error as error:
+            raise ValueError(
+                f"The sharding rule {pattern!r} is not a regular expression: {error}. "
+                "For any text write '.*', not '*'."
+            ) from None
+        # Flax keeps a parameter in a box, and 'kernel$' should find it there too.
+        matches = [name for name in names if search(name) or search(name.removesuffix("/value"))]
+        if not matches:
+            raise ValueError(
+                f"The sharding rule {pattern!r} matches no leaf of the state. "
+                f"Its leaves are {some_of(names)}. "
+                "Correct the pattern, or remove the rule."
+            )
+        chosen = dict.fromkeys(matches, choice) | chosen
+    return [chosen.get(name) for name in names]
+
+
+def _choice(where: str, entry: Any) -> Choice:
+    if isinstance(entry, NamedSharding):
+        return entry.spec
+    if entry is None or isinstance(entry, PartitionSpec):
+        return entry
+    if isinstance(entry, str) and entry == "fsdp":
+        return "fsdp"
+    raise (ValueError if isinstance(entry, str) else TypeError)(
+        f"{where} is {entry!r}, but must be None, 'fsdp', a PartitionSpec or a NamedSharding. "
+        "sharding may also be a tree of those, or a list of (pattern, spec) rules."
+    )
+
+
+def _is_choice(entry: Any) -> bool:
+    return entry is None or isinstance(entry, str | PartitionSpec | jax.sharding.Sharding)
+
+
+def _is_rule(entry: Any) -> bool:
+    return (
+        isinstance(entry, tuple | list)
+        and len(entry) == 2
+        and isinstance(entry[0], str | re.Pattern)
+        and _is_choice(entry[1])
+    )
+
+
+def _node_names(tree: Any) -> set[str]:
+    """The names of all leaves and subtrees, even empty ones."""
+    names = set()
+
+    def note(path: KeyPath[Any], _: Any) -> bool:
+        names.add(slash_name(path))
+        return False
+
+    jax.tree.leaves_with_path(tree, is_leaf=note, is_leaf_takes_path=True)
+    return names
+
+
+def annotated_specs(state: Any) -> list[PartitionSpec | None]:
+    """Flax's spec for each of the state's leaves, static ones included, or None."""
+    if "flax" not in sys.modules:  # then the state has none, and Flax is slow to import
+        return [None] * len(jax.tree.leaves(state))
+    from flax import linen, nnx
+    from flax.linen.spmd import logical_to_mesh_axes
+
+    def spec_of(node: Any) -> PartitionSpec | None:
+        if isinstance(node, linen.LogicallyPartitioned):
+            return logical_to_mesh_axes(node.names, node.rules)
+        if isinstance(node, linen.Partitioned):
+            return node.get_partition_spec()
+        if isinstance(node, nnx.Variable):
+            given = node.get_metadata().get("out_sharding")
+            if isinstance(given, NamedSharding):
+                return given.spec
+            if given and isinstance(given, tuple | list | PartitionSpec):
+                spec: PartitionSpec = nnx.get_partition_spec(node).get_raw_value()
+                return spec
+        return None
+
+    boxes = jax.tree.leaves(state, lambda node: isinstance(node, linen.Partitioned | nnx.Variable))
+    return [spec_of(box) for box in boxes for _ in jax.tree.leaves(box)]

@@ -1,17 +1,84 @@
-"""Lets the engine's own transfers pass a transfer guard that the user has set."""
+"""Takes arrays to the devices, and queues work there without deadlocking CPU devices."""
 
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Literal
+from typing import Any, Literal, cast
 
 import jax
+import numpy as np
 
-_NO_GUARD = nullcontext()
+from jaxhooks.trees import Leaves, is_key, spec_of, with_weak_type
+
+HostOrDevice = np.ndarray | jax.Array
+
+NO_GUARD = nullcontext()
 
 
 def unguarded(
     direction: Literal["host_to_device", "device_to_host"],
 ) -> AbstractContextManager[None]:
-    """Lifting a guard takes several times as long as seeing that there is none."""
+    """Lets our own transfers pass the user's transfer guard, at little cost if there is none."""
     if getattr(jax.config, f"jax_transfer_guard_{direction}") is None:
-        return _NO_GUARD
+        return NO_GUARD
     return getattr(jax, f"transfer_guard_{direction}")("allow")  # type: ignore[no-any-return]
+
+
+def put(array: HostOrDevice, spec: jax.ShapeDtypeStruct) -> jax.Array:
+    """A global array from one that is on the devices, or from this process's share of it."""
+    if isinstance(array, jax.Array) and array.sharding.is_equivalent_to(spec.sharding, array.ndim):
+        return array
+    if isinstance(array, jax.Array) or spec.sharding.is_fully_addressable:
+        return cast(jax.Array, jax.device_put(array, spec.sharding))
+    whole = jax.make_array_from_process_local_data(spec.sharding, np.asarray(array), spec.shape)
+    return cast(jax.Array, whole)
+
+
+def copy_to_devices(leaves: Sequence[Any], specs: Sequence[jax.ShapeDtypeStruct]) -> Leaves:
+    """Arrays that can be donated without harm to `leaves`, even if one is there twice."""
+    return [to_devices(leaf, spec, copy=True) for leaf, spec in zip(leaves, specs, strict=True)]
+
+
+def to_devices(leaf: Any, spec: jax.ShapeDtypeStruct, *, copy: bool = False) -> Any:
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        raise TypeError(
+            f"{leaf} has a shape but no values, and there is no checkpoint to take them from. "
+            "Pass arrays, or a function that builds them."
+        )
+    if is_key(spec) and not spec.sharding.is_fully_addressable:  # there device_put refuses keys
+        data = jax.random.key_data(leaf)
+        placed = to_devices(data, spec_of(data, spec.sharding), copy=copy)
+        return jax.random.wrap_key_data(placed, impl=jax.random.key_impl(leaf))
+    if copy:  # in two steps, since may_alias=False still aliases a shard if the sharding changes
+        return jax.device_put(to_devices(leaf, spec), spec.sharding, may_alias=False)
+    if not isinstance(leaf, jax.Array):
+        leaf = np.asarray(leaf, spec.dtype)
+    elif leaf.committed and leaf.sharding == spec.sharding:
+        return with_weak_type(leaf, spec.weak_type)
+    local = not isinstance(leaf, jax.Array) or leaf.is_fully_addressable
+    if spec.sharding.is_fully_addressable or not local:
+        return with_weak_type(jax.device_put(leaf, spec.sharding), spec.weak_type)
+    # Between processes device_put would first compare all copies, through the devices.
+    host = np.asarray(leaf)
+    array = jax.make_array_from_callback(spec.shape, spec.sharding, lambda index: host[index])
+    return with_weak_type(array, spec.weak_type)
+
+
+def is_on_cpu(sharding: jax.sharding.Sharding) -> bool:
+    return all(device.platform == "cpu" for device in sharding.device_set)  # type: ignore[attr-defined]
+
+
+def may_deadlock(sharding: jax.sharding.Sharding) -> bool:
+    """Several CPU devices do, when dozens of programs that communicate are queued at once."""
+    return sharding.num_devices > 1 and is_on_cpu(sharding)
+
+
+def each_queued(
+    reduce: Callable[[jax.Array], jax.Array], arrays: Iterable[jax.Array]
+) -> list[jax.Array]:
+    """`reduce` of each array, waited for only where that is needed."""
+    results = []
+    for array in arrays:
+        results.append(reduce(array))
+        if not array.is_fully_replicated and may_deadlock(array.sharding):
+            results[-1].block_until_ready()
+    return results

@@ -1,132 +1,147 @@
-"""Takes a job's checkpoints and resumes from them."""
-
-from __future__ import annotations
+"""What is unsaved, which checkpoints are kept, and what goes into one."""
 
 import contextlib
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import jax
 import numpy as np
+from etils import epath
 
+from jaxhooks import exact_json
 from jaxhooks.checkpointing.store import CheckpointInfo, CheckpointStore, Retention
-from jaxhooks.engine.record import Record
+from jaxhooks.data.sources import Bookmark, Position
 from jaxhooks.errors import ReplayError
+from jaxhooks.exact_json import Json
+from jaxhooks.programs.tracing import StepSignature
+from jaxhooks.trees import Leaves
 
-if TYPE_CHECKING:
-    from jaxhooks.engine.job import Job
 
+@dataclass(frozen=True)
+class Record:
+    """What a checkpoint holds beside the state. Its JSON form is part of the checkpoint format.
 
-class Saver:
-    """A save that fails does not raise here: it fails the job, on all processes.
+    A new field needs a default, for the checkpoints that lack it.
 
     Attributes:
-        retentions: what hooks want kept. With none, only what is asked for is saved, and kept.
-        unsaved: something has changed since the last checkpoint.
+        data: each process's `Position`, as a dict.
+        hooks: each hook's encoded state, by key.
+        pauses: by hook key, what `Agenda.get_state` gave.
+        metrics: those of the checkpoint's step.
+        unwatched: the names of the leaves that did not begin finite.
+        failed: by key, the schedules of the hooks that raised at this step's pause.
+        stop_reason, stop_at: what hooks had asked for, and the job did not get to.
     """
 
-    def __init__(self, job: Job) -> None:
-        self.retentions: list[Retention] = []
-        self.unsaved = True
-        self._job = job
-        self._checkpoints = None if job.workdir is None else CheckpointStore(job.workdir)
+    data: list[Json]
+    hooks: dict[str, Json]
+    pauses: dict[str, Json]
+    metrics: dict[str, Any]
+    unwatched: list[str]
+    failed: dict[str, str] = field(default_factory=dict)
+    stop_reason: str | None = None
+    stop_at: int | None = None
+
+    def to_json(self) -> dict[str, Json]:
+        metrics = {}
+        for name, value in self.metrics.items():
+            with contextlib.suppress(TypeError):  # a hook's odd value must not cost the checkpoint
+                metrics[str(name)] = exact_json.encode(value)
+        return vars(self) | {"metrics": metrics}
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Json]) -> Self:
+        metrics = {name: exact_json.decode(value) for name, value in saved["metrics"].items()}
+        return replace(cls(**saved), metrics=metrics)
+
+    def position(self, process: int, processes: int) -> Position:
+        if len(self.data) != processes and any(entry["bookmark"] for entry in self.data):
+            raise ValueError(
+                f"The checkpoint holds the iterator states of {len(self.data)} processes, which "
+                f"{processes} cannot take over. Resume on {len(self.data)}, or start a new workdir "
+                "from jh.restore(...)."
+            )
+        entry = self.data[process if len(self.data) == processes else 0]
+        return Position(entry["batches"], entry["bookmark"] and Bookmark(**entry["bookmark"]))
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    step: int
+    leaves: Leaves
+    record: Record
+
+
+class Checkpointer:
+    """A job's checkpoints. Without a workdir it finds none.
+
+    Attributes:
+        is_behind: something has changed since the last checkpoint.
+    """
+
+    def __init__(self, workdir: epath.Path | None, signature: StepSignature) -> None:
+        self.is_behind = True
+        self._store = None if workdir is None else CheckpointStore(workdir)
+        self._skeleton, self._specs = signature.skeleton, signature.specs
+        self._retentions: list[Retention] = []
 
     @property
-    def may_save(self) -> bool:
-        """After a failure the last good step is saved, if this start has done any."""
-        agreement = self._job.agreement
-        return agreement.may_save and (self._job.has_trained or not agreement.failure)
+    def saves_at_ends(self) -> bool:
+        """With no retention, only what is asked for is saved, and all of it is kept."""
+        return bool(self._retentions)
 
-    def load(self, at_most: int | None = None) -> tuple[int, list[jax.Array], Record] | None:
-        """The step, traced leaves and record of the newest good checkpoint."""
-        if self._checkpoints is None:
-            return None
-        form = self._job.runner.form
-        found = self._checkpoints.resume(form.skeleton.fill(form.specs), at_most)
-        return None if found is None else (found.step, found.leaves, Record.from_json(found.record))
+    def add_retention(self, retention: Retention) -> None:
+        self._retentions.append(retention)
 
-    def reload(self, step: int) -> list[jax.Array]:
+    def fall_behind(self) -> None:
+        self.is_behind = True
+
+    def resume(self) -> Snapshot | None:
+        snapshot = self.load()
+        self.is_behind = snapshot is None
+        return snapshot
+
+    def load(self, at_most: int | None = None) -> Snapshot | None:
+        """The newest good checkpoint."""
+        found = self._store and self._store.resume(self._skeleton.fill(self._specs), at_most)
+        return Snapshot(found.step, found.leaves, Record.from_json(found.record)) if found else None
+
+    def reload(self, step: int) -> Leaves:
         """The leaves of exactly that checkpoint, for a replay."""
         found = self.load(at_most=step)
-        if found is None or found[0] != step:
+        if found is None or found.step != step:
             raise ReplayError(f"the checkpoint of step {step} is gone")
-        return found[1]
+        return found.leaves
 
-    def save(self) -> bool:
-        """Starts a save of the paused job, and says whether that worked."""
-        job = self._job
-        assert self._checkpoints is not None
-        with job.activity("saving", f"saving step {job.step}"):
-            own = self._record().to_json()
-            shared = job.agree(own if job.agreement.is_chief else {"data": own["data"]})
-            if not self.may_save:
-                return False
-            record = shared[0] | {"data": [each["data"][0] for each in shared]}
-            scalars = {name: float(v) for name, v in job.metrics.items() if _is_scalar(v)}
-            keep = self._keep if self.retentions else None
-            job.summaries.flush()  # so that no curve is behind the checkpoint
-            with self._failing_the_job():
-                state = job.runner.state()
-                self._checkpoints.save(job.step, state, record, metrics=scalars, keep=keep)
-            self.unsaved = False
-            job.agree()
-            return job.agreement.may_save
+    def save(self, snapshot: Snapshot) -> None:
+        """Starts a save. On return the leaves may be donated."""
+        assert self._store is not None
+        self.is_behind = False
+        state, record = self._skeleton.fill(snapshot.leaves), snapshot.record
+        scalars = {name: float(v) for name, v in record.metrics.items() if _is_scalar(v)}
+        keep = self._keep if self._retentions else None
+        self._store.save(snapshot.step, state, record.to_json(), metrics=scalars, keep=keep)
 
     def check(self) -> None:
-        """Notices a save that has failed in the background."""
-        if self._checkpoints is not None:
-            try:
-                self._checkpoints.check()
-            except Exception as error:  # at every run, so without a context manager
-                self._job.agreement.fail(error, may_save=False)
+        """Raises if a save has failed in the background."""
+        if self._store is not None:
+            self._store.check()
 
     def wait(self) -> None:
-        """Returns when the last save is committed, or has failed."""
-        if self._checkpoints is not None:
-            waiting = self._job.activity("saving", "waiting for a checkpoint to be committed")
-            with waiting, self._failing_the_job():
-                self._checkpoints.wait()
+        """Returns when the last save is committed. Raises if it has failed."""
+        if self._store is not None:
+            self._store.wait()
 
     def close(self) -> None:
-        if self._checkpoints is not None:
-            try:
-                if not self._job.agreement.abandoned:
-                    self.wait()
-            finally:
-                self._checkpoints.close(wait=False)
-
-    @contextlib.contextmanager
-    def _failing_the_job(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self._job.agreement.fail(error, may_save=False)
-
-    def _record(self) -> Record:
-        job, runner = self._job, self._job.runner
-        names = runner.leaf_names() if runner.unwatched else []
-        agendas = dict(zip(job.roster.keys, job.planner.agendas, strict=True))
-        states = {key: agenda.get_state(job.step) for key, agenda in agendas.items()}
-        finished = job.ends_in_order
-        return Record(
-            data=[asdict(job.tape.position(runner.position))],
-            hooks=job.roster.get_states(),
-            pauses={key: state for key, state in states.items() if state},
-            metrics=job.metrics,
-            unwatched=[names[index] for index in sorted(runner.unwatched)],
-            failed={key: repr(agendas[key].schedule) for key in job.roster.failed_in("at_pause")},
-            stop_reason=None if finished else job.agreement.stop_reason,
-            stop_at=None
-            if finished and job.agreement.stop_at == job.step
-            else job.agreement.stop_at,
-        )
+        if self._store is not None:
+            self._store.close(wait=False)
 
     def _keep(self, checkpoints: Sequence[CheckpointInfo]) -> Collection[int]:
-        return {step for retention in self.retentions for step in retention(checkpoints)}
+        return {step for retention in self._retentions for step in retention(checkpoints)}
 
 
-def _is_scalar(value: Any) -> bool:
+def _is_scalar(value: object) -> bool:
     if isinstance(value, np.ndarray | np.generic | jax.Array):
         return value.ndim == 0 and np.can_cast(value.dtype, np.float64, "same_kind")
     return isinstance(value, int | float)

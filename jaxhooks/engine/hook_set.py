@@ -1,24 +1,27 @@
 """Calls a job's hooks in order, and keeps one's error from disturbing the others."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from jaxhooks import checks, exact_json
-from jaxhooks.engine.control import Agreement
-from jaxhooks.protocol.activity import Activity
-from jaxhooks.protocol.context import Context
-from jaxhooks.protocol.hook import Hook, Run
+from jaxhooks.engine.control import Control
+from jaxhooks.exact_json import Json
+from jaxhooks.programs.runner import FinishedRun
+from jaxhooks.programs.strategies import Guards
+from jaxhooks.protocol.hook import Context, Hook
+from jaxhooks.protocol.schedule import Schedule
+from jaxhooks.protocol.views import Halt, Run, Stopwatch
 from jaxhooks.summaries.writer import Writer
+from jaxhooks.trees import PyTree
 
 _METHODS = [name for name, value in vars(Hook).items() if callable(value)]
 _PRISTINE = "_jaxhooks_pristine_state"
 
 
-class Roster:
+class HookSet:
     """Hooks are known by their place in the list.
 
     Attributes:
@@ -27,63 +30,126 @@ class Roster:
         calling: the method that is being called now.
     """
 
-    def __init__(
-        self,
-        hooks: Sequence[Hook],
-        context: Callable[[int], Context],
-        agreement: Agreement,
-        activity: Activity,
-    ) -> None:
-        self.hooks = hooks
+    def __init__(self, hooks: Sequence[Hook], control: Control, stopwatch: Stopwatch) -> None:
         self.keys = _keys(hooks)
         self.overriding = {
             method: [index for index, hook in enumerate(hooks) if _overrides(hook, method)]
             for method in _METHODS
         }
         self.calling: str | None = None
-        self._contexts = [context(index) for index in range(len(hooks))]
-        self._agreement = agreement
-        self._activity = activity
+        self._hooks, self._control, self._doing = tuple(hooks), control, stopwatch
         self._failed: dict[int, str] = {}  # the method that raised
-        self._states: dict[str, Any] = {}
+        self._states: dict[str, Json] = {}
 
-    def call(self, index: int, method: str, *arguments: Any) -> None:
+    def call(self, index: int, method: str, contexts: Sequence[Context], *more: object) -> None:
         """An error fails the job, which still serves the other hooks and saves before it raises."""
-        with self._activity("hooks", method):
-            self._call(index, method, arguments)
+        with self._doing("hooks", method):
+            self._call(index, method, (contexts[index], *more))
 
-    def call_all(self, method: str, *arguments: Any) -> None:
+    def call_all(self, method: str, contexts: Sequence[Context], *more: object) -> None:
         for index in self.overriding[method]:
-            self.call(index, method, *arguments)
+            self.call(index, method, contexts, *more)
 
-    def deliver(self, run: Run, due: Mapping[int, Sequence[int]]) -> None:
+    def deliver(
+        self,
+        contexts: Sequence[Context],
+        run: FinishedRun,
+        finished_at: float,
+        due: Mapping[int, Sequence[int]],
+    ) -> None:
         """Calls `after_run`, which with short runs is the hottest path in Python."""
-        with self._activity("hooks", "after_run"):
+        steps = np.arange(run.first, run.last + 1)
+        shared = Run(steps, run.metrics, steps[:0], run.skipped, run.examples, finished_at)
+        with self._doing("hooks", "after_run"):
             for index in self.overriding["after_run"]:
-                own = replace(run, due=np.array(due[index])) if index in due else run
-                self._call(index, "after_run", (own,))
+                own = replace(shared, due=np.array(due[index])) if index in due else shared
+                self._call(index, "after_run", (contexts[index], own))
 
-    def _call(self, index: int, method: str, arguments: tuple[Any, ...]) -> None:
+    def _call(self, index: int, method: str, arguments: tuple[object, ...]) -> None:
         if index in self._failed:
             return
-        hook, self.calling = self.hooks[index], method
-        self._activity.detail = f"{type(hook).__name__}.{method}"
+        hook, self.calling = self._hooks[index], method
+        self._doing.switch("hooks", f"{type(hook).__name__}.{method}")
         try:
-            getattr(hook, method)(self._contexts[index], *arguments)
+            getattr(hook, method)(*arguments)
         except BaseException as error:
             self._failed[index] = method
-            self._agreement.fail(error)
+            self._control.fail(error)
         finally:
             self.calling = None
 
-    def failed_in(self, method: str) -> list[str]:
-        """The keys of the hooks that raised there."""
-        return [self.keys[index] for index, where in self._failed.items() if where == method]
+    def failed_in(self, method: str) -> list[int]:
+        return [index for index, where in self._failed.items() if where == method]
 
-    def feed(self, step: int) -> dict[str, Any]:
-        fed: dict[str, Any] = {}
-        for index in self.overriding["feed"]:
-            name, values = type(self.hooks[index]).__name__, self.hooks[index].feed(step)
+    def schedules(self) -> list[Schedule | None]:
+        for hook in self._hooks:
+            if not isinstance(hook.schedule, Schedule | None):
+                raise TypeError(
+                    f"{type(hook).__name__}.schedule is {hook.schedule!r}, but must be None or a "
+                    "Schedule, such as jh.Schedule(every_steps=100)."
+                )
+        return [hook.schedule for hook in self._hooks]
+
+    def checked_guards(self, metrics: Collection[str], unwatched: Collection[int]) -> Guards:
+        for attribute in ("halt_on", "skip_on"):
+            for hook in self._hooks:
+                asker = f"{type(hook).__name__}.{attribute}"
+                checks.known_metrics(asker, _watched(hook, attribute), metrics)
+        return guards_of(self._hooks, metrics, unwatched)
+
+    def handlers_of(self, halt: Halt, requester: int | None) -> list[int]:
+        """The hooks whose `on_halt` is to be called."""
+        able, causes = self.overriding["on_halt"], halt.metrics.keys()
+        if requester is not None:
+            return [index for index in able if index == requester]
+        return [i for i in able if halt.leaves or causes & _watched(self._hooks[i], "halt_on")]
+
+    def start_afresh(self) -> None:
+        """Gives each hook the state that it had before its first job."""
+        for index in self.overriding["get_state"]:
+            hook = self._hooks[index]
+            if _PRISTINE not in vars(hook):
+                try:
+                    vars(hook)[_PRISTINE] = [self._encoded_state(index)]
+                except AttributeError:  # its `begin` makes its state
+                    vars(hook)[_PRISTINE] = []
+            else:
+                for state in vars(hook)[_PRISTINE]:
+                    hook.set_state(exact_json.decode(state))
+
+    def get_states(self) -> dict[str, Json]:
+        """By key. A hook that fails here fails the job, and its last good state stands in."""
+        for index in self.overriding["get_state"]:
+            try:
+                self._states[self.keys[index]] = self._encoded_state(index)
+            except BaseException as error:
+                self._control.fail(error)
+        return dict(self._states)
+
+    def set_states(self, states: Mapping[str, Json], *, but: int | None = None) -> None:
+        for index, key in enumerate(self.keys):
+            if key in states and index != but:
+                self._states[key] = states[key]
+                self._hooks[index].set_state(exact_json.decode(states[key]))
+
+    def close(self) -> None:
+        for error in close_all(self._hooks):
+            if not self._control.is_abandoned:
+                self._control.fail(error)
+
+    def _encoded_state(self, index: int) -> Json:
+        hook = self._hooks[index]
+        return exact_json.encode(hook.get_state(), f"{type(hook).__name__}.get_state()")
+
+
+def merged_feed(hooks: Sequence[Hook]) -> Callable[[int], dict[str, PyTree]] | None:
+    """A function from a step to what all hooks feed it. None if no hook feeds."""
+    feeding = [hook for hook in hooks if _overrides(hook, "feed")]
+
+    def feed(step: int) -> dict[str, PyTree]:
+        fed: dict[str, PyTree] = {}
+        for hook in feeding:
+            name, values = type(hook).__name__, hook.feed(step)
             if values is not None and not isinstance(values, Mapping):
                 raise TypeError(
                     f"{name} feeds {values!r}, but must feed a dict of keywords for the step, "
@@ -94,53 +160,18 @@ class Roster:
             fed |= values or {}
         return fed
 
-    def watched(self, attribute: str, known: Iterable[str]) -> list[str]:
-        """The metrics in all hooks' `halt_on` or `skip_on`."""
-        watched: list[str] = []
-        for hook in self.hooks:
-            asker = f"{type(hook).__name__}.{attribute}"
-            names = checks.names(asker, getattr(hook, attribute))
-            checks.known_metrics(asker, names, list(known))
-            watched += names
-        return sorted(set(watched))
+    return feed if feeding else None
 
-    def start_afresh(self) -> None:
-        """Gives each hook the state that it had before its first job."""
-        for index in self.overriding["get_state"]:
-            hook = self.hooks[index]
-            if _PRISTINE not in vars(hook):
-                try:
-                    vars(hook)[_PRISTINE] = [self._encoded_state(index)]
-                except AttributeError:  # its `begin` makes its state
-                    vars(hook)[_PRISTINE] = []
-            else:
-                for state in vars(hook)[_PRISTINE]:
-                    hook.set_state(exact_json.decode(state))
 
-    def get_states(self) -> dict[str, Any]:
-        """By key. A hook that fails here fails the job, and its last good state stands in."""
-        for index in self.overriding["get_state"]:
-            try:
-                self._states[self.keys[index]] = self._encoded_state(index)
-            except BaseException as error:
-                self._agreement.fail(error)
-        return dict(self._states)
-
-    def set_states(self, states: Mapping[str, Any], *, but: int | None = None) -> None:
-        for index, key in enumerate(self.keys):
-            if key in states and index != but:
-                self._states[key] = states[key]
-                self.hooks[index].set_state(exact_json.decode(states[key]))
-
-    def close(self) -> None:
-        self._contexts.clear()  # they lead back to the job, which would wait for the collector
-        for error in close_all(self.hooks):
-            if not self._agreement.abandoned:
-                self._agreement.fail(error)
-
-    def _encoded_state(self, index: int) -> Any:
-        hook = self.hooks[index]
-        return exact_json.encode(hook.get_state(), f"{type(hook).__name__}.get_state()")
+def guards_of(
+    hooks: Sequence[Hook], metrics: Collection[str], unwatched: Collection[int]
+) -> Guards:
+    """Those of `metrics` that are in any hook's `halt_on` and `skip_on`."""
+    halt_on, skip_on = (
+        sorted({name for hook in hooks for name in _watched(hook, attribute) if name in metrics})
+        for attribute in ("halt_on", "skip_on")
+    )
+    return Guards(halt_on, skip_on, unwatched)
 
 
 def close_all(hooks: Iterable[Hook | Writer]) -> list[Exception]:
@@ -152,6 +183,10 @@ def close_all(hooks: Iterable[Hook | Writer]) -> list[Exception]:
         except Exception as error:
             errors.append(error)
     return errors
+
+
+def _watched(hook: Hook, attribute: str) -> tuple[str, ...]:
+    return checks.names(f"{type(hook).__name__}.{attribute}", getattr(hook, attribute))
 
 
 def _overrides(hook: Hook, method: str) -> bool:

@@ -1,14 +1,21 @@
-"""Decides where runs end and which hooks are due. Pure: no JAX, and no clock of its own."""
+"""Decides where runs end and which hooks are due. Pure: no devices, and no clock."""
 
 import math
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
+from jaxhooks.exact_json import Json
+from jaxhooks.protocol.requests import LastStepRequest, PauseRequest, PlanRequest
 from jaxhooks.protocol.schedule import Schedule
 
 NEVER = sys.maxsize
+
+_RUN_SECS = 0.2  # long enough to hide a dispatch, short enough to answer a signal at once
+_MOST_RUN_SECS = 1.0
+_SECS_A_CPU_BUFFER = 100 * 3.5e-6  # a hundred times what it adds to a dispatch
+_GROWTH = 4
+_LONGEST = 16_384
 
 
 @dataclass
@@ -25,7 +32,7 @@ class Agenda:
     timer_started: float = 0.0
     timer_rang: bool = False  # for a pause that has not ended
 
-    def get_state(self, step: int) -> dict[str, Any]:
+    def get_state(self, step: int) -> dict[str, Json]:
         """What a checkpoint of `step` must hold, so that no call is lost or made twice."""
         state = {
             "at": sorted(self.asked_at),
@@ -35,7 +42,7 @@ class Agenda:
         }
         return {name: value for name, value in state.items() if value}
 
-    def set_state(self, step: int, saved: dict[str, Any]) -> None:
+    def set_state(self, step: int, saved: dict[str, Json]) -> None:
         self.asked_at, self.asked_before = set(saved.get("at", ())), set(saved.get("before", ()))
         self.paused_at = step if saved.get("paused") else -1
         self.inspected = step + 1 if saved.get("inspected") else -1
@@ -69,13 +76,30 @@ class Planner:
         next_pause: the next step at which the device must wait: for a hook, or to stop.
         next_inspection: the next step before which it must wait.
         next_deadline: the next time at which a timed hook wants it to wait.
+        lasting_stop: the `last_step` that hooks asked for while training, if any.
     """
 
-    def __init__(self, hooks: int, last_step: int | None, steps_per_run: int | None) -> None:
-        self.agendas = [Agenda() for _ in range(hooks)]
-        self.last_step = last_step
-        self._steps_per_run = steps_per_run
+    def __init__(
+        self, agendas: Sequence[Agenda], last_step: int | None, steps_per_run: int | None
+    ) -> None:
+        self.last_step, self.steps_per_run = last_step, steps_per_run
+        self.lasting_stop: int | None = None
+        self._agendas = agendas
         self.start_at(0, 0.0)
+
+    def schedule(self, hook: int) -> Schedule | None:
+        return self._agendas[hook].schedule
+
+    def set_schedules(self, schedules: Sequence[Schedule | None]) -> None:
+        for agenda, schedule in zip(self._agendas, schedules, strict=True):
+            agenda.schedule = schedule
+
+    def get_states(self, step: int) -> list[dict[str, Json]]:
+        return [agenda.get_state(step) for agenda in self._agendas]
+
+    def set_states(self, step: int, states: Sequence[dict[str, Json]]) -> None:
+        for agenda, saved in zip(self._agendas, states, strict=True):
+            agenda.set_state(step, saved)
 
     def start_at(self, step: int, now: float, *, served: bool = False) -> None:
         """Plans from `step`. `served`: its pause is over, as it is for a checkpoint's step."""
@@ -83,22 +107,28 @@ class Planner:
         self._first_unserved = step + served
         self._first_uninspected = step + 1
         self._quiet_before_step, self._quiet_before_time = step, now
-        for agenda in self.agendas:
+        for agenda in self._agendas:
             if agenda.paused_at > step:
                 agenda.paused_at = -1
             agenda.timer_started = now
         self._replan()
 
-    def stop_at(self, step: int) -> None:
-        self.last_step = step if self.last_step is None else min(step, self.last_step)
-        self._replan()
+    def grant(self, request: PlanRequest) -> None:
+        match request:
+            case LastStepRequest(step, is_lasting):
+                self.last_step = _earlier(step, self.last_step)
+                if is_lasting:
+                    self.lasting_stop = _earlier(step, self.lasting_stop)
+                self._replan()
+            case PauseRequest(hook, step, is_before):
+                (self.pause_before if is_before else self.pause_at)(hook, step)
 
     def pause_at(self, hook: int, step: int) -> None:
-        self.agendas[hook].asked_at.add(step)
+        self._agendas[hook].asked_at.add(step)
         self._replan()
 
     def pause_before(self, hook: int, step: int) -> None:
-        self.agendas[hook].asked_before.add(step)
+        self._agendas[hook].asked_before.add(step)
         self._replan()
 
     def end_of_run(self, first: int, step: int, length: int) -> int:
@@ -106,10 +136,10 @@ class Planner:
 
         `length` counts only where `steps_per_run` is not fixed.
         """
-        if self._steps_per_run is None:
+        if self.steps_per_run is None:
             last = first - 1 + length
         else:
-            last = first + (self._start - first) % self._steps_per_run
+            last = first + (self._start - first) % self.steps_per_run
         return max(step, min(last, self.next_pause, self.next_inspection - 1))
 
     def due_in_run(
@@ -123,7 +153,7 @@ class Planner:
         due: dict[int, Sequence[int]] = {}
         if last < self._quiet_before_step and now < self._quiet_before_time and not final:
             return due
-        for hook, agenda in enumerate(self.agendas):
+        for hook, agenda in enumerate(self._agendas):
             steps: Sequence[int] = agenda.schedule.steps_in(first, last) if agenda.schedule else ()
             if now >= agenda.deadline and (newest or not (agenda.pauses or agenda.inspects)):
                 steps = (last,)
@@ -136,14 +166,14 @@ class Planner:
                 steps = (*steps, last)
             if steps:
                 due[hook] = steps
-        self._quiet_before_step = min((a.next_step(last + 1) for a in self.agendas), default=NEVER)
-        self._quiet_before_time = min((a.deadline for a in self.agendas), default=math.inf)
+        self._quiet_before_step = min((a.next_step(last + 1) for a in self._agendas), default=NEVER)
+        self._quiet_before_time = min((a.deadline for a in self._agendas), default=math.inf)
         return due
 
     def take_pause(self, step: int, *, final: bool) -> list[int]:
         """The hooks to call at a pause at `step`, each given out once."""
         due = []
-        for hook, agenda in enumerate(self.agendas):
+        for hook, agenda in enumerate(self._agendas):
             ending = final and agenda.pauses and agenda.at_end and agenda.paused_at != step
             if ending or agenda.next_pause(self._first_unserved) <= step:
                 due.append(hook)
@@ -156,7 +186,7 @@ class Planner:
     def take_inspection(self, step: int) -> list[int]:
         """The hooks to call before `step`, each given out once."""
         due = []
-        for hook, agenda in enumerate(self.agendas):
+        for hook, agenda in enumerate(self._agendas):
             if agenda.next_inspection(self._first_uninspected) <= step:
                 due.append(hook)
                 agenda.inspected = step
@@ -167,19 +197,52 @@ class Planner:
 
     def end_pause(self, now: float) -> None:
         """Restarts the timers that caused it, so that a slow hook leaves time to train."""
-        for agenda in self.agendas:
+        for agenda in self._agendas:
             if agenda.timer_rang:
                 agenda.timer_started, agenda.timer_rang = now, False
         self._replan()
 
     def _replan(self) -> None:
-        pauses = [agenda.next_pause(self._first_unserved) for agenda in self.agendas]
+        pauses = [agenda.next_pause(self._first_unserved) for agenda in self._agendas]
         self.next_pause = min([*pauses, NEVER if self.last_step is None else self.last_step])
         self.next_inspection = min(
-            (agenda.next_inspection(self._first_uninspected) for agenda in self.agendas),
+            (agenda.next_inspection(self._first_uninspected) for agenda in self._agendas),
             default=NEVER,
         )
         self.next_deadline = min(
-            (agenda.deadline for agenda in self.agendas if agenda.pauses or agenda.inspects),
+            (agenda.deadline for agenda in self._agendas if agenda.pauses or agenda.inspects),
             default=math.inf,
         )
+
+
+class Pace:
+    """How long a run should be. It changes no number.
+
+    On CPU a dispatch takes its time from the steps, so runs are longer if the state has many
+    `cpu_buffers`: one for each leaf and device.
+
+    Attributes:
+        run_secs: the time that a run should take.
+        length: how many steps the next run should have.
+        step_secs: the recent time a step, or infinity until a run has finished.
+    """
+
+    def __init__(self, cpu_buffers: int) -> None:
+        self.run_secs = min(max(_RUN_SECS, cpu_buffers * _SECS_A_CPU_BUFFER), _MOST_RUN_SECS)
+        self.length = 1
+        self.step_secs = float("inf")
+        self._steps = self._secs = self._last_finished = 0.0
+
+    def observe(self, steps: int, dispatched: float, finished: float) -> None:
+        # A run that is read late seems quick, and the one before it slow: so average over both.
+        began = max(dispatched, self._last_finished) if self._steps else dispatched
+        self._steps = self._steps / 2 + steps
+        self._secs = self._secs / 2 + finished - began
+        self._last_finished = finished
+        self.step_secs = self._secs / self._steps
+        fitting = self.run_secs / self.step_secs if self.step_secs > 0 else _LONGEST
+        self.length = max(1, int(min(fitting, self.length * _GROWTH, _LONGEST)))
+
+
+def _earlier(step: int, other: int | None) -> int:
+    return step if other is None else min(step, other)

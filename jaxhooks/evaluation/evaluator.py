@@ -1,36 +1,107 @@
-"""Runs an evaluation function on the engine's fused runs, and reads them a run late."""
+"""`evaluate`: runs an evaluation function on fused runs, and reads them a run late."""
 
 import contextlib
-import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping
+import itertools
+from collections.abc import Callable, Generator, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh
+import numpy as np
+from jax.sharding import Mesh, PartitionSpec
 
-from jaxhooks.cluster.peers import Peers
-from jaxhooks.data.layout import Layout, Layouts
+from jaxhooks import checks
+from jaxhooks.cluster.peers import Peers, joined
+from jaxhooks.data.blocks import Layout, Layouts
+from jaxhooks.data.rows import count_rows, local_rows, rows_of
 from jaxhooks.data.sources import Source
-from jaxhooks.data.stream import EndOfData, Tape
-from jaxhooks.data.uneven import Shares
-from jaxhooks.engine.control import joined
-from jaxhooks.evaluation.ragged import Ragged, rows_of
-from jaxhooks.evaluation.totals import Reduce, Totals
-from jaxhooks.programs.cache import compiled_once
-from jaxhooks.programs.metrics import flatten_metrics
-from jaxhooks.programs.program import Program
-from jaxhooks.programs.runner import Runner
-from jaxhooks.programs.runs import Dispatched, Runs, read
+from jaxhooks.data.stream import BatchStream, PrefetchedStream
+from jaxhooks.data.uneven import shares
+from jaxhooks.devices.mesh import DATA, choose_mesh
+from jaxhooks.evaluation.totals import Reduce, Scores, Totals, check_reduce
+from jaxhooks.log import logger
+from jaxhooks.programs.metrics import Tables, flatten_metrics
+from jaxhooks.programs.program import ProgramCache, StepProgram
+from jaxhooks.programs.runner import FinishedRun, Runner
 from jaxhooks.programs.state import Constants
-from jaxhooks.programs.tracing import StepSignature
-from jaxhooks.trees import Skeleton
+from jaxhooks.programs.strategies import choose_strategy
+from jaxhooks.programs.tracing import StepSignature, TracedStep
+from jaxhooks.summaries.fan_out import check_log_name
+from jaxhooks.summaries.writer import Writer
+from jaxhooks.trees import PyTree
 
 EvalFunction = Callable[..., Mapping[str, Any]]
 
 _ROWS = "jaxhooks/rows"  # travels with the metrics
 _RUN_STEPS = 64
 _RUN_BYTES = 32 << 20  # of batches: two runs are in flight, and hold theirs
+
+
+def evaluate(
+    eval_fn: EvalFunction,
+    state: PyTree,
+    batches: Any,
+    *,
+    steps: int | None = None,
+    reduce: Reduce = "mean",
+    mesh: Mesh | None = None,
+    constants: Mapping[str, Any] | None = None,
+) -> Scores:
+    """The metrics of `eval_fn(state, batch)` over all batches: floats, or arrays of float64.
+
+    Batches may have any number of rows, and `eval_fn` never sees padding. With several processes
+    each gives its own share, however long, and all get the same result. `state` is left as it is.
+
+    Args:
+        steps: evaluate at most this many batches.
+        reduce: "mean" (weighted by each batch's rows), "sum", "min" or "max"; a function from the
+            dict of all metrics' sums to the result; or a dict from a metric's name to one of the
+            four, or to a function from those sums to its value. Metrics not named get "mean".
+        mesh: by default the one that the state is on, or else all devices.
+        constants: further keywords for `eval_fn`.
+    """
+    check_arguments(eval_fn, steps, reduce, constants)
+    mesh = choose_mesh(mesh, (state, dict(constants or {})))
+    return Evaluator(eval_fn, batches, steps, reduce, mesh).run(state, constants or {}).scores()
+
+
+def check_arguments(
+    eval_fn: object, steps: object, reduce: Reduce, constants: object = None
+) -> None:
+    checks.function("eval_fn", eval_fn)
+    if steps is not None:
+        checks.whole_number("steps", steps)
+    check_reduce(reduce)
+    checks.constants(constants, "eval_fn")
+
+
+def check_repeatable(batches: Any, steps: int | None) -> None:
+    if isinstance(batches, Iterator) and steps is None:
+        raise ValueError(
+            f"batches is an iterator ({type(batches).__name__}), which would be used up by the "
+            "first evaluation. Pass a list, a dataset, or a function that makes a new one, such "
+            "as lambda done: make_batches()."
+        )
+
+
+def check_name(name: str) -> None:
+    check_log_name(name)
+    if name == "train":
+        raise ValueError(
+            "name is 'train', so the scores would mix with the step's metrics in logs/train. "
+            "Use another, such as 'eval_train'."
+        )
+
+
+def report(writer: Writer, name: str, step: int, scores: Scores) -> None:
+    """Writes the scalars as curves and the arrays as histograms, and logs a line."""
+    scalars = {metric: value for metric, value in scores.items() if np.ndim(value) == 0}
+    writer.scalars(step, scalars)
+    writer.histograms(step, {metric: scores[metric] for metric in scores if metric not in scalars})
+    listed = ", ".join(f"{name}/{metric} = {value:.6g}" for metric, value in scalars.items())
+    logger.info("step %d: %s", step, listed or f"evaluated {name}")
 
 
 class Evaluator:
@@ -48,33 +119,31 @@ class Evaluator:
         self._fn = functools.partial(_step, eval_fn, mesh)
         self._steps, self._reduce, self._mesh = steps, reduce, mesh
         self._layouts = Layouts(mesh, _RUN_STEPS if mesh.is_multi_process else None)
-        self._programs: dict[Layout, Program] = {}
+        self._programs = ProgramCache()
         self._fewest_batches = 0
 
-    def rehearse(self, state: Any, constants: Mapping[str, Any]) -> None:
+    def rehearse(self, state: PyTree, constants: Mapping[str, PyTree]) -> None:
         """Compiles for the first batch, if a look at it is free, so that mistakes show now."""
-        with peers_on(self._mesh) as peers:
-            free = self._source.in_memory
-            if all(peers.exchange(free)) if peers else free:
-                first = Shares(self._source, self._steps, self._mesh, peers)
-                with contextlib.closing(iter(first)) as batches:
+        with joined(self._mesh) as peers:
+            if all(peers.exchange(self._source.in_memory)):
+                with contextlib.closing(self._batches(peers)) as batches:
                     _, layout = self._layouts.inspect(next(batches))
-                self._prepare(self._form(state, constants), layout, Totals(self._reduce))
+                self._prepare(self._signature(state, constants)[0], layout, Totals(self._reduce))
 
-    def run(self, state: Any, constants: Mapping[str, Any]) -> Totals:
+    def run(self, state: PyTree, constants: Mapping[str, PyTree]) -> Totals:
         totals = Totals(self._reduce)
-        with peers_on(self._mesh) as peers:
-            runner = Runner(self._form(state, constants), None)
-            runner.programs = self._programs
-            shares = Shares(self._source, self._steps, self._mesh, peers)
-            tape = Tape(Source(shares, self._mesh), self._layouts)
+        with joined(self._mesh) as peers:
+            signature, given = self._signature(state, constants)
+            runner = Runner(signature, given.place(), self._programs)
+            batches = self._batches(peers)
+            stream = PrefetchedStream(Source(batches, self._mesh), self._layouts)
             try:
-                for run in self._runs(runner, tape, totals):
-                    metrics = read(run.legs).metrics
-                    rows = metrics.pop(_ROWS)
-                    totals.add(metrics, rows)
+                for run in self._runs(runner, stream, totals):
+                    rows = run.metrics.pop(_ROWS)
+                    totals.add(run.metrics, rows)
             finally:
-                tape.close(patience=1)
+                if stream.close(patience=1):
+                    batches.close()
         if totals.batches < self._fewest_batches:
             raise ValueError(
                 f"`batches` gave {self._steps} batches before and {totals.batches} now, so it is "
@@ -84,59 +153,65 @@ class Evaluator:
             self._fewest_batches = totals.batches
         return totals
 
-    def _runs(self, runner: Runner, tape: Tape, totals: Totals) -> Iterator[Dispatched]:
+    def _batches(self, peers: Peers) -> Generator[PyTree]:
+        """This process's share of each batch, as `Ragged` where the devices cannot share it."""
+        is_empty, mesh = True, self._mesh
+        processes = range(peers.count) if peers.count > 1 else [jax.process_index()]
+        with contextlib.closing(self._source.open_all()) as reader:
+            own = itertools.islice(reader.iterator, self._steps)
+            for batch, rows, is_padded in shares(own, rows_of, mesh, peers):
+                is_empty = False
+                real = tuple(zip(processes, rows, strict=is_padded))
+                yield Ragged(batch, real) if is_padded else batch
+        if is_empty:
+            raise ValueError(
+                "`batches` is empty, so there is nothing to evaluate. If it is an iterator or "
+                "a generator, or reads from one, it may be used up: pass a list, a dataset, or "
+                "a function that makes a new one, such as lambda done: make_batches()."
+            )
+
+    def _runs(self, runner: Runner, stream: BatchStream, totals: Totals) -> Iterator[FinishedRun]:
         """Each run, once the one after it is dispatched."""
-        runs, layout = Runs(), None
-        while True:
-            try:
-                block = tape.next_block(runner.position)
-            except EndOfData:
-                break
+        layout = None
+        while not (offer := stream.offer()).has_ended:
+            block = offer.block
             # Whole blocks are the same in every process, so no dispatch needs agreeing on.
             if block is None or (self._mesh.is_multi_process and not block.sealed):
                 continue
             if block.layout is not layout:
                 layout = block.layout
-                program = self._prepare(runner.form, layout, totals)
-                runs.close()
-            count = min(block.end - runner.position, program.most_steps)
-            run = runs.add(runner.dispatch(block, count, runner.feeds(program, count)), 0.0)
-            tape.drop_before(runner.position)
+                program = self._prepare(runner.signature, layout, totals)
+            count = min(block.end - stream.position, program.most_steps)
+            run = runner.dispatch(block, stream.position, count)
+            stream.advance(block, count)
+            stream.drop_before(stream.position)
             if run.steps >= _RUN_STEPS or run.nbytes >= _RUN_BYTES:
-                runs.close()
-            while len(runs.closed) > 1:
-                yield runs.closed.popleft()
-        runs.close()
-        yield from runs.closed
+                runner.end_run()
+            while len(runner.ended_runs) > 1:
+                yield runner.collect()
+        runner.end_run()
+        while runner.ended_runs:
+            yield runner.collect()
 
-    def _form(self, state: Any, constants: Mapping[str, Any]) -> StepSignature:
-        """A step that has no state of its own, so nothing is donated."""
+    def _signature(
+        self, state: PyTree, constants: Mapping[str, PyTree]
+    ) -> tuple[StepSignature, Constants]:
         given = Constants({"state": state, "constants": dict(constants)}, self._mesh)
-        return StepSignature(self._fn, Skeleton.split(None)[0], [], given, None, self._mesh)
+        return StepSignature.stateless(self._fn, given, self._mesh), given
 
-    def _prepare(self, form: StepSignature, layout: Layout, totals: Totals) -> Program:
-        if layout not in self._programs:
-            self._programs[layout] = _compiled(form, layout)
-        metrics = self._programs[layout].metrics
+    def _prepare(self, signature: StepSignature, layout: Layout, totals: Totals) -> StepProgram:
+        if layout not in self._programs.ready:
+            traced = TracedStep(signature, layout, {})
+            program = StepProgram(traced, choose_strategy(traced), Tables)
+            self._programs.compile_or_reuse(program)
+        program = self._programs.ready[layout]
+        metrics = program.traced.metrics
         totals.expect({name: spec.shape for name, spec in metrics.items() if name != _ROWS})
-        return self._programs[layout]
-
-
-def _compiled(form: StepSignature, layout: Layout) -> Program:
-    # A program outlives the state, and must not keep its arrays alive.
-    shapes = Constants(form.constants.skeleton.fill(form.constants.specs), form.mesh)
-    program = Program(dataclasses.replace(form, constants=shapes), layout, {})
-
-    def build() -> Program:
-        program.compile()
         return program
-
-    details = tuple(program.metrics), form.mesh, tuple(shapes.specs), layout.specs, layout.capacity
-    return compiled_once(program.traced.jaxpr, details, build)
 
 
 def _step(
-    eval_fn: EvalFunction, mesh: Mesh, _: None, batch: Any, *, state: Any, constants: Any
+    eval_fn: EvalFunction, mesh: Mesh, _: None, batch: PyTree, *, state: PyTree, constants: PyTree
 ) -> tuple[None, dict[str, Any]]:
     if isinstance(batch, Ragged):
         batch = batch.real_rows(mesh)
@@ -156,6 +231,33 @@ def _step(
     return None, metrics | {_ROWS: rows}
 
 
-def peers_on(mesh: Mesh) -> contextlib.AbstractContextManager[Peers | None]:
-    """The processes that share `mesh`, or None if it is all in this one."""
-    return joined() if mesh.is_multi_process else contextlib.nullcontext()
+@functools.partial(jax.tree_util.register_dataclass, data_fields=["padded"], meta_fields=["rows"])
+@dataclass(frozen=True)
+class Ragged:
+    """A padded batch. Its real rows are part of its structure, and so of its layout.
+
+    Attributes:
+        padded: the batch, with each process's share padded to one length.
+        rows: for each process, its number and how many rows of its share are real.
+    """
+
+    padded: PyTree
+    rows: tuple[tuple[int, int], ...]
+
+    def real_rows(self, mesh: Mesh) -> PyTree:
+        """While tracing, the batch without its padding."""
+        length = count_rows(self.padded)
+        shares = [local_rows(mesh, length, process=process)[:rows] for process, rows in self.rows]
+        real = np.unique(np.concatenate(shares))
+
+        def cut(leaf: jax.Array) -> Any:
+            if not leaf.ndim:
+                return leaf
+            if DATA in mesh.explicit_axes:
+                whole = jax.sharding.reshard(leaf, PartitionSpec())[real]
+                even = len(real) % mesh.shape[DATA] == 0
+                return jax.sharding.reshard(whole, PartitionSpec(DATA)) if even else whole
+            # Inside a program the compiler can share out any number of rows.
+            return jax.lax.with_sharding_constraint(leaf[real], PartitionSpec(DATA))
+
+        return jax.tree.map(cut, self.padded)

@@ -1,6 +1,7 @@
 """Evaluates a job's checkpoints from another process, as they appear."""
 
 import contextlib
+import hashlib
 import signal
 import time
 import warnings
@@ -11,31 +12,95 @@ from etils import epath
 from jax.sharding import Mesh
 
 from jaxhooks import checks
+from jaxhooks.checkpointing.folders import CheckpointFolders
+from jaxhooks.checkpointing.manifest import Manifest
 from jaxhooks.checkpointing.reading import restore
-from jaxhooks.cluster.peers import Peers
+from jaxhooks.cluster.peers import Peers, joined
 from jaxhooks.devices.mesh import choose_mesh
-from jaxhooks.errors import CheckpointError
-from jaxhooks.evaluation.evaluated import Evaluated
-from jaxhooks.evaluation.evaluator import EvalFunction, Evaluator, peers_on
-from jaxhooks.evaluation.scoring import check_arguments, check_name, check_repeatable, report
+from jaxhooks.errors import CheckpointError, DamagedCheckpointError
+from jaxhooks.evaluation.evaluator import (
+    EvalFunction,
+    Evaluator,
+    check_arguments,
+    check_name,
+    check_repeatable,
+    report,
+)
 from jaxhooks.evaluation.totals import Reduce, Scores
 from jaxhooks.log import logger
 from jaxhooks.programs.state import InitialState
 from jaxhooks.summaries.fan_out import Summaries
-from jaxhooks.workdir.files import is_remote
+from jaxhooks.workdir import files
+from jaxhooks.workdir.documents import DamagedDocument, Format
 from jaxhooks.workdir.lock import last_start, trainer_is_live
-from jaxhooks.workdir.paths import WorkdirLike, resolve_path
+from jaxhooks.workdir.paths import PathLike, resolve_path
 
-_LOCAL_POLL_SECS, _REMOTE_POLL_SECS = 0.2, 10.0
+_FORMAT = Format(1)
 _INTERRUPTIONS = {None, "killed", "error", *signal.Signals.__members__}  # a new start may follow
 _SKIPPED: Any = object()
+
+
+class Evaluated:
+    """A checkpoint is known by its step and a digest of its state: a step can be trained anew."""
+
+    def __init__(self, workdir: epath.Path, name: str) -> None:
+        self._folders = CheckpointFolders(workdir)
+        self._path = workdir / "logs" / name / "evaluated.json"
+        self._digests = self._read()
+        self._seen: set[str] = set()
+
+    def take_new(self) -> list[tuple[int, str]]:
+        """The step and digest of each checkpoint after the last one done, oldest first.
+
+        A save is given out only once, even if nobody could read it.
+        """
+        found = []
+        for step in reversed(self._folders.steps()):
+            try:
+                manifest = Manifest.read(self._folders.folder(step))
+            except DamagedCheckpointError:  # or half written, or half deleted
+                continue
+            digest = _digest([leaf.checksum for leaf in manifest.leaves])
+            if self._digests.get(step) == digest:
+                break
+            save = _digest([str(step), *manifest.files])  # Orbax names its files at random
+            if save not in self._seen:
+                self._seen.add(save)
+                found.append((step, digest))
+        return found[::-1]
+
+    def reaches(self, step: int) -> bool:
+        """Whether the log may hold scores of `step` or later ones."""
+        return max(self._digests, default=-1) >= step
+
+    def record(self, step: int, digest: str | None) -> None:
+        """Notes `step` as done, or with None as being written. Later steps are forgotten."""
+        self._digests = {s: d for s, d in self._digests.items() if s < step} | {step: digest}
+        files.write(self._path, _FORMAT.encode({"checkpoints": self._digests}))
+
+    def _read(self) -> dict[int, str | None]:
+        def by_step(fields: dict[str, Any]) -> dict[int, str | None]:
+            return {int(step): digest for step, digest in fields["checkpoints"].items()}
+
+        try:
+            return _FORMAT.decode(files.read(self._path), self._path, by_step)
+        except FileNotFoundError:
+            return {}
+        except DamagedDocument:
+            raise RuntimeError(
+                f"{self._path} is damaged. Delete its folder to evaluate all checkpoints again."
+            ) from None
+
+
+def _digest(words: list[str]) -> str:
+    return hashlib.sha256(" ".join(words).encode()).hexdigest()
 
 
 def evaluate_checkpoints(
     eval_fn: EvalFunction,
     like: Any,
     batches: Any,
-    workdir: WorkdirLike,
+    workdir: PathLike,
     *,
     steps: int | None = None,
     name: str = "eval",
@@ -64,16 +129,15 @@ def evaluate_checkpoints(
     mesh = choose_mesh(mesh, (like, dict(constants or {})))
     evaluator = Evaluator(eval_fn, batches, steps, reduce, mesh)
     if like is not None:
-        form = InitialState(like, sharding, mesh)
+        form = InitialState.of(like, sharding, mesh)
         like = form.skeleton.fill(form.specs)
         del form  # it holds the caller's arrays
         evaluator.rehearse(like, constants or {})
 
     results = {}
-    with peers_on(mesh) as peers:
-        is_chief = peers is None or peers.index == 0
-        evaluated = Evaluated(folder, name) if is_chief else None
-        with contextlib.closing(Summaries(folder if is_chief else None, ())) as summaries:
+    with joined(mesh) as peers:
+        evaluated = Evaluated(folder, name) if peers.is_chief else None
+        with contextlib.closing(Summaries(folder if peers.is_chief else None, ())) as summaries:
             writer = summaries.writer(name)
             for step, digest in _new_checkpoints(folder, evaluated, time_limit, peers):
                 state = _restored(folder, like, step, peers)
@@ -92,7 +156,7 @@ def evaluate_checkpoints(
 
 
 def _new_checkpoints(
-    workdir: epath.Path, evaluated: Evaluated | None, time_limit: float | None, peers: Peers | None
+    workdir: epath.Path, evaluated: Evaluated | None, time_limit: float | None, peers: Peers
 ) -> Iterator[tuple[int, str]]:
     """The step and digest of each, once. The chief, which has `evaluated`, looks for all."""
     idle_since = time.monotonic()
@@ -102,7 +166,7 @@ def _new_checkpoints(
             ended = _has_ended(workdir)  # first, so that no last checkpoint can come unseen
             late = time_limit is not None and time.monotonic() - idle_since >= time_limit
             news = evaluated.take_new(), ended, late
-        pending, ended, late = peers.exchange(news)[0] if peers else news
+        pending, ended, late = peers.exchange(news)[0]
         for step, digest in pending:
             yield step, digest
             idle_since = time.monotonic()
@@ -116,7 +180,7 @@ def _new_checkpoints(
                 f"{_trainer(workdir)}. Check the path and that training runs and saves, or raise "
                 "time_limit."
             )
-        time.sleep(_REMOTE_POLL_SECS if is_remote(workdir) else _LOCAL_POLL_SECS)
+        time.sleep(files.system_of(workdir).poll_secs)
 
 
 def _has_ended(workdir: epath.Path) -> bool:
@@ -133,19 +197,18 @@ def _trainer(workdir: epath.Path) -> str:
     return f"its trainer was interrupted ({start.reason})"
 
 
-def _restored(workdir: epath.Path, like: Any, step: int, peers: Peers | None) -> Any:
+def _restored(workdir: epath.Path, like: Any, step: int, peers: Peers) -> Any:
     """The state of `step`, or `_SKIPPED` if any process cannot read it."""
     try:
         state = restore(workdir, like, step)
     except (FileNotFoundError, CheckpointError) as error:
         state = _SKIPPED
-        if peers:  # the others may be stuck in a collective, and then must not wait for ever
-            peers.report_failure(error)
+        peers.report_failure(error)  # the others may be stuck in a collective
         if isinstance(error, FileNotFoundError):
             logger.info("The checkpoint of step %d was deleted before it could be read.", step)
         else:
             warnings.warn(f"{error} It is not evaluated.", stacklevel=3)
-    if peers and any(peers.exchange(state is _SKIPPED)):
+    if any(peers.exchange(state is _SKIPPED)):
         peers.failure_agreed()
         return _SKIPPED
     return state

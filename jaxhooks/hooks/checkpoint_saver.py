@@ -1,7 +1,5 @@
 """When to save checkpoints, and which to keep."""
 
-import math
-import warnings
 from collections.abc import Sequence
 from typing import Any, Unpack
 
@@ -9,9 +7,10 @@ import numpy as np
 
 from jaxhooks import checks
 from jaxhooks.checkpointing.store import CheckpointInfo
+from jaxhooks.goal import Goal
 from jaxhooks.hooks.scorers import scorer_of
-from jaxhooks.protocol.context import Context
-from jaxhooks.protocol.hook import Hook
+from jaxhooks.log import warn
+from jaxhooks.protocol.hook import Context, Hook
 from jaxhooks.protocol.schedule import Schedule, ScheduleKeywords
 
 
@@ -92,22 +91,17 @@ class CheckpointSaverHook(Hook):
         if self._keep_every is not None:
             kept.update(step for step in steps if step % self._keep_every == 0)
         if self.keep_best is not None:
-            sign = 1 if self.best == "min" else -1
-            scores = [
-                (sign * checkpoint.metrics[self.keep_best], checkpoint.step)
-                for checkpoint in checkpoints
-                if not math.isnan(checkpoint.metrics.get(self.keep_best, math.nan))
-            ]
+            metrics = {checkpoint.step: checkpoint.metrics for checkpoint in checkpoints}
+            best = Goal(self.keep_best, self.best).best_step(metrics)
             # Without a score any of them may be the best: the name could be misspelt.
-            kept.update([min(scores)[1]] if scores else steps)
+            kept.update(steps if best is None else [best])
         return kept
 
     def _warn_of_missing_metric(self, ctx: Context) -> None:
         scalars = sorted(name for name, value in ctx.metrics.items() if np.ndim(value) == 0)
-        warnings.warn(
+        warn(
             f"CheckpointSaverHook(keep_best={self.keep_best!r}) has not seen that metric at any "
             f"save, and deletes nothing until it does. The scalar metrics of step {ctx.step} are: "
             f"{', '.join(map(repr, scalars))}. Name one of those, or save at the steps that "
-            "are evaluated.",
-            stacklevel=2,
+            "are evaluated."
         )

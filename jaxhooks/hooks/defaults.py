@@ -8,8 +8,8 @@ from jaxhooks.hooks.nan_tensor import NanTensorHook
 from jaxhooks.hooks.profiler import ProfilerHook
 from jaxhooks.hooks.progress_bar import ProgressBarHook
 from jaxhooks.hooks.provenance import ProvenanceHook
+from jaxhooks.hooks.reporting import SummarySaverHook
 from jaxhooks.hooks.step_counter import StepCounterHook
-from jaxhooks.hooks.summary_saver import SummarySaverHook
 from jaxhooks.hooks.watchdog import WatchdogHook
 from jaxhooks.protocol.hook import Hook
 

@@ -1,16 +1,28 @@
-"""Evaluation at pauses in training."""
+"""Evaluation at pauses in training, and stopping when its score no longer improves."""
 
+import dataclasses
 import inspect
 import math
 from collections.abc import Mapping
 from typing import Any, Unpack
 
-from jaxhooks.evaluation.evaluator import EvalFunction, Evaluator
-from jaxhooks.evaluation.scoring import check_arguments, check_name, check_repeatable, report
+import numpy as np
+
+from jaxhooks import checks
+from jaxhooks.evaluation.evaluator import (
+    EvalFunction,
+    Evaluator,
+    check_arguments,
+    check_name,
+    check_repeatable,
+    report,
+)
 from jaxhooks.evaluation.totals import Reduce
+from jaxhooks.goal import Goal
 from jaxhooks.hooks.checkpoint_saver import CheckpointSaverHook
 from jaxhooks.hooks.scorers import ScoringHook, check_score, scorer_of
-from jaxhooks.protocol.context import Context
+from jaxhooks.log import logger
+from jaxhooks.protocol.hook import Context, Hook
 from jaxhooks.protocol.schedule import Schedule, ScheduleKeywords
 
 
@@ -40,7 +52,7 @@ class EvalHook(ScoringHook):
             check_repeatable(batches, steps)
         self.name = name
         self._eval_fn, self._batches, self._steps, self._reduce = eval_fn, batches, steps, reduce
-        self._records: dict[str, float] = {}  # for each `keep_best`; less is better
+        self._records: dict[str, float] = {}  # for each `keep_best`, the least cost so far
 
     def begin(self, ctx: Context) -> None:
         if sum(isinstance(h, ScoringHook) and h.name == self.name for h in ctx.settings.hooks) > 1:
@@ -74,10 +86,10 @@ class EvalHook(ScoringHook):
                 continue
             if scorer_of(ctx, saver.keep_best) is self:
                 check_score("CheckpointSaverHook's keep_best", saver.keep_best, ctx)
-                goal = f"{saver.best} {saver.keep_best}"
-                score = ctx.metrics[saver.keep_best] * (1 if saver.best == "min" else -1)
-                if score < self._records.get(goal, math.inf):
-                    self._records[goal] = score
+                goal, key = Goal(saver.keep_best, saver.best), f"{saver.best} {saver.keep_best}"
+                score = ctx.metrics[goal.metric]
+                if goal.improves(score, goal.cost(self._records.get(key, math.inf))):
+                    self._records[key] = goal.cost(score)
                     ctx.request_save()
 
 
@@ -86,3 +98,97 @@ def _named_by(fn: EvalFunction, constants: Mapping[str, Any]) -> Mapping[str, An
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
         return constants
     return {p.name: constants[p.name] for p in parameters if p.name in constants}
+
+
+class EarlyStoppingHook(Hook):
+    """Stops, for the reason "early_stopping", after `patience` evaluations with no improvement.
+
+    List it after the `EvalHook` whose metric it names, and it follows that hook's schedule. For any
+    other metric, give it a schedule. A job that has stopped so stays stopped when it is run again,
+    unless `patience` is raised.
+
+    Args:
+        best: "min" or "max", whichever is better. NaN is never better.
+        min_delta: how much better than the best so far a value must be to count.
+
+    Attributes:
+        best_step, best_value: of the last improvement, or None.
+    """
+
+    def __init__(
+        self,
+        metric: str = "eval/loss",
+        *,
+        patience: int = 3,
+        best: str = "min",
+        min_delta: float = 0.0,
+        **schedule: Unpack[ScheduleKeywords],
+    ) -> None:
+        if not isinstance(metric, str):
+            raise TypeError(f"metric must be the name of a metric, but is {metric!r}.")
+        checks.one_of("best", best, ("min", "max"))
+        if not isinstance(min_delta, int | float | np.number) or not 0 <= min_delta < math.inf:
+            raise ValueError(f"min_delta must be a number of at least 0, but is {min_delta!r}.")
+        self._goal, self._min_delta = Goal(metric, best), float(min_delta)
+        self._patience = checks.whole_number("patience", patience)
+        self._own_schedule = Schedule(**schedule) if schedule else None
+        self.best_step: int | None = None
+        self.best_value: float | None = None
+        self._misses = 0
+
+    def begin(self, ctx: Context) -> None:
+        self.schedule = self._schedule_in(ctx)
+        self._stop_if_out_of_patience(ctx)
+
+    def at_pause(self, ctx: Context) -> None:
+        check_score("EarlyStoppingHook", self._goal.metric, ctx)
+        value = float(ctx.metrics[self._goal.metric])
+        if self._goal.improves(value, self.best_value, self._min_delta):
+            self.best_step, self.best_value, self._misses = ctx.step, value, 0
+        else:
+            self._misses += 1
+        self._stop_if_out_of_patience(ctx)
+
+    def get_state(self) -> Any:
+        return {
+            "goal": [self._goal.best, self._goal.metric],
+            "best": [self.best_step, self.best_value],
+            "misses": self._misses,
+        }
+
+    def set_state(self, saved: Any) -> None:
+        same = saved["goal"] == [self._goal.best, self._goal.metric]
+        self.best_step, self.best_value = saved["best"] if same else (None, None)
+        self._misses = saved["misses"] if same else 0
+
+    def _schedule_in(self, ctx: Context) -> Schedule:
+        scorer, hooks = scorer_of(ctx, self._goal.metric), list(ctx.settings.hooks)
+        if scorer is not None and hooks.index(scorer) > hooks.index(self):
+            raise ValueError(
+                f"EarlyStoppingHook is listed before the {type(scorer).__name__} that computes "
+                f"{self._goal.metric!r}, so it would never see that metric. List it after."
+            )
+        schedule = self._own_schedule or (scorer.schedule if scorer else None)
+        if schedule is None:
+            raise ValueError(
+                f"EarlyStoppingHook asks for the metric {self._goal.metric!r}, but no EvalHook has "
+                "the name that it begins with. Add one before it, or for a metric of the step or "
+                "of another hook, say when to look at it with every_steps=."
+            )
+        if schedule.every_steps is None and schedule.every_secs is None:
+            raise ValueError(
+                f"EarlyStoppingHook would see {self._goal.metric!r} only at the end, when it is "
+                "too late to stop. Evaluate with every_steps= or every_secs=."
+            )
+        # An evaluation at the end of one start is one that an uninterrupted job would not have.
+        return dataclasses.replace(schedule, at_end=False)
+
+    def _stop_if_out_of_patience(self, ctx: Context) -> None:
+        if self._misses < self._patience:
+            return
+        ctx.request_stop("early_stopping")
+        if ctx.is_chief:
+            since = "" if self.best_step is None else f" since step {self.best_step}"
+            logger.info(
+                "Stopping at step %d: %s has not improved%s.", ctx.step, self._goal.metric, since
+            )

@@ -7,14 +7,13 @@ import jax
 
 from jaxhooks.log import logger
 from jaxhooks.periodic import PeriodicThread
-from jaxhooks.protocol.context import Context
-from jaxhooks.protocol.hook import Hook, Run
+from jaxhooks.protocol.hook import Context, Hook
 from jaxhooks.protocol.schedule import Schedule, ScheduleKeywords
-from jaxhooks.workdir.files import is_remote
+from jaxhooks.protocol.views import Run
+from jaxhooks.workdir import files
 from jaxhooks.workdir.goodput import Goodput, read_goodput, write_goodput
 
-LOCAL_EVERY_SECS = 5.0
-REMOTE_EVERY_SECS = 30.0
+WRITE_INTERVALS = 5  # of the file system, between two writes of the journal
 _EVIDENCE_SECS = 30.0  # of training, before waiting for data is worth a remark
 
 
@@ -33,24 +32,24 @@ class GoodputHook(Hook):
 
     def begin(self, ctx: Context) -> None:
         self._account = _Account(ctx)
-        self._step, self._reported = ctx.step, -1
+        self._reported = -1
         self._judged: dict[str, float] | None = None  # the time that was spent by the last look
         self._has_remarked = False
 
     def after_run(self, ctx: Context, run: Run) -> None:
-        step = ctx.step
-        self._follow(step - len(run.steps))
-        self._step = step
         if self._judged is None:  # the wait for the first batch says nothing of the rest
             self._judged = _spent(ctx)
         if len(run.due):
             self._judge_data(ctx, self._judged)
-            if step != ctx.last_step or not self.schedule.at_end:  # or `end` adds the last save
+            if ctx.step != ctx.last_step or not self.schedule.at_end:  # or `end` adds the save
                 self._report(ctx)
+
+    def after_rewind(self, ctx: Context) -> None:
+        assert self._account
+        self._account.go_back(ctx.step)
 
     def before_save(self, ctx: Context) -> None:
         assert self._account
-        self._follow(ctx.step)
         self._account.mark(ctx.step)
 
     def end(self, ctx: Context) -> None:
@@ -61,13 +60,6 @@ class GoodputHook(Hook):
         account, self._account = self._account, None
         if account:
             account.close()
-
-    def _follow(self, step: int) -> None:
-        """Training goes on from `step`, which after a rollback is not where it was."""
-        if step < self._step:
-            assert self._account
-            self._account.go_back(step)
-            self._step = step
 
     def _report(self, ctx: Context) -> None:
         assert self._account
@@ -110,7 +102,7 @@ class _Account:
         # The total less this start's time. Only ever replaced whole, since the thread reads it.
         self._base = replace(earlier, starts=earlier.starts + 1)
         if workdir is not None:
-            every_secs = REMOTE_EVERY_SECS if is_remote(workdir) else LOCAL_EVERY_SECS
+            every_secs = WRITE_INTERVALS * files.system_of(workdir).write_secs
             self._thread = PeriodicThread(self._store, every_secs, "jaxhooks-goodput")
 
     def total(self) -> Goodput:

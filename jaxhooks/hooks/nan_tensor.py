@@ -1,26 +1,21 @@
 """Guards against NaN and infinity: names their origin, and stops, skips or rolls back."""
 
-from __future__ import annotations
-
-import math
-import numbers
-import warnings
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from jaxhooks import checks
 from jaxhooks.errors import NanLossDuringTrainingError, ReplayError
 from jaxhooks.hooks.checkpoint_saver import CheckpointSaverHook
-from jaxhooks.hooks.spikes import WINDOW, first_spike
-from jaxhooks.log import logger
-from jaxhooks.protocol.hook import Hook, Run
+from jaxhooks.log import logger, warn
+from jaxhooks.protocol.hook import Context, Hook
 from jaxhooks.protocol.schedule import Schedule
+from jaxhooks.protocol.views import Program, Run
 
-if TYPE_CHECKING:
-    from jaxhooks.programs.program import Program
-    from jaxhooks.protocol.context import Context
+WINDOW = 50
+_LEAST_HISTORY = 5
 
 
 class NanTensorHook(Hook):
@@ -81,11 +76,10 @@ class NanTensorHook(Hook):
     def on_compile(self, ctx: Context, program: Program) -> None:
         if self._loss_is_optional and self.halt_on and "loss" not in program.metrics:
             self.halt_on = ()
-            warnings.warn(
+            warn(
                 "The step returns no metric named 'loss' to watch, so a NaN is found only when the "
                 "state is saved or training stops. Name yours in NanTensorHook(metrics=...), or "
-                "give metrics=() to watch only the state.",
-                stacklevel=2,
+                "give metrics=() to watch only the state."
             )
 
     def after_run(self, ctx: Context, run: Run) -> None:
@@ -104,7 +98,7 @@ class NanTensorHook(Hook):
                 return
             lead += f" Training is not rolled back, because {obstacle}."
 
-        from jaxhooks.debug.nan.investigation import investigate  # a healthy job never loads it
+        from jaxhooks.debug.nan.diagnosis import investigate  # a healthy job never loads it
 
         stops, watched = self._action == "stop", self.halt_on or self.skip_on
         findings = investigate(ctx, lead, watched, self._time_limit, must_rewind=stops)
@@ -183,11 +177,24 @@ def _announce(ctx: Context, step: int, name: str, count: int, message: str) -> N
 
 
 def _factor(value: Any, action: str) -> float:
-    wanted = f"spike_factor must be a number above 1, such as 10, but is {value!r}."
-    if not isinstance(value, numbers.Real):
-        raise TypeError(wanted)
-    if not 1 < float(value) < math.inf:
-        raise ValueError(wanted)
+    factor = checks.positive_number("spike_factor", value, "a number above 1, such as 10", above=1)
     if action != "rollback":
         raise ValueError(f"spike_factor needs action='rollback', but action is {action!r}.")
-    return float(value)
+    return factor
+
+
+def first_spike(recent: list[float], losses: np.ndarray, factor: float) -> tuple[int, float] | None:
+    """The index of the first of `losses` that is a spike, and the median of the window before it.
+
+    `recent` are the losses before them. A spike is over `factor` times that median, or as far above
+    a negative one. NaN and infinity are no spikes.
+    """
+    padded = np.concatenate([np.full(WINDOW, np.inf), recent, losses])
+    windows = np.sort(sliding_window_view(padded[len(recent) : -1], WINDOW))  # the padding is last
+    counts = np.isfinite(windows).sum(axis=1)
+    medians = np.where(counts >= _LEAST_HISTORY, windows[np.arange(len(losses)), counts // 2], 0)
+    is_spike = (
+        np.isfinite(losses) & (medians != 0) & (losses > medians + (factor - 1) * abs(medians))
+    )
+    index = int(is_spike.argmax())
+    return (index, float(medians[index])) if is_spike[index] else None

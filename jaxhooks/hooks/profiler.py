@@ -3,7 +3,6 @@
 import contextlib
 import shutil
 import tempfile
-import warnings
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Self, Unpack
@@ -12,11 +11,11 @@ import jax
 from etils import epath
 
 from jaxhooks import checks
-from jaxhooks.log import logger
-from jaxhooks.programs.signature import StepCall
-from jaxhooks.protocol.context import Context
-from jaxhooks.protocol.hook import Hook, Run
+from jaxhooks.log import logger, warn
+from jaxhooks.programs.tracing import StepCall
+from jaxhooks.protocol.hook import Context, Hook
 from jaxhooks.protocol.schedule import Schedule, ScheduleKeywords
+from jaxhooks.protocol.views import Run
 from jaxhooks.workdir import traces
 
 
@@ -39,7 +38,7 @@ class ProfilerHook(Hook):
         self.num_steps = checks.whole_number("num_steps", num_steps)
         self._window_end = 0  # the last step to trace, so far
         self._tracer: _Tracer | None = None
-        self._requests: traces.Requests | None = None
+        self._requests: traces.TraceRequests | None = None
 
     @classmethod
     def on_request(cls, *, num_steps: int = 3) -> Self:
@@ -51,7 +50,7 @@ class ProfilerHook(Hook):
     def begin(self, ctx: Context) -> None:
         assert ctx.workdir is not None
         self._tracer = _Tracer(ctx.workdir)
-        self._requests = traces.Requests(ctx.workdir) if ctx.is_chief else None
+        self._requests = traces.TraceRequests(ctx.workdir) if ctx.is_chief else None
         if self.schedule and self.schedule.first_step == ctx.step == 0:
             ctx.pause_before(1)  # there is no step 0 to trace
 
@@ -75,6 +74,10 @@ class ProfilerHook(Hook):
         if ctx.step >= self._window_end or ctx.step == ctx.last_step:
             self._tracer.finish()
 
+    def after_rewind(self, ctx: Context) -> None:
+        assert self._tracer
+        self._tracer.finish()
+
     def close(self) -> None:
         requests, tracer = self._requests, self._tracer
         self._requests = self._tracer = None
@@ -88,8 +91,6 @@ class ProfilerHook(Hook):
 
     def set_state(self, saved: int) -> None:
         self._window_end = saved
-        if self._tracer:  # a rollback
-            self._tracer.finish()
 
 
 class _Tracer:
@@ -171,8 +172,7 @@ class _Tracer:
 
 
 def _warn(step: int, error: BaseException) -> None:
-    warnings.warn(
+    warn(
         f"The trace from step {step} failed ({type(error).__name__}: {error}). "
-        "Training is not affected.",
-        stacklevel=2,
+        "Training is not affected."
     )

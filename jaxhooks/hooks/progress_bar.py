@@ -6,8 +6,8 @@ import numpy as np
 from tqdm import tqdm
 
 from jaxhooks import checks
-from jaxhooks.protocol.context import Context
-from jaxhooks.protocol.hook import Hook, Run
+from jaxhooks.protocol.hook import Context, Hook
+from jaxhooks.protocol.views import Run
 
 _REDRAW_SECS = 0.1
 _RATE_OVER_DRAWS = 30

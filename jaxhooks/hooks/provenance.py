@@ -2,21 +2,27 @@
 
 import dataclasses
 import functools
+import hashlib
 import importlib.metadata
 import platform
+import re
 import socket
 from collections import Counter, deque
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any
 
 import jax
+import numpy as np
+from etils import epath
 
+from jaxhooks.data.blocks import describe_batch
 from jaxhooks.log import logger
 from jaxhooks.periodic import PeriodicThread
-from jaxhooks.programs.program import Program
-from jaxhooks.protocol.context import Context
-from jaxhooks.protocol.hook import Hook
-from jaxhooks.workdir.provenance import StartRecord
+from jaxhooks.protocol.hook import Context, Hook
+from jaxhooks.protocol.views import Program
+from jaxhooks.workdir import files
+from jaxhooks.workdir.documents import Format
 
 _EVERY_SECS = 1.0
 _LARGEST_CONSTANT = 64  # elements; in full, 16 MB of them are 33 MB of text
@@ -39,6 +45,7 @@ _JAX_OPTIONS = (
     "jax_default_prng_impl",
     "jax_threefry_partitionable",
 )
+_FORMAT = Format(1)
 
 
 class ProvenanceHook(Hook):
@@ -57,7 +64,7 @@ class ProvenanceHook(Hook):
 
     def on_compile(self, ctx: Context, program: Program) -> None:
         if self._recorder:
-            self._recorder.programs.append(program)
+            self._recorder.programs.append((describe_batch(program.call.batch), program))
 
     def close(self) -> None:
         recorder, self._recorder = self._recorder, None
@@ -69,7 +76,7 @@ class _Recorder:
     """Does all that can be slow or fail on a thread of its own."""
 
     def __init__(self, ctx: Context) -> None:
-        self.programs: deque[Program] = deque()
+        self.programs: deque[tuple[str, Program]] = deque()
         self._ctx = ctx
         self._start = {
             "started_at": datetime.now(UTC).isoformat(timespec="seconds"),
@@ -99,17 +106,17 @@ class _Recorder:
                 }
                 self._record = StartRecord(ctx.workdir, self._start | facts)
             # One that failed to compile is kept too, when the compiler has let go of it.
-            while self.programs and (self._is_closed or hasattr(self.programs[0], "compiled")):
-                program = self.programs.popleft()
-                if hasattr(program, "lowered"):
-                    self._record.add_program(program.layout.name, _stablehlo(program))
+            while self.programs and (self._is_closed or self.programs[0][1].compiled):
+                batch, program = self.programs.popleft()
+                if program.lowered:
+                    self._record.add_program(batch, _stablehlo(program.lowered))
         except Exception as error:
             self._has_failed = True
             logger.warning("Could not record this start in %s: %s", ctx.workdir, error)
 
 
-def _stablehlo(program: Program) -> str:
-    module: Any = program.lowered.compiler_ir("stablehlo")
+def _stablehlo(lowered: jax.stages.Lowered) -> str:
+    module: Any = lowered.compiler_ir("stablehlo")
     return str(module.operation.get_asm(large_elements_limit=_LARGEST_CONSTANT))
 
 
@@ -157,3 +164,31 @@ def _name(thing: Any) -> str:
         thing = thing.func
     named = thing if hasattr(thing, "__qualname__") else type(thing)
     return f"{named.__module__}.{named.__qualname__}"
+
+
+class StartRecord:
+    """Writes `provenance/start-<number>.json`, numbered after those that are there."""
+
+    def __init__(self, workdir: epath.Path, facts: Mapping[str, Any]) -> None:
+        self._folder = workdir / "provenance"
+        names = (re.fullmatch(r"start-(\d+)\.json", name) for name in files.sizes(self._folder))
+        number = max((int(name[1]) for name in names if name), default=0) + 1
+        self._path = self._folder / f"start-{number:04}.json"
+        self._fields: dict[str, Any] = {**facts, "programs": []}
+        self._write()
+
+    def add_program(self, batch: str, stablehlo: str) -> None:
+        """Named by its content, so that starts with the same program share one file."""
+        content = stablehlo.encode()
+        name = f"step-{hashlib.sha256(content).hexdigest()[:12]}.mlir"
+        if not files.exists(self._folder / name):
+            files.write(self._folder / name, content)
+        self._fields["programs"].append({"batch": batch, "stablehlo": name})
+        self._write()
+
+    def _write(self) -> None:
+        files.write(self._path, _FORMAT.encode(self._fields, indent=2, default=_plain))
+
+
+def _plain(value: Any) -> Any:
+    return np.asarray(value).item() if hasattr(value, "dtype") else str(value)

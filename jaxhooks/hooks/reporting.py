@@ -1,15 +1,82 @@
-"""What the hooks that report metrics on a schedule have in common."""
+"""The hooks that report metrics on a schedule: to the log, to the summaries, and in memory."""
 
 import abc
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal, Unpack
+
+import numpy as np
 
 from jaxhooks import checks
-from jaxhooks.hooks.window import Reduce, Window
-from jaxhooks.programs.program import Program
-from jaxhooks.protocol.context import Context
-from jaxhooks.protocol.hook import Hook, Run
-from jaxhooks.protocol.schedule import Schedule
+from jaxhooks.log import logger
+from jaxhooks.protocol.hook import Context, Hook
+from jaxhooks.protocol.schedule import Schedule, ScheduleKeywords
+from jaxhooks.protocol.views import Program, Run
+
+Reduce = Literal["last", "mean"] | Callable[[np.ndarray], Any]
+
+
+class Window:
+    """Its result does not depend on how steps were grouped into runs, or on a resume.
+
+    "mean" keeps a sum. A function gets each metric's rows, so it keeps all of them.
+    """
+
+    def __init__(self, reduce: Reduce) -> None:
+        if reduce not in ("last", "mean") and not callable(reduce):
+            raise ValueError(
+                f"reduce must be 'last', 'mean' or a function of the rows, but is {reduce!r}."
+            )
+        self._reduce = reduce
+        self.clear()
+
+    def clear(self) -> None:
+        self._held: dict[str, Any] = {}
+        self._counts: dict[str, int] = {}
+
+    def add(self, metrics: Mapping[str, np.ndarray], start: int, stop: int) -> None:
+        """Takes in those rows of each metric."""
+        for name, values in metrics.items():
+            rows = values[start:stop]
+            if self._reduce == "last":
+                self._held[name] = rows[-1]
+            elif self._reduce == "mean":
+                self._add_to_sum(name, rows)
+            else:
+                held = self._held.get(name)
+                if not held or held[0].shape[1:] != rows.shape[1:]:
+                    held = self._held[name] = []
+                held.append(rows.copy())
+
+    def result(self) -> dict[str, Any]:
+        if self._reduce == "last":
+            return dict(self._held)
+        if self._reduce == "mean":
+            return {name: total / self._counts[name] for name, total in self._held.items()}
+        return {name: self._reduce(np.concatenate(rows)) for name, rows in self._held.items()}
+
+    def get_state(self) -> dict[str, Any]:
+        held = self._held
+        if callable(self._reduce):
+            held = {name: [np.concatenate(rows)] for name, rows in held.items()}
+        return {"reduce": self._kind, "held": held, "counts": self._counts}
+
+    def set_state(self, saved: dict[str, Any]) -> None:
+        self.clear()
+        if saved["reduce"] == self._kind:  # the hook may differ from the one that saved
+            self._held, self._counts = saved["held"], saved["counts"]
+
+    @property
+    def _kind(self) -> str:
+        return "function" if callable(self._reduce) else self._reduce
+
+    def _add_to_sum(self, name: str, rows: np.ndarray) -> None:
+        terms = rows.astype(np.complex128 if np.iscomplexobj(rows) else np.float64)
+        if name not in self._held or np.shape(self._held[name]) != terms.shape[1:]:
+            self._held[name], self._counts[name] = np.zeros(terms.shape[1:]), 0
+        with np.errstate(invalid="ignore", over="ignore"):
+            terms[0] += self._held[name]
+            self._held[name] = terms.cumsum(axis=0)[-1]  # in order, unlike sum
+        self._counts[name] += len(terms)
 
 
 class ReportingHook(Hook, abc.ABC):
@@ -29,13 +96,18 @@ class ReportingHook(Hook, abc.ABC):
     def _report(self, ctx: Context, step: int, values: dict[str, Any]) -> None:
         """Called on the chief only."""
 
+    def begin(self, ctx: Context) -> None:
+        self.after_rewind(ctx)
+
+    def after_rewind(self, ctx: Context) -> None:
+        if self._seen != ctx.step:  # else a checkpoint has brought back the window of this step
+            self._window.clear()
+
     def on_compile(self, ctx: Context, program: Program) -> None:
         checks.known_metrics(type(self).__name__, self._names or (), program.metrics)
 
     def after_run(self, ctx: Context, run: Run) -> None:
         first = int(run.steps[0])
-        if first != self._seen + 1:  # training went back, so the window is of other steps
-            self._window.clear()
         metrics, start = self._chosen(run.metrics), 0
         for step in run.due.tolist():
             self._window.add(metrics, start, step - first + 1)
@@ -64,3 +136,123 @@ class ReportingHook(Hook, abc.ABC):
         if self._names is None:
             return metrics
         return {name: metrics[name] for name in self._names if name in metrics}
+
+
+class LoggingTensorHook(ReportingHook):
+    """Logs a line of metrics to the `jaxhooks` logger.
+
+    Args:
+        metrics: their names. By default, all.
+        reduce: over the steps since the last line: "last", "mean", or a function of the rows.
+        formatter: makes the whole line from a dict of the values.
+    """
+
+    def __init__(
+        self,
+        metrics: str | Iterable[str] | None = None,
+        *,
+        reduce: Reduce = "last",
+        formatter: Callable[[dict[str, Any]], str] | None = None,
+        **schedule: Unpack[ScheduleKeywords],
+    ) -> None:
+        super().__init__(metrics, reduce, Schedule(**schedule))
+        if formatter is not None:
+            checks.function("formatter", formatter)
+        self._formatter = formatter
+
+    def _report(self, ctx: Context, step: int, values: dict[str, Any]) -> None:
+        if self._formatter is not None:
+            logger.info("%s", self._formatter(values))
+        else:
+            listed = ", ".join(f"{name} = {_show(value)}" for name, value in values.items())
+            logger.info("step %d: %s", step, listed)
+
+
+def _show(value: Any) -> str:
+    array = np.asarray(value)
+    if array.ndim:
+        return np.array2string(array, precision=4, threshold=20).replace("\n", "")
+    return str(array) if array.dtype.kind in "biucUO" else str(float(f"{float(array):.6g}"))
+
+
+class SummarySaverHook(ReportingHook):
+    """Writes metrics to `ctx.writer`: single numbers as curves, and arrays as histograms.
+
+    Args:
+        metrics: their names. By default, all.
+        reduce: over the steps since the last point: "last", "mean", or a function of the rows.
+    """
+
+    needs_workdir = True
+
+    def __init__(
+        self,
+        metrics: str | Iterable[str] | None = None,
+        *,
+        reduce: Reduce = "last",
+        **schedule: Unpack[ScheduleKeywords],
+    ) -> None:
+        super().__init__(metrics, reduce, Schedule(**schedule))
+
+    def _report(self, ctx: Context, step: int, values: dict[str, Any]) -> None:
+        scalars, arrays = {}, {}
+        for name, value in values.items():
+            array = np.asarray(value)
+            if array.dtype.kind == "c":
+                array = np.abs(array)
+            if array.size == 1:
+                scalars[name] = float(array.item())
+            else:
+                arrays[name] = array
+        writer = ctx.writer
+        writer.scalars(step, scalars)
+        if arrays:
+            writer.histograms(step, arrays)
+
+
+class HistoryHook(Hook):
+    """Keeps this start's metrics in memory, for every step unless it is given a schedule.
+
+    Attributes:
+        steps: a list of step numbers.
+        metrics: by name, a list with the value at each of `steps`.
+    """
+
+    schedule: Schedule
+
+    def __init__(
+        self, metrics: str | Iterable[str] | None = None, **schedule: Unpack[ScheduleKeywords]
+    ) -> None:
+        self.schedule = Schedule(**schedule) if schedule else Schedule(every_steps=1)
+        self._names = None if metrics is None else checks.names("metrics", metrics)
+        self.steps: list[int] = []
+        self.metrics: dict[str, list[Any]] = {}
+
+    def begin(self, ctx: Context) -> None:
+        self.steps, self.metrics = [], {}
+
+    def on_compile(self, ctx: Context, program: Program) -> None:
+        checks.known_metrics(type(self).__name__, self._names or (), program.metrics)
+        for name in program.metrics if self._names is None else self._names:
+            self.metrics.setdefault(name, [np.nan] * len(self.steps))
+
+    def after_run(self, ctx: Context, run: Run) -> None:
+        self.steps += run.due.tolist()
+        picked = run.due - run.steps[0]
+        for name, values in self.metrics.items():
+            missing = name not in run.metrics  # a batch of another shape may give other metrics
+            rows = np.full(len(run.due), np.nan) if missing else run.metrics[name][picked]
+            values += rows.tolist() if rows.ndim == 1 else list(rows)
+
+    def end(self, ctx: Context) -> None:
+        if self.schedule.at_end and self.metrics and self.steps[-1:] != [ctx.step]:
+            self.steps.append(ctx.step)
+            for name, values in self.metrics.items():
+                value = ctx.metrics.get(name, np.nan)
+                values.append(value if np.ndim(value) else np.asarray(value).item())
+
+    def after_rewind(self, ctx: Context) -> None:
+        while self.steps and self.steps[-1] > ctx.step:
+            self.steps.pop()
+            for values in self.metrics.values():
+                values.pop()

@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from jaxhooks.protocol.context import Context
-from jaxhooks.protocol.hook import Hook
+from jaxhooks.protocol.hook import Context, Hook
 from jaxhooks.protocol.schedule import Schedule
 
 

@@ -1,16 +1,20 @@
 """Rates of steps and examples, and how much of the chips' peak they use."""
 
+import contextlib
 import math
 from collections import Counter
 from typing import Any, Unpack
 
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
+
 from jaxhooks import checks
+from jaxhooks.data.rows import rows_of
 from jaxhooks.devices import chips
-from jaxhooks.hooks.flops import CompilerCount
-from jaxhooks.programs.program import Program
-from jaxhooks.protocol.context import Context
-from jaxhooks.protocol.hook import Hook, Run
+from jaxhooks.log import logger
+from jaxhooks.programs.state import primitives_in
+from jaxhooks.protocol.hook import Context, Hook
 from jaxhooks.protocol.schedule import Schedule, ScheduleKeywords
+from jaxhooks.protocol.views import Program, Run
 
 
 class StepCounterHook(Hook):
@@ -49,7 +53,8 @@ class StepCounterHook(Hook):
         self._capacity = peak * ctx.mesh.size if peak and ctx.is_chief else None
         self._compiler_count = CompilerCount(ctx.mesh.size)
         self._steps: Counter[int] = Counter()  # since the last report, by their batches' rows
-        self._step = self._first_step = -1
+        self._step = self._first_step = 0
+        self._is_timing = False
         self._time = self._first_time = 0.0
 
     def on_compile(self, ctx: Context, program: Program) -> None:
@@ -57,9 +62,8 @@ class StepCounterHook(Hook):
             self._compiler_count.add(program)
 
     def after_run(self, ctx: Context, run: Run) -> None:
-        previous, count = self._step, len(run.steps)
-        self._step, self._time = ctx.step, run.finished_at
-        if self._step - count != previous:  # the first run, or the first after a rollback
+        self._step, self._time, count = ctx.step, run.finished_at, len(run.steps)
+        if not self._is_timing:
             self._start_interval()
             return
         self._steps[run.examples // count] += count
@@ -69,12 +73,16 @@ class StepCounterHook(Hook):
         ):
             self._report(ctx)
 
+    def after_rewind(self, ctx: Context) -> None:
+        self._is_timing = False
+
     def end(self, ctx: Context) -> None:
-        if self.schedule.at_end and self._steps and self._step == ctx.step:
+        if self.schedule.at_end and self._steps and self._is_timing:
             self._report(ctx)
 
     def _start_interval(self) -> None:
         self._first_step, self._first_time, self._steps = self._step, self._time, Counter()
+        self._is_timing = True
 
     def _report(self, ctx: Context) -> None:
         secs = self._time - self._first_time
@@ -98,3 +106,78 @@ def _positive(name: str, value: Any) -> float | None:
     if value is None:
         return None
     return checks.positive_number(name, value, "a positive number, such as 2e14")
+
+
+class CompilerCount:
+    """Counts over all devices, when first asked. Where it would be far off, it says so once."""
+
+    def __init__(self, devices: int) -> None:
+        self._devices = devices
+        self._uncounted: list[Program] = []
+        self._by_rows: dict[int, float] = {}
+        self._has_failed = False
+
+    def add(self, program: Program) -> None:
+        self._uncounted.append(program)
+
+    def of(self, rows: int) -> float:
+        """The count for a batch of that many rows, or NaN."""
+        while self._uncounted and not self._has_failed:
+            if obstacle := self._count(self._uncounted.pop()):
+                self._has_failed = True
+                logger.info(
+                    "Utilisation is not reported, because %s. To have it, give "
+                    "StepCounterHook your own flops_per_step.",
+                    obstacle,
+                )
+        return math.nan if self._has_failed else self._by_rows[rows]
+
+    def _count(self, program: Program) -> str | None:
+        """What stood in the way, if anything did."""
+        # The compiler counts a loop's body once: right for the engine's loop, wrong for the step's.
+        has_loop = {"scan", "while"} & set(primitives_in(program.jaxpr.jaxpr))
+        flops = _product_flops(program.jaxpr.jaxpr) if has_loop else 0.0
+        if flops == math.inf:
+            return "the step multiplies matrices in a while_loop, whose length is not known"
+        # The compiled program is one device's part, less what it leaves to libraries such as
+        # cuBLAS. The lowered one is whole, but not every backend can count it.
+        for stage, copies in (("compiled", self._devices), ("lowered", 1)):
+            with contextlib.suppress(Exception):
+                flops = max(flops, getattr(program, stage).cost_analysis()["flops"] * copies)
+        if not flops:
+            return "the compiler gives no count of the step's FLOPs"
+        rows = rows_of(program.call.batch) or 0
+        if not math.isclose(self._by_rows.setdefault(rows, flops), flops, rel_tol=0.01):
+            return "batches with the same number of rows take different work"
+        return None
+
+
+def _product_flops(jaxpr: Jaxpr) -> float:
+    """Of matrix products and convolutions, over all turns of loops. Infinite if that is unknown."""
+    return sum(map(_equation_flops, jaxpr.eqns))
+
+
+def _equation_flops(equation: JaxprEqn) -> float:
+    name, params = equation.primitive.name, equation.params
+    if name in ("dot_general", "conv_general_dilated"):
+        arrays: list[Any] = [*equation.invars, *equation.outvars]
+        left, right, result = (array.aval.shape for array in arrays)
+        if name == "dot_general":
+            (contracted, _), _ = params["dimension_numbers"]
+            return float(2 * math.prod(result) * math.prod(left[axis] for axis in contracted))
+        window = math.prod(right[axis] for axis in params["dimension_numbers"].rhs_spec[1:])
+        return float(2 * math.prod(result) * window / math.prod(params["lhs_dilation"]))
+
+    bodies = [_product_flops(body) for body in jaxprs_in_params(params)]
+    if not any(bodies):
+        return 0.0
+    if name == "while":
+        return math.inf
+    if name == "cond":
+        return max(bodies)
+    repeats = 1
+    if name == "scan":
+        repeats = params["length"]
+    elif name == "shard_map":  # its body has one device's shapes
+        repeats = math.prod(params["mesh"].shape[axis] for axis in params["newly_manual_axes"])
+    return repeats * sum(bodies) if repeats else 0.0

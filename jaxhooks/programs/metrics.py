@@ -1,25 +1,31 @@
-"""The metrics that a step returns: their names, and their packing into rows."""
+"""The metrics that a step returns: their names, and the tables in which they reach the host."""
 
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec
 
-from jaxhooks.trees import is_traced
+from jaxhooks.devices.mesh import DATA
+from jaxhooks.trees import Leaves, is_traced
+
+Metrics = dict[str, jax.Array]
+
+SKIPPED = "jaxhooks/skipped"  # whether an update was dropped. It travels with the metrics.
 
 
-def flatten_metrics(metrics: Any, prefix: str = "") -> dict[str, jax.Array]:
+def flatten_metrics(metrics: Any, prefix: str = "") -> Metrics:
     """A step's metrics as arrays, those of nested dicts under slash-joined names."""
     if not isinstance(metrics, Mapping):
         kind = "one array" if is_traced(metrics) else f"of type {type(metrics).__name__}"
         raise TypeError(
             f"The metrics must be a dict, but are {kind}. Name them, as in {{'loss': loss}}."
         )
-    flat: dict[str, jax.Array] = {}
+    flat: Metrics = {}
     for key, value in metrics.items():
         name = f"{prefix}{key}"
         found = (
@@ -44,8 +50,15 @@ def _as_array(name: str, value: Any) -> jax.Array:
     )
 
 
-class RowLayout:
-    """Packs a step's metrics into one row a dtype, so that any number of them is a few reads."""
+class Tables:
+    """Packs a step's metrics into one row a dtype, so that any number of them is a few reads.
+
+    Attributes:
+        spec: how the tables are sharded.
+        count: how many a dispatch returns.
+    """
+
+    spec = PartitionSpec()
 
     def __init__(self, specs: Mapping[str, jax.ShapeDtypeStruct]) -> None:
         widths: dict[Any, int] = defaultdict(int)
@@ -57,20 +70,63 @@ class RowLayout:
             self._places.append((name, list(widths).index(spec.dtype), columns, spec.shape))
         # Even with no metrics there is a table, since reading it is how a run is waited for.
         self._widths = dict(widths) or {np.dtype(bool): 1}
-        self.tables = len(self._widths)
+        self.count = len(self._widths)
         self.row_bytes: int = sum(dtype.itemsize * width for dtype, width in widths.items())
 
-    def empty(self, rows: int) -> list[jax.Array]:
+    def empty(self, rows: int) -> Leaves:
         return [jnp.zeros((rows, width), dtype) for dtype, width in self._widths.items()]
 
-    def pack(self, metrics: Mapping[str, jax.Array]) -> list[jax.Array]:
+    def pack(self, metrics: Metrics) -> Leaves:
         parts: list[list[jax.Array]] = [[] for _ in self._widths]
         for name, table, _, _ in self._places:
             parts[table].append(metrics[name].reshape(1, -1))
         return [jnp.concatenate(row, axis=1) for row in parts] if metrics else self.empty(1)
+
+    def gathered(self, metrics: Metrics) -> Metrics:
+        """Under Explicit axes, arrays must be alike to share a row."""
+        return cast(Metrics, jax.sharding.reshard(metrics, self.spec))
+
+    def exposed(self, metrics: Metrics) -> Metrics | None:
+        """What a single step returns beside its tables."""
+        return None
+
+    def to_host(self, table: jax.Array) -> np.ndarray:
+        return np.asarray(table)  # device_get costs several times as much
 
     def unpack(self, tables: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
         return {
             name: tables[table][:, columns].reshape(len(tables[table]), *shape)
             for name, table, columns, shape in self._places
         }
+
+
+class ExposingTables(Tables):
+    """Also leaves each metric on the device under its name, for `Loop.advance`."""
+
+    def exposed(self, metrics: Metrics) -> Metrics | None:
+        return {name: metrics[name] for name in metrics if name != SKIPPED}
+
+
+class ExampleTables(Tables):
+    """A table for each metric, whose rows stay with the devices that had those examples."""
+
+    spec = PartitionSpec(None, DATA)
+
+    def __init__(self, specs: Mapping[str, jax.ShapeDtypeStruct]) -> None:
+        super().__init__(specs)
+        self._names, self.count = list(specs), len(specs)
+
+    def pack(self, metrics: Metrics) -> Leaves:
+        return [metrics[name][None] for name in self._names]
+
+    def gathered(self, metrics: Metrics) -> Metrics:
+        return metrics
+
+    def to_host(self, table: jax.Array) -> np.ndarray:
+        if table.is_fully_addressable:
+            return np.asarray(table)
+        shards = {shard.index[1].start or 0: shard.data for shard in table.addressable_shards}
+        return np.concatenate([shards[start] for start in sorted(shards)], axis=1)
+
+    def unpack(self, tables: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+        return dict(zip(self._names, tables, strict=True))

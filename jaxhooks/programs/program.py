@@ -1,155 +1,189 @@
-"""The compiled program that takes steps: many in one loop, or one a dispatch."""
+"""A step's programs: what each is before it is compiled, what it is fed, and their cache."""
 
-import functools
-import math
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+import hashlib
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+import numpy as np
+from jax.extend.core import Literal
+from jax.sharding import NamedSharding, Sharding
+from jax.tree_util import keystr
 
-from jaxhooks.data.layout import BLOCK_BYTES, Layout, stacked
-from jaxhooks.programs.metrics import RowLayout
-from jaxhooks.programs.signature import StepCall
-from jaxhooks.programs.tracing import COUNTER, StepSignature, TracedStep
+from jaxhooks.data.blocks import BLOCK_BYTES, Layout, stacked
+from jaxhooks.devices.transfers import put, unguarded
+from jaxhooks.programs.metrics import Tables
+from jaxhooks.programs.strategies import Carry, GuardedStep, Guards, Strategy
+from jaxhooks.programs.tracing import COUNTER, TracedStep
+from jaxhooks.trees import PyTree, as_numbers, describe, is_key, is_traced, spec_of, total_bytes
 
-SKIPPED = "jaxhooks/skipped"  # travels with the metrics
+_NONE = Guards()
+_MOST_PROGRAMS = 16
+_WITH_DERIVATIVES = {"custom_jvp_call", "custom_vjp_call"}
 
-_row = functools.partial(lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
-_set_row = functools.partial(lax.dynamic_update_slice_in_dim, axis=0, allow_negative_indices=False)
-
-
-class Carry(NamedTuple):
-    """What passes from one dispatch to the next, donated. Unused parts are None."""
-
-    state: list[Any]
-    step: Any  # steps done, for the random key
-    healthy: Any  # false from a halt on, so that runs already queued do nothing
+_reusable: dict[Hashable, jax.stages.Compiled] = {}  # the most recently used last
 
 
-class Program:
-    """The step, for one layout of batch. It is built from shapes alone.
+class StepProgram:
+    """A traced step under a strategy. It is built from shapes alone.
 
     Attributes:
-        metrics: the shape and dtype of each metric, by name.
-        fused: whether many steps share a dispatch.
-        lowered, compiled: JAX's stages. They exist once every hook's `on_compile` has returned.
+        most_steps: how many steps one call of `Runner.dispatch` may start.
+        counts_steps, halts: whether its `Carry` has a step, and a flag.
+        fed_specs: what hooks feed, as a dispatch takes it.
     """
 
-    lowered: jax.stages.Lowered
-    compiled: jax.stages.Compiled
-
-    def __init__(self, step: StepSignature, layout: Layout, fed: Mapping[str, Any]) -> None:
-        self.layout = layout
-        self.fed = fed
-        self._step = step
-        self.traced = TracedStep(step, layout, fed)
-        self.metrics = self.traced.metrics
-        # Decided by the program and the platform, never by a clock: the two ways round differently.
-        on_cpu = step.mesh.devices.flat[0].platform == "cpu"
-        slow_in_a_loop = on_cpu and "conv_general_dilated" in self.traced.primitives
-        self.fused = layout.capacity > 1 and not slow_in_a_loop
-
-    @property
-    def call(self) -> StepCall:
-        """The step, with a `ShapeDtypeStruct` in the place of each array."""
-        step = self._step
-        key = None
-        if step.seed is not None:
-            key = jax.eval_shape(step.key, 0).update(sharding=step.replicated)
-        batch = self.layout.treedef.unflatten(self.layout.specs)
-        return step.call(0, step.specs, batch, step.constants.specs, self.fed, key)
-
-    def compile(
-        self,
-        *,
-        halt_on: Sequence[str] = (),
-        skip_on: Sequence[str] = (),
-        unwatched: Collection[int] = (),
-        expose_metrics: bool = False,
+    def __init__(
+        self, traced: TracedStep, strategy: Strategy, tables: type[Tables], guards: Guards = _NONE
     ) -> None:
-        """`unwatched` leaves may be infinite in a step that is not skipped.
+        self.traced, self.strategy, self.guards = traced, strategy, guards
+        self.layout = traced.layout
+        self._step = GuardedStep(traced, guards, tables)
+        self.tables = self._step.tables
+        step_bytes = self.tables.row_bytes + total_bytes(jax.tree.leaves(traced.fed))
+        self.most_steps = max(1, min(self.layout.capacity, BLOCK_BYTES // max(step_bytes, 1)))
+        self.counts_steps = traced.signature.seed is not None
+        self.halts = strategy.can_halt and bool(guards.halt_on)
+        self.fed_specs = traced.fed
+        if strategy.is_fused:
+            self.fed_specs = jax.tree.map(lambda spec: stacked(spec, self.most_steps), traced.fed)
 
-        `expose_metrics` has a single step return its metrics by name too.
-        """
-        self.halt_on, self._skip_on = halt_on, skip_on
-        self._unwatched, self._expose_metrics = unwatched, expose_metrics
-        flag = {SKIPPED: jax.ShapeDtypeStruct((), jnp.bool_)} if skip_on else {}
-        self.rows = RowLayout(self.metrics | flag)
-        fed_bytes = sum(math.prod(s.shape) * s.dtype.itemsize for s in jax.tree.leaves(self.fed))
-        fitting = BLOCK_BYTES // max(self.rows.row_bytes + fed_bytes, 1)
-        self.most_steps = max(1, min(self.layout.capacity, fitting))
-
-        step, replicated = self._step, self._step.replicated
-        counter = jax.ShapeDtypeStruct((), COUNTER, sharding=replicated)
-        self.counts_steps, self.halts = step.seed is not None, self.fused and bool(halt_on)
-        carry = Carry(
-            list(step.specs),
+    def lower(self) -> jax.stages.Lowered:
+        signature = self.traced.signature
+        counter = jax.ShapeDtypeStruct((), COUNTER, sharding=signature.replicated)
+        carry: list[Any] = [
+            list(signature.specs),
             counter if self.counts_steps else None,
             counter.update(dtype=jnp.bool_) if self.halts else None,
-        )
-        self.fed_specs = self.fed
-        if self.fused:
-            self.fed_specs = jax.tree.map(lambda spec: stacked(spec, self.most_steps), self.fed)
-        bounds = [counter] * (2 if self.fused else int(self.layout.capacity > 1))
-        run = jax.jit(
-            self.run_steps if self.fused else self.run_step,
-            donate_argnums=0,
-            out_shardings=(jax.tree.map(lambda spec: spec.sharding, carry), replicated, replicated),
-        )
-        with jax.set_mesh(step.mesh):
-            self.lowered = run.lower(
-                carry, self.layout.block_specs, step.constants.specs, self.fed_specs, *bounds
+        ]
+        carried = Carry(*jax.tree.map(lambda spec: spec.sharding, carry))
+        shardings = carried, NamedSharding(signature.mesh, self.tables.spec), signature.replicated
+        function = self.strategy.function(self._step, self.most_steps)
+        run = jax.jit(function, donate_argnums=0, out_shardings=shardings)
+        inputs = self.layout.block_specs, signature.constant_specs, self.fed_specs
+        bounds = [counter for _ in self.strategy.bounds(self.layout, 0, 1)[0]]
+        with jax.set_mesh(signature.mesh):
+            return run.lower(Carry(*carry), *inputs, *bounds)
+
+
+class ProgramCache:
+    """One step's programs, by the layout of their batches.
+
+    Attributes:
+        ready: those that can be dispatched.
+        lowered, compiled: JAX's stages of each, as far as it has come.
+    """
+
+    def __init__(self) -> None:
+        self.ready: dict[Layout, StepProgram] = {}
+        self.lowered: dict[Layout, jax.stages.Lowered] = {}
+        self.compiled: dict[Layout, jax.stages.Compiled] = {}
+
+    def compile(self, program: StepProgram) -> None:
+        layout = program.layout
+        self.lowered[layout] = program.lower()
+        self.compiled[layout] = self.lowered[layout].compile()
+        self.ready[layout] = program
+
+    def compile_or_reuse(self, program: StepProgram) -> None:
+        """Spares a stateless step its compilation, if an earlier one computed the same.
+
+        It is known by its jaxpr. The function's identity, on which `jax.jit` relies, would miss a
+        change to a variable that it closes over.
+        """
+        layout, traced = program.layout, program.traced
+        inputs = traced.signature.mesh, tuple(traced.signature.constant_specs), layout.specs
+        form = tuple(traced.metrics), layout.capacity, type(program.strategy), type(program.tables)
+        key: Any = _content(traced.jaxpr), inputs, form
+        try:
+            hash(key)
+        except TypeError:  # a library's own primitive, with a parameter that cannot be hashed
+            self.compile(program)
+            return
+        if (known := _reusable.pop(key, None)) is None:
+            self.compile(program)
+        else:
+            self.compiled[layout], self.ready[layout] = known, program
+        _reusable[key] = self.compiled[layout]
+        while len(_reusable) > _MOST_PROGRAMS:
+            _reusable.pop(next(iter(_reusable)), None)
+
+
+def _content(part: Any) -> Hashable:
+    """Equal for jaxprs that compute the same. Their text is slow to make, and leaves out values."""
+    if isinstance(part, list | tuple):
+        return tuple(map(_content, part))
+    if not hasattr(part, "eqns"):  # a jaxpr, open or closed: newer JAX has one class for both
+        return part  # type: ignore[no-any-return]
+    jaxpr: Any = getattr(part, "jaxpr", part)
+    numbers: dict[Any, int] = {}
+
+    def name(atom: Any) -> Hashable:
+        if isinstance(atom, Literal):
+            return atom.aval, _digest(atom.val)
+        if atom in numbers:
+            return numbers[atom]
+        numbers[atom] = len(numbers)
+        return atom.aval  # type: ignore[no-any-return]
+
+    content: list[Hashable] = [tuple(map(_digest, getattr(part, "consts", ())))]
+    content.append(tuple(map(name, [*jaxpr.constvars, *jaxpr.invars])))
+    for equation in jaxpr.eqns:
+        params = equation.params
+        if equation.primitive.name in _WITH_DERIVATIVES:  # their rules are new, and never run
+            params = {"call_jaxpr": params["call_jaxpr"]}
+        atoms = tuple(map(name, [*equation.invars, *equation.outvars]))
+        content.append((equation.primitive, atoms, *params, *map(_content, params.values())))
+    return *content, tuple(map(name, jaxpr.outvars))
+
+
+def _digest(value: Any) -> bytes:
+    with unguarded("device_to_host"):
+        array = np.asarray(as_numbers(value))
+    return hashlib.sha256(array.tobytes()).digest()
+
+
+class Feeds:
+    """The keywords that `feed(step)` gives each step, or none if there is no such function."""
+
+    def __init__(self, feed: Callable[[int], Mapping[str, PyTree]] | None) -> None:
+        self._feed = feed
+
+    def specs(self, step: int, sharding: Sharding) -> PyTree:
+        """The form of that step's feed, which all later ones must have."""
+        fed = self._feed(step) if self._feed else {}
+        for path, leaf in jax.tree.leaves_with_path(fed):
+            if is_key(leaf) or not (is_traced(leaf) or isinstance(leaf, bool)):
+                raise TypeError(
+                    f"A hook feeds {keystr(path)} = {leaf!r}, but may feed only arrays and "
+                    "numbers. Give the job a seed for random keys, and constants for anything else."
+                )
+        return jax.tree.map(lambda leaf: spec_of(leaf, sharding), fed)
+
+    def of_step(self, program: StepProgram, step: int) -> PyTree:
+        return jax.tree.map(put, self._checked(program, step), program.traced.fed)
+
+    def of_dispatches(self, program: StepProgram, first: int, count: int) -> list[PyTree]:
+        """For `count` steps, as each dispatch of `program` takes it."""
+        if self._feed is None:
+            return []
+        rows = [self._checked(program, step) for step in range(first, first + count)]
+        if program.strategy.is_fused:
+            rows += rows[-1:] * (program.most_steps - count)
+            rows = [jax.tree.map(lambda *values: np.stack(values), *rows)]
+        return [jax.tree.map(put, row, program.fed_specs) for row in rows]
+
+    def _checked(self, program: StepProgram, step: int) -> PyTree:
+        fed, specs = self._feed(step) if self._feed else {}, program.traced.fed
+        found, wanted = _described(fed), _described(specs)
+        if found != wanted:
+            raise TypeError(
+                f"Hooks feed {found} for step {step}, but fed {wanted} before. "
+                "Feed the same names, shapes and dtypes at every step."
             )
-            self.compiled = self.lowered.compile()
-
-    def run_steps(
-        self, carry: Carry, block: Any, constants: Any, fed: Any, first: Any, count: Any
-    ) -> Any:
-        """`count` steps from row `first` of the block. Any bounds use the same compiled loop."""
-
-        def going(loop: Any) -> Any:
-            carry, done, _ = loop
-            return (done < count) & carry.healthy if self.halts else done < count
-
-        def advance(loop: Any) -> Any:
-            carry, done, tables = loop
-            batch = [_row(leaf, first + done) for leaf in block]
-            fed_now = jax.tree.map(lambda leaf: _row(leaf, done), fed)
-            carry, metrics = self._take_step(carry, batch, constants, fed_now)
-            rows = self.rows.pack(metrics)
-            return (
-                carry,
-                done + 1,
-                [_set_row(t, r, done) for t, r in zip(tables, rows, strict=True)],
-            )
-
-        start = carry, jnp.zeros((), COUNTER), self.rows.empty(self.most_steps)
-        carry, _, tables = lax.while_loop(going, advance, start)
-        return carry, tables, None
-
-    def run_step(self, carry: Carry, block: Any, constants: Any, fed: Any, row: Any = None) -> Any:
-        """One step. It cannot halt: under `cond` a convolution is as slow as in a loop."""
-        batch = block if row is None else [_row(leaf, row) for leaf in block]
-        carry, metrics = self._take_step(carry, batch, constants, fed)
-        exposed = {name: metrics[name] for name in self.metrics} if self._expose_metrics else None
-        return carry, self.rows.pack(metrics), exposed
-
-    def _take_step(self, carry: Carry, batch: Any, constants: Any, fed: Any) -> tuple[Carry, Any]:
-        number = carry.step + 1 if self.counts_steps else jnp.zeros((), COUNTER)
-        state, metrics = self.traced(carry.state, batch, constants, fed, number)
-        if self._skip_on:
-            watched = [leaf for i, leaf in enumerate(state) if i not in self._unwatched]
-            good = _all_finite([*watched, *(metrics[name] for name in self._skip_on)])
-            state = [
-                lax.select(good, new, old) for new, old in zip(state, carry.state, strict=True)
-            ]
-            metrics[SKIPPED] = ~good
-        healthy = _all_finite([metrics[name] for name in self.halt_on]) if self.halts else None
-        return Carry(state, number if self.counts_steps else None, healthy), metrics
+        return jax.tree.map(lambda leaf, spec: np.array(leaf, spec.dtype), fed, specs)
 
 
-def _all_finite(arrays: Sequence[jax.Array]) -> jax.Array:
-    flags = [jnp.isfinite(a).all() for a in arrays if jnp.issubdtype(a.dtype, jnp.inexact)]
-    return functools.reduce(jnp.logical_and, flags) if flags else jnp.asarray(True)
+def _described(tree: PyTree) -> dict[str, str]:
+    return {keystr(path): describe(spec_of(leaf)) for path, leaf in jax.tree.leaves_with_path(tree)}

@@ -1,134 +1,221 @@
-"""Holds the state on the devices, and dispatches steps on it without waiting."""
+"""Holds the state on the devices, and dispatches steps on it without waiting.
 
+Training, replay, evaluation and prediction all go through it."""
+
+import itertools
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
-from jax.tree_util import keystr
+from jax import Array
 
-from jaxhooks.data.block import Block, put
-from jaxhooks.data.layout import Layout
+from jaxhooks.data.blocks import Block
 from jaxhooks.devices.finite import FiniteCheck
-from jaxhooks.devices.queueing import may_deadlock
-from jaxhooks.devices.transfers import unguarded
-from jaxhooks.programs.program import Carry, Program
-from jaxhooks.programs.signature import StepCall
-from jaxhooks.programs.tracing import COUNTER, StepSignature
-from jaxhooks.trees import describe, is_key, is_traced, spec_of
+from jaxhooks.devices.transfers import (
+    NO_GUARD,
+    copy_to_devices,
+    may_deadlock,
+    put,
+    unguarded,
+)
+from jaxhooks.programs.metrics import SKIPPED, Metrics
+from jaxhooks.programs.program import ProgramCache, StepProgram
+from jaxhooks.programs.state import conforming_leaves
+from jaxhooks.programs.strategies import Carry
+from jaxhooks.programs.tracing import COUNTER, StepCall, StepSignature
+from jaxhooks.trees import Leaves, PyTree, spec_of
 
+_NO_STEPS = np.zeros(0, np.int64)
 _MOST_QUEUED = 12  # dispatches, where more may deadlock
 
 
 @dataclass(slots=True)
-class Leg:
-    """Steps of one program that were dispatched together, or one by one."""
+class FinishedRun:
+    """A run's metrics on the host, up to the step that halted, if one did."""
 
-    program: Program
     first: int
-    steps: int
-    tables: list[Any]  # the packed metrics of each dispatch in turn
+    last: int
+    metrics: dict[str, np.ndarray]
+    skipped: np.ndarray
+    examples: int
+    halted_by: list[str]
+
+    def metrics_at(self, step: int) -> dict[str, Any]:
+        return {name: values[step - self.first] for name, values in self.metrics.items()}
+
+
+class RunInFlight:
+    """Steps that were dispatched and not yet read. `began` is on the job's clock."""
+
+    __slots__ = ("_counts", "_tables", "began", "first", "nbytes", "program", "steps")
+
+    def __init__(self, program: StepProgram, first: int, began: float) -> None:
+        self.program, self.first, self.began = program, first, began
+        self.steps = self.nbytes = 0
+        # Flat, since an object for each of thousands of dispatches would keep the collector busy.
+        self._tables: Leaves = []
+        self._counts: list[int] = []  # of each table, the rows that are filled
+
+    def add(self, tables: Leaves, count: int) -> None:
+        self._tables += tables
+        self._counts += [count] * len(tables)
+        self.steps += count
+        self.nbytes += count * self.program.layout.nbytes
+
+    def is_ready(self) -> bool:
+        return bool(self._tables[-1].is_ready())  # type: ignore[attr-defined]
+
+    def copy_to_host(self) -> None:
+        """Has the tables sent as soon as they are ready, and not only when they are read."""
+        for table in self._tables:
+            table.copy_to_host_async()
+
+    def read(self) -> FinishedRun:
+        """Waits for the run. This is the only wait and the only read between pauses."""
+        program, first, to_host = self.program, self.first, self.program.tables.to_host
+        with unguarded("device_to_host"):
+            tables = [to_host(t)[:n] for t, n in zip(self._tables, self._counts, strict=True)]
+        if len(tables) > (each := program.tables.count):
+            tables = [np.concatenate(tables[i::each]) for i in range(each)]
+        metrics = program.tables.unpack(tables)
+        count, halted_by = self.steps, []
+
+        if bad := [name for name in program.guards.halt_on if not _all_finite(metrics[name])]:
+            finite = {name: np.isfinite(metrics[name]).reshape(count, -1).all(1) for name in bad}
+            count = min(int(rows.argmin()) for rows in finite.values()) + 1
+            halted_by = [name for name in bad if not finite[name][count - 1]]
+            metrics = {name: values[:count] for name, values in metrics.items()}
+
+        skipped = first + np.flatnonzero(metrics.pop(SKIPPED)) if SKIPPED in metrics else _NO_STEPS
+        examples = count * program.layout.rows
+        return FinishedRun(first, first + count - 1, metrics, skipped, examples, halted_by)
+
+
+def _all_finite(values: np.ndarray) -> bool:
+    return bool(np.count_nonzero(np.isfinite(values)) == values.size)  # quicker than `all` on few
 
 
 class Runner:
-    """The device's side of a job.
+    """The devices' side of a job. It has no state until the first `load`.
 
     Attributes:
-        step, position: the steps dispatched, and the batches that they and any rollback used up.
+        step: how many steps are dispatched.
         unwatched: the positions of the leaves that need not be finite, since they did not begin so.
         exposed: the last step's metrics on the device, if its program exposes them.
+        open_run: the run that further steps join.
+        ended_runs: those that wait to be collected, oldest first.
     """
 
-    def __init__(
-        self, step: StepSignature, feed: Callable[[int], Mapping[str, Any]] | None
-    ) -> None:
-        self.form = step
-        self.constants = step.constants.place()
-        self.programs: dict[Layout, Program] = {}
-        self.unwatched: set[int] = set()
-        self.exposed: dict[str, jax.Array] = {}
-        self.leaves: list[jax.Array] = []
-        self.step = self.position = self.bytes_fed = 0
-        self.is_released = False
-        self._feed = feed
-        self._bounds: dict[int, jax.Array] = {}
-        self._backlog: deque[jax.Array] | None = deque() if may_deadlock(step.replicated) else None
-        self._key = jax.jit(step.key, out_shardings=step.replicated)
+    def __init__(self, signature: StepSignature, constants: Leaves, programs: ProgramCache) -> None:
+        self.signature, self.programs = signature, programs
+        self.leaves: Leaves = []
+        self.step = 0
+        self.unwatched: frozenset[int] = frozenset()
+        self.exposed: Metrics = {}
+        self.open_run: RunInFlight | None = None
+        self.ended_runs: deque[RunInFlight] = deque()
+        self._constants = constants
+        self._counter: Array | None = None
+        self._healthy: Array | None = None
+        self._bounds: dict[int, Array] = {}
+        self._backlog = deque[Array]() if may_deadlock(signature.replicated) else None
+        self._key = jax.jit(signature.key, out_shardings=signature.replicated)
 
-    def load(self, leaves: list[jax.Array], step: int, position: int) -> None:
-        self.leaves, self.step, self.position = leaves, step, position
+    # The state
+
+    def load(self, leaves: Leaves, step: int) -> None:
+        """Goes on from these leaves, which it will donate, even if a program had halted."""
+        self.leaves, self.step = leaves, step
         self._counter = self._replicate(np.asarray(step, COUNTER))
         self._healthy = self._replicate(np.asarray(True))
 
+    def unload(self) -> None:
+        """Frees the state before another is made, as there may be no room for two."""
+        self.leaves = []
+
     def release(self) -> None:
         """Hooks may outlive the job, and must not keep its arrays alive."""
-        self.leaves, self.constants, self.is_released = [], [], True
+        self.leaves, self._constants = [], []
 
-    def state(self) -> Any:
-        return self.form.skeleton.fill(self.leaves)
+    def state(self) -> PyTree:
+        return self.signature.skeleton.fill(self.leaves)
 
-    def leaf_names(self) -> list[str]:
-        return [f"state{keystr(path)}" for path in self.form.skeleton.traced_paths]
+    def constants(self) -> dict[str, PyTree]:
+        return dict(self.signature.constant_skeleton.fill(self._constants))
+
+    def own_leaves(self, state: PyTree, complaint: str) -> Leaves:
+        """The leaves of a state of the right form, copied unless they are the runner's already."""
+        specs = self.signature.specs
+        leaves = conforming_leaves(state, self.signature.skeleton, specs, complaint)
+        return [
+            new if new is old else copy_to_devices([new], [spec])[0]
+            for new, spec, old in itertools.zip_longest(leaves, specs, self.leaves)
+        ]
+
+    def unwatch(self, positions: Iterable[int]) -> None:
+        self.unwatched = frozenset(positions)
 
     def check_finite(self) -> FiniteCheck:
         return FiniteCheck(self.leaves, self.unwatched)
 
-    def trace(self, layout: Layout) -> Program:
-        fed = self._feed(self.step + 1) if self._feed else {}
-        for path, leaf in jax.tree.leaves_with_path(fed):
-            if is_key(leaf) or not (is_traced(leaf) or isinstance(leaf, bool)):
-                raise TypeError(
-                    f"A hook feeds {keystr(path)} = {leaf!r}, but may feed only arrays and "
-                    "numbers. Give the job a seed for random keys, and constants for anything else."
-                )
-        specs = jax.tree.map(lambda leaf: spec_of(leaf, self.form.replicated), fed)
-        return Program(self.form, layout, specs)
-
-    def feeds(self, program: Program, count: int) -> list[Any]:
-        """What hooks feed for the next `count` steps, as each dispatch of `program` takes it."""
-        if self._feed is None:
-            return [{}] * (1 if program.fused else count)
-        rows = [self._checked_feed(program, self.step + 1 + i) for i in range(count)]
-        if program.fused:
-            rows += rows[-1:] * (program.most_steps - count)
-            rows = [jax.tree.map(lambda *values: np.stack(values), *rows)]
-        return [jax.tree.map(put, row, program.fed_specs) for row in rows]
-
-    def dispatch(self, block: Block, count: int, feeds: Sequence[Any]) -> Leg:
-        """Starts `count` steps on the next batches, all of which are in `block`."""
-        program = self.programs[block.layout]
-        row, arrays = self.position - block.start, block.arrays(self.position)
-        if program.fused:
-            tables = self._run(program, arrays, feeds[0], self._bound(row), self._bound(count))
-        elif block.layout.capacity > 1:
-            tables = []
-            for i, fed in enumerate(feeds):
-                tables += self._run(program, arrays, fed, self._bound(row + i))
-        else:
-            with unguarded("host_to_device"):  # the batch may still be on the host
-                tables = self._run(program, arrays, feeds[0])
-        leg = Leg(program, self.step + 1, count, tables)
-        self.step += count
-        self.position += count
-        self.bytes_fed += count * block.layout.nbytes
-        return leg
-
-    def next_call(self, block: Block) -> StepCall:
+    def next_call(self, batch: PyTree, fed: PyTree) -> StepCall:
         """The next step, for a hook to run or examine by itself."""
-        program, number = self.programs[block.layout], self.step + 1
-        fed = jax.tree.map(put, self._checked_feed(program, number), program.fed)
-        key = None
-        if self.form.seed is not None:
+        number, key = self.step + 1, None
+        if self.signature.seed is not None:
             key = self._key(self._replicate(np.asarray(number, COUNTER)))
-        batch = block.batch(self.position)
-        return self.form.call(number, self.leaves, batch, self.constants, fed, key)
+        return self.signature.call(number, self.leaves, batch, self._constants, fed, key)
 
-    def _run(self, program: Program, arrays: Any, fed: Any, *bounds: jax.Array) -> list[jax.Array]:
+    # Runs
+
+    def dispatch(
+        self, block: Block, position: int, count: int, feeds: Sequence[PyTree] = (), now: float = 0
+    ) -> RunInFlight:
+        """Starts `count` steps on the batches of `block` after `position`. Returns their run."""
+        layout, run = block.layout, self.open_run
+        if run is None or run.program.layout is not layout:
+            self.end_run()
+            run = self.open_run = RunInFlight(self.programs.ready[layout], self.step + 1, now)
+        program, arrays = run.program, block.arrays(position)
+        tables: Leaves = []
+        for i, bounds in enumerate(program.strategy.bounds(layout, position - block.start, count)):
+            fed = feeds[i] if feeds else {}
+            tables += self._call(program, arrays, self._constants, fed, *map(self._bound, bounds))
+        run.add(tables, count)
+        self.step += count
+        return run
+
+    def end_run(self) -> None:
+        if self.open_run is not None:
+            self.ended_runs.append(self.open_run)
+            self.open_run = None
+
+    def collect(self) -> FinishedRun:
+        """Waits for the oldest run that has ended."""
+        return self.ended_runs.popleft().read()
+
+    def forget_runs(self) -> None:
+        self.open_run = None
+        self.ended_runs.clear()
+
+    @property
+    def has_runs(self) -> bool:
+        return self.open_run is not None or bool(self.ended_runs)
+
+    def is_busy(self) -> bool:
+        newest = self.open_run or (self.ended_runs[-1] if self.ended_runs else None)
+        return newest is not None and not newest.is_ready()
+
+    def _call(self, program: StepProgram, *inputs: PyTree) -> Leaves:
         counter = self._counter if program.counts_steps else None
         carry = Carry(self.leaves, counter, self._healthy if program.halts else None)
-        carry, tables, self.exposed = program.compiled(carry, arrays, self.constants, fed, *bounds)
+        compiled = self.programs.compiled[program.layout]
+        tables: Leaves
+        # A batch that has a block to itself may still be on the host.
+        with unguarded("host_to_device") if program.layout.capacity == 1 else NO_GUARD:
+            carry, tables, self.exposed = compiled(carry, *inputs)
         self.leaves = carry.state
         if program.counts_steps:
             self._counter = carry.step
@@ -138,29 +225,13 @@ class Runner:
             self._backlog.append(tables[0])
             if len(self._backlog) > _MOST_QUEUED:
                 self._backlog.popleft().block_until_ready()
-        return tables  # type: ignore[no-any-return]
+        return tables
 
-    def _checked_feed(self, program: Program, step: int) -> Any:
-        fed = self._feed(step) if self._feed else {}
-        found, wanted = (
-            {
-                keystr(path): describe(spec_of(leaf))
-                for path, leaf in jax.tree.leaves_with_path(tree)
-            }
-            for tree in (fed, program.fed)
-        )
-        if found != wanted:
-            raise TypeError(
-                f"Hooks feed {found} for step {step}, but fed {wanted} before. "
-                "Feed the same names, shapes and dtypes at every step."
-            )
-        return jax.tree.map(lambda leaf, spec: np.array(leaf, spec.dtype), fed, program.fed)
-
-    def _bound(self, value: int) -> jax.Array:
+    def _bound(self, value: int) -> Array:
         """There are few row numbers and run lengths, so each goes to the devices once."""
         if value not in self._bounds:
             self._bounds[value] = self._replicate(np.asarray(value, COUNTER))
         return self._bounds[value]
 
-    def _replicate(self, scalar: np.ndarray) -> Any:
-        return put(scalar, jax.ShapeDtypeStruct((), scalar.dtype, sharding=self.form.replicated))
+    def _replicate(self, scalar: np.ndarray) -> Array:
+        return put(scalar, spec_of(scalar, self.signature.replicated))

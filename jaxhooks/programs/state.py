@@ -1,22 +1,27 @@
-"""Takes the user's state and constants to the devices."""
+"""The form of the user's state and constants, the check that it stays so, and their arrays."""
 
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import jax
 import numpy as np
 from jax.extend.core import Jaxpr, subjaxprs
 from jax.sharding import Mesh
-from jax.tree_util import keystr
+from jax.tree_util import flatten_one_level, keystr
 
 from jaxhooks import checks
 from jaxhooks.devices.sharding import state_shardings
-from jaxhooks.trees import Skeleton, is_key, spec_of, with_weak_type
+from jaxhooks.devices.transfers import copy_to_devices, to_devices
+from jaxhooks.trees import KeyPath, Leaves, PyTree, Skeleton, children, describe, is_traced, spec_of
+
+_MOST_LINES = 10
 
 
+@dataclass(frozen=True)
 class InitialState:
-    """The state that a job starts from: its form at once, and its arrays when they are needed.
+    """The state that a job starts from.
 
     Attributes:
         specs: the shape, dtype and sharding of each traced leaf.
@@ -25,23 +30,28 @@ class InitialState:
 
     skeleton: Skeleton
     specs: list[jax.ShapeDtypeStruct]
-    build: Callable[[], list[jax.Array]]
+    build: Callable[[], Leaves]
 
-    def __init__(self, state: Any, sharding: Any, mesh: Mesh) -> None:
+    @classmethod
+    def of(cls, state: PyTree, sharding: Any, mesh: Mesh) -> Self:
+        """From a state, or from a function that builds one."""
         if callable(state) and jax.tree_util.all_leaves([state]):
             checks.callable_with("state", state, "no arguments")
-            self._describe_builder(state, sharding, mesh)
-            return
-        self.skeleton, leaves = _split(state)
-        specs = self.specs = _specs(self.skeleton, list(map(_as_it_is, leaves)), sharding, mesh)
-        self.build = lambda: copy_to_devices(leaves, specs)
+            return cls._of_builder(state, sharding, mesh)
+        skeleton, leaves = _split(state)
+        specs = _specs(skeleton, list(map(_as_it_is, leaves)), sharding, mesh)
+        return cls(skeleton, specs, lambda: copy_to_devices(leaves, specs))
 
-    def _describe_builder(self, builder: Callable[[], Any], sharding: Any, mesh: Mesh) -> None:
-        def build_state() -> list[Any]:
-            self.skeleton, leaves = _split(builder())
+    @classmethod
+    def _of_builder(cls, builder: Callable[[], PyTree], sharding: Any, mesh: Mesh) -> Self:
+        skeletons = []
+
+        def build_state() -> Leaves:
+            skeleton, leaves = _split(builder())
+            skeletons.append(skeleton)
             return leaves
 
-        def build() -> list[jax.Array]:
+        def build() -> Leaves:
             shardings = [spec.sharding for spec in specs]
             with jax.set_mesh(mesh):  # JAX has kept the trace, so the builder does not run again
                 return list(jax.jit(build_state, out_shardings=shardings)())
@@ -53,8 +63,8 @@ class InitialState:
             if sharding is None and mesh.size > 1 and (constrained or mesh.explicit_axes):
                 # Only the compiler knows where annotated initialisers put their arrays.
                 found = list(map(spec_of, found, traced.lower().compile().output_shardings))
-        specs = self.specs = _specs(self.skeleton, found, sharding, mesh)
-        self.build = build
+        specs = _specs(skeletons[0], found, sharding, mesh)
+        return cls(skeletons[0], specs, build)
 
 
 class Constants:
@@ -65,43 +75,13 @@ class Constants:
         self.specs = _specs(self.skeleton, list(map(_as_it_is, self._given)), None, mesh)
 
     def place(self) -> list[jax.Array]:
-        return list(map(_to_devices, self._given, self.specs))
-
-
-def copy_to_devices(leaves: Sequence[Any], specs: Sequence[jax.ShapeDtypeStruct]) -> list[Any]:
-    """Arrays that can be donated without harm to `leaves`, even if one is there twice."""
-    return [_to_devices(leaf, spec, copy=True) for leaf, spec in zip(leaves, specs, strict=True)]
+        return list(map(to_devices, self._given, self.specs))
 
 
 def primitives_in(jaxpr: Jaxpr) -> Iterator[str]:
     yield from (equation.primitive.name for equation in jaxpr.eqns)
     for inner in subjaxprs(jaxpr):
         yield from primitives_in(inner)
-
-
-def _to_devices(leaf: Any, spec: jax.ShapeDtypeStruct, *, copy: bool = False) -> Any:
-    if isinstance(leaf, jax.ShapeDtypeStruct):
-        raise TypeError(
-            f"{leaf} has a shape but no values, and there is no checkpoint to take them from. "
-            "Pass arrays, or a function that builds them."
-        )
-    if is_key(spec) and not spec.sharding.is_fully_addressable:  # there device_put refuses keys
-        data = jax.random.key_data(leaf)
-        placed = _to_devices(data, spec_of(data, spec.sharding), copy=copy)
-        return jax.random.wrap_key_data(placed, impl=jax.random.key_impl(leaf))
-    if copy:  # in two steps, since may_alias=False still aliases a shard if the sharding changes
-        return jax.device_put(_to_devices(leaf, spec), spec.sharding, may_alias=False)
-    if not isinstance(leaf, jax.Array):
-        leaf = np.asarray(leaf, spec.dtype)
-    elif leaf.committed and leaf.sharding == spec.sharding:
-        return with_weak_type(leaf, spec.weak_type)
-    local = not isinstance(leaf, jax.Array) or leaf.is_fully_addressable
-    if spec.sharding.is_fully_addressable or not local:
-        return with_weak_type(jax.device_put(leaf, spec.sharding), spec.weak_type)
-    # Between processes device_put would first compare all copies, through the devices.
-    host = np.asarray(leaf)
-    array = jax.make_array_from_callback(spec.shape, spec.sharding, lambda index: host[index])
-    return with_weak_type(array, spec.weak_type)
 
 
 def _as_it_is(leaf: Any) -> jax.ShapeDtypeStruct:
@@ -144,3 +124,64 @@ def _refuse_shared_variables(state: Any, variable: type) -> None:
                 f"{seen[id(leaf)]} and {name} are one NNX variable, which a pytree would silently "
                 "turn into two. Train the state that nnx.split gives, and nnx.merge it in the step."
             )
+
+
+def conforming_leaves(
+    state: Any, skeleton: Skeleton, specs: Sequence[jax.ShapeDtypeStruct], complaint: str
+) -> list[Any]:
+    """The traced leaves of `state`, or an error that starts with `complaint` and lists changes."""
+    leaves, treedef = jax.tree.flatten(state)
+    old = skeleton.fill(specs)
+    if treedef == skeleton.treedef:
+        pairs = zip(skeleton.paths, jax.tree.leaves(old), leaves, strict=True)
+        changes = [change for pair in pairs if (change := _leaf_change(*pair))]
+    else:
+        changes = list(_structure_changes((), old, state)) or ["state: another structure"]
+    if not changes:
+        return [leaf for leaf in leaves if is_traced(leaf)]
+    if len(changes) > _MOST_LINES:
+        changes[_MOST_LINES:] = [f"and {len(changes) - _MOST_LINES} more"]
+    raise TypeError(
+        f"{complaint}:\n" + "".join(f"  {change}\n" for change in changes)
+        + "A state keeps its structure, shapes, dtypes and static leaves. Start each leaf in the "
+        "form that it will have (0.0 for a float, an array for a flag), or cast it back."
+    )  # fmt: skip
+
+
+def _leaf_change(path: KeyPath, old: Any, new: Any) -> str | None:
+    if is_traced(old) or is_traced(new):
+        same = _show(old) == _show(new)
+    elif any(isinstance(value, jax.core.Tracer) for value in getattr(new, "__dict__", {}).values()):
+        kind = type(new).__name__
+        return (
+            f"state{keystr(path)}: a {kind} is no pytree, so its arrays cannot be trained. "
+            "Register it with jax.tree_util.register_dataclass."
+        )
+    else:
+        same = old is new or bool(old == new)
+    return None if same else f"state{keystr(path)}: was {_show(old)}, is {_show(new)}"
+
+
+def _structure_changes(path: KeyPath, old: Any, new: Any) -> Iterator[str]:
+    old_children, new_children, name = children(old), children(new), f"state{keystr(path)}"
+    if old_children is None and new_children is None:
+        if change := _leaf_change(path, old, new):
+            yield change
+    elif old_children is None or new_children is None or type(old) is not type(new):
+        yield f"{name}: was {_show(old)}, is {_show(new)}"
+    elif old_children.keys() != new_children.keys():
+        yield from (f"{name}{key}: was removed" for key in old_children if key not in new_children)
+        yield from (f"{name}{key}: was added" for key in new_children if key not in old_children)
+    elif flatten_one_level(old)[1] != flatten_one_level(new)[1]:
+        yield f"{name}: a static field of this {type(old).__name__} changed"
+    else:
+        for key, child in old_children.items():
+            yield from _structure_changes((*path, key), child, new_children[key])
+
+
+def _show(value: Any) -> str:
+    if is_traced(value):
+        return describe(spec_of(value))
+    if value is None or jax.tree_util.all_leaves([value]):
+        return f"the static value {value!r}"
+    return f"a {type(value).__name__}"

@@ -1,41 +1,35 @@
-"""The protocol that every hook implements."""
+"""The two sides of the protocol, `Hook` and `Context`, and the settings that list the hooks."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Literal, Protocol
 
-import numpy as np
+import jax
+from etils import epath
+from jax.sharding import Mesh
 
+from jaxhooks import checks
+from jaxhooks.checkpointing.store import Retention
+from jaxhooks.programs.runner import FinishedRun, Runner
+from jaxhooks.programs.tracing import StepCall
+from jaxhooks.protocol.requests import (
+    HaltRequest,
+    LastStepRequest,
+    PauseRequest,
+    Request,
+    SaveRequest,
+    StopRequest,
+)
 from jaxhooks.protocol.schedule import Schedule
+from jaxhooks.protocol.views import Activity, Halt, Program, Run
+from jaxhooks.summaries.fan_out import Summaries
+from jaxhooks.summaries.writer import Writer
+from jaxhooks.trees import PyTree
 
-if TYPE_CHECKING:
-    from jaxhooks.programs.program import Program
-    from jaxhooks.programs.signature import StepCall
-    from jaxhooks.protocol.context import Context
-
-
-@dataclass(slots=True)
-class Run:
-    """Consecutive steps that the device has finished.
-
-    Attributes:
-        steps: their numbers.
-        metrics: host arrays, with a row a step.
-        due: those of `steps` that the hook's schedule picks. `at_end` adds the job's last step
-            if it is known to be the last by now; `Hook.end` is the sure place to finish.
-        skipped: those of `steps` whose update was dropped because of a hook's `skip_on`.
-        examples: the rows of their batches, over all processes.
-        finished_at: about when the device finished them. `ctx.now()` can be a run later.
-    """
-
-    steps: np.ndarray
-    metrics: Mapping[str, np.ndarray]
-    due: np.ndarray
-    skipped: np.ndarray
-    examples: int
-    finished_at: float
+StepFunction = Callable[..., tuple[PyTree, Mapping[str, Any]]]
+StepsPerRun = int | Literal["auto"]
 
 
 class Hook:
@@ -65,7 +59,7 @@ class Hook:
         The place to check names against `program.metrics`, and the last to change `halt_on`.
         """
 
-    def feed(self, step: int) -> Mapping[str, Any] | None:
+    def feed(self, step: int) -> Mapping[str, PyTree] | None:
         """Keyword arrays for that step, always of one shape. May be asked early or again."""
         return None
 
@@ -83,6 +77,9 @@ class Hook:
 
         Raise, request a stop or roll back. Otherwise training goes on from `ctx.step`.
         """
+
+    def after_rewind(self, ctx: Context) -> None:
+        """Training went back to `ctx.step` after a halt, so the later steps no longer count."""
 
     def before_save(self, ctx: Context) -> None:
         """A checkpoint of `ctx.step` is about to be taken."""
@@ -102,3 +99,251 @@ class Hook:
 
     def set_state(self, saved: Any) -> None:
         """Takes back what `get_state` gave: before `begin`, and on a rollback."""
+
+
+class JobAccess(Protocol):
+    """All that a `Context` may use of the trainer."""
+
+    step: int
+    metrics: dict[str, Any]
+    delivered: FinishedRun | None
+    last_step: int | None
+    calling: str | None  # the method of `Hook`
+    halt: Halt
+    stop_requested: bool
+    is_chief: bool
+    is_resumed: bool
+    is_closed: bool
+    settings: Settings
+    workdir: epath.Path | None
+    activity: Activity
+    runner: Runner
+    summaries: Summaries
+
+    def request(self, request: Request) -> None: ...
+    def keep_checkpoints(self, retention: Retention) -> None: ...
+    def state(self) -> PyTree: ...
+    def replace_state(self, state: PyTree) -> None: ...
+    def rewind(self, time_limit: float | None) -> StepCall: ...
+    def roll_back(self, requester: int) -> None: ...
+
+
+class Context:
+    """One hook's view of the job. A request made on any process applies to all."""
+
+    def __init__(self, job: JobAccess, hook: int) -> None:
+        self._job, self._hook = job, hook
+
+    @property
+    def step(self) -> int:
+        """How many steps are done: the step of a pause, or the last of the run in `after_run`."""
+        return self._job.step
+
+    @property
+    def last_step(self) -> int | None:
+        """The step at which training will stop, if there is a limit."""
+        return self._job.last_step
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        """The metrics of `step`, on the host. Later hooks see what a hook adds at a pause."""
+        return self._job.metrics
+
+    @property
+    def state(self) -> PyTree:
+        """A fresh view of the state at `step`. Its arrays are donated later: copy what you keep."""
+        self._require_pause("ctx.state")
+        return self._job.state()
+
+    @property
+    def constants(self) -> dict[str, Any]:
+        return self._job.runner.constants()
+
+    @property
+    def workdir(self) -> epath.Path | None:
+        return self._job.workdir
+
+    @property
+    def mesh(self) -> Mesh:
+        return self._job.runner.signature.mesh
+
+    @property
+    def settings(self) -> Settings:
+        """The arguments that the job was given."""
+        return self._job.settings
+
+    @property
+    def is_chief(self) -> bool:
+        return self._job.is_chief
+
+    @property
+    def writer(self) -> Writer:
+        """Takes scalars, histograms, images and text for logs/train. Does nothing off the chief."""
+        return self.writer_for("train")
+
+    def writer_for(self, name: str) -> Writer:
+        """The writer for logs/`name`."""
+        return self._job.summaries.writer(name)
+
+    @property
+    def activity(self) -> Activity:
+        """What the training thread is doing, and where its time has gone."""
+        return self._job.activity
+
+    def now(self) -> float:
+        """The time in seconds on the job's clock."""
+        return self._job.settings.clock()
+
+    @property
+    def stop_requested(self) -> bool:
+        """Whether a hook or a signal has asked to stop. A hook that blocks should watch this."""
+        return self._job.stop_requested
+
+    def request_stop(self, reason: str = "hook") -> None:
+        """Stops training: at this step from a pause, within two runs from `after_run`."""
+        if not isinstance(reason, str) or not reason:
+            raise TypeError(f"A stop's reason must be some text, but is {reason!r}.")
+        self._job.request(StopRequest(reason))
+
+    def stop_at(self, step: int) -> None:
+        """Lowers `last_step` to `step`."""
+        step = checks.whole_number("step", step, minimum=0)
+        self._job.request(LastStepRequest(step, self._job.calling != "begin"))
+
+    def request_save(self) -> None:
+        """Saves a checkpoint after this pause's hooks, or else as soon as the device can wait."""
+        self._require_workdir("ctx.request_save()")
+        self._refuse_at_end("ctx.request_save()")
+        self._job.request(SaveRequest())
+
+    def keep_checkpoints(self, retention: Retention) -> None:
+        """Has the job save at a fresh start and at any stop, and prune what no retention keeps.
+
+        `retention` gets the checkpoints, oldest first, and returns the steps to keep.
+        """
+        self._require_workdir("ctx.keep_checkpoints()")
+        self._job.keep_checkpoints(retention)
+
+    def pause_at(self, step: int) -> None:
+        """Calls this hook's `at_pause` at `step`, also after a resume.
+
+        From `after_run` the device may be past that step: the pause then comes as soon as it can.
+        From `begin`, a step that an earlier start has passed is ignored.
+        """
+        self._request_pause("pause_at", step)
+
+    def pause_before(self, step: int) -> None:
+        """Calls this hook's `before_step` before `step`, on the terms of `pause_at`."""
+        self._request_pause("pause_before", step)
+
+    def replace_state(self, state: PyTree) -> None:
+        """Goes on with a copy of `state`, which has the structure and types of `ctx.state`."""
+        self._require_pause("ctx.replace_state()")
+        self._refuse_at_end("ctx.replace_state()")
+        self._job.replace_state(state)
+
+    @property
+    def halt(self) -> Halt:
+        """In `on_halt`, why training halted."""
+        return self._job.halt
+
+    def request_halt(self, step: int, reason: str) -> None:
+        """In `after_run`, halts at a step of that run, and calls this hook's `on_halt`."""
+        run = self._job.delivered if self._job.calling == "after_run" else None
+        if run is None or not run.first <= step <= run.last:
+            raise ValueError(f"Step {step} is not of the run that after_run is being given.")
+        self._job.request(HaltRequest(int(step), self._hook, reason))
+
+    def rewind(self, time_limit: float | None = None) -> StepCall:
+        """In `on_halt`, replays to just before the first step that went bad, and returns that step.
+
+        `step`, `state` and `metrics` are then the last good ones. Raises `ReplayError`, with the
+        reason, if that cannot be done or takes more than `time_limit` seconds.
+        """
+        if time_limit is not None:
+            checks.seconds("time_limit", time_limit)
+        return self._job.rewind(time_limit)
+
+    def roll_back(self) -> None:
+        """In `on_halt`, returns to the last checkpoint, and goes on with the batch after the halt.
+
+        The other hooks get back the state that they had there.
+        """
+        self._require_workdir("ctx.roll_back()")
+        self._job.roll_back(self._hook)
+
+    def _request_pause(self, kind: str, step: int) -> None:
+        step = checks.whole_number("step", step, minimum=0)
+        calling = self._job.calling
+        if step <= self.step and calling != "after_run":
+            if calling != "begin":
+                raise ValueError(
+                    f"ctx.{kind}({step}) names a step that is done: training is at step "
+                    f"{self.step}. Name a later one."
+                )
+            if self._job.is_resumed:
+                return
+        self._job.request(PauseRequest(self._hook, step, kind == "pause_before"))
+
+    def _require_pause(self, what: str) -> None:
+        calling = self._job.calling
+        if self._job.is_closed:
+            raise RuntimeError(f"{what} is gone, as the job has ended. Use the result's state.")
+        if calling == "after_run" or self._job.runner.has_runs:
+            raise RuntimeError(
+                f"{what} works only while the device waits, and in {calling or 'feed'} "
+                "it may be ahead. Use it in at_pause, with a schedule or ctx.pause_at(step)."
+            )
+
+    def _refuse_at_end(self, what: str) -> None:
+        if self._job.calling == "end":
+            raise RuntimeError(
+                f"{what} is too late in end, which follows the last save. "
+                "Use it in at_pause, with Schedule(at_end=True)."
+            )
+
+    def _require_workdir(self, what: str) -> None:
+        if self.workdir is None:
+            raise ValueError(f"{what} needs a place for checkpoints. Give the job a workdir.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """The arguments of `train` under their own names. `hooks` includes the defaults."""
+
+    step_fn: StepFunction
+    steps: int | None
+    workdir: epath.Path | None
+    hooks: Sequence[Hook]
+    mesh: Mesh | None
+    sharding: Any
+    steps_per_run: StepsPerRun
+    seed: int | None
+    constants: Mapping[str, PyTree] | None
+    writers: Sequence[Writer]
+    clock: Callable[[], float]
+
+    def __post_init__(self) -> None:
+        checks.function("step_fn", self.step_fn)
+        checks.function("clock", self.clock)
+        if self.steps is not None:
+            checks.whole_number("steps", self.steps)
+        if self.seed is not None:
+            checks.whole_number("seed", self.seed, minimum=0)
+            if self.seed >= 2**63:
+                raise ValueError(f"seed must be below 2**63, but is {self.seed}.")
+        if jax.config.values["jax_disable_jit"]:
+            raise RuntimeError(
+                "Training always compiles the step, so it cannot run with jit disabled. "
+                "To debug the step eagerly, call step_fn(state, batch) yourself."
+            )
+        if isinstance(self.steps_per_run, str) and self.steps_per_run != "auto":
+            raise ValueError(
+                f"steps_per_run must be 'auto' or a whole number, but is {self.steps_per_run!r}."
+            )
+        if self.steps_per_run != "auto":
+            checks.whole_number("steps_per_run", self.steps_per_run)
+        if not isinstance(self.mesh, Mesh | None):
+            wanted = "mesh must be a jax.sharding.Mesh, such as jh.make_mesh() gives"
+            raise TypeError(f"{wanted}, but is {self.mesh!r}.")
+        checks.constants(self.constants, "the step")

@@ -4,11 +4,10 @@ export.json     the format, the weights' names, the assets' names, the program's
 program.jax     a serialised `jax.export` program of (weights, batch)
 weights.npz     entry "i" is the program's weight i
 assets/         copies of the user's files
-program.mlir    if asked for, the program as text
-"""
+program.mlir    if asked for, the program as text"""
 
+import functools
 import hashlib
-import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 from zipfile import BadZipFile
@@ -17,9 +16,11 @@ import jax
 import numpy as np
 from etils import epath
 
+from jaxhooks.trees import children, slash_name
 from jaxhooks.workdir import files
+from jaxhooks.workdir.documents import DamagedDocument, Format
 
-FORMAT = 1
+FORMAT = Format(1, ValueError)
 MANIFEST = "export.json"
 ASSETS = "assets"
 TEXT = "program.mlir"
@@ -42,14 +43,13 @@ def write_contents(folder: epath.Path, contents: Contents, weight_names: Sequenc
     entries: dict[str, Any] = {str(i): weight for i, weight in enumerate(storable)}
     np.savez(str(folder / _WEIGHTS), **entries)
     manifest = {
-        "format": FORMAT,
         "jax": jax.__version__,
         "x64": contents.x64,
         "program_sha256": hashlib.sha256(serialised).hexdigest(),
         "weights": list(weight_names),
         "assets": contents.assets,
     }
-    (folder / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
+    (folder / MANIFEST).write_bytes(FORMAT.encode(manifest, indent=1) + b"\n")
 
 
 def read_contents(folder: epath.Path) -> Contents:
@@ -58,18 +58,11 @@ def read_contents(folder: epath.Path) -> Contents:
             f"There is no export in {folder}: it has no {MANIFEST}. "
             "Name the directory that jh.export was given."
         )
+    name, read = f"The export in {folder}", functools.partial(_read_format_1, folder)
     try:
-        manifest = json.loads(files.read(folder / MANIFEST))
-        if manifest["format"] <= FORMAT:
-            return _read_format_1(folder, manifest)
-    except (FileNotFoundError, EOFError, KeyError, TypeError, ValueError, BadZipFile) as error:
-        raise ValueError(
-            f"The export in {folder} is damaged ({error}). Copy or export it again."
-        ) from error
-    raise ValueError(
-        f"The export in {folder} has format {manifest['format']}, but this jaxhooks reads formats "
-        f"up to {FORMAT}. Upgrade jaxhooks."
-    )
+        return FORMAT.decode(files.read(folder / MANIFEST), name, read)
+    except (DamagedDocument, FileNotFoundError, EOFError, BadZipFile) as error:
+        raise ValueError(f"{name} is damaged ({error}). Copy or export it again.") from error
 
 
 def _read_format_1(folder: epath.Path, manifest: dict[str, Any]) -> Contents:
@@ -91,3 +84,19 @@ def _read_format_1(folder: epath.Path, manifest: dict[str, Any]) -> Contents:
         if not files.exists(folder / ASSETS / name):
             raise FileNotFoundError(f"the asset {name!r} is missing")
     return Contents(program, weights, manifest["assets"], manifest["x64"])
+
+
+def plain(tree: Any) -> Any:
+    """`tree` as lists, tuples and dicts with string keys. Other nodes become dicts of fields."""
+    if tree is None:
+        return None
+    if type(tree) in (list, tuple):
+        return type(tree)(map(plain, tree))
+    fields = fields_of(tree)
+    return tree if fields is None else {name: plain(child) for name, child in fields.items()}
+
+
+def fields_of(node: Any) -> dict[str, Any] | None:
+    """A pytree node's children by name, or None for a leaf."""
+    parts = children(node)
+    return parts and {slash_name((key,)): child for key, child in parts.items()}

@@ -1,6 +1,5 @@
 """Runs an export, with none of the model's code."""
 
-import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -9,10 +8,9 @@ import numpy as np
 from etils import epath
 
 from jaxhooks.data.rows import count_rows
-from jaxhooks.serving.export_files import ASSETS, read_contents
-from jaxhooks.serving.plain import children
+from jaxhooks.serving.export_files import ASSETS, fields_of, read_contents
 from jaxhooks.trees import describe
-from jaxhooks.workdir.paths import resolve_path
+from jaxhooks.workdir.paths import PathLike, resolve_path
 
 
 class ExportedModel:
@@ -48,7 +46,7 @@ class ExportedModel:
             return jax.device_get(self._call(self._weights, batch))
 
 
-def load_export(directory: str | os.PathLike[str]) -> ExportedModel:
+def load_export(directory: PathLike) -> ExportedModel:
     """The model that `export` wrote to `directory`, as a function of a batch."""
     return ExportedModel(resolve_path(directory, "directory"))
 
@@ -58,7 +56,7 @@ def _arrays(wanted: Any, given: Any, name: str) -> Iterator[Any]:
     if isinstance(wanted, jax.ShapeDtypeStruct):
         yield _array(wanted, given, name)
         return
-    parts, found = children(wanted) or {}, children(given)
+    parts, found = fields_of(wanted) or {}, fields_of(given)
     if found is None or found.keys() != parts.keys():
         has = f"is of type {type(given).__name__}" if found is None else f"holds {list(found)}"
         raise ValueError(f"{name} {has}, but the export takes {jax.tree.map(describe, wanted)}.")

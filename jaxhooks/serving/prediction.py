@@ -3,27 +3,38 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
+from jax.tree_util import keystr
 
 from jaxhooks import checks
-from jaxhooks.data.layout import Layout, Layouts
+from jaxhooks.cluster.peers import Peers
+from jaxhooks.data.blocks import Block, Layout, Layouts
+from jaxhooks.data.rows import count_rows
 from jaxhooks.data.sources import Source
+from jaxhooks.data.uneven import shares
 from jaxhooks.devices.mesh import choose_mesh
+from jaxhooks.devices.transfers import is_on_cpu
+from jaxhooks.programs.metrics import ExampleTables, Metrics
+from jaxhooks.programs.program import ProgramCache, StepProgram
+from jaxhooks.programs.runner import Runner
 from jaxhooks.programs.state import Constants
-from jaxhooks.serving.batch_program import STACK, BatchProgram
-from jaxhooks.serving.padding import padded_batches
+from jaxhooks.programs.strategies import FixedCount, SingleSteps, Strategy, repays_fixed_count
+from jaxhooks.programs.tracing import StepSignature, TracedStep
+from jaxhooks.trees import PyTree, TreeDef, describe, is_traced, spec_of
 
 _SINGLES_FIRST = 128  # a short job repays no second compilation
+_STACK = 32  # tiny batches that share a dispatch
 
 
 def predict(
-    fn: Callable[[Any, Any], Any], state: Any, batches: Any, *, mesh: Mesh | None = None
-) -> Iterator[Any]:
+    fn: Callable[[PyTree, PyTree], PyTree], state: PyTree, batches: Any, *, mesh: Mesh | None = None
+) -> Iterator[PyTree]:
     """Lazily yields `fn(state, batch)` one row at a time, in order, as NumPy values.
 
     `fn` returns an array or a pytree of arrays with a row for each example. It must treat rows
@@ -36,93 +47,115 @@ def predict(
     if batches is None:
         raise TypeError("batches is None, so there is nothing to predict. Pass a list of batches.")
     mesh = choose_mesh(mesh, state)
-    constants = Constants({"state": state}, mesh)
-
-    def of_leaves(leaves: list[Any], batch: Any) -> Any:
-        return fn(constants.skeleton.fill(leaves)["state"], batch)
-
-    program_for = functools.cache(
-        functools.partial(BatchProgram, of_leaves, mesh, constants.place())
-    )
-    return _examples(Source(batches, mesh), mesh, program_for)
+    return _Predictor(fn, state, mesh).examples(Source(batches, mesh))
 
 
-class _Dispatch(NamedTuple):
-    program: BatchProgram
-    rows: int  # of each batch, less the padding
-    batches: list[list[Any]]  # one or STACK, as leaves
+class _Predictor:
+    """Runs `fn` as a step with no state, whose metrics are the leaves of its result."""
 
-    def start(self) -> Callable[[], Iterable[Any]]:
-        """Sets the device to work. The function that it returns waits for the examples."""
-        single = len(self.batches) == 1
-        run = self.program.run
-        outputs = run(self.batches[0]) if single else self.program.run_stack(self.batches)
-        structure: Any
-        leaves, structure = jax.tree.flatten(outputs)
-        if not self.program.on_cpu:  # where there is nothing to copy, asking costs a dispatch
-            for leaf in leaves:
-                leaf.copy_to_host_async()
+    def __init__(self, fn: Callable[[PyTree, PyTree], PyTree], state: PyTree, mesh: Mesh) -> None:
+        structures: list[TreeDef] = []  # of the results, as they are traced
 
-        def column(leaf: jax.Array) -> Iterable[Any]:
-            if single:
-                return _local_rows(leaf)[: self.rows]
-            return itertools.chain.from_iterable(np.asarray(leaf)[:, : self.rows])
+        def step(_: None, batch: PyTree, *, state: PyTree) -> tuple[None, Metrics]:
+            rows, result = count_rows(batch), fn(state, batch)
+            _check_result(result, rows)
+            leaves, structure = jax.tree.flatten(result)
+            structures.append(structure)
+            return None, {f"{number:09}": leaf for number, leaf in enumerate(leaves)}
 
-        if isinstance(outputs, jax.Array):
-            return lambda: column(outputs)
-        return lambda: map(structure.unflatten, zip(*map(column, leaves), strict=True))
+        constants = Constants({"state": state}, mesh)
+        signature = StepSignature.stateless(step, constants, mesh)
+        self._runner = Runner(signature, constants.place(), ProgramCache())
+        self._mesh, self._on_cpu = mesh, is_on_cpu(signature.replicated)
+        self._traced_structures = structures
+        self._structures: dict[Layout, TreeDef] = {}
+        self._stack_layouts: dict[Layout, Layout | None] = {}
 
+    def examples(self, source: Source) -> Iterator[PyTree]:
+        """The device works on one dispatch while the caller takes the examples of the last."""
+        waiting: Callable[[], Iterable[PyTree]] = tuple
+        with contextlib.closing(self._padded(source)) as batches:
+            try:
+                for block, rows in self._blocks(batches):
+                    run = self._runner.dispatch(block, 0, block.end)
+                    self._runner.end_run()
+                    if not self._on_cpu:  # where there is nothing to copy, asking costs a dispatch
+                        run.copy_to_host()
+                    ready, waiting = waiting, tuple
+                    yield from ready()
+                    waiting = functools.partial(self._collect, block.layout, rows)
+            except Exception:
+                yield from waiting()  # a bad batch does not cost the results of those before it
+                raise
+        yield from waiting()
 
-def _examples(
-    source: Source, mesh: Mesh, program_for: Callable[[Layout], BatchProgram]
-) -> Iterator[Any]:
-    """The device works on one dispatch while the caller takes the examples of the one before."""
-    waiting: Callable[[], Iterable[Any]] = tuple
-    with (
-        contextlib.closing(source.open_all()) as reader,
-        contextlib.closing(padded_batches(reader.iterator, mesh)) as batches,
-    ):
+    def _collect(self, layout: Layout, rows: int) -> Iterable[PyTree]:
+        tables, structure = self._runner.collect().metrics.values(), self._structures[layout]
+        columns = [itertools.chain.from_iterable(table[:, :rows]) for table in tables]
+        if jax.tree_util.treedef_is_leaf(structure):
+            return columns[0]
+        return map(structure.unflatten, zip(*columns, strict=True))
+
+    def _padded(self, source: Source) -> Generator[tuple[PyTree, int]]:
+        """Each batch at a length that the devices can share, and how many of its rows are real."""
+        with (
+            contextlib.closing(source.open_all()) as reader,
+            contextlib.closing(Peers(self._mesh)) as peers,
+        ):
+            for share in shares(reader.iterator, count_rows, self._mesh, peers):
+                yield share.batch, share.rows[peers.index]
+
+    def _blocks(self, batches: Iterable[tuple[PyTree, int]]) -> Iterator[tuple[Block, int]]:
+        """A block for each batch, or for `_STACK` tiny ones that are alike."""
+        layouts = Layouts(self._mesh, stack=False)
+        held: list[tuple[Block, int]] = []  # go one by one unless they fill a stack
         try:
-            for dispatch in _dispatches(batches, mesh, program_for):
-                following = dispatch.start()
-                ready, waiting = waiting, tuple
-                yield from ready()
-                waiting = following
+            for number, (batch, rows) in enumerate(batches):
+                leaves, layout = layouts.inspect(batch)
+                if layout not in self._structures:
+                    self._compile(layout, SingleSteps())
+                on_host = all(type(leaf) is np.ndarray for leaf in leaves)
+                stacks = number >= _SINGLES_FIRST and on_host and self._stack_layout(layout)
+                if held and not (stacks and (held[0][0].layout, held[0][1]) == (layout, rows)):
+                    yield from held
+                    held = []
+                held.append((Block(layout, 0, leaves), rows))
+                if stacks and len(held) == _STACK:
+                    held = [(self._stack(stacks, [block for block, _ in held]), rows)]
+                    stacks = None
+                if not stacks:
+                    yield held.pop()
         except Exception:
-            yield from waiting()  # a bad batch does not cost the results of those before it
+            yield from held
             raise
-    yield from waiting()
-
-
-def _dispatches(
-    batches: Iterable[tuple[Any, int]], mesh: Mesh, program_for: Callable[[Layout], BatchProgram]
-) -> Iterator[_Dispatch]:
-    layouts = Layouts(mesh, stack=False)
-    held: list[_Dispatch] = []  # go one by one unless they fill a stack
-    try:
-        for number, (batch, rows) in enumerate(batches):
-            leaves, layout = layouts.inspect(batch)
-            single = _Dispatch(program_for(layout), rows, [leaves])
-            stacks = number >= _SINGLES_FIRST and single.program.stacks
-            stacks = stacks and all(type(leaf) is np.ndarray for leaf in leaves)
-            if held and not (stacks and (held[0].program, held[0].rows) == (single.program, rows)):
-                yield from held
-                held = []
-            if not stacks:
-                yield single
-                continue
-            held.append(single)
-            if len(held) == STACK:
-                yield single._replace(batches=[each.batches[0] for each in held])
-                held = []
-    except Exception:
         yield from held
-        raise
-    yield from held
+
+    def _stack_layout(self, layout: Layout) -> Layout | None:
+        if layout not in self._stack_layouts:
+            programs = self._runner.programs
+            repays = repays_fixed_count(programs.ready[layout].traced, programs.compiled[layout])
+            self._stack_layouts[layout] = replace(layout, capacity=_STACK) if repays else None
+        return self._stack_layouts[layout]
+
+    def _stack(self, layout: Layout, singles: Sequence[Block]) -> Block:
+        if layout not in self._structures:
+            self._compile(layout, FixedCount())
+        block = Block(layout, 0, singles[0].arrays(0))
+        for single in singles[1:]:
+            block.add(single.arrays(0))
+        return block
+
+    def _compile(self, layout: Layout, strategy: Strategy) -> None:
+        traced = TracedStep(self._runner.signature, layout, {})
+        self._runner.programs.compile_or_reuse(StepProgram(traced, strategy, ExampleTables))
+        self._structures[layout] = self._traced_structures.pop()
 
 
-def _local_rows(array: jax.Array) -> np.ndarray:
-    if array.is_fully_addressable:
-        return np.asarray(array)
-    shards = {shard.index[0].start or 0: shard.data for shard in array.addressable_shards}
-    return np.concatenate([shards[start] for start in sorted(shards)])
+def _check_result(result: PyTree, rows: int) -> None:
+    for path, leaf in jax.tree.leaves_with_path(result) or [((), result)]:
+        if not is_traced(leaf) or np.shape(leaf)[:1] != (rows,):
+            found = describe(spec_of(leaf)) if is_traced(leaf) else repr(leaf)
+            raise ValueError(
+                f"fn's result{keystr(path)} is {found}, but must have a row for each of the "
+                f"batch's {rows} examples. For a mean over the examples, use jh.evaluate."
+            )

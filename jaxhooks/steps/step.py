@@ -11,10 +11,8 @@ from jax.typing import DTypeLike
 
 from jaxhooks import checks
 from jaxhooks.debug.watch.taps import tap
-from jaxhooks.steps.accumulation import Measure, in_micro_batches
-from jaxhooks.steps.objective import Aux, Objective, widen
-from jaxhooks.steps.parameters import named_leaves, with_leaves
-from jaxhooks.steps.train_state import TrainState, check_optimizer
+from jaxhooks.steps.objective import Aux, Measure, Objective, in_micro_batches, widen
+from jaxhooks.steps.train_state import TrainState, check_optimizer, named_leaves, with_leaves
 from jaxhooks.trees import describe
 
 

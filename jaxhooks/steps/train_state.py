@@ -1,13 +1,138 @@
-"""The state that a step from `make_step` trains."""
+"""`TrainState`, and how any library's model is split into what is trained and what is not."""
 
 import dataclasses
+import re
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from jaxhooks.steps.parameters import Frozen, Roles
+from jaxhooks import checks
+from jaxhooks.trees import is_traced, slash_name
+
+Frozen = str | Iterable[str] | Callable[[str], bool]
+
+
+@dataclass(frozen=True, repr=False)
+class Roles:
+    """The names of a model's leaves, by what a step does with them."""
+
+    trained: frozenset[str]
+    frozen: frozenset[str]  # parameters that stay as they are
+    collections: frozenset[str]  # floats beside a "params" entry, which loss_fn should update
+
+    @classmethod
+    def of(cls, params: Any, frozen: Frozen) -> Self:
+        floats = {name for name, leaf in named_leaves(params).items() if _is_float(leaf)}
+        chosen = _choose(frozen, floats)
+        parameters = floats & named_leaves(_parameters(params)).keys()
+        parameters -= _equinox_settings(params)
+        if not parameters:
+            raise ValueError(
+                f"There is nothing to train in this {type(params).__name__}: it holds no "
+                "floating-point parameter. Pass a pytree of arrays, the result of a Linen "
+                "module's init, or an NNX or Equinox model."
+            )
+        if parameters <= chosen:
+            raise ValueError(f"frozen={frozen!r} matches every parameter. Leave some to train.")
+        in_nnx = _names_within(params, _class("flax.nnx", "Pytree", "Variable"))
+        collections = floats - named_leaves(_parameters(params)).keys() - in_nnx - chosen
+        return cls(*map(frozenset, (parameters - chosen, parameters & chosen, collections)))
+
+    def trained_part(self, params: Any) -> Any:
+        """What the optimizer sees: the parameters, with None for those that are frozen."""
+        return jax.tree.map_with_path(
+            lambda path, leaf: jnp.asarray(leaf) if slash_name(path) in self.trained else None,
+            _parameters(params),
+        )
+
+    def is_parameter(self, name: str) -> bool:
+        return name in self.trained or name in self.frozen
+
+    def __repr__(self) -> str:
+        return f"<{len(self.trained)} trained, {len(self.frozen)} frozen>"
+
+
+def named_leaves(tree: Any) -> dict[str, Any]:
+    """The traced leaves of `tree` by name."""
+    entries = [(slash_name(p), leaf) for p, leaf in jax.tree.leaves_with_path(tree)]
+    named: dict[str, Any] = {}
+    for name, leaf in entries:
+        if name in named:
+            raise ValueError(f"Two leaves are named {name!r}. Rename the key that holds a slash.")
+        named[name] = leaf
+    return {name: leaf for name, leaf in named.items() if is_traced(leaf)}
+
+
+def with_leaves(tree: Any, leaves: Mapping[str, Any]) -> Any:
+    """A new `tree`, with `leaves` in the places that they name."""
+    return jax.tree.map_with_path(lambda path, leaf: leaves.get(slash_name(path), leaf), tree)
+
+
+def _parameters(tree: Any) -> Any:
+    """`tree` less what Flax does not count as a parameter. The leaves keep their names."""
+    module, variable, param = (_class("flax.nnx", name) for name in ("Pytree", "Variable", "Param"))
+
+    def is_variables(node: Any) -> bool:
+        return isinstance(node, Mapping) and "params" in node
+
+    def keep(node: Any) -> Any:
+        if isinstance(node, module):
+            # Unlike the model, its State does not change structure with train() and eval().
+            return sys.modules["flax.nnx"].state(node, *param)
+        if isinstance(node, variable):
+            return node if isinstance(node, param) else None
+        return {"params": _parameters(node["params"])} if is_variables(node) else node
+
+    return jax.tree.map(
+        keep, tree, is_leaf=lambda node: is_variables(node) or isinstance(node, module + variable)
+    )
+
+
+def _equinox_settings(params: Any) -> set[str]:
+    """Equinox keeps settings, such as a dropout rate, as leaves that are Python floats."""
+    numbers = {name for name, leaf in named_leaves(params).items() if type(leaf) is float}
+    return numbers & _names_within(params, _class("equinox", "Module"))
+
+
+def _names_within(tree: Any, classes: tuple[type, ...]) -> set[str]:
+    nodes = jax.tree.leaves_with_path(tree, is_leaf=lambda node: isinstance(node, classes))
+    return {
+        slash_name(outer + inner)
+        for outer, node in nodes
+        if isinstance(node, classes)
+        for inner, _ in jax.tree.leaves_with_path(node)
+    }
+
+
+def _class(library: str, *names: str) -> tuple[type, ...]:
+    """Classes for `isinstance`. A library that nobody has imported has no instances."""
+    module = sys.modules.get(library)
+    return tuple(getattr(module, name) for name in names) if module else ()
+
+
+def _is_float(leaf: Any) -> bool:
+    return bool(jnp.issubdtype(getattr(leaf, "dtype", type(leaf)), jnp.inexact))
+
+
+def _choose(frozen: Frozen, names: set[str]) -> set[str]:
+    if callable(frozen):
+        return set(filter(frozen, names))
+    chosen: set[str] = set()
+    for pattern in checks.names("frozen", frozen):
+        try:
+            matches = set(filter(re.compile(pattern).search, names))
+        except re.error as error:
+            raise ValueError(f"frozen={pattern!r} is not a regular expression: {error}.") from None
+        if not matches:
+            listed = ", ".join(sorted(names)[:12]) + (", ..." if len(names) > 12 else "")
+            raise ValueError(f"frozen={pattern!r} matches no parameter. Their names are: {listed}.")
+        chosen |= matches
+    return chosen
 
 
 @jax.tree_util.register_dataclass

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 
 from etils import epath
 
+from jaxhooks.summaries.writer import Writer
 from jaxhooks.workdir import files
 
 PART_BYTES = 1 << 18
@@ -90,6 +91,14 @@ class UploadingBuffer(LogBuffer):
         files.write(self._path, self._uploaded + data)
         self._uploaded += data
         self._forget(len(data))
+
+
+class FileWriter(Writer):
+    """Encodes summaries into `buffer`, which another thread stores."""
+
+    def __init__(self, folder: epath.Path, namer: Namer, header: bytes = b"") -> None:
+        kind = AppendingBuffer if files.system_of(folder).can_append else UploadingBuffer
+        self.buffer = kind(folder, namer, header)
 
 
 def _ends_within_a_line(path: epath.Path) -> bool:

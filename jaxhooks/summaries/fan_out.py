@@ -1,20 +1,24 @@
 """Sends what hooks write to the workdir's logs and to the user's trackers."""
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from etils import epath
 
 from jaxhooks import checks
+from jaxhooks.log import warn
 from jaxhooks.periodic import PeriodicThread
-from jaxhooks.summaries import conversion
-from jaxhooks.summaries.buffers import LogBuffer
-from jaxhooks.summaries.writer import Writer
-from jaxhooks.workdir.files import is_remote
-
-LOCAL_EVERY_SECS = 1.0
-REMOTE_EVERY_SECS = 5.0
+from jaxhooks.summaries.buffers import FileWriter
+from jaxhooks.summaries.json_lines import JsonLinesWriter
+from jaxhooks.summaries.writer import (
+    Writer,
+    as_histogram,
+    as_image,
+    as_scalar,
+    as_text,
+    convert_all,
+)
+from jaxhooks.workdir import files
 
 
 class Summaries:
@@ -26,16 +30,11 @@ class Summaries:
                 f"writers must be a list of jaxhooks.Writer objects, but is {trackers!r}. "
                 "Subclass jaxhooks.Writer, and pass writers=[YourWriter()]."
             )
-        self._logs = None
-        if workdir is not None:
-            # tensorboardX is slow to import: not without a workdir, and not while steps run.
-            from jaxhooks.summaries.log_files import LogFiles
-
-            self._logs, self._make_files = workdir / "logs", LogFiles
+        self._logs = None if workdir is None else workdir / "logs"
+        self._file_kinds = () if workdir is None else _file_kinds()
         self._trackers = tuple(trackers)
         self._writers: dict[str, Writer] = {}
-        self._files: dict[str, Writer] = {}
-        self._spools: list[LogBuffer] = []
+        self._files: dict[str, list[FileWriter]] = {}  # by name
         self._thread: PeriodicThread | None = None
         self._earliest_rewind: int | None = None
         self._failed: set[object] = set()
@@ -55,8 +54,8 @@ class Summaries:
         """Forgets what came after `step`, also in the logs that this job opens later."""
         if self._earliest_rewind is None or step < self._earliest_rewind:
             self._earliest_rewind = step
-        for files in self._files.values():
-            files.rewind(step)
+        for file in self._all_files():
+            file.rewind(step)
         self._tell_trackers("rewind", step)
         self._report()
 
@@ -77,8 +76,8 @@ class Summaries:
 
     def write(self, name: str, kind: str, step: int, values: dict[str, Any]) -> None:
         """Passes checked values to the method `kind` of the files and of each tracker."""
-        if self._files:
-            getattr(self._files[name], kind)(step, values)
+        for file in self._files.get(name, ()):
+            getattr(file, kind)(step, values)
         if self._trackers:
             prefix = "" if name == "train" else f"{name}/"
             self._tell_trackers(kind, step, {prefix + key: values[key] for key in values})
@@ -86,21 +85,24 @@ class Summaries:
             self._report()
 
     def _open_files(self, logs: epath.Path, name: str) -> None:
-        files = self._files[name] = self._make_files(logs / name)
+        self._files[name] = [kind(logs / name) for kind in self._file_kinds]
         if self._earliest_rewind is not None:
-            files.rewind(self._earliest_rewind)
-        self._spools += files.spools
+            for file in self._files[name]:
+                file.rewind(self._earliest_rewind)
         if self._thread is None:
-            every_secs = REMOTE_EVERY_SECS if is_remote(logs) else LOCAL_EVERY_SECS
+            every_secs = files.system_of(logs).write_secs
             self._thread = PeriodicThread(self._store, every_secs, "jaxhooks-summaries")
 
+    def _all_files(self) -> list[FileWriter]:
+        return [file for each in list(self._files.values()) for file in each]
+
     def _store(self) -> None:
-        for spool in self._spools:
-            if spool.overflowed:
-                problem = f"Summaries for {spool.folder} piled up, and some were dropped."
-                self._note(spool.folder, problem)
+        for buffer in (file.buffer for file in self._all_files()):
+            if buffer.overflowed:
+                problem = f"Summaries for {buffer.folder} piled up, and some were dropped."
+                self._note(buffer.folder, problem)
             try:
-                spool.store()
+                buffer.store()
             except Exception as error:
                 self._note_storage_failure(f"{type(error).__name__}: {error}")
 
@@ -128,9 +130,16 @@ class Summaries:
             self._unreported.append(problem)
 
     def _report(self) -> None:
-        # Not on the courier's thread, which a filter that turns warnings into errors would end.
+        # Not on the storing thread, which a filter that turns warnings into errors would end.
         while self._unreported:
-            warnings.warn(self._unreported.pop(0), stacklevel=2)
+            warn(self._unreported.pop(0))
+
+
+def _file_kinds() -> tuple[Callable[[epath.Path], FileWriter], ...]:
+    # tensorboardX is slow to import: not without a workdir, and not while steps run.
+    from jaxhooks.summaries.tensorboard import TensorBoardWriter
+
+    return TensorBoardWriter, JsonLinesWriter
 
 
 def check_log_name(name: str) -> None:
@@ -149,16 +158,16 @@ class _NamedWriter(Writer):
         self._name = name
 
     def scalars(self, step: int, values: Mapping[str, Any]) -> None:
-        self._write("scalars", step, values, conversion.as_scalar)
+        self._write("scalars", step, values, as_scalar)
 
     def histograms(self, step: int, values: Mapping[str, Any]) -> None:
-        self._write("histograms", step, values, conversion.as_histogram)
+        self._write("histograms", step, values, as_histogram)
 
     def images(self, step: int, values: Mapping[str, Any]) -> None:
-        self._write("images", step, values, conversion.as_image)
+        self._write("images", step, values, as_image)
 
     def text(self, step: int, values: Mapping[str, str]) -> None:
-        self._write("text", step, values, conversion.as_text)
+        self._write("text", step, values, as_text)
 
     def flush(self) -> None:
         self._summaries.flush()
@@ -168,5 +177,5 @@ class _NamedWriter(Writer):
     ) -> None:
         if type(step) is not int or step < 0:
             step = checks.whole_number(f"The step given to writer.{kind}", step, minimum=0)
-        if converted := conversion.convert_all(values, convert):
+        if converted := convert_all(values, convert):
             self._summaries.write(self._name, kind, step, converted)

@@ -1,4 +1,4 @@
-"""The lines of metrics.jsonl, and reading the last metrics back from them."""
+"""Writes metrics.jsonl, and reads the last metrics back from it."""
 
 import io
 import json
@@ -11,9 +11,11 @@ from typing import Any, NamedTuple
 
 from etils import epath
 
+from jaxhooks.summaries.buffers import FileWriter
 from jaxhooks.workdir import files
+from jaxhooks.workdir.documents import DamagedDocument, Format
 
-FORMAT = 1
+FORMAT = Format(1, ValueError)
 FILE_NAME = "metrics.jsonl"
 
 _PART_NAME = re.compile(r"metrics(?:\.(\d+))?\.jsonl")
@@ -28,26 +30,32 @@ class Point(NamedTuple):
     value: float
 
 
-def next_part_name(existing: Iterable[str]) -> str:
+class JsonLinesWriter(FileWriter):
+    def __init__(self, folder: epath.Path) -> None:
+        grows = files.system_of(folder).can_append
+        super().__init__(folder, (lambda existing: FILE_NAME) if grows else _next_part_name)
+
+    def rewind(self, step: int) -> None:
+        self.buffer.add_rewind(
+            FORMAT.encode({"rewind": step, "time": round(time.time(), 3)}) + b"\n"
+        )
+
+    def scalars(self, step: int, values: Mapping[str, float]) -> None:
+        # JSON has no NaN or infinity, so they go in quotes. This is also faster than json.dumps.
+        pairs = ", ".join(
+            [
+                f"{_quote(name)}: {value if math.isfinite(value) else _quote(_quote(value))}"
+                for name, value in values.items()
+            ]
+        )
+        head = f'"format": {FORMAT.version}, "step": {step}, "time": {time.time():.3f}'
+        self.buffer.add(f'{{{head}, "metrics": {{{pairs}}}}}\n'.encode())
+
+
+def _next_part_name(existing: Iterable[str]) -> str:
     """Where files cannot grow, metrics.jsonl goes on in metrics.000001.jsonl, and so on."""
     parts = _parts(existing)
     return f"metrics.{max(parts) + 1:06}.jsonl" if parts else FILE_NAME
-
-
-def rewind(step: int) -> bytes:
-    return f'{{"format": {FORMAT}, "rewind": {step}, "time": {time.time():.3f}}}\n'.encode()
-
-
-def scalars(step: int, values: Mapping[str, float]) -> bytes:
-    # JSON has no NaN or infinity, so they go in quotes. This is also faster than json.dumps.
-    pairs = ", ".join(
-        [
-            f"{_quote(name)}: {value if math.isfinite(value) else _quote(_quote(value))}"
-            for name, value in values.items()
-        ]
-    )
-    line = f'"format": {FORMAT}, "step": {step}, "time": {time.time():.3f}, "metrics": {{{pairs}}}'
-    return f"{{{line}}}\n".encode()
 
 
 def last_metrics(workdir: epath.Path, name: str = "train") -> dict[str, Point]:
@@ -67,15 +75,9 @@ def _standing_lines(folder: epath.Path) -> Iterator[dict[str, Any]]:
     for path in (folder / parts[number] for number in sorted(parts, reverse=True)):
         for text in _lines_backwards(path):
             try:
-                line = json.loads(text)
-                version = int(line["format"])
-            except (ValueError, TypeError, KeyError):
+                line = FORMAT.decode(text, path, dict)
+            except DamagedDocument:
                 continue  # torn by a kill
-            if version > FORMAT:
-                raise ValueError(
-                    f"{path} has format {version}, but this jaxhooks reads up to format {FORMAT}. "
-                    "Upgrade jaxhooks."
-                )
             if "rewind" in line:
                 limit = min(limit, line["rewind"])
             elif line["step"] <= limit:
@@ -87,8 +89,7 @@ def _parts(names: Iterable[str]) -> dict[int, str]:
 
 
 def _lines_backwards(path: epath.Path) -> Iterator[bytes]:
-    # A local file can be huge. A remote one is small, and may be replaced while it is read.
-    with io.BytesIO(files.read(path)) if files.is_remote(path) else open(path, "rb") as file:
+    with files.system_of(path).open(path) as file:  # it can be huge
         end, rest = file.seek(0, io.SEEK_END), b""
         while end:
             start = max(0, end - _BLOCK_BYTES)

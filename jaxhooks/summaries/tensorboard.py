@@ -1,4 +1,4 @@
-"""The records of TensorBoard's event files.
+"""Writes TensorBoard's event files.
 
 Only tensorboardX's messages are used. Its writers lose events at a flush, block for ever after a
 failed write, rewrite tags, raise on unusual histograms and upload the whole file again and again.
@@ -13,72 +13,72 @@ from typing import Any
 
 import google_crc32c
 import numpy as np
+from etils import epath
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.types_pb2 import DT_STRING
 
+from jaxhooks.summaries.buffers import FileWriter
 from jaxhooks.summaries.writer import Histogram
 
 _FILE_NAME = re.compile(r"events\.out\.tfevents\.(\d+)\.jaxhooks")
 
 
-def next_file_name(existing: Iterable[str]) -> str:
+class TensorBoardWriter(FileWriter):
+    def __init__(self, folder: epath.Path) -> None:
+        header = _record(Event(wall_time=time.time(), file_version="brain.Event:2"))
+        super().__init__(folder, _next_file_name, header)
+
+    def rewind(self, step: int) -> None:
+        # A start purges its own step too. TensorBoard ignores the first start that it sees.
+        start = SessionLog(status=SessionLog.START)
+        record = _record(Event(wall_time=time.time(), step=step + 1, session_log=start))
+        self.buffer.add_rewind(2 * record)
+
+    def scalars(self, step: int, values: Mapping[str, float]) -> None:
+        event = Event(wall_time=time.time(), step=step)
+        add = event.summary.value.add
+        for name, value in values.items():
+            add(tag=name, simple_value=value)
+        self.buffer.add(_record(event))
+
+    def histograms(self, step: int, values: Mapping[str, Histogram]) -> None:
+        event = Event(wall_time=time.time(), step=step)
+        for name, histogram in values.items():
+            if histogram.counts.size:
+                message = event.summary.value.add(tag=name).histo
+                message.min, message.max = histogram.edges[0], histogram.edges[-1]
+                message.num = histogram.counts.sum()
+                message.sum, message.sum_squares = histogram.sum, histogram.sum_squares
+                message.bucket_limit.extend(histogram.edges[1:].tolist())
+                message.bucket.extend(histogram.counts.tolist())
+        self.buffer.add(_record(event))
+
+    def images(self, step: int, values: Mapping[str, np.ndarray]) -> None:
+        from PIL import Image  # few jobs write images
+
+        event = Event(wall_time=time.time(), step=step)
+        for name, pixels in values.items():
+            png = io.BytesIO()
+            Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).save(png, "PNG")
+            message = event.summary.value.add(tag=name).image
+            message.height, message.width, message.colorspace = pixels.shape
+            message.encoded_image_string = png.getvalue()
+        self.buffer.add(_record(event))
+
+    def text(self, step: int, values: Mapping[str, str]) -> None:
+        event = Event(wall_time=time.time(), step=step)
+        for name, string in values.items():
+            message = event.summary.value.add(tag=name)
+            message.metadata.plugin_data.plugin_name = "text"
+            message.tensor.dtype = DT_STRING
+            message.tensor.string_val.append(string.encode(errors="replace"))
+        self.buffer.add(_record(event))
+
+
+def _next_file_name(existing: Iterable[str]) -> str:
     """A new name that sorts last whatever the clock says, since files are read in that order."""
     taken = [int(found[1]) for name in existing if (found := _FILE_NAME.fullmatch(name))]
     return f"events.out.tfevents.{max([time.time_ns() // 1000, *taken]) + 1}.jaxhooks"
-
-
-def header() -> bytes:
-    return _record(Event(wall_time=time.time(), file_version="brain.Event:2"))
-
-
-def rewind(step: int) -> bytes:
-    # A start purges its own step too. TensorBoard ignores the first start that it sees.
-    start = SessionLog(status=SessionLog.START)
-    return 2 * _record(Event(wall_time=time.time(), step=step + 1, session_log=start))
-
-
-def scalars(step: int, values: Mapping[str, float]) -> bytes:
-    event = Event(wall_time=time.time(), step=step)
-    add = event.summary.value.add
-    for name, value in values.items():
-        add(tag=name, simple_value=value)
-    return _record(event)
-
-
-def histograms(step: int, values: Mapping[str, Histogram]) -> bytes:
-    event = Event(wall_time=time.time(), step=step)
-    for name, histogram in values.items():
-        if histogram.counts.size:
-            message = event.summary.value.add(tag=name).histo
-            message.min, message.max = histogram.edges[0], histogram.edges[-1]
-            message.num = histogram.counts.sum()
-            message.sum, message.sum_squares = histogram.sum, histogram.sum_squares
-            message.bucket_limit.extend(histogram.edges[1:].tolist())
-            message.bucket.extend(histogram.counts.tolist())
-    return _record(event)
-
-
-def images(step: int, values: Mapping[str, np.ndarray]) -> bytes:
-    from PIL import Image  # few jobs write images
-
-    event = Event(wall_time=time.time(), step=step)
-    for name, pixels in values.items():
-        png = io.BytesIO()
-        Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).save(png, "PNG")
-        message = event.summary.value.add(tag=name).image
-        message.height, message.width, message.colorspace = pixels.shape
-        message.encoded_image_string = png.getvalue()
-    return _record(event)
-
-
-def text(step: int, values: Mapping[str, str]) -> bytes:
-    event = Event(wall_time=time.time(), step=step)
-    for name, string in values.items():
-        message = event.summary.value.add(tag=name)
-        message.metadata.plugin_data.plugin_name = "text"
-        message.tensor.dtype = DT_STRING
-        message.tensor.string_val.append(string.encode(errors="replace"))
-    return _record(event)
 
 
 def _record(event: Any) -> bytes:

@@ -1,10 +1,15 @@
-"""The protocol of everything that takes summaries."""
+"""The protocol of everything that takes summaries, and the plain forms in which they get them."""
 
-from collections.abc import Mapping
+import reprlib
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+
+BUCKETS = 30  # as many as TensorBoard draws
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -47,3 +52,98 @@ class Writer:
 
     def close(self) -> None:
         """Called once, however training ends."""
+
+
+def convert_all(values: Mapping[str, Any], convert: Callable[[str, Any], T]) -> dict[str, T]:
+    if type(values) is not dict and not isinstance(values, Mapping):
+        raise TypeError(
+            f"A writer takes a step and a dict from names to values, but got {_show(values)} for "
+            "the dict. Write, for example, writer.scalars(step, {'loss': loss})."
+        )
+    converted = {}
+    for name, value in values.items():
+        if not isinstance(name, str) or not name:
+            raise TypeError(f"A summary's name must be a string with text in it, but is {name!r}.")
+        converted[name] = convert(name, value)
+    return converted
+
+
+def as_scalar(name: str, value: Any) -> float:
+    if isinstance(value, (float, np.floating, int)):
+        return float(value)
+    array = _real_array("scalar", name, value)
+    if array.size != 1:
+        raise ValueError(
+            f"The scalar {name!r} must be one number, but has shape {array.shape}. "
+            "Reduce it, or write it with writer.histograms."
+        )
+    return float(array.item())
+
+
+def as_histogram(name: str, value: Any) -> Histogram:
+    if isinstance(value, Histogram):
+        return _plain_histogram(name, value)
+    array = _real_array("histogram", name, value).astype(np.float64)
+    finite = array[np.isfinite(array)]
+    with np.errstate(over="ignore", invalid="ignore"):
+        total, squares = float(finite.sum()), float(finite @ finite)
+    edges = bucket_edges(finite.min(), finite.max()) if finite.size else np.zeros(0)
+    counts = np.histogram(finite, edges)[0] if finite.size else np.zeros(0, np.int64)
+    return Histogram(counts=counts, edges=edges, sum=total, sum_squares=squares)
+
+
+def _plain_histogram(name: str, given: Histogram) -> Histogram:
+    counts, edges = (_real_array("histogram", name, part) for part in (given.counts, given.edges))
+    if counts.ndim != 1 or (counts.size and edges.shape != (counts.size + 1,)):
+        raise ValueError(
+            f"The histogram {name!r} has counts of shape {counts.shape} and edges of shape "
+            f"{edges.shape}. Give a row of counts, and one more edge than counts."
+        )
+    total, squares = as_scalar(name, given.sum), as_scalar(name, given.sum_squares)
+    return Histogram(counts=counts, edges=edges, sum=total, sum_squares=squares)
+
+
+def bucket_edges(low: float, high: float) -> np.ndarray:
+    """The edges of equal buckets from `low` to `high`, or of a single one if those are equal."""
+    share = np.linspace(0, 1, 2 if low == high else BUCKETS + 1)
+    # `high - low` can overflow, and rounding can put close edges out of order.
+    edges: np.ndarray = np.sort(np.clip(low * (1 - share) + high * share, low, high))
+    return edges
+
+
+def as_image(name: str, value: Any) -> np.ndarray:
+    array = _real_array("image", name, value)
+    image = array[..., None] if array.ndim == 2 else array
+    if image.ndim != 3 or image.shape[2] not in (1, 3, 4) or not image.size:
+        raise ValueError(
+            f"The image {name!r} has shape {array.shape}, but must be (height, width) or "
+            "(height, width, channels) with 1, 3 or 4 channels. Put the channels last, and give "
+            "each image of a batch its own name."
+        )
+    scale = 1 if image.dtype.kind in "iu" else 255
+    levels = np.clip(np.nan_to_num(image.astype(np.float64)), 0, 255 / scale) * scale
+    pixels: np.ndarray = levels.round().astype(np.uint8)
+    return pixels
+
+
+def as_text(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise TypeError(
+            f"The text {name!r} must be a string, but is {_show(value)}. Decode or format it."
+        )
+    return value
+
+
+def _real_array(kind: str, name: str, value: Any) -> np.ndarray:
+    wanted = f"The {kind} {name!r} must be made of real numbers, but is"
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{wanted} {_show(value)}: {error}") from error
+    if not np.can_cast(array.dtype, np.float64, "same_kind"):
+        raise TypeError(f"{wanted} {_show(value)}. Give one number or array for each name.")
+    return array
+
+
+def _show(value: Any) -> str:
+    return f"{reprlib.repr(value)} ({type(value).__name__})"

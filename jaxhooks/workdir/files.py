@@ -1,20 +1,172 @@
-"""File operations that mean the same on a local disk and on gs://."""
+"""File operations that mean the same on a local disk and in a bucket."""
 
 import errno
+import io
 import os
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, Concatenate, ParamSpec, Protocol, TypeVar, cast
 
 from etils import epath
 
 DRAFT = ".draft"  # ends the name of a file while it is written
 _REQUESTS_AT_ONCE = 16
 
+P = ParamSpec("P")
+T = TypeVar("T")
 
-def is_remote(path: epath.Path) -> bool:
-    return str(path).startswith("gs://")
+
+class FileSystem(Protocol):
+    """One kind of storage. Callers ask what it can do, never which kind it is."""
+
+    can_append: bool
+    can_lock: bool
+    can_rename_folders: bool
+    reads_are_cheap: bool
+    poll_secs: float  # the least time between two looks for news
+    write_secs: float  # the least time between two writes of one file
+
+    def exists(self, path: epath.Path) -> bool:
+        """Whether `path` is there. Unlike `Path.exists`, it raises when it cannot tell."""
+
+    def subfolders(self, folder: epath.Path) -> list[str]:
+        """The names of the folders in `folder`; none if it is missing."""
+
+    def sizes(self, folder: epath.Path) -> dict[str, int]:
+        """The size of each file below `folder`, by its path from there; none if it is missing."""
+
+    def open(self, path: epath.Path) -> BinaryIO:
+        """The file as it is now, even if it is replaced while it is read."""
+
+    def read(self, path: epath.Path) -> bytes:
+        with self.open(path) as file:
+            return file.read()
+
+    def write(self, path: epath.Path, content: bytes) -> None:
+        """Writes `path` whole or not at all."""
+
+    def move_file(self, source: epath.Path, target: epath.Path) -> None:
+        """Moves a file over `target`. If interrupted, it can be done again."""
+
+    def move_folder(self, source: epath.Path, target: epath.Path) -> None:
+        """At one stroke if it `can_rename_folders`, and otherwise file by file."""
+
+    def remove(self, path: epath.Path) -> None:
+        """Deletes a file, or a folder with all in it, if it is there."""
+
+    def sync(self, path: epath.Path, *, with_contents: bool = False) -> None:
+        """Makes a file, or a folder's list of names, outlast a power cut."""
+
+
+class LocalDisk(FileSystem):
+    can_append = can_lock = can_rename_folders = reads_are_cheap = True
+    poll_secs, write_secs = 0.2, 1.0
+
+    def exists(self, path: epath.Path) -> bool:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            return bool(os.stat(path))
+        return False
+
+    def subfolders(self, folder: epath.Path) -> list[str]:
+        with suppress(FileNotFoundError), os.scandir(folder) as entries:
+            return [entry.name for entry in entries if entry.is_dir()]
+        return []
+
+    def sizes(self, folder: epath.Path) -> dict[str, int]:
+        found = {}
+        with suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as entries:
+            for entry in entries:
+                if entry.is_dir():
+                    below = self.sizes(folder / entry.name)
+                    found.update({f"{entry.name}/{name}": size for name, size in below.items()})
+                    continue
+                # A link counts even if it leads nowhere. A file that has just gone hides no other.
+                with suppress(FileNotFoundError):
+                    found[entry.name] = entry.stat(follow_symlinks=entry.is_file()).st_size
+        return found
+
+    def open(self, path: epath.Path) -> BinaryIO:
+        return open(path, "rb")
+
+    def write(self, path: epath.Path, content: bytes) -> None:
+        draft = path.with_name(path.name + DRAFT)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_bytes(content)
+        self.sync(draft)
+        os.replace(draft, path)
+
+    def move_file(self, source: epath.Path, target: epath.Path) -> None:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        os.replace(source, target)
+
+    def move_folder(self, source: epath.Path, target: epath.Path) -> None:
+        os.rename(source, target)
+
+    def remove(self, path: epath.Path) -> None:
+        path.rmtree(missing_ok=True)
+
+    def sync(self, path: epath.Path, *, with_contents: bool = False) -> None:
+        for part in Path(path).rglob("*") if with_contents else ():
+            self.sync(epath.Path(part))
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some mounts cannot sync a folder
+                raise
+        finally:
+            os.close(descriptor)
+
+
+class CloudStorage(FileSystem):
+    can_append = can_lock = can_rename_folders = reads_are_cheap = False
+    poll_secs, write_secs = 10.0, 5.0
+
+    def exists(self, path: epath.Path) -> bool:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            return bool(_bucket().info(os.fspath(path)))
+        return False
+
+    def subfolders(self, folder: epath.Path) -> list[str]:
+        with suppress(FileNotFoundError):
+            listed = _bucket().ls(os.fspath(folder), detail=True)
+            return [Path(item["name"]).name for item in listed if item["type"] == "directory"]
+        return []
+
+    def sizes(self, folder: epath.Path) -> dict[str, int]:
+        prefix = os.fspath(folder).removeprefix("gs://") + "/"
+        return {
+            name.removeprefix(prefix): item["size"]
+            for name, item in _bucket().find(os.fspath(folder), detail=True).items()
+            if name.startswith(prefix) and not name.endswith("/")
+        }
+
+    def open(self, path: epath.Path) -> BinaryIO:
+        return io.BytesIO(_bucket().cat_file(os.fspath(path)))
+
+    def write(self, path: epath.Path, content: bytes) -> None:
+        _bucket().pipe_file(os.fspath(path), content)
+
+    def move_file(self, source: epath.Path, target: epath.Path) -> None:
+        _bucket().cp_file(os.fspath(source), os.fspath(target))
+        _bucket().rm_file(os.fspath(source))
+
+    def move_folder(self, source: epath.Path, target: epath.Path) -> None:
+        for name in self.sizes(source):
+            self.move_file(source / name, target / name)
+        self.remove(source)
+
+    def remove(self, path: epath.Path) -> None:
+        # Not `rm`, which takes brackets and stars in a name for a pattern.
+        name = os.fspath(path).removeprefix("gs://")
+        found = [item for item in _bucket().find(name) if f"{item}/".startswith(f"{name}/")]
+        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+            list(pool.map(_bucket().rm_file, found))
+
+    def sync(self, path: epath.Path, *, with_contents: bool = False) -> None:
+        pass  # an object is durable once it is written
 
 
 def _bucket() -> Any:
@@ -26,114 +178,25 @@ def _bucket() -> Any:
     return fsspec.filesystem("gcs", finalize_on_close=True, use_listings_cache=False)
 
 
-def exists(path: epath.Path) -> bool:
-    """Whether `path` is there. Unlike `Path.exists`, it raises when it cannot tell."""
-    try:
-        _bucket().info(os.fspath(path)) if is_remote(path) else os.stat(path)
-    except (FileNotFoundError, NotADirectoryError):
-        return False
-    return True
+def system_of(path: epath.Path) -> FileSystem:
+    return CloudStorage() if str(path).startswith("gs://") else LocalDisk()
 
 
-def subfolders(folder: epath.Path) -> list[str]:
-    """The names of the folders in `folder`; none if it is missing."""
-    try:
-        if is_remote(folder):
-            listed = _bucket().ls(os.fspath(folder), detail=True)
-            return [Path(item["name"]).name for item in listed if item["type"] == "directory"]
-        with os.scandir(folder) as entries:
-            return [entry.name for entry in entries if entry.is_dir()]
-    except FileNotFoundError:
-        return []
+def _routed(method: Callable[Concatenate[FileSystem, P], T]) -> Callable[P, T]:
+    """`method` of the file system that its first argument is on."""
+
+    def call(path: epath.Path, *arguments: Any, **keywords: Any) -> Any:
+        return getattr(system_of(path), method.__name__)(path, *arguments, **keywords)
+
+    return cast(Callable[P, T], call)
 
 
-def sizes(folder: epath.Path) -> dict[str, int]:
-    """The size of each file below `folder`, by its path from there; none if it is missing."""
-    if is_remote(folder):
-        prefix = os.fspath(folder).removeprefix("gs://") + "/"
-        return {
-            name.removeprefix(prefix): item["size"]
-            for name, item in _bucket().find(os.fspath(folder), detail=True).items()
-            if name.startswith(prefix) and not name.endswith("/")
-        }
-    found = {}
-    with suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as entries:
-        for entry in entries:
-            if entry.is_dir():
-                below = sizes(folder / entry.name)
-                found.update({f"{entry.name}/{name}": size for name, size in below.items()})
-            else:
-                # A link counts even if it leads nowhere. A file that has just gone hides no other.
-                with suppress(FileNotFoundError):
-                    found[entry.name] = entry.stat(follow_symlinks=entry.is_file()).st_size
-    return found
-
-
-def read(path: epath.Path) -> bytes:
-    content: bytes = _bucket().cat_file(os.fspath(path)) if is_remote(path) else path.read_bytes()
-    return content
-
-
-def write(path: epath.Path, content: bytes) -> None:
-    """Writes `path` whole or not at all."""
-    if is_remote(path):
-        _bucket().pipe_file(os.fspath(path), content)
-        return
-    draft = path.with_name(path.name + DRAFT)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft.write_bytes(content)
-    sync(draft)
-    os.replace(draft, path)
-
-
-def move_file(source: epath.Path, target: epath.Path) -> None:
-    """Moves a file over `target`. If interrupted, it can be done again."""
-    if is_remote(source):
-        _bucket().cp_file(os.fspath(source), os.fspath(target))
-        _bucket().rm_file(os.fspath(source))
-    else:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        os.replace(source, target)
-
-
-def move_folder(source: epath.Path, target: epath.Path) -> None:
-    """Renames a folder: at one stroke on a disk, and file by file on gs://."""
-    if is_remote(source):
-        for name in sizes(source):
-            move_file(source / name, target / name)
-        remove(source)
-    else:
-        os.rename(source, target)
-
-
-def remove(path: epath.Path) -> None:
-    """Deletes a file, or a folder with all in it, if it is there."""
-    if is_remote(path):
-        # Not `rm`, which takes brackets and stars in a name for a pattern.
-        name = os.fspath(path).removeprefix("gs://")
-        found = [item for item in _bucket().find(name) if f"{item}/".startswith(f"{name}/")]
-        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
-            list(pool.map(_bucket().rm_file, found))
-    else:
-        path.rmtree(missing_ok=True)
-
-
-def sync(path: epath.Path) -> None:
-    """Makes a file, or a folder's list of names, outlast a power cut."""
-    if is_remote(path):
-        return
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some mounts cannot sync a folder
-            raise
-    finally:
-        os.close(descriptor)
-
-
-def sync_tree(folder: epath.Path) -> None:
-    """Syncs `folder` and all below it."""
-    if not is_remote(folder):
-        for path in [*Path(folder).rglob("*"), folder]:
-            sync(epath.Path(path))
+exists = _routed(FileSystem.exists)
+subfolders = _routed(FileSystem.subfolders)
+sizes = _routed(FileSystem.sizes)
+read = _routed(FileSystem.read)
+write = _routed(FileSystem.write)
+move_file = _routed(FileSystem.move_file)
+move_folder = _routed(FileSystem.move_folder)
+remove = _routed(FileSystem.remove)
+sync = _routed(FileSystem.sync)

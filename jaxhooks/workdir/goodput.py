@@ -1,13 +1,13 @@
 """The journal of where a job's time has gone, summed over its starts."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Any, Self
 
 from etils import epath
 
 from jaxhooks.workdir import files
+from jaxhooks.workdir.documents import DamagedDocument, Format
 
 KINDS = {
     "stepping": "taking steps",
@@ -19,7 +19,7 @@ KINDS = {
     "lost": "taking steps that a restart or a rollback undid",
 }
 _JOURNAL = "goodput.json"
-_FORMAT = 1
+_FORMAT = Format(1)
 _MOST_MARKS = 100
 
 
@@ -64,21 +64,18 @@ def read_goodput(workdir: epath.Path) -> Goodput | None:
     """
     path = workdir / _JOURNAL
     try:
-        fields = json.loads(files.read(path))
-        version = fields["format"]
-        if version <= _FORMAT:
-            return Goodput(
-                {kind: float(fields["seconds"][kind]) for kind in KINDS},
-                int(fields["starts"]),
-                tuple((int(step), float(secs)) for step, secs in fields["marks"]),
-            )
-    except (FileNotFoundError, ValueError, KeyError, TypeError, OverflowError):
+        return _FORMAT.decode(files.read(path), path, _from_fields)
+    except (FileNotFoundError, DamagedDocument):
         return None
-    raise RuntimeError(
-        f"{path} has format {version}, but this jaxhooks reads up to format {_FORMAT}. "
-        "Upgrade jaxhooks."
+
+
+def _from_fields(fields: dict[str, Any]) -> Goodput:
+    return Goodput(
+        {kind: float(fields["seconds"][kind]) for kind in KINDS},
+        int(fields["starts"]),
+        tuple((int(step), float(secs)) for step, secs in fields["marks"]),
     )
 
 
 def write_goodput(workdir: epath.Path, goodput: Goodput) -> None:
-    files.write(workdir / _JOURNAL, json.dumps({"format": _FORMAT, **vars(goodput)}).encode())
+    files.write(workdir / _JOURNAL, _FORMAT.encode(vars(goodput)))

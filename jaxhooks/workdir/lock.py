@@ -1,22 +1,21 @@
 """Who is training in a workdir, and how the last start ended."""
 
 import fcntl
-import json
 import os
 import time
-import warnings
 from dataclasses import asdict, dataclass, replace
 from typing import IO
 from weakref import WeakSet
 
 from etils import epath
 
-from jaxhooks.log import logger
+from jaxhooks.log import logger, warn
 from jaxhooks.workdir import files
+from jaxhooks.workdir.documents import DamagedDocument, Format
 
 _LOCK = "trainer.lock"
 _LAST_START = "last_start.json"
-_FORMAT = 1
+_FORMAT = Format(1)
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,7 @@ class WorkdirLock:
     def __init__(self, workdir: epath.Path) -> None:
         self._workdir = workdir
         self._start: Start | None = None
-        self._lock = None if files.is_remote(workdir) else _take_lock(workdir)
+        self._lock = _take_lock(workdir) if files.system_of(workdir).can_lock else None
 
     def record_start(self, step: int) -> None:
         self._record(Start(step, time.time()))
@@ -60,14 +59,14 @@ class WorkdirLock:
         self._start = start
         path = self._workdir / _LAST_START
         try:
-            files.write(path, json.dumps({"format": _FORMAT, **asdict(start)}).encode())
+            files.write(path, _FORMAT.encode(asdict(start)))
         except Exception as error:
             logger.warning("Could not write %s: %s", path, error)
 
 
 def trainer_is_live(workdir: epath.Path) -> bool | None:
     """Whether a trainer holds `workdir`; None where there are no locks, as on gs://."""
-    if files.is_remote(workdir):
+    if not files.system_of(workdir).can_lock:
         return None
     try:
         with open(workdir / _LOCK, "rb") as lock:
@@ -90,16 +89,9 @@ def last_start(workdir: epath.Path) -> Start | None:
 def _read_start(workdir: epath.Path) -> Start | None:
     path = workdir / _LAST_START
     try:
-        fields = json.loads(files.read(path))
-        version = fields.pop("format")
-        if version <= _FORMAT:
-            return Start(**fields)
-    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
+        return _FORMAT.decode(files.read(path), path, lambda fields: Start(**fields))
+    except (FileNotFoundError, DamagedDocument):
         return None
-    raise RuntimeError(
-        f"{path} has format {version}, but this jaxhooks reads up to format {_FORMAT}. "
-        "Upgrade jaxhooks."
-    )
 
 
 _held: WeakSet[IO[bytes]] = WeakSet()
@@ -139,10 +131,9 @@ def _take_lock(workdir: epath.Path) -> IO[bytes] | None:
             time.sleep(0.001)
     except OSError as error:
         lock.close()
-        warnings.warn(
+        warn(
             f"The file system of {workdir} has no locks ({error}). "
-            "Make sure that only one trainer runs there.",
-            stacklevel=2,
+            "Make sure that only one trainer runs there."
         )
         return None
     return lock

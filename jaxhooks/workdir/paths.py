@@ -6,12 +6,12 @@ import re
 
 from etils import epath
 
-WorkdirLike = str | os.PathLike[str]
+PathLike = str | os.PathLike[str]
 
 _VARIABLE = "JAXHOOKS_WORKDIR"
 
 
-def resolve_workdir(workdir: str | os.PathLike[str] | None) -> epath.Path | None:
+def resolve_workdir(workdir: PathLike | None) -> epath.Path | None:
     """The workdir that the argument or JAXHOOKS_WORKDIR names, or None if neither does."""
     given = None if workdir is None else resolve_path(workdir)
     if _VARIABLE not in os.environ:
@@ -27,7 +27,7 @@ def resolve_workdir(workdir: str | os.PathLike[str] | None) -> epath.Path | None
     return given
 
 
-def resolve_path(path: str | os.PathLike[str], name: str = "workdir") -> epath.Path:
+def resolve_path(path: PathLike, name: str = "workdir") -> epath.Path:
     """`path` made absolute, so that a later change of directory cannot move it."""
     text = os.fspath(path) if isinstance(path, os.PathLike) else path
     if not isinstance(text, str):

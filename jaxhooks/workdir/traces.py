@@ -12,8 +12,7 @@ from etils import epath
 from jaxhooks.periodic import PeriodicThread
 from jaxhooks.workdir import files
 
-LOCAL_EVERY_SECS = 1.0
-REMOTE_EVERY_SECS = 10.0
+EVERY_SECS = 1.0
 
 _REQUEST = "profile.request"  # the job deletes it to accept
 _PLANES = "xplane.pb"
@@ -41,14 +40,14 @@ def request(workdir: epath.Path) -> Iterator[Callable[[], bool]]:
             files.remove(path)
 
 
-class Requests:
+class TraceRequests:
     """Watches for requests on a thread of its own, and sets `pending` for each."""
 
     def __init__(self, workdir: epath.Path) -> None:
         self.pending = False
         self._path = workdir / _REQUEST
         self._closed = False
-        every_secs = REMOTE_EVERY_SECS if files.is_remote(workdir) else LOCAL_EVERY_SECS
+        every_secs = max(EVERY_SECS, files.system_of(workdir).poll_secs)
         self._thread = PeriodicThread(self._look, every_secs, "jaxhooks-profile-requests")
 
     def close(self) -> None:

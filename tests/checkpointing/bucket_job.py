@@ -18,7 +18,7 @@ from jaxhooks.workdir import files
 from tests import probe
 
 WORKDIR = "gs://bucket/runs/a[1]"
-SHELF = epath.Path(WORKDIR) / "checkpoints"
+CHECKPOINTS = epath.Path(WORKDIR) / "checkpoints"
 
 
 def train(steps, *hooks):
@@ -33,7 +33,7 @@ def train(steps, *hooks):
 
 
 def folders():
-    return sorted(files.subfolders(SHELF))
+    return sorted(files.subfolders(CHECKPOINTS))
 
 
 def resumed():
@@ -48,16 +48,16 @@ def replaced():
             ctx.request_save()
 
     train(12, Again())
-    listed = {*Manifest.read(SHELF / "12").files, "manifest.json"}
-    stray = sorted(files.sizes(SHELF / "12").keys() - listed)
+    listed = {*Manifest.read(CHECKPOINTS / "12").files, "manifest.json"}
+    stray = sorted(files.sizes(CHECKPOINTS / "12").keys() - listed)
     return {"count": int(jh.restore(WORKDIR)["count"]), "stray files": stray, "folders": folders()}
 
 
 def damaged():
-    (index,) = (name for name in files.sizes(SHELF / "12") if name.startswith("state/d/"))
-    content = bytearray(files.read(SHELF / "12" / index))
+    (index,) = (name for name in files.sizes(CHECKPOINTS / "12") if name.startswith("state/d/"))
+    content = bytearray(files.read(CHECKPOINTS / "12" / index))
     content[len(content) // 2] ^= 1
-    files.write(SHELF / "12" / index, bytes(content))
+    files.write(CHECKPOINTS / "12" / index, bytes(content))
     return train(12)
 
 

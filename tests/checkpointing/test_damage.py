@@ -242,14 +242,14 @@ def test_nothing_is_deleted_before_the_new_checkpoint_is_durable(workdir, monkey
     events = []
 
     def noting(operation):
-        def run(path, *rest):
+        def run(disk, path, *rest, **options):
             events.append((operation.__name__, Path(path).relative_to(workdir).as_posix()))
-            return operation(path, *rest)
+            return operation(disk, path, *rest, **options)
 
         return run
 
     for name in ("sync", "move_folder", "move_file"):
-        monkeypatch.setattr(files, name, noting(getattr(files, name)))
+        monkeypatch.setattr(files.LocalDisk, name, noting(getattr(files.LocalDisk, name)))
     save(workdir, 16, keep=lambda checkpoints: [])
     renamed = events.index(("move_folder", "checkpoints/16.saving"))
     synced = {path.removesuffix(".draft") for _, path in events[:renamed]}

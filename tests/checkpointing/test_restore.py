@@ -9,8 +9,7 @@ import optax
 import pytest
 from flax import nnx
 from flax.training.train_state import TrainState
-from hypothesis import example, given, settings
-from hypothesis import strategies as st
+from hypothesis import example, given, settings, strategies as st
 from jax.sharding import NamedSharding, PartitionSpec
 
 import jaxhooks as jh

@@ -7,9 +7,8 @@ import jax
 import pytest
 
 import jaxhooks as jh
-from jaxhooks.cli.dry_run import DryRun
+from jaxhooks.cli.dry_run import first_program, host_callbacks, operations
 from jaxhooks.cli.target import load_job
-from jaxhooks.debug import obstacles
 from jaxhooks.devices.topology import Topology
 from tests import probe
 
@@ -98,11 +97,10 @@ def test_a_dry_run_compiles_the_program_that_training_does(tmp_path):
     hooks = [Keep(), jh.FeedFnHook(lambda step: {"rate": 0.1}), jh.NanTensorHook(action="skip")]
     job = {"step_fn": step, "state": probe.state(), "batches": probe.batches(2), "seed": 1}
     job |= {"hooks": hooks, "mesh": jh.make_mesh(model=2), "steps_per_run": 5}
-    run = DryRun(job | {"workdir": tmp_path / "run"}, tuple(jax.devices()))
-    run.compile()
+    lowered = first_program(job | {"workdir": tmp_path / "run"}, tuple(jax.devices())).lower()
     assert not (tmp_path / "run").exists()
     jh.train(**job)
-    assert run.program.lowered.as_text() == programs[0].lowered.as_text()
+    assert lowered.as_text() == programs[0].lowered.as_text()
 
 
 def test_host_callbacks_are_found_inside_loops():
@@ -112,6 +110,6 @@ def test_host_callbacks_are_found_inside_loops():
 
         return jax.lax.fori_loop(0, 2, body, state), {}
 
-    run = DryRun({"step_fn": step, "state": 1.0, "batches": None}, tuple(jax.devices()))
-    (site,) = obstacles.host_callbacks(obstacles.operations(run.program.call))
+    program = first_program({"step_fn": step, "state": 1.0, "batches": None}, tuple(jax.devices()))
+    (site,) = host_callbacks(operations(program.traced.jaxpr.jaxpr))
     assert site.frames()[0].function_name.endswith("body")

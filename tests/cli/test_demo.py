@@ -51,7 +51,14 @@ def test_encodings_and_line_endings_give_the_same_bytes(encoding, newline, tmp_p
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(None, "No such file"), (b"", "is empty"), (b"\xff\xfe", "is empty"), (b"Hi", "too short")],
+    [
+        (None, "No such file"),
+        (b"", "is empty"),
+        (b"\xff\xfe", "is empty"),
+        (b"Hi", "too short"),
+        (np.random.default_rng(0).bytes(4000), "is not text"),
+    ],
+    ids=["missing", "empty", "only a mark", "short", "binary"],
 )
 def test_a_bad_file_gets_one_line(content, message, tmp_path):
     if content is not None:

@@ -10,8 +10,7 @@ import pytest
 from click.testing import CliRunner
 
 from jaxhooks.cli import doctor, main
-from jaxhooks.cli.doctor_machine import inspect_machine
-from jaxhooks.cli.doctor_probe import Probe
+from jaxhooks.cli.doctor_facts import Probe, inspect_machine
 
 JAX = importlib.metadata.version("jax")
 CPU = Probe({"platform": "cpu", "kinds": {"cpu": 1}, "local": 1, "hosts": 1})

@@ -7,7 +7,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 import jaxhooks as jh
-from jaxhooks.data.shards import local_rows
+from jaxhooks.data.rows import local_rows
 from jaxhooks.devices.assignment import divisors
 from jaxhooks.devices.chips import peak_flops
 from jaxhooks.devices.topology import Topology

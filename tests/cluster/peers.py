@@ -8,8 +8,9 @@ from etils import epath
 from jax.experimental import multihost_utils
 
 import jaxhooks as jh
-from jaxhooks.cluster import alarms, consistency, coordinator
-from jaxhooks.cluster.peers import Peers
+import jaxhooks.cluster.peers
+from jaxhooks.cluster import alarms, coordinator
+from jaxhooks.cluster.peers import Peers, require_shared
 from tests.cluster.processes import note
 
 
@@ -44,10 +45,10 @@ def talk(folder):
     note(rounds=[peers.exchange({"from": me, "text": "é/,]" * n}) for n in range(12)])
     note(keys=len(coordinator.under("job")))
 
-    consistency.VISIBLE_SECS = 0
-    consistency.require_shared(peers, epath.Path(folder / "shared"))
+    jaxhooks.cluster.peers.VISIBLE_SECS = 0
+    require_shared(peers, epath.Path(folder / "shared"))
     try:
-        consistency.require_shared(peers, epath.Path(folder / f"disk {me // 2}"))
+        require_shared(peers, epath.Path(folder / f"disk {me // 2}"))
     except ValueError as error:
         note(unshared=str(error), markers=[path.name for path in folder.glob("shared/.*")])
 
@@ -63,7 +64,7 @@ def talk(folder):
     peers.exchange(None)
     peers.failure_agreed()
     peers.exchange(None)
-    note(alarms=alarms.watch().alarms())
+    note(alarms=alarms.monitor().alarms())
     peers.exchange(None)
     peers.close()
 

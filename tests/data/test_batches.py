@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import jaxhooks as jh
 from tests import probe
@@ -30,7 +29,7 @@ def test_nothing_is_read_past_the_last_step():
     assert next(source)["id"][0] == 14
 
 
-def test_the_feeder_reads_a_bounded_way_ahead():
+def test_prefetching_reads_a_bounded_way_ahead():
     read, leads = [], []
 
     def source():

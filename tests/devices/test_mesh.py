@@ -5,11 +5,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import Mesh, NamedSharding
-from jax.sharding import PartitionSpec as P
+from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
 
 import jaxhooks as jh
-from jaxhooks.data.shards import local_rows
+from jaxhooks.data.rows import local_rows
 from jaxhooks.devices.chips import peak_flops
 
 

@@ -38,6 +38,3 @@ def _train(batches, workdir, steps, hooks, **settings):
     return probe.train(
         batches, workdir=workdir, steps=steps, hooks=hooks, default_hooks=False, **settings
     )
-
-
-JOBS = [epochs_with_early_stopping, grain_with_rollbacks]

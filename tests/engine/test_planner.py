@@ -1,5 +1,4 @@
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from jaxhooks import Schedule
 from jaxhooks.engine.planner import Agenda, Planner
@@ -22,8 +21,8 @@ def test_a_schedule_depends_on_the_step_alone(schedule, first, last):
 
 @given(st.lists(schedules, max_size=3), st.integers(0, 99), st.integers(1, 200), st.integers(1, 40))
 def test_runs_end_on_their_grid_at_pauses_and_nowhere_else(schedules, start, more, length):
-    planner, step, ends = Planner(0, start + more, length), start, []
-    planner.agendas = [Agenda(schedule, pauses=True) for schedule in schedules]
+    agendas = [Agenda(schedule, pauses=True) for schedule in schedules]
+    planner, step, ends = Planner(agendas, start + more, length), start, []
     planner.start_at(start, 0.0, served=True)
     while step < start + more:
         step = planner.end_of_run(step + 1, step + 1, length=1)

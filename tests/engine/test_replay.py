@@ -6,11 +6,10 @@ import tempfile
 import jax
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import jaxhooks as jh
-from jaxhooks.engine import rewind_points
+from jaxhooks.engine import recovery
 from tests import probe
 from tests.debug.nan import jobs
 
@@ -102,7 +101,7 @@ def test_stop_is_exact(
     hooks += [jh.CheckpointSaverHook(every_steps=save_every, keep=1)] if save_every else []
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         if is_large:
-            patch.setattr(rewind_points, "SMALL_STATE_BYTES", 0)
+            patch.setattr(recovery, "SMALL_STATE_BYTES", 0)
         result = train(
             SOURCES[source](data),
             *hooks,
@@ -134,7 +133,7 @@ def test_a_spoiled_state_is_found_though_a_hook_replaced_it_since():
 
 
 def test_batches_that_differ_the_second_time_are_noticed(monkeypatch):
-    monkeypatch.setattr(rewind_points, "SMALL_STATE_BYTES", 0)
+    monkeypatch.setattr(recovery, "SMALL_STATE_BYTES", 0)
     versions = iter([jobs.batches(900, loss=[800]), jobs.batches(900, loss=[5])])
     with pytest.raises(jh.NanLossDuringTrainingError, match="not reproducible") as caught:
         jobs.train(lambda done: next(versions)[done:], jh.NanTensorHook(), steps_per_run=8)
@@ -148,7 +147,7 @@ def test_rewind_points_stay_within_their_budget(small_state_bytes, most_copies, 
             copies = [array for array in jax.live_arrays() if array.shape == (1237,)]
             counts.append(len({array.unsafe_buffer_pointer() for array in copies}))
 
-    monkeypatch.setattr(rewind_points, "SMALL_STATE_BYTES", small_state_bytes)
+    monkeypatch.setattr(recovery, "SMALL_STATE_BYTES", small_state_bytes)
     counts, state = [], probe.state() | {"w": np.zeros(1237, np.float32)}
     settings = {"state": state, "steps_per_run": 4, "clock": itertools.count(0.0).__next__}
     jobs.train(iter(jobs.batches(100)), jh.NanTensorHook(), Census(), **settings)

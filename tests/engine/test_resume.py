@@ -61,7 +61,7 @@ SOURCES = {
 
 @pytest.mark.parametrize("name", SOURCES)
 def test_the_data_goes_on_after_the_last_batch_that_was_trained_on(name, tmp_path):
-    class Stop(jh.Hook):  # so that the feeder has read ahead, not knowing where the job ends
+    class Stop(jh.Hook):  # so that the prefetcher has read ahead, not knowing where the job ends
         def begin(self, ctx):
             ctx.pause_at(stop)
 

@@ -6,12 +6,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import jaxhooks as jh
 from jaxhooks.data import stream
-from jaxhooks.engine import delivery
+from jaxhooks.programs.runner import Runner
 from tests import probe
 
 
@@ -166,7 +165,7 @@ def test_between_pauses_there_is_one_late_read_a_run_and_nothing_else(
         return lambda *args, **kwargs: events.append(name) or function(*args, **kwargs)
 
     monkeypatch.setattr(stream, "_FILL_SECS", 600)  # a busy machine must not split a block
-    monkeypatch.setattr(delivery, "read", noting("read", delivery.read))
+    monkeypatch.setattr(Runner, "collect", noting("read", Runner.collect))
     monkeypatch.setattr(jax, "device_get", noting("device_get", jax.device_get))
     monkeypatch.setattr(jax, "block_until_ready", noting("wait", jax.block_until_ready))
     monkeypatch.setattr(

@@ -13,13 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from jax.experimental import io_callback
 from jax.sharding import NamedSharding, PartitionSpec
 
 import jaxhooks as jh
-from jaxhooks.programs import cache
+from jaxhooks.programs.program import _reusable
 
 X = np.random.default_rng(0).normal(3, 2, (103, 8)).astype(np.float32)
 STATE = {"w": np.linspace(-1, 1, 8, dtype=np.float32)}
@@ -85,7 +84,7 @@ def test_the_devices_share_the_work_of_a_batch_that_they_cannot_share_equally():
     def flops(rows):
         heavy = lambda w, x: {"y": jnp.tanh(x @ w).mean()}  # noqa: E731
         jh.evaluate(heavy, np.ones((256, 256), np.float32), [np.ones((rows, 256), np.float32)])
-        return list(cache._programs.values())[-1].compiled.cost_analysis()["flops"]
+        return list(_reusable.values())[-1].cost_analysis()["flops"]
 
     assert flops(127) < 1.5 * flops(128)
 

@@ -11,7 +11,7 @@ import pytest
 from etils import epath
 
 import jaxhooks as jh
-from jaxhooks.evaluation.evaluated import Evaluated
+from jaxhooks.evaluation.following import Evaluated
 from jaxhooks.workdir.lock import WorkdirLock
 from tests import probe
 from tests.cluster.processes import ROOT

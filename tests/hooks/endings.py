@@ -37,7 +37,7 @@ def kill(workdir):
         wait_until(lambda: (kept := read_goodput(ctx.workdir)) and kept.seconds["stepping"] == 17)
         os.kill(os.getpid(), signal.SIGKILL)
 
-    goodput.LOCAL_EVERY_SECS = 0.02
+    goodput.WRITE_INTERVALS = 0.02
     clock = probe.Ticker(1)
     hooks = [clock, jh.CheckpointSaverHook(every_steps=10), jh.CallbackHook(die, every_steps=17)]
     probe.train(workdir=workdir, hooks=hooks, clock=clock)

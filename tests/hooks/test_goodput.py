@@ -6,8 +6,7 @@ from pathlib import Path
 import jax.numpy as jnp
 import pytest
 from etils import epath
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import jaxhooks as jh
 from jaxhooks.workdir.goodput import KINDS, Goodput, read_goodput

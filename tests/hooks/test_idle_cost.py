@@ -6,7 +6,8 @@ import pytest
 import jaxhooks as jh
 from benchmarks.idle_hooks import idle_hooks
 from jaxhooks.data import stream
-from jaxhooks.engine import delivery, trainer
+from jaxhooks.engine.trainer import Trainer
+from jaxhooks.programs.runner import Runner
 from tests import probe
 
 
@@ -29,8 +30,8 @@ def work_of(hooks, steps_per_run, workdir):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(jax.stages.Compiled, "__call__", noted("run", jax.stages.Compiled.__call__))
         patch.setattr(stream, "_FILL_SECS", 600)  # a busy machine must not split a block
-        patch.setattr(delivery, "read", noted("wait", delivery.read))
-        patch.setattr(trainer, "serve_pause", noted("pause", trainer.serve_pause))
+        patch.setattr(Runner, "collect", noted("wait", Runner.collect))
+        patch.setattr(Trainer, "_pause", noted("pause", Trainer._pause))
         probe.train(
             None,
             step_fn=lambda w, batch: (w + jh.debug.tap("grads", w + 1), {"loss": w}),

@@ -176,7 +176,7 @@ def test_bad_arguments_are_refused(arguments, message):
 
 
 def test_a_job_with_the_default_hooks_traces_when_asked(tmp_path, monkeypatch):
-    monkeypatch.setattr(traces, "LOCAL_EVERY_SECS", 0.02)
+    monkeypatch.setattr(traces, "EVERY_SECS", 0.02)
     workdir, asker = tmp_path / "a [job]", Asker()
     result = probe.train(workdir=workdir, hooks=[asker], steps_per_run=4)
 

@@ -7,8 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxhooks as jh
@@ -137,7 +136,7 @@ def test_a_second_call_compiles_nothing_but_sees_what_the_function_closes_over(c
         caplog.clear()
         with jax.log_compiles():
             result = next(jh.predict(fn, None, [np.ones(8)]))
-        return result, "Compiling jit(predict_batch)" in caplog.text
+        return result, "Compiling jit(run_step)" in caplog.text
 
     name, scale = "a", np.full(8, 2.0)
     assert first_result() == ({"a": 2}, True)
@@ -145,7 +144,7 @@ def test_a_second_call_compiles_nothing_but_sees_what_the_function_closes_over(c
     scale = np.full(8, 3.0)
     assert first_result() == ({"a": 3}, True)
     name = "b"
-    assert first_result() == ({"b": 3}, True)
+    assert first_result() == ({"b": 3}, False)
 
 
 @pytest.mark.parametrize(
@@ -173,5 +172,5 @@ def test_two_processes_predict_uneven_shares_and_export_a_state_split_between_th
     assert [outcome.status for outcome in outcomes] == [0, 0]
     assert outcomes[0].notes["results"] == (X[:9] @ W).tolist()
     assert outcomes[1].notes["results"] == (X[9:12] @ W).tolist()
-    assert all("Process 1 has no batches" in outcome.notes["error"] for outcome in outcomes)
+    assert [outcome.notes["lopsided"] for outcome in outcomes] == [outcomes[0].notes["results"], []]
     np.testing.assert_array_equal(jh.load_export(tmp_path / "model")(X), X @ W)

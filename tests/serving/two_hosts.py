@@ -20,8 +20,5 @@ def main(folder):
     chief = jax.process_index() == 0
     batches = [x[:4], x[4:8], x[8:9]] if chief else [x[:0], x[9:]]
     note(results=np.array(list(jh.predict(linear, w, batches))).tolist())
-    try:
-        list(jh.predict(linear, w, batches if chief else []))
-    except ValueError as error:
-        note(error=str(error))
+    note(lopsided=np.array(list(jh.predict(linear, w, batches if chief else []))).tolist())
     jh.export(linear, w, x, folder / "model")

@@ -62,7 +62,8 @@ def train_until_traced():
     asker, waits = Asker(), []
     hooks = [asker, jh.ProfilerHook.on_request(), jh.SummarySaverHook(every_steps=1000)]
     with (
-        mock.patch.object(traces, "REMOTE_EVERY_SECS", 0.1),
+        mock.patch.object(traces, "EVERY_SECS", 0.1),
+        mock.patch.object(files.CloudStorage, "poll_secs", 0.1),
         mock.patch.object(files, "_bucket", note_caller),
     ):
         probe.train(workdir=BUCKET / "traced", hooks=hooks, default_hooks=False)

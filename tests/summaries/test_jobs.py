@@ -53,7 +53,7 @@ def test_every_step_up_to_a_checkpoint_is_on_disk_when_it_is_committed(tmp_path,
                 seen.append(readers.steps(tmp_path / "logs/train"))
 
     seen = []
-    monkeypatch.setattr("jaxhooks.summaries.fan_out.LOCAL_EVERY_SECS", 10_000)
+    monkeypatch.setattr("jaxhooks.workdir.files.LocalDisk.write_secs", 10_000)
     train(tmp_path, jh.CheckpointSaverHook(every_steps=3), Check(), steps=6, steps_per_run=2)
     assert seen == [[1, 2, 3], [1, 2, 3, 4, 5, 6]]
 

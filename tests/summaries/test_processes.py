@@ -2,8 +2,7 @@
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding
-from jax.sharding import PartitionSpec as P
+from jax.sharding import NamedSharding, PartitionSpec as P
 
 import jaxhooks as jh
 from tests.cluster.processes import note, run_cluster

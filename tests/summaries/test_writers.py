@@ -8,16 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from etils import epath
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from hypothesis.extra.numpy import arrays
 from PIL import Image
 
 import jaxhooks as jh
 from jaxhooks.summaries import json_lines
-from jaxhooks.summaries.conversion import as_histogram
 from jaxhooks.summaries.fan_out import Summaries
 from jaxhooks.summaries.json_lines import last_metrics
+from jaxhooks.summaries.writer import as_histogram
 from tests.summaries import readers
 from tests.summaries.readers import Recorder, wait_until
 
@@ -253,6 +252,8 @@ def test_format_1_is_read_and_a_newer_one_is_refused(workdir):
     assert last_metrics(fixture) == {"loss": (20, 0.5), "perplexity": (10, math.inf)}
 
     (workdir / "logs/train").mkdir(parents=True)
-    (workdir / "logs/train/metrics.jsonl").write_text(f'{{"format": {json_lines.FORMAT + 1}}}\n')
+    (workdir / "logs/train/metrics.jsonl").write_text(
+        f'{{"format": {json_lines.FORMAT.version + 1}}}\n'
+    )
     with pytest.raises(ValueError, match="has format 2, but this jaxhooks reads up to format 1"):
         last_metrics(workdir)

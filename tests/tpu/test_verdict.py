@@ -1,7 +1,6 @@
 """Properties of the verdict, over every mix of workers' reports."""
 
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from jaxhooks_tpu.verdict import Outcome, judge
 from jaxhooks_tpu.workers import Report
 

@@ -78,7 +78,8 @@ def test_a_probe_delays_a_starting_trainer_but_never_fails_it(workdir, monkeypat
 
 _FORKING_TRAINER = """
 import os, sys
-from jaxhooks.workdir.lock import WorkdirLock, resolve_path
+from jaxhooks.workdir.lock import WorkdirLock
+from jaxhooks.workdir.paths import resolve_path
 
 lock = WorkdirLock(resolve_path(sys.argv[1]))
 lock.record_start(7)

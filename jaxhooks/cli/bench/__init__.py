@@ -15,16 +15,9 @@ from jaxhooks.cli.option_types import Seconds, WholeNumber
     type=WholeNumber(min=1),
     multiple=True,
     default=(1, 8, 64, 512),
-    show_default=True,
     help="A run length to try beside auto. Repeat it for several.",
 )
-@click.option(
-    "--seconds",
-    type=Seconds(),
-    default=3.0,
-    show_default=True,
-    help="How long to time each row.",
-)
+@click.option("--seconds", type=Seconds(), default=3.0, help="How long to time each row.")
 def command(target: str, lengths: tuple[int, ...], seconds: float) -> None:
     """Time your own step, and see where the time goes.
 

@@ -18,7 +18,6 @@ from jaxhooks.cli.option_types import WholeNumber
     "--workdir",
     envvar="JAXHOOKS_WORKDIR",
     default="runs/demo",
-    show_default=True,
     metavar="DIR",
     help="For checkpoints and logs. Run again, the demo resumes from it.",
 )
@@ -26,7 +25,6 @@ from jaxhooks.cli.option_types import WholeNumber
     "--steps",
     type=WholeNumber(min=1),
     default=2000,
-    show_default=True,
     help="The last step, in total for the workdir.",
 )
 def command(data: Path | None, workdir: str, steps: int) -> None:

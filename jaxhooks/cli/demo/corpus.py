@@ -40,7 +40,10 @@ class Corpus:
             raise click.ClickException(
                 f"Cannot read {str(path)!r}: {error.strerror}. Give --data a text file."
             ) from None
-        text = _decode(raw).removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+        decoded = charset_normalizer.from_bytes(raw).best()
+        if decoded is None:
+            raise click.ClickException(f"{str(path)!r} is not text. Give --data a text file.")
+        text = str(decoded).removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
         data = text.encode()
         if len(data) < _LEAST_BYTES:
             fault = f"is too short, with {len(data)} bytes of text" if data else "is empty"
@@ -76,13 +79,3 @@ class Corpus:
         rows = self.held_out_rows()
         chances = counts / counts.sum(axis=1, keepdims=True)
         return float(-np.log(chances[rows[:, :-1], rows[:, 1:]]).mean())
-
-
-def _decode(raw: bytes) -> str:
-    if b"\0" not in raw:  # UTF-16 of plain letters is valid UTF-8 too
-        try:
-            return raw.decode()
-        except UnicodeDecodeError:
-            pass
-    guess = charset_normalizer.from_bytes(raw).best()
-    return raw.decode("latin-1") if guess is None else str(guess)

@@ -1,28 +1,102 @@
-"""Follows a NaN or an infinity back from the output that it spoiled to where it began."""
+"""Investigates a NaN that ends a job: replays to it, keeps that step, and follows it back."""
 
+import contextlib
 import itertools
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental.multihost_utils import process_allgather
 from jax.tree_util import keystr
 
+from jaxhooks.cluster.peers import Peers
 from jaxhooks.debug.nan.blame import Blame
-from jaxhooks.debug.nan.culprits import Clue, non_finite_culprits, zero_culprits
-from jaxhooks.debug.nan.elements import NOT_FINITE, Kind, first_of_each_kind
+from jaxhooks.debug.nan.culprits import (
+    NOT_FINITE,
+    Clue,
+    Kind,
+    first_of_each_kind,
+    non_finite_culprits,
+    zero_culprits,
+)
+from jaxhooks.debug.nan.failed_step import keep_failed_step, keep_report
 from jaxhooks.debug.nan.origin import NoOrigin, Origin
-from jaxhooks.debug.nan.tape import Given, Tape, Value
-from jaxhooks.debug.nan.unroll import Unroller
-from jaxhooks.debug.sites import own_lines_for_custom_vjps
+from jaxhooks.debug.nan.tape import Given, Tape, Unroller, Value
+from jaxhooks.debug.workarounds import own_lines_for_custom_vjps
+from jaxhooks.errors import ReplayError
+from jaxhooks.log import logger
 from jaxhooks.programs.metrics import flatten_metrics
-from jaxhooks.programs.signature import StepCall
+from jaxhooks.programs.tracing import StepCall
+from jaxhooks.protocol.hook import Context
 from jaxhooks.trees import Skeleton
 
 # How far a zero is followed in search of the overflow behind it, as in log(1 / exp(1000)).
 _MOST_ZEROS = 8
+
+
+@dataclass(frozen=True)
+class Findings:
+    report: str
+    origin: Origin | None = None
+    is_rewound: bool = False  # whether the job's state is now the last good one
+
+
+def investigate(
+    ctx: Context, lead: str, metrics: Sequence[str], time_limit: float, must_rewind: bool
+) -> Findings:
+    """In `on_halt`, finds out what it can. No failure here hides the NaN: the report tells of it.
+
+    With `must_rewind` the replay has no time limit, and the search has all of it.
+    """
+    if not (time_limit or must_rewind):
+        return Findings(lead)
+    if ctx.is_chief:
+        logger.warning("%s Replaying to find where that began.", lead)
+    began = time.monotonic()
+    try:
+        call = ctx.rewind(None if must_rewind else time_limit)
+    except ReplayError as error:
+        return Findings(
+            f"{lead}\n\nIts origin and the last good state are unknown, because {error}."
+        )
+    seconds_left = time_limit if must_rewind else time_limit - (time.monotonic() - began)
+    kept = _keep(ctx, call)  # first, since a search could run out of memory
+    origin, found = _search(ctx, call, metrics, seconds_left) if time_limit else (None, "")
+    report = "\n\n".join(filter(None, [lead, found, kept]))
+    if ctx.workdir is not None and ctx.is_chief:
+        with contextlib.suppress(OSError):  # `_keep` has met the same fault, and says so
+            keep_report(ctx.workdir, report)
+    return Findings(report, origin, is_rewound=True)
+
+
+def _keep(ctx: Context, call: StepCall) -> str:
+    if ctx.workdir is None:
+        return ""
+    try:
+        keep_failed_step(ctx.workdir, call, ctx.constants)
+    except Exception as error:
+        return f"Step {call.step} could not be kept in the workdir: {error}"
+    return f"To run step {call.step} alone, use jh.debug.load_failed_step({str(ctx.workdir)!r})."
+
+
+def _search(
+    ctx: Context, call: StepCall, metrics: Sequence[str], seconds: float
+) -> tuple[Origin | None, str]:
+    was_stopping = ctx.stop_requested
+    try:
+        origin = find_origin(call, metrics, seconds, lambda: ctx.stop_requested > was_stopping)
+    except NoOrigin as error:
+        reason = str(error)
+    except Exception as error:
+        reason = f"the search failed with {type(error).__name__}: {error}"
+    else:
+        return origin, str(origin)
+    return (
+        None,
+        f"Step {call.step} was the first to go bad. The origin is unknown, because {reason}.",
+    )
 
 
 def find_origin(
@@ -35,8 +109,13 @@ def find_origin(
 
     Every process must call it, and gets the same answer. Raises `NoOrigin` if there is none.
     """
-    tape = Tape(_watchman(time_limit, is_interrupted))
-    with jax.set_mesh(call.mesh), jax.transfer_guard("allow"), jax.debug_nans(False):
+    with (
+        contextlib.closing(Peers()) as peers,
+        jax.set_mesh(call.mesh),
+        jax.transfer_guard("allow"),
+        jax.debug_nans(False),
+    ):
+        tape = Tape(_deadline(peers, time_limit, is_interrupted))
         inputs, outputs = _record(call, tape)
         watched = (f"the metric {metric!r}" for metric in metrics)
         were_finite = (x.name for x in inputs if x.name in outputs and not _first_bad(x, tape))
@@ -116,18 +195,18 @@ def _is_bad_argument(clue: Clue, after_zeros: bool) -> bool:
     return clue.kind == Kind.NAN or not is_mask
 
 
-def _watchman(seconds: float, is_interrupted: Callable[[], bool]) -> Callable[[], None]:
+def _deadline(
+    peers: Peers, seconds: float, is_interrupted: Callable[[], bool]
+) -> Callable[[], None]:
     """A function that raises when the search must end, at the same call on every process."""
     end = time.monotonic() + seconds
     calls = itertools.count()
 
     def tick() -> None:
-        is_late, is_stopped = time.monotonic() > end, is_interrupted()
-        if jax.process_count() > 1:
-            if next(calls) % 16:
-                return
-            with jax.set_mesh(None):
-                is_late, is_stopped = process_allgather(np.array([is_late, is_stopped])).any(axis=0)
+        if peers.count > 1 and next(calls) % 16:
+            return
+        everyones = peers.exchange([time.monotonic() > end, is_interrupted()])
+        is_late, is_stopped = map(any, zip(*everyones, strict=True))
         if is_stopped:
             raise NoOrigin("the job was told to stop")
         if is_late:

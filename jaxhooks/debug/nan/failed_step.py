@@ -4,8 +4,6 @@ nan/report.txt            the error's message
 nan/checkpoints/<step>/   a checkpoint of {"state": ..., "batch": ..., "keywords": ...}
 """
 
-import json
-import os
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
@@ -15,17 +13,17 @@ from etils import epath
 
 from jaxhooks.checkpointing.folders import CheckpointFolders
 from jaxhooks.checkpointing.loading import load_checked
-from jaxhooks.checkpointing.manifest import RECORD, Manifest, read_part
-from jaxhooks.checkpointing.outline import addresses, fill
+from jaxhooks.checkpointing.manifest import RECORD, Manifest, addresses, fill, read_part
 from jaxhooks.checkpointing.reading import latest_checkpoint, restore
 from jaxhooks.checkpointing.store import CheckpointStore
 from jaxhooks.errors import CheckpointError
-from jaxhooks.programs.signature import StepCall
+from jaxhooks.programs.tracing import StepCall
 from jaxhooks.trees import with_weak_type
 from jaxhooks.workdir import files
-from jaxhooks.workdir.paths import resolve_path
+from jaxhooks.workdir.documents import Format
+from jaxhooks.workdir.paths import PathLike, resolve_path
 
-FORMAT = 1
+FORMAT = Format(1, CheckpointError)
 _FOLDER = "nan"
 
 
@@ -46,9 +44,7 @@ class FailedStep:
     keywords: dict[str, Any]
 
 
-def load_failed_step(
-    workdir: str | os.PathLike[str], like: Any = None, *, batch_like: Any = None
-) -> FailedStep:
+def load_failed_step(workdir: PathLike, like: Any = None, *, batch_like: Any = None) -> FailedStep:
     """The step at which a NaN last ended the job in `workdir`.
 
     `like` gives the state its classes and shardings, as for `jh.restore`, and `batch_like` the
@@ -62,12 +58,7 @@ def load_failed_step(
             "training can be replayed up to it."
         )
     saved = CheckpointFolders(folder).folder(step)
-    record = json.loads(read_part(saved, RECORD))
-    if record["format"] > FORMAT:
-        raise CheckpointError(
-            f"The failed step in {folder} has format {record['format']}, but this jaxhooks reads "
-            f"up to format {FORMAT}. Upgrade jaxhooks."
-        )
+    FORMAT.decode(read_part(saved, RECORD), f"The failed step in {folder}", dict)
     parts = {}
     for name, model in {"state": like, "batch": batch_like, "keywords": None}.items():
         parts[name] = _plain(saved, name) if model is None else _like(folder, step, name, model)
@@ -82,7 +73,7 @@ def keep_failed_step(workdir: epath.Path, call: StepCall, constants: Collection[
     keywords = {name: value for name, value in call.keywords.items() if name not in constants}
     parts = {"state": call.state, "batch": call.batch, "keywords": keywords}
     checkpoints = CheckpointStore(folder)
-    checkpoints.save(call.step, parts, {"format": FORMAT}, metrics={}, keep=None)
+    checkpoints.save(call.step, parts, {"format": FORMAT.version}, metrics={}, keep=None)
     checkpoints.close()
 
 

@@ -1,15 +1,18 @@
 """The commands of `jaxhooks debug serve`."""
 
+import cmd
 import contextlib
-import inspect
+import re
+import readline
+import sys
+import threading
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxhooks.debug.remote.job import Event, Job
-from jaxhooks.debug.remote.screen import Screen
 from jaxhooks.debug.remote.server import DebugServer
 from jaxhooks.debug.summary import NumericSummary
 from jaxhooks.debug.watch.choice import Watchable, matching
@@ -18,65 +21,83 @@ from jaxhooks.trees import describe, some_of
 
 _QUIET_SECS = 1.0  # between two showings of a running job's values
 _MOST_ROWS = 12
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-class Console:
+class Console(cmd.Cmd):
     """A prompt over a `DebugServer` with these settings. Each `do_` method is a command."""
 
     def __init__(self, **settings: Any) -> None:
+        super().__init__()
         self.server = DebugServer(on_event=self._on_event, **settings)
-        self._commands: dict[str, Callable[[str], None]] = {
-            name.removeprefix("do_"): getattr(self, name)
-            for name in vars(Console)
-            if name.startswith("do_")
-        }
-        self._screen = Screen(self._completions)
+        self.prompt = "(debug) " if sys.stdin.isatty() and sys.stdout.isatty() else ""
+        self._commands = [name[3:] for name in vars(Console) if name.startswith("do_")]
         self._chosen: Job | None = None
-        self._done = False
+        self._done = self._is_prompting = False
         self._quiet_until = 0.0
+        self._printing = threading.Lock()
 
     def run(self) -> None:
         address = self.server.address
-        self._screen.say(
+        self.say(
             f"Listening on {address}. Give a job hooks=[jh.debug.GrpcDebugHook({address!r})].",
             "Type help for the commands.",
         )
+        readline.set_completer_delims(" ")  # names have slashes
         while not self._done:
             try:
-                self._obey(self._screen.ask("(debug) "))
+                self.cmdloop()
             except (ValueError, RuntimeError, ConnectionError) as error:
-                self._screen.say(str(error))
+                self.say(str(error))
             except KeyboardInterrupt:
                 self._done = self._confirm_quit()
-            except EOFError:
-                self._screen.say("")
-                self._done = True
+
+    def say(self, *lines: str) -> None:
+        """Prints above the line that is being typed. Any thread may call it."""
+        # Names and source come from the network: they must not reach the terminal as commands.
+        text = _CONTROL.sub(lambda found: ascii(found[0])[1:-1], "\n".join(lines)) + "\n"
+        with self._printing:
+            if self._is_prompting and self.prompt:
+                typed = readline.get_line_buffer()
+                # With libedit, the buffer holds the line before until a key is pressed.
+                text = f"\r\x1b[K{text}{self.prompt}{'' if typed.endswith(chr(10)) else typed}"
+            print(text, end="", flush=True)
+
+    def preloop(self) -> None:
+        self._is_prompting = True
+
+    def precmd(self, line: str) -> str:
+        """Spells out the command, whose first letters are enough."""
+        self._is_prompting = False
+        word, _, rest = ("quit" if line == "EOF" else line).strip().partition(" ")
+        name = next((name for name in self._commands if name.startswith(word)), None)
+        if name is None:
+            raise ValueError(f"There is no command {word!r}. Type help for a list.")
+        return f"{name} {rest}" if word else ""
+
+    def postcmd(self, stop: bool, line: str) -> bool:
+        self._is_prompting = not self._done
+        return self._done
+
+    def emptyline(self) -> bool:
+        return False  # and not the last command again
+
+    def completedefault(self, *arguments: Any) -> list[str]:
+        names = self._chosen.watchables if self._chosen else ()
+        return [name for name in names if name.startswith(arguments[0])]
 
     def _confirm_quit(self) -> bool:
-        self._screen.say("")
+        self._is_prompting = False
         try:
-            return self._screen.ask("Quit? Jobs will train on. [y/N] ").strip() in ("y", "Y", "yes")
+            return input("\nQuit? Jobs will train on. [y/N] ").strip() in ("y", "Y", "yes")
         except (KeyboardInterrupt, EOFError):
-            self._screen.say("")
+            self.say("")
             return True
-
-    def _obey(self, line: str) -> None:
-        word, _, rest = line.strip().partition(" ")
-        if word:
-            name = next((name for name in self._commands if name.startswith(word)), None)
-            if name is None:
-                raise ValueError(f"There is no command {word!r}. Type help for a list.")
-            self._commands[name](rest.strip())
-
-    def _completions(self, before: str) -> Iterable[str]:
-        if not before.strip():
-            return self._commands
-        return self._chosen.watchables if self._chosen else ()
 
     def do_list(self, pattern: str) -> None:
         """list [PATTERN]: what can be watched"""
         found = self._matching(pattern or ".*")
-        self._screen.say(*_table([item.name, item.kind, describe(item)] for item in found))
+        self.say(*_table([item.name, item.kind, describe(item)] for item in found))
 
     def do_watch(self, words: str) -> None:
         """watch PATTERN [every N]: show summaries as the job runs"""
@@ -86,22 +107,22 @@ class Console:
             every = _number(number)
         self._matching(pattern)
         names = self._job().watch(pattern, summary=True, every_steps=every)
-        self._screen.say(f"Watching {some_of(names)}.")
+        self.say(f"Watching {some_of(names)}.")
 
     def do_unwatch(self, pattern: str) -> None:
         """unwatch [PATTERN]: stop showing those, or all"""
         names = self._job().unwatch(pattern or ".*")
-        self._screen.say(f"Not watching {some_of(names) if pattern else 'anything'}.")
+        self.say(f"Not watching {some_of(names) if pattern else 'anything'}.")
 
     def do_break(self, where: str) -> None:
         """break [STEP | PATTERN]: hold the job now, before a step, or at each such value"""
         job = self._job()
         if where.isdecimal():
             job.break_at(int(where))
-            self._screen.say(f"Will hold before step {where}.")
+            self.say(f"Will hold before step {where}.")
         elif where:
             self._matching(where)
-            self._screen.say(f"Will hold at each step with {some_of(job.break_on(where))}.")
+            self.say(f"Will hold at each step with {some_of(job.break_on(where))}.")
         else:
             job.hold()
             _wait_for_hold(job)
@@ -109,7 +130,7 @@ class Console:
     def do_delete(self, _: str) -> None:
         """delete: remove all breakpoints"""
         self._job().clear_breakpoints()
-        self._screen.say("No breakpoints.")
+        self.say("No breakpoints.")
 
     def do_step(self, count: str) -> None:
         """step [N]: let the held job take one step, or N"""
@@ -121,7 +142,7 @@ class Console:
     def do_continue(self, _: str) -> None:
         """continue: release the held job"""
         self._held_job().resume()
-        self._screen.say("Running.")
+        self.say("Running.")
 
     def do_print(self, pattern: str) -> None:
         """print PATTERN: one value of the held step, or summaries of several"""
@@ -129,10 +150,10 @@ class Console:
         names = [item.name for item in self._matching(pattern)]
         summaries = job.read(pattern, summary=True)
         absent = dict.fromkeys(names, "not reached in this step")
-        self._screen.say(*_table([name, str(text)] for name, text in (absent | summaries).items()))
+        self.say(*_table([name, str(text)] for name, text in (absent | summaries).items()))
         if len(names) == 1 and job.watchables[names[0]].shape:
             for value in job.read(pattern).values():
-                self._screen.say(_elements(np.asarray(value), most=200))
+                self.say(_elements(np.asarray(value), most=200))
 
     def do_source(self, pattern: str) -> None:
         """source PATTERN: where a tap is in the code"""
@@ -143,7 +164,7 @@ class Console:
                 f"{pattern!r} has no source. Only taps do, unless the job has send_source=False."
             )
         for item in reversed(places.values()):
-            self._screen.say(*_source_lines(item, self._job().sources))
+            self.say(*_source_lines(item, self._job().sources))
 
     def do_jobs(self, number: str) -> None:
         """jobs [N]: list the jobs, or turn to job N"""
@@ -156,12 +177,12 @@ class Console:
             self._chosen = jobs[int(number) - 1]
         marks = ("*" if job is self._chosen else " " for job in jobs)
         rows = enumerate(zip(marks, jobs, strict=True), 1)
-        self._screen.say(*_table([f"{m} {n}", job.name, _status(job)] for n, (m, job) in rows))
+        self.say(*_table([f"{m} {n}", job.name, _status(job)] for n, (m, job) in rows))
 
     def do_help(self, _: str) -> None:
         """help: this list"""
-        rows = ((inspect.getdoc(do) or "").split(": ", 1) for do in self._commands.values())
-        self._screen.say(
+        rows = (getattr(self, f"do_{name}").__doc__.split(": ", 1) for name in self._commands)
+        self.say(
             *_table(rows),
             "A pattern is a regular expression for a whole name, or for all before a slash.",
             "A command's first letters are enough, and Tab completes names.",
@@ -200,14 +221,14 @@ class Console:
         if event.kind == "connected":
             if self._chosen is None or not self._chosen.connected:
                 self._chosen = job
-            self._screen.say(f"{label} connected after step {event.step}: {job.name}")
+            self.say(f"{label} connected after step {event.step}: {job.name}")
         elif event.kind == "held":
-            self._screen.say(f"{label} is held before step {event.step}.", *_rows(event))
+            self.say(f"{label} is held before step {event.step}.", *_rows(event))
         elif event.kind == "left":
-            self._screen.say(f"{label} left after step {event.step}.")
+            self.say(f"{label} left after step {event.step}.")
         elif event.values and job is self._chosen and time.monotonic() >= self._quiet_until:
             self._quiet_until = time.monotonic() + _QUIET_SECS
-            self._screen.say(*_rows(event))
+            self.say(*_rows(event))
 
 
 def _wait_for_hold(job: Job) -> None:

@@ -1,28 +1,21 @@
 """The hook that lets debuggers watch a job and hold it."""
 
-from __future__ import annotations
-
 import os
 import socket
 import sys
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jaxhooks import checks
 from jaxhooks.cluster.peers import Peers
-from jaxhooks.debug.remote.debugger import Debugger
-from jaxhooks.debug.remote.link import Link, parse_addresses
+from jaxhooks.debug.remote.debugger import Debugger, Link, parse_addresses
 from jaxhooks.debug.remote.wire import token_bytes
 from jaxhooks.debug.watch.choice import Form, Selection, WatchFn
 from jaxhooks.debug.watch.instrument import REDUCTIONS, Instrument
 from jaxhooks.log import logger
-from jaxhooks.protocol.hook import Hook
-
-if TYPE_CHECKING:
-    from jaxhooks.programs.program import Program
-    from jaxhooks.programs.signature import StepCall
-    from jaxhooks.protocol.context import Context
-    from jaxhooks.protocol.hook import Run
+from jaxhooks.programs.tracing import StepCall
+from jaxhooks.protocol.hook import Context, Hook
+from jaxhooks.protocol.views import Program, Run
 
 _FIRST_TRY_SECS = 5  # only an address that neither answers nor refuses takes this long
 _LISTEN_SECS = 0.1
@@ -63,10 +56,8 @@ class GrpcDebugHook(Hook):
         self._send_source, self._token, self._name = send_source, token_bytes(token), name
         self._debuggers: list[Debugger] = []  # on the chief alone
         self._peers: Peers | None = None
-        self._ctx: Context | None = None  # while a job runs
 
     def begin(self, ctx: Context) -> None:
-        self._ctx = ctx
         self._instrument, self._peers = Instrument(), Peers()
         self._programs: list[StepCall] = []
         script = os.path.basename(sys.argv[0]) or "python"
@@ -101,15 +92,10 @@ class GrpcDebugHook(Hook):
             raise
         self._ask_for_pause(ctx, call.step + 1)
 
-    def get_state(self) -> Any:
-        return None  # there is none, but `set_state` is how a hook hears of a rollback
-
-    def set_state(self, saved: Any) -> None:
-        if self._ctx:  # the pauses that it had asked for are gone
-            self._catch_up(self._ctx)
+    def after_rewind(self, ctx: Context) -> None:
+        self._catch_up(ctx)  # the pauses that it had asked for may be gone
 
     def close(self) -> None:
-        self._ctx = None
         while self._debuggers:
             self._debuggers.pop().link.close()
         if self._peers:

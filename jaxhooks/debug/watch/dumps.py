@@ -2,29 +2,37 @@
 
 import contextlib
 import io
-import json
 import os
 import re
-import zipfile
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Unpack
+from zipfile import BadZipFile, ZipFile
 
 from etils import epath
 
 from jaxhooks import checks
+from jaxhooks.debug.watch.choice import Selection, WatchFn
+from jaxhooks.debug.watch.instrument import REDUCTIONS, Instrument
 from jaxhooks.debug.watch.packing import Packed, Value, pack, unpack
+from jaxhooks.log import logger
+from jaxhooks.programs.tracing import StepCall
+from jaxhooks.protocol.hook import Context, Hook
+from jaxhooks.protocol.schedule import Schedule, ScheduleKeywords
+from jaxhooks.protocol.views import Program
 from jaxhooks.trees import some_of
 from jaxhooks.workdir import files
-from jaxhooks.workdir.paths import resolve_path
+from jaxhooks.workdir.documents import DamagedDocument, Format
+from jaxhooks.workdir.paths import PathLike, resolve_path
 
-_FORMAT = 1
+_FORMAT = Format(1)
 _INDEX = "index.json"
+_writers: dict[str, "DumpHook"] = {}  # by folder
 
 
 def write_dump(folder: epath.Path, step: int, values: Mapping[str, Value]) -> None:
     """Writes the step's file whole or not at all."""
     content, index = io.BytesIO(), {}
-    with zipfile.ZipFile(content, "w") as archive:
+    with ZipFile(content, "w") as archive:
         # Members are numbered: a value's name never becomes a path, even if the file is unzipped.
         for number, (name, value) in enumerate(values.items()):
             dtype, shape, summary, data = pack(value)
@@ -35,7 +43,7 @@ def write_dump(folder: epath.Path, step: int, values: Mapping[str, Value]) -> No
                 "summary": summary,
             }
             archive.writestr(str(number), data)
-        archive.writestr(_INDEX, json.dumps({"format": _FORMAT, "values": index}))
+        archive.writestr(_INDEX, _FORMAT.encode({"values": index}))
     files.write(folder / f"step-{step}.zip", content.getvalue())
 
 
@@ -47,7 +55,7 @@ def dumped_steps(folder: epath.Path) -> list[int]:
 class DumpReader:
     """Reads what a `DumpHook` wrote to `folder`, also while the job runs."""
 
-    def __init__(self, folder: str | os.PathLike[str]) -> None:
+    def __init__(self, folder: PathLike) -> None:
         self._folder = resolve_path(folder, "folder")
         if not files.exists(self._folder):
             raise FileNotFoundError(
@@ -76,22 +84,80 @@ class DumpReader:
         raise KeyError(f"Step {step} has no value called {name!r}. It has {some_of(index)}.")
 
     @contextlib.contextmanager
-    def _open(self, step: int) -> Iterator[tuple[zipfile.ZipFile, dict[str, Any]]]:
+    def _open(self, step: int) -> Iterator[tuple[ZipFile, dict[str, Any]]]:
         path = self._folder / f"step-{checks.whole_number('step', step)}.zip"
         if not files.exists(path):
             steps = self.steps()
             nearest = sorted(sorted(steps, key=lambda other: abs(other - step))[:2])
             raise KeyError(f"{self._folder} has no dump of step {step}. The nearest: {nearest}.")
         try:
-            with path.open("rb") as file, zipfile.ZipFile(file) as archive:
-                index = json.loads(archive.read(_INDEX))
-                if index["format"] > _FORMAT:
-                    raise RuntimeError(
-                        f"{path} has format {index['format']}, but this jaxhooks reads up to "
-                        f"format {_FORMAT}. Upgrade jaxhooks."
-                    )
-                yield archive, index["values"]
-        except (zipfile.BadZipFile, EOFError, KeyError, TypeError, ValueError) as error:
+            with path.open("rb") as file, ZipFile(file) as archive:
+                yield archive, _FORMAT.decode(archive.read(_INDEX), path, dict)["values"]
+        except (DamagedDocument, BadZipFile, EOFError, KeyError, TypeError, ValueError) as error:
             raise ValueError(
                 f"{path} is damaged ({error}). Delete it to read the other steps."
             ) from error
+
+
+class DumpHook(Hook):
+    """Writes chosen values of the scheduled steps to a folder, for a `DumpReader`.
+
+    Args:
+        folder: local or gs://. By default `dumps` in the workdir.
+        watch: a regular expression for the names. By default all are dumped.
+        watch_fn: chooses in place of `watch`. It gets each `Watchable`, and returns whether to
+            dump it, or "value" or "summary" to say how.
+        summary: dump each value's `numeric_summary` in its place.
+    """
+
+    def __init__(
+        self,
+        folder: PathLike | None = None,
+        *,
+        watch: str | None = None,
+        watch_fn: WatchFn | None = None,
+        summary: bool = False,
+        **schedule: Unpack[ScheduleKeywords],
+    ) -> None:
+        self.schedule = Schedule(**schedule)
+        self._given = None if folder is None else resolve_path(folder, "folder")
+        self.needs_workdir = folder is None
+        self._selection = Selection(watch, watch_fn, summary) or Selection(".*", None, summary)
+
+    def begin(self, ctx: Context) -> None:
+        folder = self._given or (ctx.workdir and ctx.workdir / "dumps")
+        assert folder is not None
+        if _writers.setdefault(os.path.realpath(folder), self) is not self:
+            raise ValueError(f"Two DumpHooks write to {folder}. Give each a folder of its own.")
+        self._folder, self._instrument = folder, Instrument()
+        self._checked = False
+        if ctx.is_chief:
+            folder.mkdir(parents=True, exist_ok=True)
+            if (newest := max(dumped_steps(folder), default=0)) > ctx.step:
+                logger.warning(
+                    "%s has dumps up to step %d from an earlier start. "
+                    "Each stays until its step is dumped again.",
+                    *(folder, newest),
+                )
+        self._ask_for_last_step(ctx)
+
+    def on_compile(self, ctx: Context, program: Program) -> None:
+        self._ask_for_last_step(ctx)  # a later hook's `begin` may have set it
+        if not self._checked:
+            self._checked = True
+            self._selection.check(self._instrument.watchables(program.call))
+
+    def before_step(self, ctx: Context, call: StepCall) -> None:
+        forms = self._selection.choose(self._instrument.watchables(call))
+        values = self._instrument.read(call, {name: REDUCTIONS[forms[name]] for name in forms})
+        if ctx.is_chief:
+            write_dump(self._folder, call.step, values)
+
+    def close(self) -> None:
+        for folder in [folder for folder, writer in _writers.items() if writer is self]:
+            del _writers[folder]
+
+    def _ask_for_last_step(self, ctx: Context) -> None:
+        """A step can be watched only before it runs, so `at_end` needs to know the last one."""
+        if self.schedule and self.schedule.at_end and ctx.last_step and ctx.last_step > ctx.step:
+            ctx.pause_before(ctx.last_step)

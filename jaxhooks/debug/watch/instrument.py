@@ -12,7 +12,7 @@ from jaxhooks.debug.watch.choice import Form, Frame, Watchable
 from jaxhooks.debug.watch.extraction import Place, Tapped, extract_taps, find_taps
 from jaxhooks.debug.watch.taps import TapRecorder, leaf_name
 from jaxhooks.programs.metrics import flatten_metrics
-from jaxhooks.programs.signature import StepCall
+from jaxhooks.programs.tracing import StepCall
 from jaxhooks.trees import Skeleton, as_numbers, spec_of
 
 Reduction = Callable[[jax.Array], Any] | None  # None: the whole value

@@ -2,8 +2,6 @@
 
 import contextlib
 import functools
-import inspect
-import traceback
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -13,6 +11,7 @@ from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jaxhooks.debug.jaxprs import trace_variant
+from jaxhooks.debug.workarounds import is_in_flax_trial_scan
 from jaxhooks.trees import KeyPath, is_traced, slash_name
 
 Tree = TypeVar("Tree")
@@ -80,16 +79,8 @@ def _batch(
 
 
 def _prune(*args: Any) -> tuple[list[bool], JaxprEqn | None]:
-    # Newer versions of `linen.scan` prune a trial trace of the body, and refuse it if an effect
-    # keeps an input alive. The taps come from the real trace, so there they can go.
-    in_trial = any(
-        frame.f_code.co_name == "dce_jaxpr"
-        and frame.f_back
-        and frame.f_back.f_globals.get("__name__") == "flax.core.axes_scan"
-        for frame, _ in traceback.walk_stack(inspect.currentframe())
-    )
     eqn = next(arg for arg in args if isinstance(arg, JaxprEqn))  # its place varies with JAX
-    return ([False], None) if in_trial else ([True], eqn)
+    return ([False], None) if is_in_flax_trial_scan() else ([True], eqn)
 
 
 # `mapped_axes` are those that vmaps have added to the value, the outermost first.

@@ -13,7 +13,8 @@ from flax import nnx
 from jax.sharding import PartitionSpec as P
 
 import jaxhooks as jh
-from jaxhooks.engine import rewind_points
+from jaxhooks.engine import recovery
+from jaxhooks.workdir.documents import Format
 from tests import probe
 from tests.debug.nan import jobs
 from tests.debug.nan.faults import W, X, with_row
@@ -30,7 +31,7 @@ def error_of(data, *hooks, run=jobs.train, **settings):
 
 @pytest.fixture
 def large_state(monkeypatch):
-    monkeypatch.setattr(rewind_points, "SMALL_STATE_BYTES", 0)
+    monkeypatch.setattr(recovery, "SMALL_STATE_BYTES", 0)
 
 
 @pytest.mark.parametrize("steps_per_run", [1, 8, "auto"])
@@ -120,7 +121,7 @@ def test_a_large_state_is_replayed_from_its_checkpoint(tmp_path, large_state):
 
 
 def test_the_error_still_comes_when_the_batches_are_gone(large_state, monkeypatch):
-    monkeypatch.setattr(rewind_points, "KEPT_BATCH_BYTES", 0)
+    monkeypatch.setattr(recovery, "KEPT_BATCH_BYTES", 0)
     error = error_of(iter(batches(3000, loss=[2900])), steps_per_run=8)
     assert (error.step, error.origin) == (2900, None)
     assert "unknown, because the batches are gone" in str(error)
@@ -215,7 +216,7 @@ def test_a_failed_step_of_format_1_opens():
 
 def test_a_failed_step_of_a_newer_format_is_refused(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("jaxhooks.debug.nan.failed_step.FORMAT", 2)
+        patch.setattr("jaxhooks.debug.nan.failed_step.FORMAT", Format(2))
         error_of(batches(9, loss=[3]), workdir=tmp_path)
     with pytest.raises(RuntimeError, match="has format 2, but this jaxhooks reads up to format 1"):
         jh.debug.load_failed_step(tmp_path)

@@ -5,16 +5,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from jax.sharding import AxisType, NamedSharding
-from jax.sharding import PartitionSpec as P
+from hypothesis import given, settings, strategies as st
+from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
 
-from jaxhooks.debug.nan import elements, tape, unroll
+from jaxhooks.debug.nan import culprits, tape
 from jaxhooks.debug.nan.diagnosis import find_origin
 from jaxhooks.debug.nan.origin import NoOrigin
-from jaxhooks.debug.sites import own_lines_for_custom_vjps
-from jaxhooks.programs.signature import StepCall
+from jaxhooks.debug.workarounds import own_lines_for_custom_vjps
+from jaxhooks.programs.tracing import StepCall
 from tests.debug.nan import faults
 from tests.debug.nan.faults import FAULTS, W, X, descend, with_row
 
@@ -51,7 +49,7 @@ def test_a_fault_is_traced_to_its_line(name, origin_of, mesh_of):
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_sharded_arrays_are_searched_on_their_devices(axis_type, origin_of, monkeypatch):
-    monkeypatch.setattr(elements, "_HOST_ELEMENTS", 0)
+    monkeypatch.setattr(culprits, "_HOST_ELEMENTS", 0)
     mesh = jax.make_mesh((2, 2), ("data", "model"), (axis_type,) * 2)
     fault = FAULTS["log_of_a_negative_number"]
     origin = origin_of(*fault.build(), mesh, (None, "model"))
@@ -79,7 +77,7 @@ def test_values_that_do_not_fit_in_memory_are_computed_again(origin_of, monkeypa
 
 
 def test_a_loop_too_long_to_unroll_is_blamed_as_a_whole(origin_of, monkeypatch):
-    monkeypatch.setattr(unroll, "MOST_OPERATIONS", 10)
+    monkeypatch.setattr(tape, "MOST_OPERATIONS", 10)
     origin = origin_of(*FAULTS["late_iteration_of_a_scan"].build())
     assert origin.operation == "scan"
     assert "jax.lax.scan" in origin.source

@@ -5,11 +5,10 @@ import tempfile
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import jaxhooks as jh
-from jaxhooks.hooks.spikes import first_spike
+from jaxhooks.hooks.nan_tensor import first_spike
 from jaxhooks.summaries.json_lines import last_metrics
 from jaxhooks.workdir.paths import resolve_path
 from tests import probe

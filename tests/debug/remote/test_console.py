@@ -14,7 +14,7 @@ from pathlib import Path
 from click.testing import CliRunner
 
 from jaxhooks.cli import main
-from jaxhooks.debug.remote.screen import Screen
+from jaxhooks.debug.remote.console import Console
 from tests.debug.model import LONG
 
 ROOT = Path(__file__).parents[3]
@@ -93,7 +93,7 @@ def test_a_session_at_the_terminal():
         terminal.enter("source hidden", r'model\.py:\d+ in step[\s\S]*-> +\d+ +hidden = .*"hidden"')
         terminal.enter("watch hiden", "Nothing is called 'hiden'")
         terminal.enter("frobnicate", "There is no command 'frobnicate'")
-        terminal.enter("watch hidden", "Watching 'hidden'")
+        terminal.enter("watch hid\t", "Watching 'hidden'")
         terminal.enter("step", r"held before step 2\.\nstep 2  hidden  float32\[3\]: min 2, max 6")
         terminal.enter("p other", r"mean -4.*\n\[-2 -4 -6\]")
         terminal.enter("unwatch", "Not watching anything")
@@ -125,5 +125,5 @@ def test_a_refused_setting_is_one_line():
 
 
 def test_text_from_a_job_cannot_command_the_terminal(capsys):
-    Screen(lambda _: ()).say("a\x1b[2Jb\x9b\r")
+    Console().say("a\x1b[2Jb\x9b\r")
     assert capsys.readouterr().out == "a\\x1b[2Jb\\x9b\\r\n"

@@ -7,8 +7,7 @@ from pathlib import Path
 import grpc
 import pytest
 
-from jaxhooks.debug import DebugServer, GrpcDebugHook
-from jaxhooks.debug import debug_pb2 as pb
+from jaxhooks.debug import DebugServer, GrpcDebugHook, debug_pb2 as pb
 from tests.debug.model import LONG
 
 HELLO = pb.Report(hello=pb.Hello(name="mock"))

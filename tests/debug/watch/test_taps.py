@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxhooks.debug import numeric_summary, tap
 from jaxhooks.debug.watch.instrument import Instrument
-from jaxhooks.programs.signature import StepCall
+from jaxhooks.programs.tracing import StepCall
 
 X = np.float32([1, 2, 3])
 

@@ -1,0 +1,260 @@
+"""Blocks: batches of one layout, which go to the devices together."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.tree_util import keystr, tree_flatten
+
+from jaxhooks.data.rows import data_shard
+from jaxhooks.data.sources import Bookmark
+from jaxhooks.devices.mesh import DATA
+from jaxhooks.devices.transfers import HostOrDevice, put
+from jaxhooks.trees import Leaves, PyTree, TreeDef, describe, is_key, total_bytes
+
+BLOCK_BYTES = 8 << 20
+_MOST_BATCHES = 1024
+_FEWEST_WHEN_FIXED = 64  # short runs need no long blocks, and reading less far ahead is kinder
+_ALIGNMENT = 64  # on CPU, JAX takes memory that is aligned so without a copy
+_WORTH_ALIGNING = 64 << 10
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """What all batches of a block share. Each layout has its own compiled program."""
+
+    name: str
+    treedef: TreeDef
+    specs: tuple[jax.ShapeDtypeStruct, ...]  # of one batch, over all processes
+    capacity: int  # above 1, batches are stacked on a new first axis
+    rows: int  # over all processes
+    nbytes: int  # of this process's share
+    is_local: bool  # one process has all the devices
+
+    @property
+    def block_specs(self) -> list[jax.ShapeDtypeStruct]:
+        return [stacked(spec, self.capacity) if self.capacity > 1 else spec for spec in self.specs]
+
+
+def stacked(spec: jax.ShapeDtypeStruct, count: int) -> jax.ShapeDtypeStruct:
+    sharding = spec.sharding.update(spec=PartitionSpec(None, *spec.sharding.spec))
+    return jax.ShapeDtypeStruct((count, *spec.shape), spec.dtype, sharding=sharding)
+
+
+def describe_batch(batch: PyTree) -> str:
+    entries = jax.tree.leaves_with_path(batch)
+    return ", ".join(f"batch{keystr(path)}: {describe(spec)}" for path, spec in entries)
+
+
+class Layouts:
+    """Finds each batch's layout. With `stack=False` every batch is a block of its own."""
+
+    def __init__(self, mesh: Mesh, steps_per_run: int | None = None, *, stack: bool = True) -> None:
+        self._mesh = mesh
+        self._steps_per_run = steps_per_run
+        self._stack = stack
+        self._on_cpu = mesh.devices.flat[0].platform == "cpu"
+        self._known: dict[Any, Layout] = {}
+        self._last: tuple[Any, Layout] | None = None
+
+    def inspect(self, batch: PyTree) -> tuple[list[HostOrDevice], Layout]:
+        """The batch's leaves, each a NumPy array or one to keep on the devices, and its layout."""
+        leaves, treedef = tree_flatten(batch)
+        leaves = [leaf if type(leaf) is np.ndarray else self._as_array(leaf) for leaf in leaves]
+        signature = (treedef, [(leaf.shape, leaf.dtype, type(leaf)) for leaf in leaves])
+        if self._last is None or signature != self._last[0]:
+            layout = self._describe(batch, leaves)
+            key = (treedef, layout.specs, layout.capacity)
+            self._last = signature, self._known.setdefault(key, layout)
+        return leaves, self._last[1]
+
+    def _as_array(self, leaf: Any) -> Any:
+        if isinstance(leaf, jax.Array) and (not self._mesh.is_multi_process or _is_global(leaf)):
+            free_to_read = self._on_cpu and not _is_global(leaf) and not is_key(leaf)
+            if not (self._stack and free_to_read):
+                return leaf
+        return leaf if is_key(leaf) else np.asarray(leaf)
+
+    def _describe(self, batch: PyTree, leaves: list[Any]) -> Layout:
+        entries, treedef = jax.tree.flatten_with_path(batch)
+        specs = {}
+        for (path, given), leaf in zip(entries, leaves, strict=True):
+            name = f"batch{keystr(path)}"
+            if type(leaf) is np.ndarray and leaf.dtype.kind in "OSUmM":
+                raise TypeError(
+                    f"{name} is of type {type(given).__name__} with dtype {leaf.dtype}, but a "
+                    "batch may hold only arrays of numbers. Encode it, or leave it out."
+                )
+            specs[name] = self._spec(name, leaf)
+        shares = data_shard(self._mesh).count
+        nbytes = total_bytes(specs.values()) // shares
+        stack = self._stack and all(type(leaf) is np.ndarray for leaf in leaves)
+        return Layout(
+            name=describe_batch(jax.tree.unflatten(treedef, specs.values())),
+            treedef=treedef,
+            specs=tuple(specs.values()),
+            capacity=self._capacity(nbytes) if stack else 1,
+            rows=next((spec.shape[0] for spec in specs.values() if spec.shape), 0),
+            nbytes=nbytes,
+            is_local=not self._mesh.is_multi_process,
+        )
+
+    def _spec(self, name: str, leaf: Any) -> jax.ShapeDtypeStruct:
+        dtype = leaf.dtype if is_key(leaf) else jax.dtypes.canonicalize_dtype(leaf.dtype)
+        if not leaf.shape:
+            return jax.ShapeDtypeStruct((), dtype, sharding=self._sharding())
+        if DATA not in self._mesh.shape:
+            raise ValueError(
+                f"Batches are split over the mesh's {DATA!r} axis, but its axes are "
+                f"{self._mesh.axis_names}. Name one {DATA!r}, of size 1 to split nothing."
+            )
+        shares = 1 if _is_global(leaf) else data_shard(self._mesh).count
+        rows, devices = leaf.shape[0], self._mesh.shape[DATA] // shares
+        if rows % devices:
+            whose = "the mesh's" if shares == 1 else "this process's"
+            raise ValueError(
+                f"{name} has {rows} rows, which {whose} {devices} {DATA!r} devices cannot share "
+                "equally. Drop or pad the last batch, or use a batch size that is a multiple of "
+                f"{devices}."
+            )
+        shape = (rows * shares, *leaf.shape[1:])
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=self._sharding(DATA))
+
+    def _sharding(self, *axes: str) -> NamedSharding:
+        return NamedSharding(self._mesh, PartitionSpec(*axes))
+
+    def _capacity(self, nbytes: int) -> int:
+        capacity = max(1, min(BLOCK_BYTES // max(nbytes, 1), _MOST_BATCHES))
+        run = self._steps_per_run
+        if run is None or run > capacity:
+            return capacity
+        return min(capacity, max(run, _FEWEST_WHEN_FIXED)) // run * run
+
+
+def _is_global(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and not leaf.is_fully_addressable
+
+
+class Block:
+    """Holds copies, so a loader may reuse its buffers.
+
+    One thread may add batches while another trains on those added so far.
+
+    Attributes:
+        start, end: how many batches came before this block, and up to its last.
+        room: how many it can hold. That is the layout's capacity, except that batches which are
+            dispatched singly from the host may share a block there.
+        sealed: no more will be added.
+    """
+
+    def __init__(
+        self, layout: Layout, start: int, leaves: Sequence[HostOrDevice], room: int = 0
+    ) -> None:
+        self.layout = layout
+        self.start = self.end = start
+        self.room = room or layout.capacity
+        self.sealed = self.room == 1
+        self.bookmark: Bookmark | None = None
+        self._staged: Leaves | None = None
+        pairs = zip(leaves, layout.specs, strict=True)
+        if self.sealed:
+            self._buffers: list[Any] = [_own(leaf, spec.dtype) for leaf, spec in pairs]
+            self.end += 1
+        else:
+            self._buffers = [_allocate((self.room, *x.shape), spec.dtype) for x, spec in pairs]
+            self._forms = [(leaf.shape, leaf.dtype) for leaf in leaves]
+            self.add(leaves)
+
+    def add(self, leaves: Sequence[HostOrDevice]) -> None:
+        row = self.end - self.start
+        for buffer, leaf in zip(self._buffers, leaves, strict=False):
+            buffer[row] = leaf
+        self.end += 1
+
+    def fill(self, batches: Iterable[PyTree]) -> list[PyTree]:
+        """Adds batches for as long as they are NumPy arrays of just the block's types.
+
+        Returns the one that was not, if any. This is the prefetcher's inner loop.
+        """
+        flatten, row = self.layout.treedef.flatten_up_to, self.end - self.start
+        for batch in batches:
+            try:
+                leaves = flatten(batch)
+            except ValueError:
+                return [batch]
+            for buffer, (shape, dtype), leaf in zip(self._buffers, self._forms, leaves):  # noqa: B905
+                if type(leaf) is not np.ndarray or leaf.shape != shape or leaf.dtype != dtype:
+                    return [batch]
+                buffer[row] = leaf
+            row += 1
+            self.end += 1
+        return []
+
+    def seal(self) -> None:
+        """Sends the block to the devices."""
+        self._staged = self._put()
+        self.sealed = True
+
+    def arrays(self, position: int) -> Sequence[HostOrDevice]:
+        """What the compiled program takes for the step after `position`."""
+        if self._staged is not None:
+            return self._staged
+        if self.room == 1:
+            return list(map(_as_argument, self._buffers, self.layout.specs))
+        return self._put() if self.layout.capacity > 1 else self._row(position)
+
+    def batch(self, position: int) -> PyTree:
+        """The one batch that follows `position`, on the devices."""
+        leaves = self._buffers if self.room == 1 else self._row(position)
+        return self.layout.treedef.unflatten(map(put, leaves, self.layout.specs))
+
+    def is_intact(self) -> bool:
+        """Arrays that came on the devices are not copied, so their owner can delete them."""
+        return not any(isinstance(b, jax.Array) and b.is_deleted() for b in self._buffers)
+
+    def shrink(self) -> None:
+        """Frees all that a sealed block, kept only for a replay, can do without."""
+        self._staged = None
+        if self.end - self.start < self.room:
+            self._buffers = [buffer[: self.end - self.start].copy() for buffer in self._buffers]
+
+    def _row(self, position: int) -> list[np.ndarray]:
+        return [buffer[position - self.start, ...] for buffer in self._buffers]
+
+    def _put(self) -> Leaves:
+        capacity = self.layout.capacity
+        whole = [buffer if capacity == 1 else _padded(buffer, capacity) for buffer in self._buffers]
+        return list(map(put, whole, self.layout.block_specs))
+
+
+def _as_argument(leaf: HostOrDevice, spec: jax.ShapeDtypeStruct) -> HostOrDevice:
+    """A compiled call takes a host array several times faster than `device_put` does."""
+    as_it_is = type(leaf) is np.ndarray and not spec.sharding.mesh.is_multi_process
+    return leaf if as_it_is else put(leaf, spec)
+
+
+def _own(leaf: HostOrDevice, dtype: np.dtype) -> HostOrDevice:
+    if type(leaf) is not np.ndarray:
+        return leaf
+    if leaf.nbytes < _WORTH_ALIGNING:
+        return leaf.astype(dtype, order="C")
+    copy = _allocate(leaf.shape, dtype)
+    copy[...] = leaf
+    return copy
+
+
+def _allocate(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    memory = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory.data, -memory.ctypes.data % _ALIGNMENT)
+
+
+def _padded(buffer: np.ndarray, rows: int) -> np.ndarray:
+    if len(buffer) == rows:
+        return buffer
+    padded = _allocate((rows, *buffer.shape[1:]), buffer.dtype)
+    padded[: len(buffer)] = buffer
+    return padded

@@ -1,0 +1,115 @@
+"""Puts a job together: first its form, which needs no device, and then its parts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from etils import epath
+
+from jaxhooks.cluster.peers import Peers
+from jaxhooks.data.blocks import Layout, Layouts
+from jaxhooks.data.sources import Source
+from jaxhooks.data.stream import PrefetchedStream, PushedStream
+from jaxhooks.devices.mesh import make_mesh
+from jaxhooks.devices.transfers import is_on_cpu
+from jaxhooks.engine.checkpointer import Checkpointer
+from jaxhooks.engine.control import Control
+from jaxhooks.engine.hook_set import HookSet, merged_feed
+from jaxhooks.engine.planner import Agenda, Pace, Planner
+from jaxhooks.engine.recovery import Recovery
+from jaxhooks.log import warn
+from jaxhooks.programs.metrics import ExposingTables, Tables
+from jaxhooks.programs.program import Feeds, ProgramCache, StepProgram
+from jaxhooks.programs.runner import Runner
+from jaxhooks.programs.state import Constants, InitialState
+from jaxhooks.programs.strategies import Guards, Strategy, choose_strategy
+from jaxhooks.programs.tracing import StepSignature, TracedStep
+from jaxhooks.protocol.hook import Settings
+from jaxhooks.protocol.views import Stopwatch
+from jaxhooks.summaries.fan_out import Summaries
+from jaxhooks.trees import PyTree
+
+PUSHED = object()  # in the place of `batches`: the caller pushes them one at a time
+_MANY_PROGRAMS = 4
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """All that a job's programs are made from. `jaxhooks check` needs no more."""
+
+    settings: Settings
+    signature: StepSignature
+    constants: Constants
+    source: Source | None
+    layouts: Layouts
+    feeds: Feeds
+
+    @classmethod
+    def draw(cls, settings: Settings, state: PyTree, batches: Any) -> tuple[Self, InitialState]:
+        """The initial state comes apart, so that it can be let go of."""
+        mesh = make_mesh() if settings.mesh is None else settings.mesh
+        source = None if batches is PUSHED else Source(batches, mesh)
+        layouts = Layouts(mesh, _fixed_run(settings), stack=source is not None)
+        initial = InitialState.of(state, settings.sharding, mesh)
+        constants = Constants(settings.constants, mesh)
+        forms = initial.skeleton, initial.specs, constants.skeleton, constants.specs
+        signature = StepSignature(settings.step_fn, *forms, settings.seed, mesh)
+        feeds = Feeds(merged_feed(settings.hooks))
+        return cls(settings, signature, constants, source, layouts, feeds), initial
+
+    @property
+    def is_pushed(self) -> bool:
+        return self.source is None
+
+    def trace(self, layout: Layout, step: int) -> tuple[TracedStep, Strategy]:
+        fed = self.feeds.specs(step, self.signature.replicated)
+        traced = TracedStep(self.signature, layout, fed)
+        return traced, choose_strategy(traced)
+
+    def program(self, traced: TracedStep, strategy: Strategy, guards: Guards) -> StepProgram:
+        return StepProgram(traced, strategy, ExposingTables if self.is_pushed else Tables, guards)
+
+
+class Parts:
+    """Each owns its state. They do not get this object, and none of them holds the trainer."""
+
+    def __init__(self, blueprint: Blueprint, workdir: epath.Path | None, peers: Peers) -> None:
+        settings, signature, source = blueprint.settings, blueprint.signature, blueprint.source
+        self.blueprint, self.workdir = blueprint, workdir
+        self.stopwatch = Stopwatch(settings.clock)
+        self.control = Control(peers, settings.clock)
+        self.hooks = HookSet(settings.hooks, self.control, self.stopwatch)
+        overriding = self.hooks.overriding
+        agendas = [
+            Agenda(pauses=i in overriding["at_pause"], inspects=i in overriding["before_step"])
+            for i in range(len(settings.hooks))
+        ]
+        self.planner = Planner(agendas, settings.steps, _fixed_run(settings))
+        buffers = len(signature.specs) * signature.mesh.size // peers.count
+        self.pace = Pace(buffers if is_on_cpu(signature.replicated) else 0)
+        self.summaries = Summaries(*((workdir, settings.writers) if peers.is_chief else (None, ())))
+        layouts = blueprint.layouts
+        self.batches = PrefetchedStream(source, layouts) if source else PushedStream(layouts)
+        self.runner = Runner(signature, blueprint.constants.place(), ProgramCache())
+        self.checkpointer = Checkpointer(workdir, signature)
+        may_replay = bool(overriding["on_halt"])
+        self.recovery = Recovery(self.runner, self.batches, keeps_points=may_replay)
+
+
+def warn_of_slips(programs: Sequence[StepProgram]) -> None:
+    """`programs` are a job's, of which the last was just compiled."""
+    if len(programs) == 1 and not programs[0].traced.changes_state:
+        warn(
+            "The step function returns its state unchanged, so nothing is trained. "
+            "Return the updated state."
+        )
+    if len(programs) == _MANY_PROGRAMS:
+        warn(
+            f"The step has been compiled for {_MANY_PROGRAMS} shapes of batch, and each new "
+            f"one recompiles it. The last two were ({programs[-2].layout.name}) and "
+            f"({programs[-1].layout.name}). Pad batches to one shape, or to a few."
+        )
+
+
+def _fixed_run(settings: Settings) -> int | None:
+    return None if settings.steps_per_run == "auto" else int(settings.steps_per_run)
