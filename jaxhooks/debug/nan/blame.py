@@ -8,7 +8,8 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from jaxhooks.debug.nan.culprits import Clue, Kind, can_be_nan, element, fetch, spoiled_rows
+from jaxhooks.debug.nan.culprits import Clue
+from jaxhooks.debug.nan.elements import Kind, can_be_nan, element, fetch, spoiled_rows
 from jaxhooks.debug.nan.origin import Origin
 from jaxhooks.debug.nan.tape import Computed, Given, Operation, Tape, Value
 from jaxhooks.debug.summary import numeric_summary

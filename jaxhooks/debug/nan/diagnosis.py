@@ -13,14 +13,8 @@ from jax.tree_util import keystr
 
 from jaxhooks.cluster.peers import Peers
 from jaxhooks.debug.nan.blame import Blame
-from jaxhooks.debug.nan.culprits import (
-    NOT_FINITE,
-    Clue,
-    Kind,
-    first_of_each_kind,
-    non_finite_culprits,
-    zero_culprits,
-)
+from jaxhooks.debug.nan.culprits import Clue, non_finite_culprits, zero_culprits
+from jaxhooks.debug.nan.elements import NOT_FINITE, Kind, first_of_each_kind
 from jaxhooks.debug.nan.failed_step import keep_failed_step, keep_report
 from jaxhooks.debug.nan.origin import NoOrigin, Origin
 from jaxhooks.debug.nan.tape import Given, Tape, Unroller, Value

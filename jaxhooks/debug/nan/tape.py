@@ -16,7 +16,7 @@ from jax.extend.core import jaxprs_in_params
 from jax.sharding import PartitionSpec
 
 from jaxhooks.debug import jaxprs
-from jaxhooks.debug.nan.culprits import can_be_nan, fetch
+from jaxhooks.debug.nan.elements import can_be_nan, fetch
 from jaxhooks.debug.nan.origin import NoOrigin
 from jaxhooks.debug.sites import Site
 from jaxhooks.trees import bytes_a_device

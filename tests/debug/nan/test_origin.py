@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings, strategies as st
 from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
 
-from jaxhooks.debug.nan import culprits, tape
+from jaxhooks.debug.nan import elements, tape
 from jaxhooks.debug.nan.diagnosis import find_origin
 from jaxhooks.debug.nan.origin import NoOrigin
 from jaxhooks.debug.workarounds import own_lines_for_custom_vjps
@@ -49,7 +49,7 @@ def test_a_fault_is_traced_to_its_line(name, origin_of, mesh_of):
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_sharded_arrays_are_searched_on_their_devices(axis_type, origin_of, monkeypatch):
-    monkeypatch.setattr(culprits, "_HOST_ELEMENTS", 0)
+    monkeypatch.setattr(elements, "_HOST_ELEMENTS", 0)
     mesh = jax.make_mesh((2, 2), ("data", "model"), (axis_type,) * 2)
     fault = FAULTS["log_of_a_negative_number"]
     origin = origin_of(*fault.build(), mesh, (None, "model"))

@@ -1,0 +1,126 @@
+"""Finds, reads and replaces single elements of arrays, however they are sharded."""
+
+import enum
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import PartitionSpec
+
+# Up to this size NumPy is done long before XLA would have compiled.
+_HOST_ELEMENTS = 2**18
+EVERY = 2**32 - 1  # an index beyond every element
+
+
+class Kind(enum.IntEnum):
+    NAN = 0
+    POS_INF = 1
+    NEG_INF = 2
+    ZERO = 3
+    OTHER = 4
+
+
+NOT_FINITE = (Kind.NAN, Kind.POS_INF, Kind.NEG_INF)
+
+
+def can_be_nan(x: Any) -> bool:
+    return bool(jnp.issubdtype(x.dtype, jnp.inexact))
+
+
+def fetch(x: Any) -> np.ndarray:
+    """A small array on the host, also if other processes hold parts of it."""
+    if isinstance(x, jax.Array) and not x.is_fully_addressable:
+        x = _on_device(_itself)(x)
+    return np.asarray(x)
+
+
+def first_of_each_kind(x: Any) -> dict[Kind, int]:
+    """The kinds that `x` holds, and the flat index of the first element of each."""
+    if not can_be_nan(x) or not x.size:
+        return {}
+    firsts = _read(_firsts, x)
+    return {kind: int(firsts[kind]) for kind in Kind if firsts[kind] != EVERY}
+
+
+def element(x: Any, index: int) -> Any:
+    """The element at a flat index."""
+    return _read(_element, x, np.uint32(index))
+
+
+def kind_at(x: Any, index: int) -> Kind:
+    return Kind(int(_kinds(np, element(x, index))))
+
+
+def spoiled_rows(x: Any) -> tuple[int, ...]:
+    """The indices on axis 0 that hold an element that is not finite."""
+    return tuple(np.flatnonzero(_read(_rows, x)).tolist()) if x.ndim else ()
+
+
+def with_ones(x: Any, limits: list[int], spared: int) -> Any:
+    """`x` with 1 for each element of kind k from flat index `limits[k]` on, but for `spared`."""
+    args = np.array(limits, np.uint32), np.uint32(spared)
+    if _is_for_host(x):
+        replaced = _with_ones(np, np.asarray(x), *args)
+    else:
+        replaced = _on_device(_with_ones, replicated=False)(x, *args)
+    # The operation that gets it has been compiled for the sharding of `x`.
+    return jax.device_put(replaced, x.sharding) if isinstance(x, jax.Array) else replaced
+
+
+def _is_for_host(x: Any) -> bool:
+    return not isinstance(x, jax.Array) or (x.is_fully_addressable and x.size <= _HOST_ELEMENTS)
+
+
+def _read(fn: Callable[..., Any], x: Any, *args: Any) -> Any:
+    if _is_for_host(x):
+        return fn(np, np.asarray(x), *args)
+    return np.asarray(_on_device(fn)(x, *args))
+
+
+@functools.cache
+def _on_device(fn: Callable[..., Any], replicated: bool = True) -> Callable[..., Any]:
+    options: dict[str, Any] = {"out_shardings": PartitionSpec()} if replicated else {}
+    return jax.jit(functools.partial(fn, jnp), **options)
+
+
+# The rest is written for `xp`, which is NumPy or JAX's NumPy. Nothing is reshaped or indexed, since
+# Explicit mesh axes refuse both.
+
+
+def _itself(xp: Any, x: Any) -> Any:
+    return x
+
+
+def _kinds(xp: Any, x: Any) -> Any:
+    infinite = xp.where(xp.real(x) < 0, int(Kind.NEG_INF), int(Kind.POS_INF))
+    finite = xp.where(x == 0, int(Kind.ZERO), int(Kind.OTHER))
+    return xp.where(xp.isnan(x), int(Kind.NAN), xp.where(xp.isinf(x), infinite, finite))
+
+
+def _indices(xp: Any, x: Any) -> Any:
+    return xp.arange(x.size, dtype=np.uint32).reshape(x.shape)
+
+
+def _firsts(xp: Any, x: Any) -> Any:
+    kinds, indices = _kinds(xp, x), _indices(xp, x)
+    return xp.stack([xp.where(kinds == int(k), indices, np.uint32(EVERY)).min() for k in Kind])
+
+
+def _element(xp: Any, x: Any, index: Any) -> Any:
+    wide = x.astype(np.float32) if x.dtype.itemsize < 4 else x
+    return xp.where(_indices(xp, x) == index, wide, 0).sum()
+
+
+def _rows(xp: Any, x: Any) -> Any:
+    return (~xp.isfinite(x)).any(axis=tuple(range(1, x.ndim)))
+
+
+def _with_ones(xp: Any, x: Any, limits: Any, spared: Any) -> Any:
+    kinds, indices = _kinds(xp, x), _indices(xp, x)
+    kept = indices == spared
+    for kind in map(int, Kind):
+        kept = kept | ((kinds == kind) & (indices < limits[kind]))
+    return xp.where(kept, x, xp.ones((), x.dtype))
