@@ -205,11 +205,11 @@ class Block:
             return self._staged
         if self.room == 1:
             return list(map(_as_argument, self._buffers, self.layout.specs))
-        return self._put() if self.layout.capacity > 1 else self._row(position)
+        return self._put() if self.layout.capacity > 1 else self.row(position)
 
     def batch(self, position: int) -> PyTree:
         """The one batch that follows `position`, on the devices."""
-        leaves = self._buffers if self.room == 1 else self._row(position)
+        leaves = self._buffers if self.room == 1 else self.row(position)
         return self.layout.treedef.unflatten(map(put, leaves, self.layout.specs))
 
     def is_intact(self) -> bool:
@@ -222,7 +222,7 @@ class Block:
         if self.end - self.start < self.room:
             self._buffers = [buffer[: self.end - self.start].copy() for buffer in self._buffers]
 
-    def _row(self, position: int) -> list[np.ndarray]:
+    def row(self, position: int) -> list[np.ndarray]:
         return [buffer[position - self.start, ...] for buffer in self._buffers]
 
     def _put(self) -> Leaves:

@@ -49,6 +49,9 @@ class Offer(NamedTuple):
         return Offer(self.block, min(counts), any(ends))
 
 
+NO_OFFER = Offer()
+
+
 class BatchStream(abc.ABC):
     """Blocks of batches, in order.
 
@@ -157,7 +160,7 @@ class PrefetchedStream(BatchStream):
             self._prefetcher.set_limit(limit)
         block = self._find(self.position)
         if block is not None and block.sealed:
-            return self._offer_of(block)
+            return Offer(block, block.end - self.position)
         return self._wait_for_block(self._prefetcher, on_wait)
 
     def resume_point(self, steps_ago: int = 0) -> Position:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -19,31 +19,25 @@ from jaxhooks.trees import PyTree, TreeDef
 _END: Any = object()
 
 
-class Share(NamedTuple):
-    """This process's part of a batch, and for each process how many rows of its part are real."""
-
-    batch: PyTree
-    rows: Sequence[int]
-    is_padded: bool  # on some process
-
-
 def shares(
     own: Iterator[PyTree], count: Callable[[PyTree], int | None], mesh: Mesh, peers: Peers
-) -> Iterator[Share]:
+) -> Iterator[tuple[PyTree, Sequence[int] | None]]:
     """The batches that have rows anywhere, padded until every device has equally many.
 
-    `count` gives a batch's rows, or None if it has only scalars.
+    If any process has padded one, it comes with the real rows of each. `count` gives a batch's
+    rows, or None if it has only scalars.
     """
     devices = devices_per_share(mesh)
-    counted = ((batch, count(batch)) for batch in own)
-    alone: Iterator[tuple[PyTree, list[Any]]] = ((batch, [rows]) for batch, rows in counted)
-    for batch, rows in alone if peers.count == 1 else _in_step(counted, peers):
-        if None in rows:
-            yield Share(batch, (), False)
-        elif longest := max(rows):
-            length = longest + -longest % devices
-            is_padded = min(rows) < length
-            yield Share(padded(batch, length) if is_padded else batch, rows, is_padded)
+    if peers.count == 1:  # the same, at the speed that tiny batches need
+        for batch in own:
+            if (real := count(batch)) and real % devices:
+                yield padded(batch, real + -real % devices), [real]
+            elif real != 0:
+                yield batch, None
+        return
+    for batch, rows in _in_step(((batch, count(batch)) for batch in own), peers):
+        length = None if None in rows else max(rows) + -max(rows) % devices
+        yield (padded(batch, length), rows) if length and min(rows) < length else (batch, None)
 
 
 def _in_step(

@@ -11,7 +11,7 @@ from jaxhooks.trees import Leaves, is_key, spec_of, with_weak_type
 
 HostOrDevice = np.ndarray | jax.Array
 
-NO_GUARD = nullcontext()
+_NO_GUARD = nullcontext()
 
 
 def unguarded(
@@ -19,7 +19,7 @@ def unguarded(
 ) -> AbstractContextManager[None]:
     """Lets our own transfers pass the user's transfer guard, at little cost if there is none."""
     if getattr(jax.config, f"jax_transfer_guard_{direction}") is None:
-        return NO_GUARD
+        return _NO_GUARD
     return getattr(jax, f"transfer_guard_{direction}")("allow")  # type: ignore[no-any-return]
 
 

@@ -38,13 +38,23 @@ class HookSet:
         }
         self.calling: str | None = None
         self._hooks, self._control, self._doing = tuple(hooks), control, stopwatch
+        self._receivers = [
+            (i, hooks[i], f"{type(hooks[i]).__name__}.after_run")
+            for i in self.overriding["after_run"]
+        ]
         self._failed: dict[int, str] = {}  # the method that raised
         self._states: dict[str, Json] = {}
 
     def call(self, index: int, method: str, contexts: Sequence[Context], *more: object) -> None:
         """An error fails the job, which still serves the other hooks and saves before it raises."""
-        with self._doing("hooks", method):
-            self._call(index, method, (contexts[index], *more))
+        if index not in self._failed:
+            hook, self.calling = self._hooks[index], method
+            with self._doing("hooks", f"{type(hook).__name__}.{method}"):
+                try:
+                    getattr(hook, method)(contexts[index], *more)
+                except BaseException as error:
+                    self._fail(index, method, error)
+            self.calling = None
 
     def call_all(self, method: str, contexts: Sequence[Context], *more: object) -> None:
         for index in self.overriding[method]:
@@ -60,23 +70,22 @@ class HookSet:
         """Calls `after_run`, which with short runs is the hottest path in Python."""
         steps = np.arange(run.first, run.last + 1)
         shared = Run(steps, run.metrics, steps[:0], run.skipped, run.examples, finished_at)
-        with self._doing("hooks", "after_run"):
-            for index in self.overriding["after_run"]:
+        self.calling, doing = "after_run", self._doing
+        kind, detail = doing.kind, doing.detail
+        for index, hook, label in self._receivers:
+            if index not in self._failed:
                 own = replace(shared, due=np.array(due[index])) if index in due else shared
-                self._call(index, "after_run", (contexts[index], own))
+                doing.switch("hooks", label)
+                try:
+                    hook.after_run(contexts[index], own)
+                except BaseException as error:
+                    self._fail(index, "after_run", error)
+        self.calling = None
+        doing.switch(kind, detail)
 
-    def _call(self, index: int, method: str, arguments: tuple[object, ...]) -> None:
-        if index in self._failed:
-            return
-        hook, self.calling = self._hooks[index], method
-        self._doing.switch("hooks", f"{type(hook).__name__}.{method}")
-        try:
-            getattr(hook, method)(*arguments)
-        except BaseException as error:
-            self._failed[index] = method
-            self._control.fail(error)
-        finally:
-            self.calling = None
+    def _fail(self, index: int, method: str, error: BaseException) -> None:
+        self._failed[index] = method
+        self._control.fail(error)
 
     def failed_in(self, method: str) -> list[int]:
         return [index for index, where in self._failed.items() if where == method]

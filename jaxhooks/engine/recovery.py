@@ -185,9 +185,8 @@ class Recovery:
     def _kept_bytes(self) -> int | None:
         """Of the batches since the point. None if they need not be kept, or are gone."""
         batches, good = self._batches, self._good
-        if (
-            not (self._keeps_points and good and batches.holds(good.position))
-            or batches.is_seekable
+        if batches.is_seekable or not (
+            self._keeps_points and good and batches.holds(good.position)
         ):
             return None
         count = batches.position - good.position.batches

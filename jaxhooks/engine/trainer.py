@@ -17,7 +17,7 @@ import jax
 
 from jaxhooks.checkpointing.store import Retention
 from jaxhooks.data.blocks import Block, Layout
-from jaxhooks.data.stream import Offer, PushedStream
+from jaxhooks.data.stream import NO_OFFER, PushedStream
 from jaxhooks.engine.assembly import Parts, warn_of_slips
 from jaxhooks.engine.checkpointer import Record, Snapshot
 from jaxhooks.engine.planner import NEVER
@@ -191,14 +191,14 @@ class Trainer:
 
     def _agree_on_batches(self) -> tuple[Block | None, int]:
         """The next block, and how many of its batches all processes have ready."""
-        step, last_step, offer = self.runner.step, self._planner.last_step, Offer()
+        step, last_step, offer = self.runner.step, self._planner.last_step, NO_OFFER
         try:
             offer = self._batches.offer(None if last_step is None else last_step - step, self._wait)
         except BaseException as error:
             self._control.fail(error)
         if self._doing.kind != "stepping":
             self._doing.switch("stepping", "dispatching steps")
-        offers = self._agree(offer.to_json())
+        offers = self._agree(None if self._control.is_alone else offer.to_json())
         if len(offers) > 1 and not self._control.decision.failure:
             try:
                 offer = offer.in_common(offers, step, self.is_chief)
@@ -245,6 +245,8 @@ class Trainer:
         return self.runner.next_call(block.batch(self._batches.position), fed)
 
     def _feeds(self, program: StepProgram, count: int) -> list[PyTree] | None:
+        if not self._hooks.overriding["feed"]:
+            return []
         feeds, first = self._blueprint.feeds, self.runner.step + 1
         return self._with_feed(lambda: feeds.of_dispatches(program, first, count))
 
@@ -313,7 +315,7 @@ class Trainer:
         except Exception as error:
             control.fail(error, may_save=False)
         self._agree()
-        if self._halt_if_asked():
+        if control.decision.halt and self._halt_if_asked():
             return
         self._recovery.passed(previous, self.metrics)
         self.delivered, self.metrics = run, run.metrics_at(run.last)

@@ -159,10 +159,9 @@ class Evaluator:
         processes = range(peers.count) if peers.count > 1 else [jax.process_index()]
         with contextlib.closing(self._source.open_all()) as reader:
             own = itertools.islice(reader.iterator, self._steps)
-            for batch, rows, is_padded in shares(own, rows_of, mesh, peers):
+            for batch, rows in shares(own, rows_of, mesh, peers):
                 is_empty = False
-                real = tuple(zip(processes, rows, strict=is_padded))
-                yield Ragged(batch, real) if is_padded else batch
+                yield Ragged(batch, tuple(zip(processes, rows, strict=True))) if rows else batch
         if is_empty:
             raise ValueError(
                 "`batches` is empty, so there is nothing to evaluate. If it is an iterator or "

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
 import jax
@@ -59,6 +59,8 @@ class Tables:
     """
 
     spec = PartitionSpec()
+    # device_get costs several times as much.
+    to_host: Callable[[jax.Array], np.ndarray] = staticmethod(np.asarray)
 
     def __init__(self, specs: Mapping[str, jax.ShapeDtypeStruct]) -> None:
         widths: dict[Any, int] = defaultdict(int)
@@ -90,9 +92,6 @@ class Tables:
         """What a single step returns beside its tables."""
         return None
 
-    def to_host(self, table: jax.Array) -> np.ndarray:
-        return np.asarray(table)  # device_get costs several times as much
-
     def unpack(self, tables: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
         return {
             name: tables[table][:, columns].reshape(len(tables[table]), *shape)
@@ -122,7 +121,8 @@ class ExampleTables(Tables):
     def gathered(self, metrics: Metrics) -> Metrics:
         return metrics
 
-    def to_host(self, table: jax.Array) -> np.ndarray:
+    @staticmethod
+    def to_host(table: jax.Array) -> np.ndarray:
         if table.is_fully_addressable:
             return np.asarray(table)
         shards = {shard.index[1].start or 0: shard.data for shard in table.addressable_shards}

@@ -166,8 +166,6 @@ class Feeds:
 
     def of_dispatches(self, program: StepProgram, first: int, count: int) -> list[PyTree]:
         """For `count` steps, as each dispatch of `program` takes it."""
-        if self._feed is None:
-            return []
         rows = [self._checked(program, step) for step in range(first, first + count)]
         if program.strategy.is_fused:
             rows += rows[-1:] * (program.most_steps - count)

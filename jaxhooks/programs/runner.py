@@ -14,13 +14,7 @@ from jax import Array
 
 from jaxhooks.data.blocks import Block
 from jaxhooks.devices.finite import FiniteCheck
-from jaxhooks.devices.transfers import (
-    NO_GUARD,
-    copy_to_devices,
-    may_deadlock,
-    put,
-    unguarded,
-)
+from jaxhooks.devices.transfers import copy_to_devices, may_deadlock, put, unguarded
 from jaxhooks.programs.metrics import SKIPPED, Metrics
 from jaxhooks.programs.program import ProgramCache, StepProgram
 from jaxhooks.programs.state import conforming_leaves
@@ -57,11 +51,12 @@ class RunInFlight:
         self.steps = self.nbytes = 0
         # Flat, since an object for each of thousands of dispatches would keep the collector busy.
         self._tables: Leaves = []
-        self._counts: list[int] = []  # of each table, the rows that are filled
+        self._counts: list[int] = []  # the rows that are filled, of tables that have several
 
     def add(self, tables: Leaves, count: int) -> None:
         self._tables += tables
-        self._counts += [count] * len(tables)
+        if self.program.strategy.is_fused:
+            self._counts += [count] * len(tables)
         self.steps += count
         self.nbytes += count * self.program.layout.nbytes
 
@@ -75,9 +70,11 @@ class RunInFlight:
 
     def read(self) -> FinishedRun:
         """Waits for the run. This is the only wait and the only read between pauses."""
-        program, first, to_host = self.program, self.first, self.program.tables.to_host
+        program, first = self.program, self.first
         with unguarded("device_to_host"):
-            tables = [to_host(t)[:n] for t, n in zip(self._tables, self._counts, strict=True)]
+            tables = list(map(program.tables.to_host, self._tables))
+        for index, count in enumerate(self._counts):
+            tables[index] = tables[index][:count]
         if len(tables) > (each := program.tables.count):
             tables = [np.concatenate(tables[i::each]) for i in range(each)]
         metrics = program.tables.unpack(tables)
@@ -179,10 +176,27 @@ class Runner:
             self.end_run()
             run = self.open_run = RunInFlight(self.programs.ready[layout], self.step + 1, now)
         program, arrays = run.program, block.arrays(position)
-        tables: Leaves = []
+        compiled, tables = self.programs.compiled[layout], []
         for i, bounds in enumerate(program.strategy.bounds(layout, position - block.start, count)):
-            fed = feeds[i] if feeds else {}
-            tables += self._call(program, arrays, self._constants, fed, *map(self._bound, bounds))
+            counter = self._counter if program.counts_steps else None
+            carry = Carry(self.leaves, counter, self._healthy if program.halts else None)
+            fed: PyTree = feeds[i] if feeds else {}
+            inputs = arrays, self._constants, fed, *map(self._bound, bounds)
+            if bounds:
+                carry, rows, self.exposed = compiled(carry, *inputs)
+            else:
+                with unguarded("host_to_device"):  # a batch by itself may still be on the host
+                    carry, rows, self.exposed = compiled(carry, *inputs)
+            self.leaves = carry.state
+            if program.counts_steps:
+                self._counter = carry.step
+            if program.halts:
+                self._healthy = carry.healthy
+            tables += rows
+            if self._backlog is not None:
+                self._backlog.append(rows[0])
+                if len(self._backlog) > _MOST_QUEUED:
+                    self._backlog.popleft().block_until_ready()
         run.add(tables, count)
         self.step += count
         return run
@@ -207,25 +221,6 @@ class Runner:
     def is_busy(self) -> bool:
         newest = self.open_run or (self.ended_runs[-1] if self.ended_runs else None)
         return newest is not None and not newest.is_ready()
-
-    def _call(self, program: StepProgram, *inputs: PyTree) -> Leaves:
-        counter = self._counter if program.counts_steps else None
-        carry = Carry(self.leaves, counter, self._healthy if program.halts else None)
-        compiled = self.programs.compiled[program.layout]
-        tables: Leaves
-        # A batch that has a block to itself may still be on the host.
-        with unguarded("host_to_device") if program.layout.capacity == 1 else NO_GUARD:
-            carry, tables, self.exposed = compiled(carry, *inputs)
-        self.leaves = carry.state
-        if program.counts_steps:
-            self._counter = carry.step
-        if program.halts:
-            self._healthy = carry.healthy
-        if self._backlog is not None:
-            self._backlog.append(tables[0])
-            if len(self._backlog) > _MOST_QUEUED:
-                self._backlog.popleft().block_until_ready()
-        return tables
 
     def _bound(self, value: int) -> Array:
         """There are few row numbers and run lengths, so each goes to the devices once."""

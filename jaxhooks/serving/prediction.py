@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -89,46 +89,57 @@ class _Predictor:
                 raise
         yield from waiting()
 
-    def _collect(self, layout: Layout, rows: int) -> Iterable[PyTree]:
+    def _collect(self, layout: Layout, rows: int | None) -> Iterable[PyTree]:
         tables, structure = self._runner.collect().metrics.values(), self._structures[layout]
         columns = [itertools.chain.from_iterable(table[:, :rows]) for table in tables]
         if jax.tree_util.treedef_is_leaf(structure):
             return columns[0]
         return map(structure.unflatten, zip(*columns, strict=True))
 
-    def _padded(self, source: Source) -> Generator[tuple[PyTree, int]]:
-        """Each batch at a length that the devices can share, and how many of its rows are real."""
+    def _padded(self, source: Source) -> Generator[tuple[PyTree, int | None]]:
+        """Each batch at a length that the devices can share, and its real rows if not all are."""
         with (
             contextlib.closing(source.open_all()) as reader,
             contextlib.closing(Peers(self._mesh)) as peers,
         ):
-            for share in shares(reader.iterator, count_rows, self._mesh, peers):
-                yield share.batch, share.rows[peers.index]
+            for batch, rows in shares(reader.iterator, count_rows, self._mesh, peers):
+                yield batch, rows[peers.index] if rows else None
 
-    def _blocks(self, batches: Iterable[tuple[PyTree, int]]) -> Iterator[tuple[Block, int]]:
+    def _blocks(
+        self, batches: Iterable[tuple[PyTree, int | None]]
+    ) -> Iterator[tuple[Block, int | None]]:
         """A block for each batch, or for `_STACK` tiny ones that are alike."""
         layouts = Layouts(self._mesh, stack=False)
-        held: list[tuple[Block, int]] = []  # go one by one unless they fill a stack
+        stack: Block | None = None  # its batches go one by one unless they fill it
+        kind: Any = None  # their layout and rows
+
+        def unstacked() -> Iterator[tuple[Block, int | None]]:
+            held = map(stack.row, range(stack.end)) if stack else ()
+            return ((Block(kind[0], 0, leaves), kind[1]) for leaves in held)
+
         try:
             for number, (batch, rows) in enumerate(batches):
                 leaves, layout = layouts.inspect(batch)
                 if layout not in self._structures:
                     self._compile(layout, SingleSteps())
-                on_host = all(type(leaf) is np.ndarray for leaf in leaves)
-                stacks = number >= _SINGLES_FIRST and on_host and self._stack_layout(layout)
-                if held and not (stacks and (held[0][0].layout, held[0][1]) == (layout, rows)):
-                    yield from held
-                    held = []
-                held.append((Block(layout, 0, leaves), rows))
-                if stacks and len(held) == _STACK:
-                    held = [(self._stack(stacks, [block for block, _ in held]), rows)]
-                    stacks = None
-                if not stacks:
-                    yield held.pop()
+                may_stack = number >= _SINGLES_FIRST and set(map(type, leaves)) == {np.ndarray}
+                stacked = self._stack_layout(layout) if may_stack else None
+                if stack and stacked and kind == (layout, rows):
+                    stack.add(leaves)
+                else:
+                    yield from unstacked()
+                    stack, kind = Block(stacked, 0, leaves) if stacked else None, (layout, rows)
+                if stack is None:
+                    yield Block(layout, 0, leaves), rows
+                elif stack.end == _STACK:
+                    if stack.layout not in self._structures:
+                        self._compile(stack.layout, FixedCount())
+                    yield stack, rows
+                    stack = None
         except Exception:
-            yield from held
+            yield from unstacked()
             raise
-        yield from held
+        yield from unstacked()
 
     def _stack_layout(self, layout: Layout) -> Layout | None:
         if layout not in self._stack_layouts:
@@ -136,14 +147,6 @@ class _Predictor:
             repays = repays_fixed_count(programs.ready[layout].traced, programs.compiled[layout])
             self._stack_layouts[layout] = replace(layout, capacity=_STACK) if repays else None
         return self._stack_layouts[layout]
-
-    def _stack(self, layout: Layout, singles: Sequence[Block]) -> Block:
-        if layout not in self._structures:
-            self._compile(layout, FixedCount())
-        block = Block(layout, 0, singles[0].arrays(0))
-        for single in singles[1:]:
-            block.add(single.arrays(0))
-        return block
 
     def _compile(self, layout: Layout, strategy: Strategy) -> None:
         traced = TracedStep(self._runner.signature, layout, {})
