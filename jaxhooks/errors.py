@@ -1,4 +1,4 @@
-"""The errors that are jaxhooks' own."""
+"""The errors that users catch, and those that several folders share."""
 
 from typing import Any
 

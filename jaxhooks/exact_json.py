@@ -1,4 +1,4 @@
-"""Exact JSON snapshots of small values: hook state, iterator state and metrics.
+"""Exact JSON copies of small values: hook state, iterator state and metrics.
 
 What JSON lacks is written as `{"$": kind, ...}`. Nothing is pickled, so reading runs no code.
 """
@@ -20,7 +20,7 @@ _TAG = "$"
 
 
 def encode(value: Any, name: str = "value") -> Json:
-    """A snapshot of `value` that `json` can write. Errors call the value `name`.
+    """A copy of `value` that `json` can write. Errors call the value `name`.
 
     Subclasses of the built-in types, such as named tuples, come back as their base type.
     """
@@ -50,11 +50,11 @@ def encode(value: Any, name: str = "value") -> Json:
     raise _unsavable(name, f"a {type(value).__name__}")
 
 
-def decode(snapshot: Json) -> Any:
-    """The value of which `encode` made `snapshot`."""
-    match snapshot:
+def decode(encoded: Json) -> Any:
+    """The value of which `encode` made `encoded`."""
+    match encoded:
         case list():
-            return [decode(item) for item in snapshot]
+            return [decode(item) for item in encoded]
         case {"$": "float", "value": text}:
             return float(text)
         case {"$": "bytes", "value": text}:
@@ -72,8 +72,8 @@ def decode(snapshot: Json) -> Any:
         case {"$": "key", "impl": impl, "value": array}:
             return jax.random.wrap_key_data(decode(array), impl=impl)
         case dict():
-            return {key: decode(item) for key, item in snapshot.items()}
-    return snapshot
+            return {key: decode(item) for key, item in encoded.items()}
+    return encoded
 
 
 def _encode_array(array: Any, name: str) -> dict[str, Any]:

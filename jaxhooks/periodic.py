@@ -1,4 +1,4 @@
-"""A thread that goes to storage and back, so that the training thread need not."""
+"""A thread for work that recurs, such as writing logs, so that training need not do it."""
 
 import threading
 from collections.abc import Callable

@@ -1,6 +1,7 @@
 """`train` and `Loop`: training with the loop left to the engine, or to the user."""
 
 import contextlib
+import dataclasses
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import TracebackType
@@ -9,6 +10,7 @@ from typing import Any, Self
 import jax
 from jax.sharding import Mesh
 
+from jaxhooks.data.sources import Batches
 from jaxhooks.engine.assembly import PUSHED
 from jaxhooks.engine.session import Session, running
 from jaxhooks.engine.trainer import Phase, PushedTrainer, Result, Trainer
@@ -22,7 +24,7 @@ from jaxhooks.workdir.paths import PathLike, resolve_workdir
 def train(
     step_fn: StepFunction,
     state: PyTree,
-    batches: Any,
+    batches: Batches,
     *,
     steps: int | None = None,
     workdir: PathLike | None = None,
@@ -61,21 +63,7 @@ def train(
         KeyboardInterrupt: on Ctrl-C, after saving. Its `result` is what would have been returned.
         SystemExit: on SIGTERM, after saving, with status 143.
     """
-    settings = settings_from(
-        step_fn=step_fn,
-        steps=steps,
-        workdir=workdir,
-        hooks=hooks,
-        default_hooks=default_hooks,
-        mesh=mesh,
-        sharding=sharding,
-        steps_per_run=steps_per_run,
-        seed=seed,
-        constants=constants,
-        writers=writers,
-        clock=clock,
-    )
-    with running(Trainer, settings, state, batches) as session, session.own_mesh():
+    with running(Trainer, *job_from(locals())) as session, session.trainer.hiding_other_mesh():
         del state  # a checkpoint may stand in for it
         session.trainer.train()
     assert session.result is not None
@@ -105,21 +93,7 @@ class Loop:
         writers: Sequence[Writer] = (),
         clock: Callable[[], float] | None = None,
     ) -> None:
-        settings = settings_from(
-            step_fn=step_fn,
-            steps=steps,
-            workdir=workdir,
-            hooks=hooks,
-            default_hooks=default_hooks,
-            mesh=mesh,
-            sharding=sharding,
-            steps_per_run=steps_per_run,
-            seed=seed,
-            constants=constants,
-            writers=writers,
-            clock=clock,
-        )
-        self._running = running(PushedTrainer, settings, state, PUSHED)
+        self._running = running(PushedTrainer, *job_from(locals() | {"batches": PUSHED}))
         self._stack = contextlib.ExitStack()
         self._entered: Session[PushedTrainer] | None = None
 
@@ -143,10 +117,10 @@ class Loop:
     @property
     def should_stop(self) -> bool:
         """Whether the last step is done, or a hook has stopped training."""
-        session = self._session
-        if session.parts.control.has_requests and session.trainer.phase < Phase.STOPPED:
-            self._keep_up(session.trainer.catch_up)
-        return session.trainer.phase >= Phase.STOPPED
+        trainer = self._session.trainer
+        if trainer.has_requests and trainer.phase < Phase.STOPPED:
+            self._keep_up(trainer.catch_up)
+        return trainer.phase >= Phase.STOPPED
 
     @property
     def step(self) -> int:
@@ -157,12 +131,12 @@ class Loop:
     @property
     def state(self) -> PyTree:
         """The state after `step` steps. The next `advance` donates its arrays."""
-        session = self._session
-        if session.result is not None:
-            return session.result.state
-        if session.trainer.is_closed:
+        trainer, result = self._session.trainer, self._session.result
+        if result is not None:
+            return result.state
+        if trainer.is_closed:
             raise RuntimeError("Training ended in an error. Use jh.restore(workdir) for its state.")
-        return session.trainer.state()
+        return trainer.state()
 
     @property
     def result(self) -> Result | None:
@@ -182,12 +156,12 @@ class Loop:
 
     def save(self) -> None:
         """Saves a checkpoint of `step`, and returns when it is committed."""
-        session = self._session
-        if session.trainer.workdir is None:
+        trainer = self._session.trainer
+        if trainer.workdir is None:
             raise ValueError("loop.save() needs a place for checkpoints. Give the Loop a workdir.")
-        if session.trainer.is_closed:
+        if trainer.is_closed:
             raise RuntimeError("This Loop has ended. Call loop.save() inside its `with` block.")
-        self._keep_up(session.trainer.save_now)
+        self._keep_up(trainer.save_now)
 
     @property
     def _session(self) -> Session[PushedTrainer]:
@@ -197,29 +171,24 @@ class Loop:
 
     def _keep_up(self, work: Callable[..., None], *arguments: object) -> None:
         """Has the trainer do `work`, and ends here if the job must raise."""
-        session = self._session
+        trainer = self._session.trainer
         try:
-            with session.own_mesh():
+            with trainer.hiding_other_mesh():
                 work(*arguments)
         except BaseException as error:
             self.__exit__(type(error), error, error.__traceback__)
             raise
-        if session.trainer.phase >= Phase.STOPPED and not session.trainer.ends_in_order:
+        if trainer.phase >= Phase.STOPPED and not trainer.ends_in_order:
             self._stack.close()
-        session.parts.stopwatch.switch("caller", "between calls of Loop.advance")
+        trainer.leave_to_caller()
 
 
-def settings_from(
-    *,
-    workdir: PathLike | None,
-    hooks: Iterable[Hook],
-    default_hooks: bool,
-    clock: Callable[[], float] | None,
-    **others: Any,
-) -> Settings:
-    path, listed = resolve_workdir(workdir), checked_hooks(hooks)
-    if default_hooks:
-        listed = with_defaults(
-            listed, has_workdir=path is not None, has_writers=bool(others["writers"])
-        )
-    return Settings(workdir=path, hooks=listed, clock=clock or time.monotonic, **others)
+def job_from(arguments: dict[str, Any]) -> tuple[Settings, PyTree, Batches]:
+    """From `train`'s arguments by name. It takes the state out, so that it can be freed."""
+    workdir, hooks = resolve_workdir(arguments["workdir"]), checked_hooks(arguments["hooks"])
+    if arguments["default_hooks"]:
+        has_writers = bool(arguments["writers"])
+        hooks = with_defaults(hooks, has_workdir=workdir is not None, has_writers=has_writers)
+    given = {field.name: arguments[field.name] for field in dataclasses.fields(Settings)}
+    given.update(workdir=workdir, hooks=hooks, clock=arguments["clock"] or time.monotonic)
+    return Settings(**given), arguments.pop("state"), arguments["batches"]

@@ -24,6 +24,11 @@ def is_traced(leaf: object) -> bool:
     return isinstance(leaf, jax.Array | jax.ShapeDtypeStruct) or type(leaf) in (int, float)
 
 
+def is_builder(state: PyTree) -> bool:
+    """Whether it is a function that makes a state. A model is callable too, but is no leaf."""
+    return callable(state) and jax.tree_util.all_leaves([state])
+
+
 def is_key(leaf: Any) -> bool:
     """Whether it is a typed random key, or the spec of one."""
     return hasattr(leaf, "dtype") and bool(jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key))

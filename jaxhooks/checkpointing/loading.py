@@ -20,7 +20,7 @@ from jaxhooks.checkpointing.manifest import (
 )
 from jaxhooks.errors import DamagedCheckpointError
 from jaxhooks.log import root_logger_held
-from jaxhooks.trees import Skeleton, describe, spec_of
+from jaxhooks.trees import PyTree, Skeleton, describe, spec_of
 
 _FEW_ELEMENTS = 2**22
 _WIDE_DTYPES = ("float64", "int64", "uint64", "complex128")
@@ -30,7 +30,7 @@ def leaf_name(address: Address) -> str:
     return "/".join(address) or "the state"
 
 
-def match_leaves(manifest: Manifest, like: Any, below: Address | None = None) -> list[int]:
+def match_leaves(manifest: Manifest, like: PyTree, below: Address | None = None) -> list[int]:
     """For each traced leaf of `like`, its number in the checkpoint. Raises if the two differ.
 
     With `below`, `like` is any part of what lies at that address, instead of the whole state.

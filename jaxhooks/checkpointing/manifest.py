@@ -17,7 +17,7 @@ from jax.tree_util import SequenceKey, keystr
 
 from jaxhooks import exact_json
 from jaxhooks.errors import CheckpointError, DamagedCheckpointError
-from jaxhooks.trees import children, is_traced
+from jaxhooks.trees import PyTree, children, is_traced
 from jaxhooks.workdir import files
 from jaxhooks.workdir.documents import DamagedDocument, Format
 
@@ -31,7 +31,7 @@ STATE = "state"
 _SMALL_FILE_BYTES = 2**20
 
 
-def outline_of(tree: Any) -> Outline:
+def outline_of(tree: PyTree) -> Outline:
     """The outline of `tree`, with its traced leaves numbered in the order of flattening."""
     return _outline(tree, count())
 

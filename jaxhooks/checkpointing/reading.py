@@ -20,7 +20,7 @@ from jaxhooks.cluster.peers import compile_alike
 from jaxhooks.errors import CheckpointChanging, CheckpointError, DamagedCheckpointError
 from jaxhooks.goal import Goal
 from jaxhooks.log import logger
-from jaxhooks.trees import Skeleton, spec_of, with_weak_type
+from jaxhooks.trees import PyTree, Skeleton, is_builder, spec_of, with_weak_type
 from jaxhooks.workdir import files
 from jaxhooks.workdir.paths import PathLike, resolve_path
 
@@ -47,7 +47,7 @@ def complete_steps(workdir: PathLike) -> list[int]:
 
 def restore(
     workdir: PathLike,
-    like: Any = None,
+    like: PyTree = None,
     step: int | None = None,
     *,
     wait_secs: float | None = None,
@@ -65,7 +65,7 @@ def restore(
     if wait_secs not in (None, 0, math.inf):
         checks.seconds("wait_secs", wait_secs)
     deadline = time.monotonic() + (wait_secs or 0)
-    if callable(like) and jax.tree_util.all_leaves([like]):
+    if is_builder(like):
         like = _trace(like)
     while True:
         steps, damage = folders.steps(), []
@@ -99,7 +99,7 @@ def _complete(folders: CheckpointFolders, steps: list[int]) -> Iterator[Manifest
             yield Manifest.read_complete(folders.folder(step))
 
 
-def _load(folders: CheckpointFolders, step: int, like: Any) -> Any:
+def _load(folders: CheckpointFolders, step: int, like: PyTree) -> Any:
     compile_alike()
     folder = folders.folder(step)
     if like is None:
@@ -116,7 +116,7 @@ def _load_all(folder: epath.Path, manifest: Manifest) -> Any:
     return fill(manifest.outline, values)
 
 
-def _load_like(folder: epath.Path, manifest: Manifest, like: Any) -> Any:
+def _load_like(folder: epath.Path, manifest: Manifest, like: PyTree) -> Any:
     skeleton, models = Skeleton.split(like)
     if type(like) is int and type(manifest.outline) is not int:
         raise TypeError(f"`like` must be a state, but is {like}. For that step, write step={like}.")
@@ -136,7 +136,7 @@ def _load_like(folder: epath.Path, manifest: Manifest, like: Any) -> Any:
     )
 
 
-def _locate(manifest: Manifest, like: Any) -> Address:
+def _locate(manifest: Manifest, like: PyTree) -> Address:
     """The address in the checkpoint below which all the names in `like` occur.
 
     An optimizer's moments repeat the names of the parameters, further down: the highest wins.

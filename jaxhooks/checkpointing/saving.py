@@ -1,4 +1,4 @@
-"""One save: a snapshot while training waits, then the writing and the commit in a thread."""
+"""One save: a copy while training waits, then the writing and the commit in a thread."""
 
 import json
 import threading
@@ -54,7 +54,7 @@ class Save(threading.Thread):
         self._metrics = dict(metrics)
         self._outline = outline_of(state)
         with jax.set_mesh(None):
-            self._leaves = [_snapshot(leaf) for leaf in Skeleton.split(state)[1]]
+            self._leaves = [_own_copy(leaf) for leaf in Skeleton.split(state)[1]]
         self._checksums = start_checksums(self._leaves)
         self._kinds = [_kind(leaf) for leaf in self._leaves]
 
@@ -113,7 +113,7 @@ class Save(threading.Thread):
         return Manifest(self.step, self._metrics, self._outline, leaves, listed)
 
 
-def _snapshot(leaf: jax.Array) -> jax.Array:
+def _own_copy(leaf: jax.Array) -> jax.Array:
     """`leaf`, copied if it lies in host memory.
 
     There Orbax would write from the array itself. The next step could not reuse its buffer, and

@@ -48,7 +48,7 @@ class Restored:
     record: Json
 
 
-# Saves that `close(wait=False)` left running, which the next job in that folder must outwait.
+# Saves that `cancel` left running, which the next job in that folder must outwait.
 _cancelled: WeakValueDictionary[epath.Path, Save] = WeakValueDictionary()
 
 
@@ -102,11 +102,9 @@ class CheckpointStore:
                 f"Earlier checkpoints are intact. The cause: {save.error}"
             ) from save.error
 
-    def close(self, wait: bool = True) -> None:
-        """Finishes the save in flight, or with `wait=False` gives it up and returns at once."""
-        if wait:
-            self.wait()
-        elif self._save is not None:
+    def cancel(self) -> None:
+        """Gives up the save in flight, and returns at once."""
+        if self._save is not None:
             self._save.cancelled.set()
             _cancelled[self._folders.root], self._save = self._save, None
 

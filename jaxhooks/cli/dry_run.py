@@ -17,7 +17,7 @@ from jaxhooks.devices.mesh import make_mesh
 from jaxhooks.engine.assembly import Blueprint
 from jaxhooks.engine.hook_set import guards_of
 from jaxhooks.programs.program import StepProgram
-from jaxhooks.training import settings_from, train
+from jaxhooks.training import job_from, train
 from jaxhooks.trees import PyTree
 
 _CALLBACKS = ("pure_callback", "io_callback", "debug_callback", "debug_print", "buffer_callback")
@@ -27,11 +27,9 @@ def first_program(job: Mapping[str, Any], devices: tuple[Device, ...]) -> StepPr
     """What `train(**job)` would compile on `devices` for the first batch."""
     arguments = inspect.signature(train).bind(**job)
     arguments.apply_defaults()
-    keywords = arguments.arguments
-    state, batches = keywords.pop("state"), keywords.pop("batches")
-    settings = settings_from(**keywords)
+    settings, state, batches = job_from(arguments.arguments)
     settings = replace(settings, mesh=_mesh_on(devices, settings.mesh))
-    blueprint, _ = Blueprint.draw(settings, state, batches)
+    blueprint, _ = Blueprint.of(settings, state, batches)
     assert blueprint.source is not None
     _, layout = blueprint.layouts.inspect(_first_batch(blueprint.source))
     traced, strategy = blueprint.trace(layout, step=1)

@@ -11,17 +11,17 @@ from jax.tree_util import keystr
 
 from jaxhooks import checks
 from jaxhooks.data.rows import local_rows
-from jaxhooks.data.sources import Batches
 from jaxhooks.devices.mesh import DATA
+from jaxhooks.trees import PyTree
 
 _GATHER_BYTES = 256 << 10  # small batches are gathered several at a time
 
 
-class Epochs(Batches):
+class Epochs:
     """What `epochs` returns. Iterating it gives whole batches, from the first."""
 
     def __init__(
-        self, arrays: Any, batch_size: int, epochs: int | None, shuffle: bool, seed: int
+        self, arrays: PyTree, batch_size: int, epochs: int | None, shuffle: bool, seed: int
     ) -> None:
         self.batch_size = checks.whole_number("batch_size", batch_size)
         self.epochs = None if epochs is None else checks.whole_number("epochs", epochs)
@@ -37,9 +37,12 @@ class Epochs(Batches):
         return self._batches(0, np.arange(self.batch_size))
 
     def open(self, done: int, mesh: Mesh) -> Iterator[Any]:
+        """This process's share of each batch after the first `done`."""
         return self._batches(done, local_rows(mesh, self.batch_size))
 
     def open_all(self, mesh: Mesh) -> Iterator[Any]:
+        """This process's share of every row, in batches that may be short or empty."""
+
         def share_of(rows: int) -> np.ndarray:
             share = local_rows(mesh, rows + -rows % mesh.shape.get(DATA, 1))
             return share[share < rows]
@@ -89,7 +92,7 @@ class Epochs(Batches):
 
 
 def epochs(
-    arrays: Any, batch_size: int, epochs: int | None = None, shuffle: bool = True, seed: int = 0
+    arrays: PyTree, batch_size: int, epochs: int | None = None, shuffle: bool = True, seed: int = 0
 ) -> Epochs:
     """Batches of `batch_size` rows from a pytree of equally long arrays, reshuffled each epoch.
 

@@ -130,8 +130,10 @@ class Prefetcher:
 
     def _hand_over(self, block: Block) -> None:
         layout = block.layout
-        if self._reader.snapshot:
-            block.bookmark = Bookmark(block.end, self._reader.snapshot(), self._steady_rows(layout))
+        if self._reader.get_state:
+            block.bookmark = Bookmark(
+                block.end, self._reader.get_state(), self._steady_rows(layout)
+            )
         ahead = _BLOCKS_AHEAD
         if layout.capacity == 1:
             block.seal()

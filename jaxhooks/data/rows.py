@@ -27,14 +27,14 @@ def data_shard(mesh: Mesh | None = None, *, process: int | None = None) -> DataS
     rows get the same `index`, and must yield the same batches.
     """
     mesh = make_mesh() if mesh is None else mesh
-    mine = _positions(mesh, process)
-    shares = sorted(set(_positions_by_process(mesh).values()))
+    mine = _places(mesh, process)
+    shares = sorted(set(_places_by_process(mesh).values()))
     return DataShard(shares.index(mine), len(shares))
 
 
 def local_rows(mesh: Mesh, global_rows: int, *, process: int | None = None) -> np.ndarray:
     """The sorted rows of a global batch that this process, or `process`, owns."""
-    mine = _positions(mesh, process)
+    mine = _places(mesh, process)
     size = mesh.shape.get(DATA, 1)
     if global_rows % size:
         raise ValueError(
@@ -44,10 +44,10 @@ def local_rows(mesh: Mesh, global_rows: int, *, process: int | None = None) -> n
     return np.arange(global_rows).reshape(size, -1)[list(mine)].ravel()
 
 
-def _positions(mesh: Mesh, process: int | None) -> tuple[int, ...]:
+def _places(mesh: Mesh, process: int | None) -> tuple[int, ...]:
     check_mesh(mesh)
     process = jax.process_index() if process is None else process
-    by_process = _positions_by_process(mesh)
+    by_process = _places_by_process(mesh)
     if process not in by_process:
         raise ValueError(
             f"Process {process} has no device in the mesh, which is on the processes "
@@ -57,7 +57,7 @@ def _positions(mesh: Mesh, process: int | None) -> tuple[int, ...]:
 
 
 @functools.lru_cache(maxsize=16)
-def _positions_by_process(mesh: Mesh) -> dict[int, tuple[int, ...]]:
+def _places_by_process(mesh: Mesh) -> dict[int, tuple[int, ...]]:
     """Where on the data axis each process has devices."""
     axis = mesh.axis_names.index(DATA) if DATA in mesh.axis_names else None
     found = defaultdict(set)

@@ -1,21 +1,30 @@
 """Opens each form of `batches` at a position."""
 
-import abc
 import itertools
 import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
 from jaxhooks import checks, exact_json
+from jaxhooks.data.epochs import Epochs
+from jaxhooks.exact_json import Json
 from jaxhooks.log import warn
+from jaxhooks.trees import PyTree
 
 _STATE_METHODS = (("get_state", "set_state"), ("state_dict", "load_state_dict"))
+
+
+class Indexed(Protocol):
+    def __getitem__(self, index: int, /) -> PyTree: ...
+
+
+Batches = Iterable[PyTree] | Indexed | Callable[[int], Iterable[PyTree]] | None
 
 
 @dataclass(frozen=True)
@@ -23,7 +32,7 @@ class Bookmark:
     """An iterator's own state, encoded, after `batches` batches."""
 
     batches: int
-    state: Any
+    state: Json
     rows: int | None = None  # of every batch so far, if they were all alike
 
 
@@ -35,27 +44,13 @@ class Position:
     bookmark: Bookmark | None = None
 
 
-class Batches(abc.ABC):
-    """Batches that depend on the mesh, and can start anywhere."""
-
-    endless: bool
-
-    @abc.abstractmethod
-    def open(self, done: int, mesh: Mesh) -> Iterator[Any]:
-        """This process's share of each batch after the first `done`."""
-
-    @abc.abstractmethod
-    def open_all(self, mesh: Mesh) -> Iterator[Any]:
-        """This process's share of every row, in batches that may be short or empty."""
-
-
 @dataclass
 class Reader:
     """An open source. It reaches the wanted position after `skip` batches."""
 
     iterator: Iterator[Any]
     skip: int = 0
-    snapshot: Callable[[], Any] | None = None
+    get_state: Callable[[], Any] | None = None
     owned: bool = True  # a caller's own iterator is left open
 
     def close(self) -> None:
@@ -93,7 +88,7 @@ class Source:
     def endless(self) -> bool:
         """Whether the batches are known never to end."""
         batches = self._batches
-        if isinstance(batches, Batches):
+        if isinstance(batches, Epochs):
             return batches.endless
         if isinstance(batches, itertools.repeat):
             return operator.length_hint(batches, -1) < 0
@@ -104,12 +99,12 @@ class Source:
     @property
     def in_memory(self) -> bool:
         """Whether a look at the first batch is cheap and changes nothing."""
-        return isinstance(self._batches, Batches | Sequence | np.ndarray | jax.Array)
+        return isinstance(self._batches, Epochs | Sequence | np.ndarray | jax.Array)
 
     def open_all(self) -> Reader:
         """One pass over every row, for those who neither train nor resume."""
         batches = self._batches
-        if isinstance(batches, Batches):
+        if isinstance(batches, Epochs):
             return Reader(batches.open_all(self._mesh))
         if isinstance(batches, Iterable) and not self.in_memory:
             return Reader(iter(batches), owned=not isinstance(batches, Iterator))
@@ -119,7 +114,7 @@ class Source:
         batches, done = self._batches, position.batches
         if batches is None:
             return Reader(itertools.repeat(None))
-        if isinstance(batches, Batches):
+        if isinstance(batches, Epochs):
             return Reader(batches.open(done, self._mesh))
         indexed = hasattr(batches, "__len__") and not isinstance(batches, Iterable)
         if indexed or isinstance(batches, Sequence | np.ndarray | jax.Array):
@@ -142,8 +137,8 @@ class Source:
             _restore(methods, bookmark)
 
         if methods:
-            reader.snapshot = lambda: _snapshot(methods[0])
-            self._origin = self._origin or bookmark or Bookmark(0, reader.snapshot())
+            reader.get_state = lambda: _encoded_state(methods[0])
+            self._origin = self._origin or bookmark or Bookmark(0, reader.get_state())
             reader.skip -= bookmark.batches if bookmark else 0
         self.seekable = bool(methods)
         if reader.skip and not (methods and bookmark):
@@ -189,7 +184,7 @@ def _restore(methods: tuple[Any, Callable[[Any], Any]], bookmark: Bookmark | Non
         methods[1](exact_json.decode(bookmark.state))
 
 
-def _snapshot(get_state: Callable[[], Any]) -> Any:
+def _encoded_state(get_state: Callable[[], Any]) -> Any:
     state = get_state()
     try:
         return exact_json.encode(state)

@@ -1,4 +1,4 @@
-"""The only two places that reach into the workings of JAX and Flax, which have no other way."""
+"""A patch of JAX and a look at Flax's stack, for reports that cannot be had otherwise."""
 
 import contextlib
 import functools

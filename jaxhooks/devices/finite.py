@@ -34,7 +34,7 @@ class FiniteCheck:
         self._flags = dict(zip(large, each_queued(_is_finite, large.values()), strict=True))
 
     def spoiled(self) -> list[int]:
-        """The positions of the leaves that hold a NaN or an infinity."""
+        """The indices of the leaves that hold a NaN or an infinity."""
         finite = jax.device_get(self._flags)
         with unguarded("device_to_host"):  # after device_get, a CPU would not donate the leaf
             finite |= {i: np.isfinite(np.asarray(leaf)).all() for i, leaf in self._small.items()}

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any
 
 import jax
 from jax.sharding import AxisType, Mesh
 
 from jaxhooks import checks
 from jaxhooks.devices.assignment import Device, arrange, choose_devices, describe_devices, divisors
+from jaxhooks.trees import PyTree
 
 DATA = "data"  # the axis over which batches are split
 
@@ -62,7 +62,7 @@ def _spell(sizes: dict[str, int]) -> str:
     return ", ".join(f"{name}={size}" for name, size in sizes.items())
 
 
-def mesh_of(state: Any) -> Mesh | None:
+def mesh_of(state: PyTree) -> Mesh | None:
     """The mesh that the state's arrays are on, if any."""
     for leaf in jax.tree.leaves(state):
         mesh = getattr(getattr(leaf, "sharding", None), "mesh", None)
@@ -71,7 +71,7 @@ def mesh_of(state: Any) -> Mesh | None:
     return None
 
 
-def choose_mesh(mesh: Mesh | None, state: Any) -> Mesh:
+def choose_mesh(mesh: Mesh | None, state: PyTree) -> Mesh:
     """The user's `mesh`, or else the one that the state is on, or else all devices."""
     check_mesh(mesh)
     return mesh or mesh_of(state) or make_mesh()

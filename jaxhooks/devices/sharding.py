@@ -12,13 +12,13 @@ from jax.tree_util import KeyPath
 
 from jaxhooks.devices.mesh import DATA
 from jaxhooks.log import warn
-from jaxhooks.trees import Skeleton, describe, slash_name, some_of
+from jaxhooks.trees import PyTree, Skeleton, describe, slash_name, some_of
 
 _LARGE_BYTES = 64 << 20  # a leaf of this size that "fsdp" cannot split is worth a warning
 Choice: TypeAlias = PartitionSpec | Literal["fsdp"] | None
 
 
-def state_shardings(state: Any, sharding: Any, mesh: Mesh) -> list[NamedSharding]:
+def state_shardings(state: PyTree, sharding: Any, mesh: Mesh) -> list[NamedSharding]:
     """A sharding on `mesh` for each traced leaf of `state`, in the order of `Skeleton.split`.
 
     The traced leaves are `ShapeDtypeStruct`s, and `sharding` is `train`'s argument. A leaf of which
@@ -125,7 +125,7 @@ def _ways(entry: Any, mesh: Mesh) -> int:
     return math.prod(mesh.shape[axis] for axis in _axes(entry))
 
 
-def choices_for(state: Any, sharding: Any) -> list[Choice]:
+def choices_for(state: PyTree, sharding: Any) -> list[Choice]:
     """What `sharding` asks for each traced leaf of `state`."""
     skeleton, _ = Skeleton.split(state)
     names = [slash_name(path) for path in skeleton.traced_paths]
@@ -206,7 +206,7 @@ def _is_rule(entry: Any) -> bool:
     )
 
 
-def _node_names(tree: Any) -> set[str]:
+def _node_names(tree: PyTree) -> set[str]:
     """The names of all leaves and subtrees, even empty ones."""
     names = set()
 
@@ -218,7 +218,7 @@ def _node_names(tree: Any) -> set[str]:
     return names
 
 
-def annotated_specs(state: Any) -> list[PartitionSpec | None]:
+def annotated_specs(state: PyTree) -> list[PartitionSpec | None]:
     """Flax's spec for each of the state's leaves, static ones included, or None."""
     if "flax" not in sys.modules:  # then the state has none, and Flax is slow to import
         return [None] * len(jax.tree.leaves(state))

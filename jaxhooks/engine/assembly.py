@@ -45,7 +45,7 @@ class Blueprint:
     feeds: Feeds
 
     @classmethod
-    def draw(cls, settings: Settings, state: PyTree, batches: Any) -> tuple[Self, InitialState]:
+    def of(cls, settings: Settings, state: PyTree, batches: Any) -> tuple[Self, InitialState]:
         """The initial state comes apart, so that it can be let go of."""
         mesh = make_mesh() if settings.mesh is None else settings.mesh
         source = None if batches is PUSHED else Source(batches, mesh)
@@ -71,7 +71,7 @@ class Blueprint:
 
 
 class Parts:
-    """Each owns its state. They do not get this object, and none of them holds the trainer."""
+    """None of them gets this object or the trainer. Each touches only what it is given here."""
 
     def __init__(self, blueprint: Blueprint, workdir: epath.Path | None, peers: Peers) -> None:
         settings, signature, source = blueprint.settings, blueprint.signature, blueprint.source
@@ -96,7 +96,7 @@ class Parts:
         self.recovery = Recovery(self.runner, self.batches, keeps_points=may_replay)
 
 
-def warn_of_slips(programs: Sequence[StepProgram]) -> None:
+def warn_of_likely_mistakes(programs: Sequence[StepProgram]) -> None:
     """`programs` are a job's, of which the last was just compiled."""
     if len(programs) == 1 and not programs[0].traced.changes_state:
         warn(

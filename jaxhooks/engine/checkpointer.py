@@ -135,7 +135,7 @@ class Checkpointer:
 
     def close(self) -> None:
         if self._store is not None:
-            self._store.close(wait=False)
+            self._store.cancel()
 
     def _keep(self, checkpoints: Sequence[CheckpointInfo]) -> Collection[int]:
         return {step for retention in self._retentions for step in retention(checkpoints)}

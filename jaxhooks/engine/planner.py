@@ -142,10 +142,10 @@ class Planner:
             last = first + (self._start - first) % self.steps_per_run
         return max(step, min(last, self.next_pause, self.next_inspection - 1))
 
-    def due_in_run(
+    def take_due(
         self, first: int, last: int, now: float, *, newest: bool, final: bool
     ) -> dict[int, Sequence[int]]:
-        """By hook, the steps of a finished run that its schedule picks, where there are any.
+        """By hook, the steps of a finished run that its schedule picks. Timers that ring restart.
 
         `newest`: nothing later is dispatched, so a timed hook can still have the state of `last`.
         `final`: training stops at `last`.

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from jaxhooks.data.blocks import Block
@@ -38,6 +38,7 @@ class RewindPoint:
     bytes_used: int
 
 
+@dataclass
 class Replay:
     """Runs forward again from a rewind point with the job's own programs, so it gets the same bits.
 
@@ -47,20 +48,14 @@ class Replay:
         metrics: those of the step that it has reached.
     """
 
-    def __init__(
-        self,
-        runner: Runner,
-        batches: BatchStream,
-        point: RewindPoint,
-        halted_at: Sequence[int],
-        began: float,
-        time_limit: float,
-    ) -> None:
-        self.metrics: dict[str, Any] = {}
-        self._runner, self._batches, self._point = runner, batches, point
-        self._halted_at = halted_at  # the last is the halt to reach
-        self._began, self._time_limit = began, time_limit
-        self._has_started = False
+    _runner: Runner
+    _batches: BatchStream
+    _point: RewindPoint
+    _halted_at: Sequence[int]  # the last is the halt to reach
+    _began: float
+    _time_limit: float
+    _has_started: bool = False
+    metrics: dict[str, Any] = field(default_factory=dict)
 
     def search_for_last_good(self) -> Iterator[int]:
         """The steps to go to in turn, ending with the last one whose state is finite.
@@ -118,6 +113,8 @@ class Replay:
 
 class Recovery:
     """Keeps a rewind point and the batches since it, within a budget, and the halt being served.
+
+    Between `begin` and `end` it is the one that moves the runner and the batches.
 
     Attributes:
         halted_at: the step of each halt so far.
@@ -242,7 +239,7 @@ class Recovery:
             )
         self.is_past_halt = True
         limit = time_limit or math.inf
-        return Replay(self._runner, self._batches, self._good, self.halted_at, now, limit)
+        return Replay(self._runner, self._batches, self._good, (*self.halted_at,), now, limit)
 
     def keep_replayed_state(self) -> None:
         """Has training go on where the replay has stopped, with the batch that follows there."""

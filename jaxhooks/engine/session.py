@@ -6,7 +6,7 @@ import signal
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from types import FrameType
 from typing import Any, Generic, TypeVar
 
@@ -25,42 +25,23 @@ from jaxhooks.protocol.requests import SignalRequest
 from jaxhooks.trees import PyTree
 from jaxhooks.workdir.lock import WorkdirLock
 
-_AS_IT_IS = contextlib.nullcontext()
-
 TrainerT = TypeVar("TrainerT", bound=Trainer)
 
 
+@dataclass
 class Session(Generic[TrainerT]):
-    """A trainer, with the parts that it drives and, once it has ended, its result."""
-
-    def __init__(self, kind: type[TrainerT], parts: Parts) -> None:
-        self.trainer, self.parts = kind(parts), parts
-        self.result: Result | None = None
-        ambient = jax.sharding.get_mesh()
-        self._hides_mesh = not ambient.empty and ambient != parts.runner.signature.mesh
-
-    def own_mesh(self) -> AbstractContextManager[object]:
-        """Under another mesh of the caller's, JAX would refuse any work on the job's arrays."""
-        return jax.set_mesh(None) if self._hides_mesh else _AS_IT_IS
-
-    @contextlib.contextmanager
-    def finishing(self) -> Iterator[None]:
-        """After the block, even if it raises, trains on until the job stops."""
-        try:
-            yield
-        except BaseException as error:
-            if self.trainer.phase >= Phase.STOPPED:
-                raise
-            self.parts.control.fail(error)
-        with self.own_mesh():
-            self.result = self.trainer.finish()
+    trainer: TrainerT
+    result: Result | None = None  # not the trainer's, or a hook's `ctx` would keep the state alive
 
 
 @contextlib.contextmanager
 def running(
     kind: type[TrainerT], settings: Settings, state: PyTree, batches: Any
 ) -> Iterator[Session[TrainerT]]:
-    """A job that has started, and that holds the workdir's lock and the signals."""
+    """A job that has started, and that holds the workdir's lock and the signals.
+
+    After the block, even if it raises, the job trains on until it stops.
+    """
     with contextlib.ExitStack() as stack:
         stack.enter_context(root_logger_held())
         peers = stack.enter_context(joined())
@@ -68,36 +49,39 @@ def running(
             require_alike(peers, _shared(settings))
             workdir = _workdir(settings, peers)
             with jax.set_mesh(None):
-                blueprint, initial = Blueprint.draw(settings, state, batches)
+                blueprint, initial = Blueprint.of(settings, state, batches)
                 parts = Parts(blueprint, workdir, peers)
-            session, control = Session(kind, parts), parts.control
+            trainer, control = kind(parts), parts.control
             stack.enter_context(signals := Signals(control))
-            record_start = stack.enter_context(_locked(workdir, session.trainer, control))
+            record_start = stack.enter_context(_locked(workdir, trainer, control))
             require_shared(peers, workdir)
         except BaseException:
             close_all([*settings.hooks, *(settings.writers if peers.is_chief else ())])
             raise
         try:
-            with session.own_mesh():
-                session.trainer.start(initial, record_start)
+            with trainer.hiding_other_mesh():
+                trainer.start(initial, record_start)
             del state, initial  # so that the caller can let go of them
-            with session.finishing():
-                yield session
+            try:
+                yield (session := Session(trainer))
+            except BaseException as error:
+                if trainer.phase >= Phase.STOPPED:
+                    raise
+                control.fail(error)
+            with trainer.hiding_other_mesh():
+                session.result = trainer.finish()
         except BaseException as error:
             control.fail(error, may_save=False)
         finally:
-            session.trainer.close()
+            trainer.close()
         if failure := control.error or control.decision.failure:
             raise failure
     if signals.deferred is not None:
         raise signals.deferred
-    _honour(control.decision.signal or signals.received, session.trainer.step, session.result)
-
-
-def _honour(number: int | None, step: int, result: Result | None) -> None:
+    number = control.decision.signal or signals.received
     if number == signal.SIGINT:
-        interrupt = KeyboardInterrupt(f"Stopped at step {step}.")
-        interrupt.result = result  # type: ignore[attr-defined]
+        interrupt = KeyboardInterrupt(f"Stopped at step {trainer.step}.")
+        interrupt.result = session.result  # type: ignore[attr-defined]
         raise interrupt
     if number is not None:
         raise SystemExit(128 + number)
@@ -147,7 +131,7 @@ def _locked(
 
 
 class Signals:
-    """Handles both for the length of a `with` block, on the main thread only, as Python requires.
+    """Turns SIGTERM and Ctrl-C into a request to save and stop, on the main thread only.
 
     Attributes:
         received: the first signal.

@@ -9,6 +9,7 @@ import enum
 import functools
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, replace
 from operator import attrgetter
 from typing import Any, TypeVar
@@ -18,7 +19,7 @@ import jax
 from jaxhooks.checkpointing.store import Retention
 from jaxhooks.data.blocks import Block, Layout
 from jaxhooks.data.stream import NO_OFFER, PushedStream
-from jaxhooks.engine.assembly import Parts, warn_of_slips
+from jaxhooks.engine.assembly import Parts, warn_of_likely_mistakes
 from jaxhooks.engine.checkpointer import Record, Snapshot
 from jaxhooks.engine.planner import NEVER
 from jaxhooks.engine.recovery import Replay
@@ -38,6 +39,7 @@ T = TypeVar("T")
 
 _AUTO_RUN_BYTES = 32 << 20  # of batches: two runs are in flight, and hold theirs
 _FIXED_RUN_BYTES = 256 << 20
+_AS_IT_IS = contextlib.nullcontext()
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,12 @@ class Trainer:
         self._checkpointer, self._recovery = parts.checkpointer, parts.recovery
         self._doing, self._clock = parts.stopwatch, self.settings.clock
         self._contexts = [Context(self, hook) for hook in range(len(parts.hooks.keys))]
+        ambient = jax.sharding.get_mesh()
+        self._hides_mesh = not ambient.empty and ambient != self.runner.signature.mesh
+
+    def hiding_other_mesh(self) -> AbstractContextManager[object]:
+        """Under another mesh of the caller's, JAX would refuse any work on the job's arrays."""
+        return jax.set_mesh(None) if self._hides_mesh else _AS_IT_IS
 
     # The loop
 
@@ -227,7 +235,7 @@ class Trainer:
                 if control.error is None:
                     guards = self._hooks.checked_guards(traced.metrics, runner.unwatched)
                     runner.programs.compile(self._blueprint.program(traced, strategy, guards))
-                    warn_of_slips(list(runner.programs.ready.values()))
+                    warn_of_likely_mistakes(list(runner.programs.ready.values()))
             if self._checkpointer.saves_at_ends and not (self.is_resumed or self._has_trained):
                 control.request(SaveRequest())  # only now, so a wrong state leaves no checkpoint
             self._agree()
@@ -326,7 +334,7 @@ class Trainer:
         finished_at = later.began + self._clock() - asked if later else control.now
         newest = later is None and not run.halted_by
         final = newest and self.ends_in_order
-        due = self._planner.due_in_run(run.first, run.last, control.now, newest=newest, final=final)
+        due = self._planner.take_due(run.first, run.last, control.now, newest=newest, final=final)
         self._hooks.deliver(self._contexts, run, finished_at, due)
 
         if run.halted_by:
@@ -358,7 +366,7 @@ class Trainer:
             return
         with self._doing("saving", f"saving step {self.step}"):
             record = self._record()
-            record = replace(record, data=self._agree(asdict(self._batches.resume_point())))
+            record = replace(record, data=self._agree(record.data[0]))
             if not self._may_save():
                 return
             self.summaries.flush()  # so that no curve is behind the checkpoint
@@ -401,7 +409,7 @@ class Trainer:
         finished, stop_at = self.ends_in_order, planner.lasting_stop
         pauses = zip(hooks.keys, planner.get_states(self.step), strict=True)
         return Record(
-            data=[],
+            data=[asdict(self._batches.resume_point())],
             hooks=hooks.get_states(),
             pauses={key: state for key, state in pauses if state},
             metrics=self.metrics,
@@ -459,10 +467,8 @@ class Trainer:
             self._checkpointer.fall_behind()
             if not stops:
                 self.summaries.rewind(self.step)
-        furthest, self.delivered = (
-            max(halt.step, self.delivered.last if self.delivered else 0),
-            None,
-        )
+        furthest = max(halt.step, self.delivered.last if self.delivered else 0)
+        self.delivered = None
         if self.step < furthest:
             self._call_all("after_rewind")
 
@@ -493,7 +499,7 @@ class Trainer:
 
     def replace_state(self, state: PyTree) -> None:
         complaint = "ctx.replace_state was given a state of another form"
-        self._recovery.replace_state(self.runner.own_leaves(state, complaint))
+        self._recovery.replace_state(self.runner.leaves_to_donate(state, complaint))
         self._checkpointer.fall_behind()
 
     def _begin_replay(self, time_limit: float | None) -> Replay:
@@ -635,6 +641,11 @@ class PushedTrainer(Trainer):
         super().__init__(parts)
         self._takes_short_cuts = jax.process_count() == 1 and not parts.hooks.overriding["feed"]
         self._run_ends_at = 0
+
+    has_requests = property(attrgetter("_control.has_requests"))
+
+    def leave_to_caller(self) -> None:
+        self._doing.switch("caller", "between calls of Loop.advance")
 
     def push(self, batch: PyTree) -> Block:
         return self._batches.push(batch, self.runner.leaves)

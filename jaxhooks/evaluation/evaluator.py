@@ -16,7 +16,7 @@ from jaxhooks import checks
 from jaxhooks.cluster.peers import Peers, joined
 from jaxhooks.data.blocks import Layout, Layouts
 from jaxhooks.data.rows import count_rows, local_rows, rows_of
-from jaxhooks.data.sources import Source
+from jaxhooks.data.sources import Batches, Source
 from jaxhooks.data.stream import BatchStream, PrefetchedStream
 from jaxhooks.data.uneven import shares
 from jaxhooks.devices.mesh import DATA, choose_mesh
@@ -42,7 +42,7 @@ _RUN_BYTES = 32 << 20  # of batches: two runs are in flight, and hold theirs
 def evaluate(
     eval_fn: EvalFunction,
     state: PyTree,
-    batches: Any,
+    batches: Batches,
     *,
     steps: int | None = None,
     reduce: Reduce = "mean",
@@ -77,7 +77,7 @@ def check_arguments(
     checks.constants(constants, "eval_fn")
 
 
-def check_repeatable(batches: Any, steps: int | None) -> None:
+def check_repeatable(batches: Batches, steps: int | None) -> None:
     if isinstance(batches, Iterator) and steps is None:
         raise ValueError(
             f"batches is an iterator ({type(batches).__name__}), which would be used up by the "
@@ -108,7 +108,7 @@ class Evaluator:
     """Evaluates states of one form on one source, and compiles once for each layout of batch."""
 
     def __init__(
-        self, eval_fn: EvalFunction, batches: Any, steps: int | None, reduce: Reduce, mesh: Mesh
+        self, eval_fn: EvalFunction, batches: Batches, steps: int | None, reduce: Reduce, mesh: Mesh
     ) -> None:
         self._source = Source(batches, mesh)
         if steps is None and self._source.endless:

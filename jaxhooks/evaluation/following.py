@@ -16,6 +16,7 @@ from jaxhooks.checkpointing.folders import CheckpointFolders
 from jaxhooks.checkpointing.manifest import Manifest
 from jaxhooks.checkpointing.reading import restore
 from jaxhooks.cluster.peers import Peers, joined
+from jaxhooks.data.sources import Batches
 from jaxhooks.devices.mesh import choose_mesh
 from jaxhooks.errors import CheckpointError, DamagedCheckpointError
 from jaxhooks.evaluation.evaluator import (
@@ -30,6 +31,7 @@ from jaxhooks.evaluation.totals import Reduce, Scores
 from jaxhooks.log import logger
 from jaxhooks.programs.state import InitialState
 from jaxhooks.summaries.fan_out import Summaries
+from jaxhooks.trees import PyTree
 from jaxhooks.workdir import files
 from jaxhooks.workdir.documents import DamagedDocument, Format
 from jaxhooks.workdir.lock import last_start, trainer_is_live
@@ -98,8 +100,8 @@ def _digest(words: list[str]) -> str:
 
 def evaluate_checkpoints(
     eval_fn: EvalFunction,
-    like: Any,
-    batches: Any,
+    like: PyTree,
+    batches: Batches,
     workdir: PathLike,
     *,
     steps: int | None = None,
@@ -197,7 +199,7 @@ def _trainer(workdir: epath.Path) -> str:
     return f"its trainer was interrupted ({start.reason})"
 
 
-def _restored(workdir: epath.Path, like: Any, step: int, peers: Peers) -> Any:
+def _restored(workdir: epath.Path, like: PyTree, step: int, peers: Peers) -> Any:
     """The state of `step`, or `_SKIPPED` if any process cannot read it."""
     try:
         state = restore(workdir, like, step)

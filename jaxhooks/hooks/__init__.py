@@ -1,1 +1,1 @@
-"""The built-in hooks, one a file."""
+"""The built-in hooks."""

@@ -9,6 +9,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from jaxhooks import checks
+from jaxhooks.data.sources import Batches
 from jaxhooks.evaluation.evaluator import (
     EvalFunction,
     Evaluator,
@@ -39,7 +40,7 @@ class EvalHook(ScoringHook):
     def __init__(
         self,
         eval_fn: EvalFunction,
-        batches: Any,
+        batches: Batches,
         steps: int | None = None,
         name: str = "eval",
         reduce: Reduce = "mean",

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Unpack
+from typing import NamedTuple, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from jaxhooks.protocol.hook import Context, Hook
 from jaxhooks.protocol.schedule import Schedule, ScheduleKeywords
 from jaxhooks.protocol.views import Program
 from jaxhooks.summaries.writer import BUCKETS, Histogram, Writer, bucket_edges
-from jaxhooks.trees import slash_name
+from jaxhooks.trees import PyTree, slash_name
 
 
 class Spread(NamedTuple):
@@ -111,7 +111,7 @@ class HistogramHook(Hook):
         write_spreads(ctx.writer, ctx.step, spreads)
 
 
-def _floating_leaves(state: Any) -> dict[str, jax.Array]:
+def _floating_leaves(state: PyTree) -> dict[str, jax.Array]:
     return {
         slash_name(path) or "state": leaf
         for path, leaf in jax.tree.leaves_with_path(state)

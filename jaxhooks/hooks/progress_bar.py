@@ -1,3 +1,5 @@
+"""Shows how far a job has come."""
+
 import sys
 from collections import deque
 from typing import Any

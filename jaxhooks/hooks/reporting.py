@@ -12,7 +12,7 @@ from jaxhooks.protocol.hook import Context, Hook
 from jaxhooks.protocol.schedule import Schedule, ScheduleKeywords
 from jaxhooks.protocol.views import Program, Run
 
-Reduce = Literal["last", "mean"] | Callable[[np.ndarray], Any]
+WindowReduce = Literal["last", "mean"] | Callable[[np.ndarray], Any]
 
 
 class Window:
@@ -21,7 +21,7 @@ class Window:
     "mean" keeps a sum. A function gets each metric's rows, so it keeps all of them.
     """
 
-    def __init__(self, reduce: Reduce) -> None:
+    def __init__(self, reduce: WindowReduce) -> None:
         if reduce not in ("last", "mean") and not callable(reduce):
             raise ValueError(
                 f"reduce must be 'last', 'mean' or a function of the rows, but is {reduce!r}."
@@ -85,7 +85,7 @@ class ReportingHook(Hook, abc.ABC):
     schedule: Schedule
 
     def __init__(
-        self, metrics: str | Iterable[str] | None, reduce: Reduce, schedule: Schedule
+        self, metrics: str | Iterable[str] | None, reduce: WindowReduce, schedule: Schedule
     ) -> None:
         self.schedule = schedule
         self._names = None if metrics is None else checks.names("metrics", metrics)
@@ -151,7 +151,7 @@ class LoggingTensorHook(ReportingHook):
         self,
         metrics: str | Iterable[str] | None = None,
         *,
-        reduce: Reduce = "last",
+        reduce: WindowReduce = "last",
         formatter: Callable[[dict[str, Any]], str] | None = None,
         **schedule: Unpack[ScheduleKeywords],
     ) -> None:
@@ -189,7 +189,7 @@ class SummarySaverHook(ReportingHook):
         self,
         metrics: str | Iterable[str] | None = None,
         *,
-        reduce: Reduce = "last",
+        reduce: WindowReduce = "last",
         **schedule: Unpack[ScheduleKeywords],
     ) -> None:
         super().__init__(metrics, reduce, Schedule(**schedule))

@@ -131,8 +131,10 @@ _crash_reports = _CrashReports()
 
 
 class Stalls:
-    """Attributes:
-    waited: the seconds for which the job has been seen at one step, doing one sort of thing.
+    """Decides when a wait is too long. It is told what a job is doing, and how time passes.
+
+    Attributes:
+        waited: the seconds for which the job has been at one step, doing one sort of thing.
     """
 
     def __init__(self, first_step: int, time_limit: float, pause_time_limit: float) -> None:

@@ -18,7 +18,7 @@ from jaxhooks.programs.strategies import Carry, GuardedStep, Guards, Strategy
 from jaxhooks.programs.tracing import COUNTER, TracedStep
 from jaxhooks.trees import PyTree, as_numbers, describe, is_key, is_traced, spec_of, total_bytes
 
-_NONE = Guards()
+_NO_GUARDS = Guards()
 _MOST_PROGRAMS = 16
 _WITH_DERIVATIVES = {"custom_jvp_call", "custom_vjp_call"}
 
@@ -35,7 +35,11 @@ class StepProgram:
     """
 
     def __init__(
-        self, traced: TracedStep, strategy: Strategy, tables: type[Tables], guards: Guards = _NONE
+        self,
+        traced: TracedStep,
+        strategy: Strategy,
+        tables: type[Tables],
+        guards: Guards = _NO_GUARDS,
     ) -> None:
         self.traced, self.strategy, self.guards = traced, strategy, guards
         self.layout = traced.layout

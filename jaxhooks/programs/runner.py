@@ -69,7 +69,7 @@ class RunInFlight:
             table.copy_to_host_async()
 
     def read(self) -> FinishedRun:
-        """Waits for the run. This is the only wait and the only read between pauses."""
+        """Waits for the run. Between pauses, this is where the host waits for the device."""
         program, first = self.program, self.first
         with unguarded("device_to_host"):
             tables = list(map(program.tables.to_host, self._tables))
@@ -100,7 +100,7 @@ class Runner:
 
     Attributes:
         step: how many steps are dispatched.
-        unwatched: the positions of the leaves that need not be finite, since they did not begin so.
+        unwatched: the indices of the leaves that need not be finite, since they did not begin so.
         exposed: the last step's metrics on the device, if its program exposes them.
         open_run: the run that further steps join.
         ended_runs: those that wait to be collected, oldest first.
@@ -143,7 +143,7 @@ class Runner:
     def constants(self) -> dict[str, PyTree]:
         return dict(self.signature.constant_skeleton.fill(self._constants))
 
-    def own_leaves(self, state: PyTree, complaint: str) -> Leaves:
+    def leaves_to_donate(self, state: PyTree, complaint: str) -> Leaves:
         """The leaves of a state of the right form, copied unless they are the runner's already."""
         specs = self.signature.specs
         leaves = conforming_leaves(state, self.signature.skeleton, specs, complaint)
@@ -152,8 +152,8 @@ class Runner:
             for new, spec, old in itertools.zip_longest(leaves, specs, self.leaves)
         ]
 
-    def unwatch(self, positions: Iterable[int]) -> None:
-        self.unwatched = frozenset(positions)
+    def unwatch(self, indices: Iterable[int]) -> None:
+        self.unwatched = frozenset(indices)
 
     def check_finite(self) -> FiniteCheck:
         return FiniteCheck(self.leaves, self.unwatched)

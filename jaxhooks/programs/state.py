@@ -14,7 +14,17 @@ from jax.tree_util import flatten_one_level, keystr
 from jaxhooks import checks
 from jaxhooks.devices.sharding import state_shardings
 from jaxhooks.devices.transfers import copy_to_devices, to_devices
-from jaxhooks.trees import KeyPath, Leaves, PyTree, Skeleton, children, describe, is_traced, spec_of
+from jaxhooks.trees import (
+    KeyPath,
+    Leaves,
+    PyTree,
+    Skeleton,
+    children,
+    describe,
+    is_builder,
+    is_traced,
+    spec_of,
+)
 
 _MOST_LINES = 10
 
@@ -35,7 +45,7 @@ class InitialState:
     @classmethod
     def of(cls, state: PyTree, sharding: Any, mesh: Mesh) -> Self:
         """From a state, or from a function that builds one."""
-        if callable(state) and jax.tree_util.all_leaves([state]):
+        if is_builder(state):
             checks.callable_with("state", state, "no arguments")
             return cls._of_builder(state, sharding, mesh)
         skeleton, leaves = _split(state)
@@ -94,7 +104,7 @@ def _specs(
     return list(map(spec_of, found, state_shardings(skeleton.fill(found), sharding, mesh)))
 
 
-def _split(state: Any) -> tuple[Skeleton, list[Any]]:
+def _split(state: PyTree) -> tuple[Skeleton, list[Any]]:
     if "flax.nnx" in sys.modules:  # otherwise the state has none of it, and it is slow to import
         from flax import nnx
 
@@ -115,7 +125,7 @@ def _split(state: Any) -> tuple[Skeleton, list[Any]]:
     return skeleton, leaves
 
 
-def _refuse_shared_variables(state: Any, variable: type) -> None:
+def _refuse_shared_variables(state: PyTree, variable: type) -> None:
     seen: dict[int, str] = {}
     for path, leaf in jax.tree.leaves_with_path(state, lambda node: isinstance(node, variable)):
         name = f"state{keystr(path)}"
@@ -127,7 +137,7 @@ def _refuse_shared_variables(state: Any, variable: type) -> None:
 
 
 def conforming_leaves(
-    state: Any, skeleton: Skeleton, specs: Sequence[jax.ShapeDtypeStruct], complaint: str
+    state: PyTree, skeleton: Skeleton, specs: Sequence[jax.ShapeDtypeStruct], complaint: str
 ) -> list[Any]:
     """The traced leaves of `state`, or an error that starts with `complaint` and lists changes."""
     leaves, treedef = jax.tree.flatten(state)

@@ -151,7 +151,10 @@ class Context:
 
     @property
     def state(self) -> PyTree:
-        """A fresh view of the state at `step`. Its arrays are donated later: copy what you keep."""
+        """A fresh view of the state at `step`. Its arrays are donated later: copy what you keep.
+
+        In `on_halt` it may take a replay, so there all processes must read it, or none.
+        """
         self._require_pause("ctx.state")
         return self._job.state()
 

@@ -1,4 +1,4 @@
-"""What hooks are shown: a run, a program, a halt and the activity. None of it can be changed."""
+"""The read-only views that hooks get, and the stopwatch behind that of the activity."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field

@@ -16,7 +16,7 @@ import jax
 import numpy as np
 from etils import epath
 
-from jaxhooks.trees import children, slash_name
+from jaxhooks.trees import PyTree, children, slash_name
 from jaxhooks.workdir import files
 from jaxhooks.workdir.documents import DamagedDocument, Format
 
@@ -86,7 +86,7 @@ def _read_format_1(folder: epath.Path, manifest: dict[str, Any]) -> Contents:
     return Contents(program, weights, manifest["assets"], manifest["x64"])
 
 
-def plain(tree: Any) -> Any:
+def plain(tree: PyTree) -> Any:
     """`tree` as lists, tuples and dicts with string keys. Other nodes become dicts of fields."""
     if tree is None:
         return None

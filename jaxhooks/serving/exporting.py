@@ -20,7 +20,7 @@ from jaxhooks import checks
 from jaxhooks.data.rows import count_rows
 from jaxhooks.devices.mesh import mesh_of
 from jaxhooks.serving.export_files import ASSETS, MANIFEST, TEXT, Contents, plain, write_contents
-from jaxhooks.trees import Skeleton, as_numbers, is_key, slash_name, spec_of
+from jaxhooks.trees import PyTree, Skeleton, as_numbers, is_key, slash_name, spec_of
 from jaxhooks.workdir import files
 from jaxhooks.workdir.paths import PathLike, resolve_path
 
@@ -29,8 +29,8 @@ PLATFORMS = ("cpu", "cuda", "tpu")
 
 def export(
     fn: Callable[[Any, Any], Any],
-    state: Any,
-    example_batch: Any,
+    state: PyTree,
+    example_batch: PyTree,
     directory: PathLike,
     *,
     assets: Mapping[str, PathLike] | Iterable[PathLike] | None = (),
@@ -131,7 +131,7 @@ def _upload(folder: epath.Path, target: epath.Path) -> None:
 
 
 def portable_program(
-    fn: Callable[[Any, Any], Any], state: Any, batch: Any
+    fn: Callable[[Any, Any], Any], state: PyTree, batch: PyTree
 ) -> tuple[jax.export.Exported, list[tuple[str, Any]]]:
     """The program `(weights, plain batch) -> plain outputs`, and its weights with their names."""
     count_rows(batch)
@@ -169,7 +169,7 @@ def portable_program(
     pruned, used = dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals), instantiate=keep)
     kept = list(compress(leaves, used))
 
-    def serve(weights: list[Any], batch: Any) -> Any:
+    def serve(weights: list[Any], batch: PyTree) -> Any:
         arguments = [*map(_from_numbers, weights, kept), *jax.tree.leaves(batch)]
         results = jax.core.eval_jaxpr(pruned, traced.consts, *arguments)
         return jax.tree.unflatten(jax.tree.structure(outputs), results)
@@ -208,7 +208,7 @@ def _check_plain_numbers(inputs: Any, outputs: Any) -> None:
         )
 
 
-def _from_numbers(numbers: Any, like: Any) -> Any:
+def _from_numbers(numbers: Any, like: PyTree) -> Any:
     if is_key(like):
         return jax.random.wrap_key_data(numbers, impl=jax.random.key_impl(like))
     return numbers

@@ -9,7 +9,7 @@ from etils import epath
 
 from jaxhooks.data.rows import count_rows
 from jaxhooks.serving.export_files import ASSETS, fields_of, read_contents
-from jaxhooks.trees import describe
+from jaxhooks.trees import PyTree, describe
 from jaxhooks.workdir.paths import PathLike, resolve_path
 
 
@@ -36,7 +36,7 @@ class ExportedModel:
         self.assets: Mapping[str, epath.Path] = {name: directory / ASSETS / name for name in assets}
         self._call = jax.jit(program.call)
 
-    def __call__(self, batch: Any) -> Any:
+    def __call__(self, batch: PyTree) -> Any:
         with jax.enable_x64(self._x64), jax.set_mesh(None):
             batch = jax.tree.unflatten(
                 jax.tree.structure(self.inputs), _arrays(self.inputs, batch, "batch")

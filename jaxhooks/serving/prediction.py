@@ -16,7 +16,7 @@ from jaxhooks import checks
 from jaxhooks.cluster.peers import Peers
 from jaxhooks.data.blocks import Block, Layout, Layouts
 from jaxhooks.data.rows import count_rows
-from jaxhooks.data.sources import Source
+from jaxhooks.data.sources import Batches, Source
 from jaxhooks.data.uneven import shares
 from jaxhooks.devices.mesh import choose_mesh
 from jaxhooks.devices.transfers import is_on_cpu
@@ -33,7 +33,11 @@ _STACK = 32  # tiny batches that share a dispatch
 
 
 def predict(
-    fn: Callable[[PyTree, PyTree], PyTree], state: PyTree, batches: Any, *, mesh: Mesh | None = None
+    fn: Callable[[PyTree, PyTree], PyTree],
+    state: PyTree,
+    batches: Batches,
+    *,
+    mesh: Mesh | None = None,
 ) -> Iterator[PyTree]:
     """Lazily yields `fn(state, batch)` one row at a time, in order, as NumPy values.
 

@@ -11,7 +11,7 @@ from jax.tree_util import keystr
 from jaxhooks.log import warn
 from jaxhooks.programs.metrics import flatten_metrics
 from jaxhooks.steps.train_state import Roles, named_leaves, with_leaves
-from jaxhooks.trees import Skeleton, describe, is_traced, spec_of
+from jaxhooks.trees import PyTree, Skeleton, describe, is_traced, spec_of
 
 
 class Aux(NamedTuple):
@@ -24,7 +24,7 @@ class Aux(NamedTuple):
 @dataclass(frozen=True)
 class Objective:
     loss_fn: Callable[..., Any]
-    params: Any
+    params: PyTree
     roles: Roles
     compute_dtype: Any
 
@@ -33,7 +33,7 @@ class Objective:
         return self._mutable_of(self.params)
 
     def __call__(
-        self, trained: Any, mutable: dict[str, Any], batch: Any, keywords: Mapping[str, Any]
+        self, trained: Any, mutable: dict[str, Any], batch: PyTree, keywords: Mapping[str, Any]
     ) -> tuple[jax.Array, Aux]:
         leaves = named_leaves(self.params)
         parameters = {name: leaves[name] for name in self.roles.frozen} | named_leaves(trained)
@@ -52,7 +52,7 @@ class Objective:
         leaves = named_leaves(model).items()
         return {name: leaf for name, leaf in leaves if not self.roles.is_parameter(name)}
 
-    def _cast(self, tree: Any) -> Any:
+    def _cast(self, tree: PyTree) -> Any:
         if self.compute_dtype is None:
             return tree
         return jax.tree.map(
@@ -132,7 +132,7 @@ def widen(value: Any) -> jax.Array:
 Measure = Callable[[dict[str, Any], Any, dict[str, Any]], tuple[Any, Aux]]
 
 
-def in_micro_batches(measure: Measure, count: int, weight: str | None, like: Any) -> Measure:
+def in_micro_batches(measure: Measure, count: int, weight: str | None, like: PyTree) -> Measure:
     """`measure`, with the memory of one micro-batch.
 
     It returns `(loss, gradients)`, where the gradients are shaped as `like`. Each micro-batch
@@ -140,7 +140,7 @@ def in_micro_batches(measure: Measure, count: int, weight: str | None, like: Any
     """
 
     def accumulated(
-        mutable: dict[str, Any], batch: Any, keywords: dict[str, Any]
+        mutable: dict[str, Any], batch: PyTree, keywords: dict[str, Any]
     ) -> tuple[Any, Aux]:
         skeleton, parts = _split(batch, count)
         keys = {"key": jax.random.split(keywords["key"], count)} if "key" in keywords else {}
@@ -170,7 +170,7 @@ def in_micro_batches(measure: Measure, count: int, weight: str | None, like: Any
     return accumulated
 
 
-def _split(batch: Any, count: int) -> tuple[Skeleton, list[jax.Array]]:
+def _split(batch: PyTree, count: int) -> tuple[Skeleton, list[jax.Array]]:
     skeleton, leaves = Skeleton.split(batch)
     if not leaves:
         raise ValueError(f"micro_batches={count} needs a batch of arrays, but it is {batch!r}.")

@@ -13,7 +13,7 @@ from jaxhooks import checks
 from jaxhooks.debug.watch.taps import tap
 from jaxhooks.steps.objective import Aux, Measure, Objective, in_micro_batches, widen
 from jaxhooks.steps.train_state import TrainState, check_optimizer, named_leaves, with_leaves
-from jaxhooks.trees import describe
+from jaxhooks.trees import PyTree, describe
 
 
 def make_step(
@@ -49,7 +49,7 @@ def make_step(
     _check_compute_dtype(compute_dtype)
 
     def step(
-        state: TrainState, batch: Any, **keywords: Any
+        state: TrainState, batch: PyTree, **keywords: Any
     ) -> tuple[TrainState, dict[str, jax.Array]]:
         trained = _trained_part(state, optimizer)
         keywords = _keywords_for(loss_fn, keywords)
@@ -109,7 +109,7 @@ def _keywords_for(loss_fn: Callable[..., Any], keywords: dict[str, Any]) -> dict
     return keywords
 
 
-def _trained_part(state: Any, optimizer: optax.GradientTransformation) -> Any:
+def _trained_part(state: PyTree, optimizer: optax.GradientTransformation) -> Any:
     if not isinstance(state, TrainState):
         kind = f"{type(state).__module__}.{type(state).__qualname__}".removeprefix("builtins.")
         raise TypeError(

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxhooks import checks
-from jaxhooks.trees import is_traced, slash_name
+from jaxhooks.trees import PyTree, is_traced, slash_name
 
 Frozen = str | Iterable[str] | Callable[[str], bool]
 
@@ -26,7 +26,7 @@ class Roles:
     collections: frozenset[str]  # floats beside a "params" entry, which loss_fn should update
 
     @classmethod
-    def of(cls, params: Any, frozen: Frozen) -> Self:
+    def of(cls, params: PyTree, frozen: Frozen) -> Self:
         floats = {name for name, leaf in named_leaves(params).items() if _is_float(leaf)}
         chosen = _choose(frozen, floats)
         parameters = floats & named_leaves(_parameters(params)).keys()
@@ -43,7 +43,7 @@ class Roles:
         collections = floats - named_leaves(_parameters(params)).keys() - in_nnx - chosen
         return cls(*map(frozenset, (parameters - chosen, parameters & chosen, collections)))
 
-    def trained_part(self, params: Any) -> Any:
+    def trained_part(self, params: PyTree) -> Any:
         """What the optimizer sees: the parameters, with None for those that are frozen."""
         return jax.tree.map_with_path(
             lambda path, leaf: jnp.asarray(leaf) if slash_name(path) in self.trained else None,
@@ -57,7 +57,7 @@ class Roles:
         return f"<{len(self.trained)} trained, {len(self.frozen)} frozen>"
 
 
-def named_leaves(tree: Any) -> dict[str, Any]:
+def named_leaves(tree: PyTree) -> dict[str, Any]:
     """The traced leaves of `tree` by name."""
     entries = [(slash_name(p), leaf) for p, leaf in jax.tree.leaves_with_path(tree)]
     named: dict[str, Any] = {}
@@ -68,12 +68,12 @@ def named_leaves(tree: Any) -> dict[str, Any]:
     return {name: leaf for name, leaf in named.items() if is_traced(leaf)}
 
 
-def with_leaves(tree: Any, leaves: Mapping[str, Any]) -> Any:
+def with_leaves(tree: PyTree, leaves: Mapping[str, Any]) -> Any:
     """A new `tree`, with `leaves` in the places that they name."""
     return jax.tree.map_with_path(lambda path, leaf: leaves.get(slash_name(path), leaf), tree)
 
 
-def _parameters(tree: Any) -> Any:
+def _parameters(tree: PyTree) -> Any:
     """`tree` less what Flax does not count as a parameter. The leaves keep their names."""
     module, variable, param = (_class("flax.nnx", name) for name in ("Pytree", "Variable", "Param"))
 
@@ -93,13 +93,13 @@ def _parameters(tree: Any) -> Any:
     )
 
 
-def _equinox_settings(params: Any) -> set[str]:
+def _equinox_settings(params: PyTree) -> set[str]:
     """Equinox keeps settings, such as a dropout rate, as leaves that are Python floats."""
     numbers = {name for name, leaf in named_leaves(params).items() if type(leaf) is float}
     return numbers & _names_within(params, _class("equinox", "Module"))
 
 
-def _names_within(tree: Any, classes: tuple[type, ...]) -> set[str]:
+def _names_within(tree: PyTree, classes: tuple[type, ...]) -> set[str]:
     nodes = jax.tree.leaves_with_path(tree, is_leaf=lambda node: isinstance(node, classes))
     return {
         slash_name(outer + inner)
@@ -140,8 +140,8 @@ def _choose(frozen: Frozen, names: set[str]) -> set[str]:
 class TrainState:
     """A pytree of `params`, in the form that `make_state` was given them, and `opt_state`."""
 
-    params: Any
-    opt_state: Any
+    params: PyTree
+    opt_state: PyTree
     _roles: Roles = dataclasses.field(metadata={"static": True}, repr=False)
 
     @property
@@ -155,7 +155,7 @@ class TrainState:
 
 
 def make_state(
-    params: Any, optimizer: optax.GradientTransformation, *, frozen: Frozen = ()
+    params: PyTree, optimizer: optax.GradientTransformation, *, frozen: Frozen = ()
 ) -> TrainState:
     """The state for `make_step(loss_fn, optimizer)`. It may be made in a state builder.
 
@@ -182,7 +182,7 @@ def check_optimizer(optimizer: Any) -> None:
         )
 
 
-def _shard_as(params: Any, opt_state: Any) -> Any:
+def _shard_as(params: PyTree, opt_state: PyTree) -> Any:
     """Under jit, zeros made like a parameter do not inherit its sharding: tie them to it."""
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.size <= 1 or not mesh.are_all_axes_auto:

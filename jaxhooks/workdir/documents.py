@@ -2,8 +2,13 @@
 
 import json
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
+
+from etils import epath
+
+from jaxhooks.workdir import files
 
 T = TypeVar("T")
 
@@ -37,3 +42,9 @@ class Format:
             f"{name} has format {version}, but this jaxhooks reads up to format {self.version}. "
             "Upgrade jaxhooks."
         )
+
+    def read_if_intact(self, path: epath.Path, build: Callable[[dict[str, Any]], T]) -> T | None:
+        """For records that a job can do without. A newer format is still refused."""
+        with suppress(FileNotFoundError, DamagedDocument):
+            return self.decode(files.read(path), path, build)
+        return None

@@ -7,7 +7,7 @@ from typing import Any, Self
 from etils import epath
 
 from jaxhooks.workdir import files
-from jaxhooks.workdir.documents import DamagedDocument, Format
+from jaxhooks.workdir.documents import Format
 
 KINDS = {
     "stepping": "taking steps",
@@ -62,11 +62,7 @@ def read_goodput(workdir: epath.Path) -> Goodput | None:
 
     Steps that a killed job took after its last checkpoint count as lost only once it has resumed.
     """
-    path = workdir / _JOURNAL
-    try:
-        return _FORMAT.decode(files.read(path), path, _from_fields)
-    except (FileNotFoundError, DamagedDocument):
-        return None
+    return _FORMAT.read_if_intact(workdir / _JOURNAL, _from_fields)
 
 
 def _from_fields(fields: dict[str, Any]) -> Goodput:

@@ -11,7 +11,7 @@ from etils import epath
 
 from jaxhooks.log import logger, warn
 from jaxhooks.workdir import files
-from jaxhooks.workdir.documents import DamagedDocument, Format
+from jaxhooks.workdir.documents import Format
 
 _LOCK = "trainer.lock"
 _LAST_START = "last_start.json"
@@ -87,11 +87,7 @@ def last_start(workdir: epath.Path) -> Start | None:
 
 
 def _read_start(workdir: epath.Path) -> Start | None:
-    path = workdir / _LAST_START
-    try:
-        return _FORMAT.decode(files.read(path), path, lambda fields: Start(**fields))
-    except (FileNotFoundError, DamagedDocument):
-        return None
+    return _FORMAT.read_if_intact(workdir / _LAST_START, lambda fields: Start(**fields))
 
 
 _held: WeakSet[IO[bytes]] = WeakSet()

@@ -18,7 +18,7 @@ def save(workdir, step, state=None, *, keep=None, metrics=None):
     checkpoints = CheckpointStore(epath.Path(workdir))
     state = state_of(step) if state is None else state
     checkpoints.save(step, state, {"step": step}, metrics=metrics or {}, keep=keep)
-    checkpoints.close()
+    checkpoints.wait()
 
 
 def abstract(state):

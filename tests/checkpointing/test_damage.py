@@ -266,7 +266,7 @@ def test_a_save_that_is_given_up_leaves_the_others_valid(workdir, monkeypatch):
     monkeypatch.setattr(ArrayWrite, "finish", lambda self: go_on.wait() and finish(self))
     checkpoints = CheckpointStore(epath.Path(workdir))
     checkpoints.save(16, state_of(16), {}, metrics={}, keep=lambda checkpoints: [])
-    checkpoints.close(wait=False)
+    checkpoints.cancel()
     go_on.set()
     assert resume(workdir).step == 12
     assert folders(workdir) == {"8", "12"}

@@ -77,7 +77,7 @@ def two_processes(folder):
         named=scores(share("uneven", Rows)),
         explicit=scores(share("short"), mesh=jax.make_mesh((4,), ("data",))),
         one_share=scores(share("uneven", process=1), mesh=jh.make_mesh(model=4)),
-        own_mesh=scores(share("short"), mesh=jh.make_mesh(devices=jax.local_devices())),
+        hiding_other_mesh=scores(share("short"), mesh=jh.make_mesh(devices=jax.local_devices())),
         untold=scores(share("none on the chief", Rows)),
         unlike=scores([np.ones((2, 1 + me), np.float32)]),
         empty=scores([]),

@@ -39,7 +39,7 @@ def test_any_shares_give_every_process_the_exact_scores(notes, case, x):
 
 
 def test_on_a_mesh_of_its_own_a_process_evaluates_alone(notes):
-    assert [found["own_mesh"] for found in notes] == [expected(X[:7]), expected(X[7:12])]
+    assert [found["hiding_other_mesh"] for found in notes] == [expected(X[:7]), expected(X[7:12])]
 
 
 def test_a_fault_in_one_share_is_an_error_on_all(notes):

@@ -15,6 +15,7 @@ import optax
 
 import jaxhooks as jh
 from jaxhooks.cli.demo.corpus import CONTEXT, Corpus
+from jaxhooks.trees import PyTree
 
 _TEMPERATURE = 0.7
 _BATCH_SIZE = 16
@@ -39,11 +40,11 @@ class Transformer(nn.Module):
         return nn.Dense(256)(nn.RMSNorm()(x))
 
 
-def sample(params: Any, prompt: np.ndarray, length: int) -> str:
+def sample(params: PyTree, prompt: np.ndarray, length: int) -> str:
     """The text that the model goes on with after `CONTEXT` bytes of `prompt`."""
 
     @jax.jit
-    def generate(params: Any) -> jax.Array:
+    def generate(params: PyTree) -> jax.Array:
         def extend(window: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
             logits = jnp.asarray(Transformer().apply({"params": params}, window[None]))[0, -1]
             byte = jax.random.categorical(key, logits / _TEMPERATURE).astype(jnp.uint8)
@@ -57,7 +58,7 @@ def sample(params: Any, prompt: np.ndarray, length: int) -> str:
     return "".join(char if char.isprintable() or char == "\n" else " " for char in text)
 
 
-def loss_fn(params: Any, rows: jax.Array) -> Any:
+def loss_fn(params: PyTree, rows: jax.Array) -> Any:
     logits = Transformer().apply({"params": params}, rows[:, :-1])
     targets = rows[:, 1:].astype(np.int32)
     return optax.softmax_cross_entropy_with_integer_labels(logits, targets).mean()

@@ -18,7 +18,7 @@ from jaxhooks.checkpointing.reading import latest_checkpoint, restore
 from jaxhooks.checkpointing.store import CheckpointStore
 from jaxhooks.errors import CheckpointError
 from jaxhooks.programs.tracing import StepCall
-from jaxhooks.trees import with_weak_type
+from jaxhooks.trees import PyTree, is_builder, with_weak_type
 from jaxhooks.workdir import files
 from jaxhooks.workdir.documents import Format
 from jaxhooks.workdir.paths import PathLike, resolve_path
@@ -39,12 +39,14 @@ class FailedStep:
     """
 
     step: int
-    state: Any
-    batch: Any
+    state: PyTree
+    batch: PyTree
     keywords: dict[str, Any]
 
 
-def load_failed_step(workdir: PathLike, like: Any = None, *, batch_like: Any = None) -> FailedStep:
+def load_failed_step(
+    workdir: PathLike, like: PyTree = None, *, batch_like: PyTree = None
+) -> FailedStep:
     """The step at which a NaN last ended the job in `workdir`.
 
     `like` gives the state its classes and shardings, as for `jh.restore`, and `batch_like` the
@@ -74,7 +76,7 @@ def keep_failed_step(workdir: epath.Path, call: StepCall, constants: Collection[
     parts = {"state": call.state, "batch": call.batch, "keywords": keywords}
     checkpoints = CheckpointStore(folder)
     checkpoints.save(call.step, parts, {"format": FORMAT.version}, metrics={}, keep=None)
-    checkpoints.close()
+    checkpoints.wait()
 
 
 def keep_report(workdir: epath.Path, report: str) -> None:
@@ -92,6 +94,6 @@ def _plain(saved: epath.Path, name: str) -> Any:
     return fill(outline, leaves)
 
 
-def _like(folder: epath.Path, step: int, name: str, like: Any) -> Any:
-    is_builder = callable(like) and jax.tree_util.all_leaves([like])
-    return restore(folder, (lambda: {name: like()}) if is_builder else {name: like}, step)[name]
+def _like(folder: epath.Path, step: int, name: str, like: PyTree) -> Any:
+    wrapped = (lambda: {name: like()}) if is_builder(like) else {name: like}
+    return restore(folder, wrapped, step)[name]

@@ -13,7 +13,7 @@ from jaxhooks.debug.watch.extraction import Place, Tapped, extract_taps, find_ta
 from jaxhooks.debug.watch.taps import TapRecorder, leaf_name
 from jaxhooks.programs.metrics import flatten_metrics
 from jaxhooks.programs.tracing import StepCall
-from jaxhooks.trees import Skeleton, as_numbers, spec_of
+from jaxhooks.trees import PyTree, Skeleton, as_numbers, spec_of
 
 Reduction = Callable[[jax.Array], Any] | None  # None: the whole value
 REDUCTIONS: dict[Form, Reduction] = {"value": None, "summary": numeric_summary}
@@ -122,7 +122,7 @@ class _TracedStep:
         return jax.jit(watched_step, out_shardings=self._everywhere)
 
 
-def _leaves(kind: str, tree: Any) -> list[tuple[str, str, Any]]:
+def _leaves(kind: str, tree: PyTree) -> list[tuple[str, str, Any]]:
     skeleton, leaves = Skeleton.split(tree)
     pairs = zip(skeleton.traced_paths, leaves, strict=True)
     return [(kind, leaf_name(kind, path), leaf) for path, leaf in pairs]
