@@ -2,9 +2,11 @@
 
 import contextlib
 import dataclasses
+import importlib
+import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from types import TracebackType
+from types import ModuleType, TracebackType
 from typing import Any, Self
 
 import jax
@@ -192,3 +194,15 @@ def job_from(arguments: dict[str, Any]) -> tuple[Settings, PyTree, Batches]:
     given = {field.name: arguments[field.name] for field in dataclasses.fields(Settings)}
     given.update(workdir=workdir, hooks=hooks, clock=arguments["clock"] or time.monotonic)
     return Settings(**given), arguments.pop("state"), arguments["batches"]
+
+
+class _Moved(ModuleType):
+    """A pickled `TrainState` may name modules that were once below this one."""
+
+    def __getattr__(self, name: str) -> object:
+        if name not in ("TrainState", "Roles"):
+            raise AttributeError(name)
+        return getattr(importlib.import_module("jaxhooks.steps.train_state"), name)
+
+
+sys.modules.update({f"{__name__}.{old}": _Moved(old) for old in ("train_state", "parameters")})

@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -38,9 +39,16 @@ def _isolation():
     return _LOOPBACK_ONLY
 
 
-if __name__ == "__main__":
-    from gcp_storage_emulator.server import create_server
+def _keeping_a_last_return(decode):
+    """gcsfs ends an upload with a bare newline, and the emulator would take a CR before it too."""
+    end = re.compile(rb"\r(?=\n--\w+--\Z)")
+    return lambda raw, handler: decode(raw and end.sub(b"\r\r", raw), handler)
 
+
+if __name__ == "__main__":
+    from gcp_storage_emulator import server
+
+    server._decode_raw_data = _keeping_a_last_return(server._decode_raw_data)
     with socket.create_server(("127.0.0.1", 0)) as finder:
         port = finder.getsockname()[1]
     address = f"127.0.0.1:{port}"
@@ -55,5 +63,5 @@ if __name__ == "__main__":
         GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",
         GCSFS_NO_TELEMETRY="1",
     )
-    with create_server("127.0.0.1", port, in_memory=True, default_bucket="bucket"):
+    with server.create_server("127.0.0.1", port, in_memory=True, default_bucket="bucket"):
         print(json.dumps(getattr(importlib.import_module(sys.argv[1]), sys.argv[2])()))

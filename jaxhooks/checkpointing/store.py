@@ -21,6 +21,7 @@ from jaxhooks.errors import CheckpointError, DamagedCheckpointError
 from jaxhooks.exact_json import Json
 from jaxhooks.log import logger, warn
 from jaxhooks.trees import PyTree, Skeleton, with_weak_type
+from jaxhooks.workdir import files
 
 if TYPE_CHECKING:
     from jaxhooks.checkpointing.saving import Save
@@ -107,6 +108,11 @@ class CheckpointStore:
         if self._save is not None:
             self._save.cancelled.set()
             _cancelled[self._folders.root], self._save = self._save, None
+
+    def clear(self) -> None:
+        """Deletes all checkpoints. If the chief cannot, it raises on every process."""
+        with closing(Peers()) as peers:
+            _together(peers, lambda: files.remove(self._folders.root) if peers.is_chief else None)
 
     def resume(self, like: PyTree, at_most: int | None = None) -> Restored | None:
         """The newest good checkpoint, placed as `like` says. None if there never was one.

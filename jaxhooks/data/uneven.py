@@ -16,16 +16,19 @@ from jaxhooks.errors import PeerError
 from jaxhooks.exact_json import Json
 from jaxhooks.trees import PyTree, TreeDef
 
+RowCount = Callable[[PyTree], int | None]
+
 _END: Any = object()
 
 
 def shares(
-    own: Iterator[PyTree], count: Callable[[PyTree], int | None], mesh: Mesh, peers: Peers
+    own: Iterator[PyTree], count: RowCount, mesh: Mesh, peers: Peers, *, repeats_last: bool = False
 ) -> Iterator[tuple[PyTree, Sequence[int] | None]]:
     """The batches that have rows anywhere, padded until every device has equally many.
 
     If any process has padded one, it comes with the real rows of each. `count` gives a batch's
-    rows, or None if it has only scalars.
+    rows, or None if it has only scalars. A process whose batches have ended still lends its
+    devices: with its last batch if it `repeats_last`, and otherwise with a stand-in.
     """
     devices = devices_per_share(mesh)
     if peers.count == 1:  # the same, at the speed that tiny batches need
@@ -35,42 +38,35 @@ def shares(
             elif real != 0:
                 yield batch, None
         return
-    for batch, rows in _in_step(((batch, count(batch)) for batch in own), peers):
+    for batch, rows in _in_step(own, count, peers, repeats_last):
         length = None if None in rows else max(rows) + -max(rows) % devices
         yield (padded(batch, length), rows) if length and min(rows) < length else (batch, None)
 
 
 def _in_step(
-    own: Iterator[tuple[PyTree, int | None]], peers: Peers
+    own: Iterator[PyTree], count: RowCount, peers: Peers, repeats_last: bool
 ) -> Iterator[tuple[PyTree, list[Any]]]:
     """A batch, and every process's rows, for as long as any process has batches."""
     latest = _END
     while True:
-        batch, reports = _next_everywhere(own, peers)
-        if not any(reports):
+        try:
+            is_new = (batch := next(own, _END)) is not _END
+            latest = batch if is_new else latest
+            batch, real = latest if repeats_last else batch, count(batch) if is_new else 0
+            report = None if batch is _END else {"new": is_new, "rows": real, "form": _form(batch)}
+        except Exception as error:
+            peers.exchange({"error": f"{type(error).__name__}: {error}"})
+            raise
+        reports = peers.exchange(report)
+        for process, report in enumerate(reports):
+            if report and "error" in report:
+                raise PeerError(f"Process {process} failed with {report['error']}")
+        if not any(report and report["new"] for report in reports):
             return
-        latest = latest if batch is _END else batch
         rows = [report["rows"] if report else 0 for report in reports]
         if set(rows) != {0}:
             _check_alike(reports)
             yield batch if all(reports) else _with_stand_ins(batch, latest, reports, peers), rows
-
-
-def _next_everywhere(
-    own: Iterator[tuple[PyTree, int | None]], peers: Peers
-) -> tuple[PyTree, list[Json]]:
-    """This process's next batch, and a report of each one's: None where the batches have ended."""
-    try:
-        batch, rows = next(own, (_END, 0))
-        report = None if batch is _END else {"rows": rows, "form": _form(batch)}
-    except Exception as error:
-        peers.exchange({"error": f"{type(error).__name__}: {error}"})
-        raise
-    reports = peers.exchange(report)
-    for process, report in enumerate(reports):
-        if report and "error" in report:
-            raise PeerError(f"Process {process} failed with {report['error']}")
-    return batch, reports
 
 
 def _form(batch: PyTree) -> str:

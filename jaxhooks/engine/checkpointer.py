@@ -1,16 +1,16 @@
 """What is unsaved, which checkpoints are kept, and what goes into one."""
 
 import contextlib
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 import numpy as np
 from etils import epath
 
 from jaxhooks import exact_json
-from jaxhooks.checkpointing.store import CheckpointInfo, CheckpointStore, Retention
+from jaxhooks.checkpointing.store import CheckpointInfo, CheckpointStore, Restored, Retention
 from jaxhooks.data.sources import Bookmark, Position
 from jaxhooks.errors import ReplayError
 from jaxhooks.exact_json import Json
@@ -28,7 +28,7 @@ class Record:
         data: each process's `Position`, as a dict.
         hooks: each hook's encoded state, by key.
         pauses: by hook key, what `Agenda.get_state` gave.
-        metrics: those of the checkpoint's step.
+        metrics: those of the checkpoint's step, encoded.
         unwatched: the names of the leaves that did not begin finite.
         failed: by key, the schedules of the hooks that raised at this step's pause.
         stop_reason, stop_at: what hooks had asked for, and the job did not get to.
@@ -37,23 +37,11 @@ class Record:
     data: list[Json]
     hooks: dict[str, Json]
     pauses: dict[str, Json]
-    metrics: dict[str, Any]
+    metrics: dict[str, Json]
     unwatched: list[str]
     failed: dict[str, str] = field(default_factory=dict)
     stop_reason: str | None = None
     stop_at: int | None = None
-
-    def to_json(self) -> dict[str, Json]:
-        metrics = {}
-        for name, value in self.metrics.items():
-            with contextlib.suppress(TypeError):  # a hook's odd value must not cost the checkpoint
-                metrics[str(name)] = exact_json.encode(value)
-        return vars(self) | {"metrics": metrics}
-
-    @classmethod
-    def from_json(cls, saved: dict[str, Json]) -> Self:
-        metrics = {name: exact_json.decode(value) for name, value in saved["metrics"].items()}
-        return replace(cls(**saved), metrics=metrics)
 
     def position(self, process: int, processes: int) -> Position:
         if len(self.data) != processes and any(entry["bookmark"] for entry in self.data):
@@ -70,6 +58,7 @@ class Record:
 class Snapshot:
     step: int
     leaves: Leaves
+    metrics: dict[str, Any]
     record: Record
 
 
@@ -105,7 +94,11 @@ class Checkpointer:
     def load(self, at_most: int | None = None) -> Snapshot | None:
         """The newest good checkpoint."""
         found = self._store and self._store.resume(self._skeleton.fill(self._specs), at_most)
-        return Snapshot(found.step, found.leaves, Record.from_json(found.record)) if found else None
+        if not isinstance(found, Restored):
+            return None
+        record = Record(**found.record)
+        metrics = {name: exact_json.decode(value) for name, value in record.metrics.items()}
+        return Snapshot(found.step, found.leaves, metrics, record)
 
     def reload(self, step: int) -> Leaves:
         """The leaves of exactly that checkpoint, for a replay."""
@@ -118,10 +111,10 @@ class Checkpointer:
         """Starts a save. On return the leaves may be donated."""
         assert self._store is not None
         self.is_behind = False
-        state, record = self._skeleton.fill(snapshot.leaves), snapshot.record
-        scalars = {name: float(v) for name, v in record.metrics.items() if _is_scalar(v)}
+        state, record = self._skeleton.fill(snapshot.leaves), vars(snapshot.record)
+        scalars = {name: float(v) for name, v in snapshot.metrics.items() if _is_scalar(v)}
         keep = self._keep if self._retentions else None
-        self._store.save(snapshot.step, state, record.to_json(), metrics=scalars, keep=keep)
+        self._store.save(snapshot.step, state, record, metrics=scalars, keep=keep)
 
     def check(self) -> None:
         """Raises if a save has failed in the background."""
@@ -139,6 +132,14 @@ class Checkpointer:
 
     def _keep(self, checkpoints: Sequence[CheckpointInfo]) -> Collection[int]:
         return {step for retention in self._retentions for step in retention(checkpoints)}
+
+
+def encode_metrics(metrics: Mapping[str, Any]) -> dict[str, Json]:
+    encoded = {}
+    for name, value in metrics.items():
+        with contextlib.suppress(TypeError):  # a hook's odd value must not cost the checkpoint
+            encoded[str(name)] = exact_json.encode(value)
+    return encoded
 
 
 def _is_scalar(value: object) -> bool:

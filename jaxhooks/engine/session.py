@@ -60,8 +60,10 @@ def running(
             raise
         try:
             with trainer.hiding_other_mesh():
-                trainer.start(initial, record_start)
-            del state, initial  # so that the caller can let go of them
+                record = trainer.restore_or_build(initial)
+                del state, initial  # a checkpoint may stand in for them
+                record_start(trainer.step)
+                trainer.begin(record)
             try:
                 yield (session := Session(trainer))
             except BaseException as error:

@@ -20,7 +20,7 @@ from jaxhooks.checkpointing.store import Retention
 from jaxhooks.data.blocks import Block, Layout
 from jaxhooks.data.stream import NO_OFFER, PushedStream
 from jaxhooks.engine.assembly import Parts, warn_of_likely_mistakes
-from jaxhooks.engine.checkpointer import Record, Snapshot
+from jaxhooks.engine.checkpointer import Record, Snapshot, encode_metrics
 from jaxhooks.engine.planner import NEVER
 from jaxhooks.engine.recovery import Replay
 from jaxhooks.errors import NanLossDuringTrainingError, ReplayError
@@ -371,7 +371,9 @@ class Trainer:
                 return
             self.summaries.flush()  # so that no curve is behind the checkpoint
             with self._control.failing_on_error(may_save=False):
-                self._checkpointer.save(Snapshot(self.step, self.runner.leaves, record))
+                self._checkpointer.save(
+                    Snapshot(self.step, self.runner.leaves, self.metrics, record)
+                )
             self._agree()
         if not self._control.decision.may_save:
             return
@@ -412,7 +414,7 @@ class Trainer:
             data=[asdict(self._batches.resume_point())],
             hooks=hooks.get_states(),
             pauses={key: state for key, state in pauses if state},
-            metrics=self.metrics,
+            metrics=encode_metrics(self.metrics),
             unwatched=[names[index] for index in sorted(runner.unwatched)],
             failed={hooks.keys[h]: repr(planner.schedule(h)) for h in hooks.failed_in("at_pause")},
             stop_reason=None if finished else self._control.decision.stop_reason,
@@ -421,8 +423,7 @@ class Trainer:
 
     def _take_over(self, snapshot: Snapshot, *, but: int | None = None) -> None:
         """Goes on from the checkpoint that the runner has. The hook `but` keeps its state."""
-        self.step, record = snapshot.step, snapshot.record
-        self.metrics = record.metrics
+        self.step, self.metrics, record = snapshot.step, snapshot.metrics, snapshot.record
         self._hooks.set_states(record.hooks, but=but)
         self._planner.set_states(self.step, [record.pauses.get(k, {}) for k in self._hooks.keys])
         self._mark_checkpoint()
@@ -547,29 +548,8 @@ class Trainer:
 
     # The start and the end
 
-    def start(self, initial: InitialState, on_restored: Callable[[int], None]) -> None:
-        """Restores or builds the state, and begins the hooks."""
+    def restore_or_build(self, initial: InitialState) -> Record | None:
         self._hooks.start_afresh()
-        record = self._restore_or_build(initial)
-        on_restored(self.step)
-        self.summaries.rewind(self.step)
-        for hook in self._hooks.overriding["begin"]:
-            self._hooks.call(hook, "begin", self._contexts)
-            self._agree()
-            if self._control.decision.failure:
-                raise self._control.decision.failure
-
-        self._planner.set_schedules(self._hooks.schedules())
-        if record is None:
-            self.runner.unwatch(self.runner.check_finite().spoiled())
-        else:
-            self._take_up_unfinished(record)
-        self._agree()
-        self._planner.start_at(self.step, self._control.now, served=self.is_resumed)
-        self._doing.switch("stepping", "dispatching steps")
-        self.phase = Phase.TRAINING
-
-    def _restore_or_build(self, initial: InitialState) -> Record | None:
         runner, snapshot = self.runner, self._checkpointer.resume()
         if snapshot is None:
             runner.load(initial.build(), 0)
@@ -586,6 +566,25 @@ class Trainer:
         if self.is_chief:
             logger.info("Resuming from step %d in %s.", self.step, self.workdir)
         return record
+
+    def begin(self, record: Record | None) -> None:
+        """Begins the hooks, with the record that `restore_or_build` has returned."""
+        self.summaries.rewind(self.step)
+        for hook in self._hooks.overriding["begin"]:
+            self._hooks.call(hook, "begin", self._contexts)
+            self._agree()
+            if self._control.decision.failure:
+                raise self._control.decision.failure
+
+        self._planner.set_schedules(self._hooks.schedules())
+        if record is None:
+            self.runner.unwatch(self.runner.check_finite().spoiled())
+        else:
+            self._take_up_unfinished(record)
+        self._agree()
+        self._planner.start_at(self.step, self._control.now, served=self.is_resumed)
+        self._doing.switch("stepping", "dispatching steps")
+        self.phase = Phase.TRAINING
 
     def _take_up_unfinished(self, record: Record) -> None:
         """Does what the interrupted start would have gone on to do."""

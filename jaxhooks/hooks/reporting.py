@@ -96,18 +96,13 @@ class ReportingHook(Hook, abc.ABC):
     def _report(self, ctx: Context, step: int, values: dict[str, Any]) -> None:
         """Called on the chief only."""
 
-    def begin(self, ctx: Context) -> None:
-        self.after_rewind(ctx)
-
-    def after_rewind(self, ctx: Context) -> None:
-        if self._seen != ctx.step:  # else a checkpoint has brought back the window of this step
-            self._window.clear()
-
     def on_compile(self, ctx: Context, program: Program) -> None:
         checks.known_metrics(type(self).__name__, self._names or (), program.metrics)
 
     def after_run(self, ctx: Context, run: Run) -> None:
         first = int(run.steps[0])
+        if first != self._seen + 1:  # a window is of consecutive steps, also across a resume
+            self._window.clear()
         metrics, start = self._chosen(run.metrics), 0
         for step in run.due.tolist():
             self._window.add(metrics, start, step - first + 1)

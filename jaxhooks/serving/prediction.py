@@ -26,7 +26,7 @@ from jaxhooks.programs.runner import Runner
 from jaxhooks.programs.state import Constants
 from jaxhooks.programs.strategies import FixedCount, SingleSteps, Strategy, repays_fixed_count
 from jaxhooks.programs.tracing import StepSignature, TracedStep
-from jaxhooks.trees import PyTree, TreeDef, describe, is_traced, spec_of
+from jaxhooks.trees import PyTree, TreeDef, describe, is_key, is_traced, spec_of
 
 _SINGLES_FIRST = 128  # a short job repays no second compilation
 _STACK = 32  # tiny batches that share a dispatch
@@ -106,7 +106,8 @@ class _Predictor:
             contextlib.closing(source.open_all()) as reader,
             contextlib.closing(Peers(self._mesh)) as peers,
         ):
-            for batch, rows in shares(reader.iterator, count_rows, self._mesh, peers):
+            own = reader.iterator
+            for batch, rows in shares(own, count_rows, self._mesh, peers, repeats_last=True):
                 yield batch, rows[peers.index] if rows else None
 
     def _blocks(
@@ -160,6 +161,8 @@ class _Predictor:
 
 def _check_result(result: PyTree, rows: int) -> None:
     for path, leaf in jax.tree.leaves_with_path(result) or [((), result)]:
+        if is_key(leaf):
+            raise TypeError(f"fn's result{keystr(path)} is a key. Return its jax.random.key_data.")
         if not is_traced(leaf) or np.shape(leaf)[:1] != (rows,):
             found = describe(spec_of(leaf)) if is_traced(leaf) else repr(leaf)
             raise ValueError(

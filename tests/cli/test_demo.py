@@ -83,3 +83,13 @@ def test_help_and_importing_start_no_jax():
     )
     subprocess.run([sys.executable, "-c", check], check=True)
     assert "demo" in CliRunner().invoke(main, ["--help"]).output
+
+
+def test_utf_8_full_of_symbols_is_kept_and_a_guess_is_announced(tmp_path, capsys):
+    tree = "".join(f"│   ├── file{number}.py\n" for number in range(100)).encode()
+    (tmp_path / "tree").write_bytes(tree)
+    assert tree.startswith(Corpus.read(tmp_path / "tree").train[:500].tobytes())
+    assert capsys.readouterr().err == ""
+    (tmp_path / "old").write_bytes(TEXT.encode("cp1252"))
+    Corpus.read(tmp_path / "old")
+    assert "which is a guess" in capsys.readouterr().err

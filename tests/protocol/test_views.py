@@ -1,5 +1,8 @@
 """What hooks receive is exported, and cannot be changed."""
 
+import gc
+import weakref
+
 import jax.numpy as jnp
 import pytest
 
@@ -67,3 +70,10 @@ def test_a_program_gains_its_stages_after_on_compile(collector):
     assert program.call.batch["id"].shape == (probe.ROWS,)
     program.metrics.clear()
     assert program.metrics["loss"].dtype == jnp.float32
+
+
+def test_a_hook_that_keeps_its_context_does_not_keep_the_state():
+    ticker = probe.Ticker(1)
+    weights = weakref.ref(probe.train(steps=2, hooks=[ticker]).state["w"])
+    gc.collect()
+    assert (ticker.ctx.step, weights()) == (2, None)

@@ -156,6 +156,7 @@ def test_a_second_call_compiles_nothing_but_sees_what_the_function_closes_over(c
             "result['m'] is float32[], but must have a row for each",
         ),
         (lambda w, x: None, [X], "fn's result is None"),
+        (lambda w, x: jax.random.split(jax.random.key(0), len(x)), [X], "result is a key"),
         (linear, [{"x": X, "y": X[:2]}], "batch['x'] has 40 and batch['y'] has 2"),
         (linear, {"x": X}, "batches is of type dict"),
         (linear, None, "batches is None"),
@@ -172,5 +173,6 @@ def test_two_processes_predict_uneven_shares_and_export_a_state_split_between_th
     assert [outcome.status for outcome in outcomes] == [0, 0]
     assert outcomes[0].notes["results"] == (X[:9] @ W).tolist()
     assert outcomes[1].notes["results"] == (X[9:12] @ W).tolist()
+    assert [outcome.notes["signs"] for outcome in outcomes] == [12, 4]
     assert [outcome.notes["lopsided"] for outcome in outcomes] == [outcomes[0].notes["results"], []]
     np.testing.assert_array_equal(jh.load_export(tmp_path / "model")(X), X @ W)

@@ -21,4 +21,7 @@ def main(folder):
     batches = [x[:4], x[4:8], x[8:9]] if chief else [x[:0], x[9:]]
     note(results=np.array(list(jh.predict(linear, w, batches))).tolist())
     note(lopsided=np.array(list(jh.predict(linear, w, batches if chief else []))).tolist())
+    with jax.debug_nans(True):  # a process that has ended must not go on with zeros
+        signs = jh.predict(lambda _, x: x / abs(x), None, [x[1:5]] * (3 if chief else 1))
+        note(signs=len(list(signs)))
     jh.export(linear, w, x, folder / "model")

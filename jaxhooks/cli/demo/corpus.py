@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-import charset_normalizer
 import click
 import numpy as np
+from charset_normalizer import from_bytes
 
 CONTEXT = 64
 _ROW = CONTEXT + 1  # the inputs, and one more byte for the last target
@@ -40,9 +40,12 @@ class Corpus:
             raise click.ClickException(
                 f"Cannot read {str(path)!r}: {error.strerror}. Give --data a text file."
             ) from None
-        decoded = charset_normalizer.from_bytes(raw).best()
+        # With its defaults, it would take UTF-8 that has many symbols for another encoding.
+        decoded = from_bytes(raw, threshold=0.05, preemptive_behaviour=False).best()
         if decoded is None:
-            raise click.ClickException(f"{str(path)!r} is not text. Give --data a text file.")
+            raise click.ClickException(f"{str(path)!r} is not text. Give --data one in UTF-8.")
+        if not decoded.encoding.startswith(("ascii", "utf")):
+            click.echo(f"Reading {str(path)!r} as {decoded.encoding}, which is a guess.", err=True)
         text = str(decoded).removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
         data = text.encode()
         if len(data) < _LEAST_BYTES:

@@ -8,7 +8,6 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 from etils import epath
 
 from jaxhooks.checkpointing.folders import CheckpointFolders
@@ -69,12 +68,10 @@ def load_failed_step(
 
 def keep_failed_step(workdir: epath.Path, call: StepCall, constants: Collection[str]) -> None:
     """Replaces the workdir's failed step. Every process must call it."""
-    folder = workdir / _FOLDER
-    if jax.process_index() == 0:
-        files.remove(CheckpointFolders(folder).root)
+    checkpoints = CheckpointStore(workdir / _FOLDER)
+    checkpoints.clear()
     keywords = {name: value for name, value in call.keywords.items() if name not in constants}
     parts = {"state": call.state, "batch": call.batch, "keywords": keywords}
-    checkpoints = CheckpointStore(folder)
     checkpoints.save(call.step, parts, {"format": FORMAT.version}, metrics={}, keep=None)
     checkpoints.wait()
 

@@ -2,8 +2,8 @@
 
 import cmd
 import contextlib
+import importlib.util
 import re
-import readline
 import sys
 import threading
 import time
@@ -22,6 +22,8 @@ from jaxhooks.trees import describe, some_of
 _QUIET_SECS = 1.0  # between two showings of a running job's values
 _MOST_ROWS = 12
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+readline: Any = importlib.util.find_spec("readline") and importlib.import_module("readline")
 
 
 class Console(cmd.Cmd):
@@ -43,7 +45,10 @@ class Console(cmd.Cmd):
             f"Listening on {address}. Give a job hooks=[jh.debug.GrpcDebugHook({address!r})].",
             "Type help for the commands.",
         )
-        readline.set_completer_delims(" ")  # names have slashes
+        if readline:
+            readline.set_completer_delims(" ")  # names have slashes
+            if "libedit" in readline.__doc__:  # which `cmd` knows of only from Python 3.13 on
+                readline.parse_and_bind("bind ^I rl_complete")
         while not self._done:
             try:
                 self.cmdloop()
@@ -57,7 +62,7 @@ class Console(cmd.Cmd):
         # Names and source come from the network: they must not reach the terminal as commands.
         text = _CONTROL.sub(lambda found: ascii(found[0])[1:-1], "\n".join(lines)) + "\n"
         with self._printing:
-            if self._is_prompting and self.prompt:
+            if self._is_prompting and self.prompt and readline:
                 typed = readline.get_line_buffer()
                 # With libedit, the buffer holds the line before until a key is pressed.
                 text = f"\r\x1b[K{text}{self.prompt}{'' if typed.endswith(chr(10)) else typed}"
