@@ -44,11 +44,11 @@ def slash_name(path: KeyPath) -> str:
     return keystr(path, simple=True, separator="/")
 
 
-def children(node: PyTree) -> dict[Any, PyTree] | None:
-    """A pytree node's children by their keys, or None for a leaf."""
+def children(node: PyTree) -> list[tuple[Any, PyTree]] | None:
+    """A pytree node's children with their keys, or None for a leaf."""
     # Not `flatten_one_level_with_keys`, which in JAX 0.10 gives a named tuple's fields one name.
     entries = jax.tree.leaves_with_path(node, is_leaf=lambda other: other is not node)
-    return None if entries and not entries[0][0] else {key: child for (key,), child in entries}
+    return None if entries and not entries[0][0] else [(key, child) for (key,), child in entries]
 
 
 def describe(spec: Any) -> str:

@@ -74,7 +74,7 @@ def _outline(node: Any, numbers: Iterator[int]) -> Outline:
         return node if type(node) in (str, bytes, bool) else None
     if not parts:
         return type(node)() if type(node) in (dict, list, tuple) else None
-    keys, outlines = list(parts), [_outline(child, numbers) for child in parts.values()]
+    keys, outlines = [key for key, _ in parts], [_outline(child, numbers) for _, child in parts]
     if all(isinstance(key, SequenceKey) for key in keys):
         return tuple(outlines) if isinstance(node, tuple) else outlines
     names: list[Any] = [keystr((key,), simple=True) for key in keys]

@@ -45,11 +45,6 @@ def stacked(spec: jax.ShapeDtypeStruct, count: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct((count, *spec.shape), spec.dtype, sharding=sharding)
 
 
-def describe_batch(batch: PyTree) -> str:
-    entries = jax.tree.leaves_with_path(batch)
-    return ", ".join(f"batch{keystr(path)}: {describe(spec)}" for path, spec in entries)
-
-
 class Layouts:
     """Finds each batch's layout. With `stack=False` every batch is a block of its own."""
 
@@ -94,7 +89,7 @@ class Layouts:
         nbytes = total_bytes(specs.values()) // shares
         stack = self._stack and all(type(leaf) is np.ndarray for leaf in leaves)
         return Layout(
-            name=describe_batch(jax.tree.unflatten(treedef, specs.values())),
+            name=", ".join(f"{name}: {describe(spec)}" for name, spec in specs.items()),
             treedef=treedef,
             specs=tuple(specs.values()),
             capacity=self._capacity(nbytes) if stack else 1,

@@ -151,8 +151,8 @@ class HookSet:
         return exact_json.encode(hook.get_state(), f"{type(hook).__name__}.get_state()")
 
 
-def merged_feed(hooks: Sequence[Hook]) -> Callable[[int], dict[str, PyTree]] | None:
-    """A function from a step to what all hooks feed it. None if no hook feeds."""
+def merged_feed(hooks: Sequence[Hook]) -> Callable[[int], dict[str, PyTree]]:
+    """A function from a step to what all hooks feed it."""
     feeding = [hook for hook in hooks if _overrides(hook, "feed")]
 
     def feed(step: int) -> dict[str, PyTree]:
@@ -169,7 +169,7 @@ def merged_feed(hooks: Sequence[Hook]) -> Callable[[int], dict[str, PyTree]] | N
             fed |= values or {}
         return fed
 
-    return feed if feeding else None
+    return feed
 
 
 def guards_of(

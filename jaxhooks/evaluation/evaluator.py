@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +20,7 @@ from jaxhooks.data.sources import Batches, Source
 from jaxhooks.data.stream import BatchStream, PrefetchedStream
 from jaxhooks.data.uneven import shares
 from jaxhooks.devices.mesh import DATA, choose_mesh
-from jaxhooks.evaluation.totals import Reduce, Scores, Totals, check_reduce
+from jaxhooks.evaluation.totals import EvalFunction, Reduce, Scores, Totals, check_reduce
 from jaxhooks.log import logger
 from jaxhooks.programs.metrics import Tables, flatten_metrics
 from jaxhooks.programs.program import ProgramCache, StepProgram
@@ -31,8 +31,6 @@ from jaxhooks.programs.tracing import StepSignature, TracedStep
 from jaxhooks.summaries.fan_out import check_log_name
 from jaxhooks.summaries.writer import Writer
 from jaxhooks.trees import PyTree
-
-EvalFunction = Callable[..., Mapping[str, Any]]
 
 _ROWS = "jaxhooks/rows"  # travels with the metrics
 _RUN_STEPS = 64
@@ -77,21 +75,19 @@ def check_arguments(
     checks.constants(constants, "eval_fn")
 
 
-def check_repeatable(batches: Batches, steps: int | None) -> None:
-    if isinstance(batches, Iterator) and steps is None:
-        raise ValueError(
-            f"batches is an iterator ({type(batches).__name__}), which would be used up by the "
-            "first evaluation. Pass a list, a dataset, or a function that makes a new one, such "
-            "as lambda done: make_batches()."
-        )
-
-
-def check_name(name: str) -> None:
+def check_series(name: str, batches: Batches, steps: int | None, recurs: bool = True) -> None:
+    """Checks what evaluations that write to logs/`name` need besides."""
     check_log_name(name)
     if name == "train":
         raise ValueError(
             "name is 'train', so the scores would mix with the step's metrics in logs/train. "
             "Use another, such as 'eval_train'."
+        )
+    if recurs and isinstance(batches, Iterator) and steps is None:
+        raise ValueError(
+            f"batches is an iterator ({type(batches).__name__}), which would be used up by the "
+            "first evaluation. Pass a list, a dataset, or a function that makes a new one, such "
+            "as lambda done: make_batches()."
         )
 
 

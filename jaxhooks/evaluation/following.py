@@ -19,15 +19,8 @@ from jaxhooks.cluster.peers import Peers, joined
 from jaxhooks.data.sources import Batches
 from jaxhooks.devices.mesh import choose_mesh
 from jaxhooks.errors import CheckpointError, DamagedCheckpointError
-from jaxhooks.evaluation.evaluator import (
-    EvalFunction,
-    Evaluator,
-    check_arguments,
-    check_name,
-    check_repeatable,
-    report,
-)
-from jaxhooks.evaluation.totals import Reduce, Scores
+from jaxhooks.evaluation.evaluator import Evaluator, check_arguments, check_series, report
+from jaxhooks.evaluation.totals import EvalFunction, Reduce, Scores
 from jaxhooks.log import logger
 from jaxhooks.programs.state import InitialState
 from jaxhooks.summaries.fan_out import Summaries
@@ -124,8 +117,7 @@ def evaluate_checkpoints(
             waits for ever.
     """
     check_arguments(eval_fn, steps, reduce, constants)
-    check_repeatable(batches, steps)
-    check_name(name)
+    check_series(name, batches, steps)
     time_limit = None if time_limit is None else checks.seconds("time_limit", time_limit)
     folder = resolve_path(workdir)
     mesh = choose_mesh(mesh, (like, dict(constants or {})))

@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxhooks import checks
 
+EvalFunction = Callable[..., Mapping[str, Any]]
 Scores = dict[str, Any]
 """By name, a float, or an array of float64 for a metric that is an array."""
 

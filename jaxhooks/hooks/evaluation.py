@@ -10,15 +10,8 @@ import numpy as np
 
 from jaxhooks import checks
 from jaxhooks.data.sources import Batches
-from jaxhooks.evaluation.evaluator import (
-    EvalFunction,
-    Evaluator,
-    check_arguments,
-    check_name,
-    check_repeatable,
-    report,
-)
-from jaxhooks.evaluation.totals import Reduce
+from jaxhooks.evaluation.evaluator import Evaluator, check_arguments, check_series, report
+from jaxhooks.evaluation.totals import EvalFunction, Reduce
 from jaxhooks.goal import Goal
 from jaxhooks.hooks.checkpoint_saver import CheckpointSaverHook
 from jaxhooks.hooks.scorers import ScoringHook, check_score, scorer_of
@@ -47,10 +40,9 @@ class EvalHook(ScoringHook):
         **schedule: Unpack[ScheduleKeywords],
     ) -> None:
         check_arguments(eval_fn, steps, reduce)
-        check_name(name)
         self.schedule = Schedule(**schedule)
-        if self.schedule.every_steps or self.schedule.every_secs:
-            check_repeatable(batches, steps)
+        recurs = bool(self.schedule.every_steps or self.schedule.every_secs)
+        check_series(name, batches, steps, recurs)
         self.name = name
         self._eval_fn, self._batches, self._steps, self._reduce = eval_fn, batches, steps, reduce
         self._records: dict[str, float] = {}  # for each `keep_best`, the least cost so far

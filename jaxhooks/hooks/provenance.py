@@ -16,7 +16,6 @@ import jax
 import numpy as np
 from etils import epath
 
-from jaxhooks.data.blocks import describe_batch
 from jaxhooks.log import logger
 from jaxhooks.periodic import PeriodicThread
 from jaxhooks.protocol.hook import Context, Hook
@@ -64,7 +63,7 @@ class ProvenanceHook(Hook):
 
     def on_compile(self, ctx: Context, program: Program) -> None:
         if self._recorder:
-            self._recorder.programs.append((describe_batch(program.call.batch), program))
+            self._recorder.programs.append(program)
 
     def close(self) -> None:
         recorder, self._recorder = self._recorder, None
@@ -76,7 +75,7 @@ class _Recorder:
     """Does all that can be slow or fail on a thread of its own."""
 
     def __init__(self, ctx: Context) -> None:
-        self.programs: deque[tuple[str, Program]] = deque()
+        self.programs: deque[Program] = deque()
         self._ctx = ctx
         self._start = {
             "started_at": datetime.now(UTC).isoformat(timespec="seconds"),
@@ -106,10 +105,9 @@ class _Recorder:
                 }
                 self._record = StartRecord(ctx.workdir, self._start | facts)
             # One that failed to compile is kept too, when the compiler has let go of it.
-            while self.programs and (self._is_closed or self.programs[0][1].compiled):
-                batch, program = self.programs.popleft()
-                if program.lowered:
-                    self._record.add_program(batch, _stablehlo(program.lowered))
+            while self.programs and (self._is_closed or self.programs[0].compiled):
+                if (program := self.programs.popleft()).lowered:
+                    self._record.add_program(program.batch_types, _stablehlo(program.lowered))
         except Exception as error:
             self._has_failed = True
             logger.warning("Could not record this start in %s: %s", ctx.workdir, error)

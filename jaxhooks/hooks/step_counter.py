@@ -8,7 +8,6 @@ from typing import Any, Unpack
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 from jaxhooks import checks
-from jaxhooks.data.rows import rows_of
 from jaxhooks.devices import chips
 from jaxhooks.log import logger
 from jaxhooks.programs.state import primitives_in
@@ -146,7 +145,7 @@ class CompilerCount:
                 flops = max(flops, getattr(program, stage).cost_analysis()["flops"] * copies)
         if not flops:
             return "the compiler gives no count of the step's FLOPs"
-        rows = rows_of(program.call.batch) or 0
+        rows = program.batch_size
         if not math.isclose(self._by_rows.setdefault(rows, flops), flops, rel_tol=0.01):
             return "batches with the same number of rows take different work"
         return None

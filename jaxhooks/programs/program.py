@@ -149,14 +149,14 @@ def _digest(value: Any) -> bytes:
 
 
 class Feeds:
-    """The keywords that `feed(step)` gives each step, or none if there is no such function."""
+    """The keywords that `feed(step)` gives each step."""
 
-    def __init__(self, feed: Callable[[int], Mapping[str, PyTree]] | None) -> None:
+    def __init__(self, feed: Callable[[int], Mapping[str, PyTree]]) -> None:
         self._feed = feed
 
     def specs(self, step: int, sharding: Sharding) -> PyTree:
         """The form of that step's feed, which all later ones must have."""
-        fed = self._feed(step) if self._feed else {}
+        fed = self._feed(step)
         for path, leaf in jax.tree.leaves_with_path(fed):
             if is_key(leaf) or not (is_traced(leaf) or isinstance(leaf, bool)):
                 raise TypeError(
@@ -177,7 +177,7 @@ class Feeds:
         return [jax.tree.map(put, row, program.fed_specs) for row in rows]
 
     def _checked(self, program: StepProgram, step: int) -> PyTree:
-        fed, specs = self._feed(step) if self._feed else {}, program.traced.fed
+        fed, specs = self._feed(step), program.traced.fed
         found, wanted = _described(fed), _described(specs)
         if found != wanted:
             raise TypeError(

@@ -173,11 +173,12 @@ def _leaf_change(path: KeyPath, old: Any, new: Any) -> str | None:
 
 
 def _structure_changes(path: KeyPath, old: Any, new: Any) -> Iterator[str]:
-    old_children, new_children, name = children(old), children(new), f"state{keystr(path)}"
-    if old_children is None and new_children is None:
+    name, parts = f"state{keystr(path)}", (children(old), children(new))
+    old_children, new_children = (dict(each or ()) for each in parts)
+    if parts[0] is parts[1] is None:
         if change := _leaf_change(path, old, new):
             yield change
-    elif old_children is None or new_children is None or type(old) is not type(new):
+    elif type(old) is not type(new):
         yield f"{name}: was {_show(old)}, is {_show(new)}"
     elif old_children.keys() != new_children.keys():
         yield from (f"{name}{key}: was removed" for key in old_children if key not in new_children)

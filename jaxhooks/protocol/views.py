@@ -57,6 +57,16 @@ class Program:
         return self._traced.abstract_call()
 
     @property
+    def batch_types(self) -> str:
+        """In words, such as `batch['x']: float32[32,4]`."""
+        return self._traced.layout.name
+
+    @property
+    def batch_size(self) -> int:
+        """Over all processes. 0 if the batch has no rows."""
+        return self._traced.layout.rows
+
+    @property
     def jaxpr(self) -> ClosedJaxpr:
         """The operations of one step."""
         return self._traced.jaxpr

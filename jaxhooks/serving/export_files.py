@@ -99,4 +99,4 @@ def plain(tree: PyTree) -> Any:
 def fields_of(node: Any) -> dict[str, Any] | None:
     """A pytree node's children by name, or None for a leaf."""
     parts = children(node)
-    return parts and {slash_name((key,)): child for key, child in parts.items()}
+    return None if parts is None else {slash_name((key,)): child for key, child in parts}

@@ -10,14 +10,7 @@ from jaxhooks.log import warn
 from jaxhooks.periodic import PeriodicThread
 from jaxhooks.summaries.buffers import FileWriter
 from jaxhooks.summaries.json_lines import JsonLinesWriter
-from jaxhooks.summaries.writer import (
-    Writer,
-    as_histogram,
-    as_image,
-    as_scalar,
-    as_text,
-    convert_all,
-)
+from jaxhooks.summaries.writer import Writer, in_plain_form
 from jaxhooks.workdir import files
 
 
@@ -158,24 +151,22 @@ class _NamedWriter(Writer):
         self._name = name
 
     def scalars(self, step: int, values: Mapping[str, Any]) -> None:
-        self._write("scalars", step, values, as_scalar)
+        self._write("scalars", step, values)
 
     def histograms(self, step: int, values: Mapping[str, Any]) -> None:
-        self._write("histograms", step, values, as_histogram)
+        self._write("histograms", step, values)
 
     def images(self, step: int, values: Mapping[str, Any]) -> None:
-        self._write("images", step, values, as_image)
+        self._write("images", step, values)
 
     def text(self, step: int, values: Mapping[str, str]) -> None:
-        self._write("text", step, values, as_text)
+        self._write("text", step, values)
 
     def flush(self) -> None:
         self._summaries.flush()
 
-    def _write(
-        self, kind: str, step: int, values: Mapping[str, Any], convert: Callable[[str, Any], Any]
-    ) -> None:
+    def _write(self, kind: str, step: int, values: Mapping[str, Any]) -> None:
         if type(step) is not int or step < 0:
             step = checks.whole_number(f"The step given to writer.{kind}", step, minimum=0)
-        if converted := convert_all(values, convert):
+        if converted := in_plain_form(kind, values):
             self._summaries.write(self._name, kind, step, converted)

@@ -1,15 +1,13 @@
 """The protocol of everything that takes summaries, and the plain forms in which they get them."""
 
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 BUCKETS = 30  # as many as TensorBoard draws
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -54,7 +52,8 @@ class Writer:
         """Called once, however training ends."""
 
 
-def convert_all(values: Mapping[str, Any], convert: Callable[[str, Any], T]) -> dict[str, T]:
+def in_plain_form(kind: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    """`values` as the method `kind` of a file or a tracker gets them."""
     if type(values) is not dict and not isinstance(values, Mapping):
         raise TypeError(
             f"A writer takes a step and a dict from names to values, but got {_show(values)} for "
@@ -64,7 +63,7 @@ def convert_all(values: Mapping[str, Any], convert: Callable[[str, Any], T]) -> 
     for name, value in values.items():
         if not isinstance(name, str) or not name:
             raise TypeError(f"A summary's name must be a string with text in it, but is {name!r}.")
-        converted[name] = convert(name, value)
+        converted[name] = _CONVERSIONS[kind](name, value)
     return converted
 
 
@@ -147,3 +146,11 @@ def _real_array(kind: str, name: str, value: Any) -> np.ndarray:
 
 def _show(value: Any) -> str:
     return f"{reprlib.repr(value)} ({type(value).__name__})"
+
+
+_CONVERSIONS = {
+    "scalars": as_scalar,
+    "histograms": as_histogram,
+    "images": as_image,
+    "text": as_text,
+}

@@ -1,5 +1,6 @@
 """Every form of batches, and the thread that reads them."""
 
+import dataclasses
 import itertools
 import threading
 
@@ -149,3 +150,17 @@ def test_anything_with_a_length_and_items_is_a_sequence():
             return probe.batch(index + 1)
 
     assert probe.train(Endless(), steps=9).step == 4
+
+
+def test_a_batch_class_may_convert_its_fields_when_it_is_made(tmp_path):
+    @jax.tree_util.register_dataclass
+    @dataclasses.dataclass
+    class Batch:
+        id: jax.Array
+
+        def __post_init__(self):
+            self.id = jnp.asarray(self.id)
+
+    batches = [Batch(**batch) for batch in probe.batches(3)]
+    result = probe.train(batches, step_fn=lambda s, b: probe.step(s, vars(b)), workdir=tmp_path)
+    assert result.state["hash"] == probe.hash_after(3)

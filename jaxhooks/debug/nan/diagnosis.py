@@ -24,7 +24,7 @@ from jaxhooks.log import logger
 from jaxhooks.programs.metrics import flatten_metrics
 from jaxhooks.programs.tracing import StepCall
 from jaxhooks.protocol.hook import Context
-from jaxhooks.trees import PyTree, Skeleton
+from jaxhooks.trees import Skeleton
 
 # How far a zero is followed in search of the overflow behind it, as in log(1 / exp(1000)).
 _MOST_ZEROS = 8
@@ -127,7 +127,7 @@ def _record(call: StepCall, tape: Tape) -> tuple[list[Given], dict[str, Value]]:
     skeleton, arrays = Skeleton.split((call.state, call.batch, call.keywords))
     output_names: list[str] = []
 
-    def flat_step(*arrays: PyTree) -> list[Any]:
+    def flat_step(*arrays: Any) -> list[Any]:
         state, batch, keywords = skeleton.fill(arrays)
         state, metrics = call.fn(state, batch, **keywords)
         new, leaves = Skeleton.split(state)

@@ -19,7 +19,7 @@ from jaxhooks.debug import jaxprs
 from jaxhooks.debug.nan.elements import can_be_nan, fetch
 from jaxhooks.debug.nan.origin import NoOrigin
 from jaxhooks.debug.sites import Site
-from jaxhooks.trees import PyTree, bytes_a_device
+from jaxhooks.trees import bytes_a_device
 
 # Of each device's memory, for values that may be asked for next. Others are computed again.
 SPARE_BYTES = 256 * 2**20
@@ -237,14 +237,14 @@ def _size(eqn: Any) -> int:
 
 
 @functools.lru_cache(maxsize=4096)
-def _compiled(primitive: Any, params: PyTree, context: Any, shards: _Shards | None) -> _Fn:
-    def apply(*arrays: PyTree) -> Sequence[Any]:
+def _compiled(primitive: Any, params: Any, context: Any, shards: _Shards | None) -> _Fn:
+    def apply(*arrays: Any) -> Sequence[Any]:
         if primitive.name == "io_callback":
             raise NoOrigin("it depends on an io_callback, which may not be called again")
         with context.manager:
             return jaxprs.bind(primitive, dict(params), arrays)
 
-    def apply_to_shard(*arrays: PyTree) -> Sequence[Any]:
+    def apply_to_shard(*arrays: Any) -> Sequence[Any]:
         # Here no value is known to be the same on all shards, which these two insist on.
         if primitive.name == "pvary":
             return arrays

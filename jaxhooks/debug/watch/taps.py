@@ -12,7 +12,7 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jaxhooks.debug.jaxprs import trace_variant
 from jaxhooks.debug.workarounds import is_in_flax_trial_scan
-from jaxhooks.trees import KeyPath, PyTree, is_traced, slash_name
+from jaxhooks.trees import KeyPath, is_traced, slash_name
 
 Tree = TypeVar("Tree")
 
@@ -66,7 +66,7 @@ def _debug_effects() -> Any:
     return jax.make_jaxpr(lambda: jax.debug.callback(print))().effects
 
 
-def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: PyTree) -> tuple[Any, Any]:
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
     return tap_p.bind(*primals, **params), []
 
 

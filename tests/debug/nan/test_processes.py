@@ -16,6 +16,7 @@ def test_two_processes_agree_on_every_action_and_on_the_origin(tmp_path):
     first, second = (json.loads((tmp_path / f"{n}.json").read_text()) for n in (0, 1))
     assert first == second
     assert "ran out of time" in (tmp_path / "late" / "nan" / "report.txt").read_text()
+    assert "could not be kept" in (tmp_path / "linked" / "nan" / "report.txt").read_text()
     assert first == {
         "has loaded the search": False,
         "late": [5, hash_after(5)],
@@ -23,6 +24,7 @@ def test_two_processes_agree_on_every_action_and_on_the_origin(tmp_path):
         "skip": [12, hash_after(12, but=[6])],
         "rollback": [10, hash_after(12, but=[5, 6])],
         "raise": [7, 6, jobs.STATE_LINE, []],
+        "linked": [7, 6, jobs.STATE_LINE, []],
         "batch": [6, 6, None, [probe.ROWS + 2]],
     }
     assert jh.debug.load_failed_step(tmp_path / "raise").batch["gap"].tolist() == [1] * 8 + [0] * 8

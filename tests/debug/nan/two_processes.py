@@ -36,6 +36,11 @@ results["raise"] = train("raise", jh.NanTensorHook(), state=[6])
 data = jobs.batches(12)
 data[5]["rate"][2] = np.nan if process else 1
 results["batch"] = train("batch", jh.NanTensorHook(), data)
+# The chief cannot clear the failed step's folder. The other must not save or wait alone.
+if not process:
+    (folder / "linked/nan").mkdir(parents=True)
+    (folder / "linked/nan/checkpoints").symlink_to(folder / "skip")
+results["linked"] = train("linked", jh.NanTensorHook(), state=[6])
 # As if one process were slower: both must give up the search at the same operation.
 guard = jh.NanTensorHook(action="stop", time_limit=1e-9 if process else 500)
 results["late"] = train("late", guard, loss=[6])
