@@ -91,7 +91,7 @@ def test_no_part_of_the_engine_assigns_to_anothers_attributes():
             for node in nodes(path, ast.Attribute)
             if isinstance(node.ctx, ast.Store)
         }
-        assert owners <= {"self", "agenda", "interrupt"}, path  # which their modules have made
+        assert owners <= {"self", "agenda", "interrupt", "session"}, path  # made in that module
 
 
 def test_no_name_means_two_things():

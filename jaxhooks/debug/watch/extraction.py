@@ -24,7 +24,7 @@ class Tap(NamedTuple):
 
     place: Place
     site: Site
-    spec: jax.ShapeDtypeStruct  # of the harvested value
+    spec: jax.ShapeDtypeStruct  # of the extracted value
 
 
 class Tapped(NamedTuple):
@@ -109,7 +109,7 @@ def _flagged(body: Body, *args: Any) -> Extracted:
 
 
 def _unreached(body: Body, *args: Any) -> dict[str, Tapped]:
-    """Crops of the types that `body` gives, all marked as not reached."""
+    """Values of the types that `body` gives, all marked as not reached."""
     traced, shapes = jax.make_jaxpr(lambda: _flagged(body, *args)[1], return_shape=True)()
     zeros = map(zeros_like_aval, traced.out_avals)
     tapped: dict[str, Tapped] = jax.tree.unflatten(jax.tree.structure(shapes), zeros)
