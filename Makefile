@@ -2,8 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 TOOLS = $(abspath $(VENV))/tools
+ENGINE_TESTS = $(addprefix tests/,engine protocol programs data hooks cluster evaluation \
+  checkpointing/test_training.py debug/nan/test_guard.py debug/nan/test_recovery.py)
 
-.PHONY: demo test test-all lint bench
+.PHONY: demo test test-strategies test-all lint bench
 
 demo: $(VENV)/.has-tensorboard
 	$(BIN)/jaxhooks demo
@@ -11,8 +13,14 @@ demo: $(VENV)/.has-tensorboard
 test: $(VENV)/.has-dev
 	$(BIN)/pytest -n 2 --dist loadfile
 
+# The engine's tests again, with the strategies that accelerators get in the place of the CPU's.
+test-strategies: $(VENV)/.has-dev
+	for strategy in single masked; do \
+	  JAXHOOKS_TEST_STRATEGY=$$strategy $(BIN)/pytest -n 2 --dist loadfile $(ENGINE_TESTS) || exit 1; \
+	done
+
 # libtpu allows one process at a time, so these tests are not spread over cores.
-test-all: test $(VENV)/.has-tools $(VENV)/.has-libtpu
+test-all: test test-strategies $(VENV)/.has-tools $(VENV)/.has-libtpu $(VENV)/.has-cuda
 	PATH="$$PATH:$(TOOLS)/bin" $(BIN)/pytest -m cloud -rs
 
 bench: $(VENV)/.has-bench
@@ -32,10 +40,18 @@ $(VENV)/.has-tools: | $(BIN)/pip
 	[ "$$missing" = " " ] || micromamba create --yes --quiet --prefix $(TOOLS) --channel conda-forge $$missing
 	@touch $@
 
-# The version that JAX pins, in a folder of its own so that no other test loads it.
+# The version that JAX pins, in a folder of its own so that no other test loads it. Not every
+# machine can get it, and there its tests are skipped, unless REQUIRE_LIBTPU is set.
 $(VENV)/.has-libtpu: $(VENV)/.has-dev
-	$(BIN)/pip install --quiet --upgrade --no-deps --target $(VENV)/libtpu \
-	  "$$($(BIN)/python -c 'import importlib.metadata as m; print(next(r.split(";")[0] for r in m.requires("jax") if r.startswith("libtpu")))')"
+	pin="$$($(BIN)/python -c 'import importlib.metadata as m; print(next(r.split(";")[0] for r in m.requires("jax") if r.startswith("libtpu")))')"; \
+	if $(BIN)/pip install --quiet --upgrade --no-deps --target $(VENV)/libtpu "$$pin"; then touch $@; \
+	else echo "WARNING: without libtpu, nothing is compiled for a TPU." >&2; [ -z "$(REQUIRE_LIBTPU)" ]; fi
+
+# The GPU compiler, likewise. It needs no driver, and none of CUDA's libraries.
+$(VENV)/.has-cuda: $(VENV)/.has-dev
+	version="$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)')"; \
+	$(BIN)/pip install --quiet --upgrade --no-deps --target $(VENV)/cuda \
+	  "jax-cuda12-plugin==$$version" "jax-cuda12-pjrt==$$version" nvidia-cuda-nvcc-cu12
 	@touch $@
 
 # Installs the project with the extra that the file is named after, and any PINS.

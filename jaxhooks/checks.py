@@ -78,6 +78,17 @@ def constants(value: object, function_name: str) -> None:
         )
 
 
+def compiler_options(value: object) -> None:
+    if value is not None and not (
+        isinstance(value, Mapping)
+        and all(isinstance(k, str) and isinstance(v, str | int | float) for k, v in value.items())
+    ):
+        raise TypeError(
+            "compiler_options must be a dict from XLA's options to numbers, bools or text, such "
+            f"as {{'xla_gpu_deterministic_ops': True}}, but is {value!r}."
+        )
+
+
 def known_metrics(asker: str, wanted: Iterable[str], known: Collection[str]) -> None:
     """Refuses a metric name that is not among `known`."""
     for name in wanted:

@@ -17,6 +17,8 @@ from jaxhooks.engine.assembly import PUSHED
 from jaxhooks.engine.session import Session, running
 from jaxhooks.engine.trainer import Phase, PushedTrainer, Result, Trainer
 from jaxhooks.hooks.defaults import checked_hooks, with_defaults
+from jaxhooks.programs.reuse import CompilerOptions
+from jaxhooks.programs.strategies import Fuse
 from jaxhooks.protocol.hook import Hook, Settings, StepFunction, StepsPerRun
 from jaxhooks.summaries.writer import Writer
 from jaxhooks.trees import PyTree
@@ -35,6 +37,8 @@ def train(
     mesh: Mesh | None = None,
     sharding: Any = None,
     steps_per_run: StepsPerRun = "auto",
+    fuse: Fuse = "auto",
+    compiler_options: CompilerOptions | None = None,
     seed: int | None = None,
     constants: Mapping[str, PyTree] | None = None,
     writers: Sequence[Writer] = (),
@@ -55,7 +59,9 @@ def train(
         mesh: by default all devices on one "data" axis, over which batches are split.
         sharding: of the state: "fsdp", partition specs, or rules by leaf path. By default each
             leaf keeps what it has, or else is replicated.
-        steps_per_run: how many steps are dispatched together. It changes only speed.
+        steps_per_run: how many steps' metrics hooks get at a time. It changes only speed.
+        fuse: whether steps share a program. "auto" goes by the platform and the step's work.
+        compiler_options: XLA's options for the step's program.
         seed: if given, `step_fn` also gets `key=`, derived from it and the step.
         constants: keywords for `step_fn` that are never donated, copied or saved.
         writers: trackers that get all summaries too.
@@ -65,8 +71,9 @@ def train(
         KeyboardInterrupt: on Ctrl-C, after saving. Its `result` is what would have been returned.
         SystemExit: on SIGTERM, after saving, with status 143.
     """
-    with running(Trainer, *job_from(locals())) as session, session.trainer.hiding_other_mesh():
-        del state  # a checkpoint may stand in for it
+    job = running(Trainer, *job_from(locals()))
+    del state  # so that its arrays can be freed
+    with job as session, session.trainer.hiding_other_mesh():
         session.trainer.train()
     assert session.result is not None
     return session.result
@@ -90,6 +97,8 @@ class Loop:
         mesh: Mesh | None = None,
         sharding: Any = None,
         steps_per_run: StepsPerRun = "auto",
+        fuse: Fuse = "auto",
+        compiler_options: CompilerOptions | None = None,
         seed: int | None = None,
         constants: Mapping[str, PyTree] | None = None,
         writers: Sequence[Writer] = (),

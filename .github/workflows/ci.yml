@@ -17,3 +17,5 @@ jobs:
       - uses: mamba-org/setup-micromamba@v2 # for the Pythons and tools that the runner lacks
       - run: .ci/run
         shell: bash -el {0}
+        env:
+          REQUIRE_LIBTPU: 1

@@ -1,4 +1,4 @@
-"""`jaxhooks check`: compiles a job for a TPU, on a machine that has none."""
+"""`jaxhooks check`: compiles a job for a TPU or a GPU, on a machine that has none."""
 
 from __future__ import annotations
 
@@ -16,87 +16,141 @@ from jaxhooks.cli.target import load_job, plain_refusals
 if TYPE_CHECKING:
     import jax
 
+    from jaxhooks.cli.dry_run import DryRun
     from jaxhooks.debug.sites import Site
     from jaxhooks.devices.assignment import Device
     from jaxhooks.programs.program import StepProgram
 
 _SHRINK = (
     "Split the state with sharding='fsdp', use a smaller batch or jax.checkpoint, "
-    "or take a larger slice."
+    "or take more devices."
 )
+_GPU_SHARE = 0.75  # of a GPU's memory, which JAX takes unless it is told otherwise
 
 
 @click.command("check")
 @click.argument("target", metavar="MODULE:FUNCTION")
-@click.option(
-    "--tpu",
-    metavar="TYPE",
-    required=True,
-    help="A type such as v5e-16, or a shape such as v5p:4x4x12.",
-)
+@click.option("--tpu", metavar="TYPE", help="A type such as v5e-16, or a shape such as v5p:4x4x12.")
 @click.option("--slices", type=WholeNumber(min=1), default=1, help="How many such slices.")
-def command(target: str, tpu: str, slices: int) -> None:
-    """Compile a job for a TPU, without one.
+@click.option("--gpu", metavar="TYPE", help="A type of GPU: h100.")
+@click.option("--devices", "count", type=WholeNumber(min=1), default=1, help="How many such GPUs.")
+def command(target: str, tpu: str | None, slices: int, gpu: str | None, count: int) -> None:
+    """Compile a job for a TPU or a GPU, without one.
 
     FUNCTION takes no arguments and returns the keyword arguments of jh.train. Within it,
-    jh.make_mesh and jh.data_shard answer as on the slice's first host. Reports the memory and
-    FLOPs, and exits with status 1 if the job does not compile or fit. Needs "jax[tpu]".
+    jh.make_mesh and jh.data_shard answer as on the first host. Reports the strategy, the memory
+    and the FLOPs, and exits with status 1 if the job does not compile or fit. Needs "jax[tpu]" or
+    "jax[cuda12]".
 
     \b
     jaxhooks check train.py:job --tpu v5e-16
+    jaxhooks check train.py:job --gpu h100 --devices 8
     """
-    os.environ["JAX_PLATFORMS"] = "cpu"  # a real TPU may be busy, or of another kind
+    if (tpu is None) == (gpu is None) or (slices if tpu is None else count) > 1:
+        raise click.UsageError("Give either --tpu TYPE [--slices N] or --gpu TYPE [--devices N].")
+    os.environ["JAX_PLATFORMS"] = "cpu"  # a real accelerator may be busy, or of another kind
     import jax
 
-    from jaxhooks.cli import dry_run
+    from jaxhooks.cli.dry_run import DryRun
+    from jaxhooks.cli.memory import peak_parts
     from jaxhooks.devices.assignment import describe_devices, imagined_devices
     from jaxhooks.log import logger
-    from jaxhooks.trees import bytes_a_device
 
     logger.setLevel(logging.WARNING)
-    devices = _devices(tpu, slices)
+    devices, limit = _gpus(gpu or "", count) if tpu is None else _tpus(tpu, slices)
     jax.config.update("jax_num_cpu_devices", len(devices))  # so that jax.device_count() is right
     imagined_devices.set(devices)
     with plain_refusals(target):
-        program = dry_run.first_program(_load(target), devices)
+        job = DryRun(_load(target), devices)
 
-    signature = program.traced.signature
-    limit = devices[0].device_memory_bytes_limit
-    _line("TPU", f"{tpu}{f' x {slices}' * (slices > 1)}: {describe_devices(devices)}")
-    _line("Mesh", ", ".join(f"{name}={size}" for name, size in signature.mesh.shape.items()))
-    _line("Batch", f"{program.layout.name or 'none'}, over all hosts")
-    _line("State", f"{_bytes(bytes_a_device(signature.specs))} a device")
-    sites = list(dry_run.operations(program.traced.jaxpr.jaxpr))
-    _list("Calls back to the host, which makes the TPU wait", dry_run.host_callbacks(sites))
-    try:
-        compiled = program.lower().compile()
-    except Exception as error:
-        if "RESOURCE_EXHAUSTED" in str(error):
-            raise click.ClickException(
-                f"The job does not fit in {_bytes(limit)} a device. {_SHRINK}\n\n{_brief(error)}"
-            ) from None
-        _list("Cannot run on a TPU", dry_run.unsupported(sites, devices[0]))
-        raise click.ClickException(f"The job does not compile.\n\n{_brief(error)}") from None
-
-    used = _peak_bytes(compiled)
+    machine = f"{tpu or gpu}{f' x {slices}' * (slices > 1)}"
+    _line(devices[0].platform.upper(), f"{machine}: {describe_devices(devices)}")
+    _describe(job)
+    programs = {"job": job.step, **job.evaluations}
+    compiled = {program: _compile(name, program, limit) for name, program in programs.items()}
+    parts = peak_parts(job, compiled)
+    used = sum(parts.values())
     _line("Memory", f"{_bytes(used)} of {_bytes(limit)} a device ({used / limit:.0%})")
-    _line("FLOPs", _work(program, compiled))
+    for purpose, size in parts.items():
+        _line("", f"{_bytes(size):>10}  {purpose}")
+    _line("FLOPs", _work(job.step, compiled[job.step]))
     if used > limit:
         raise click.ClickException(f"The job does not fit. {_SHRINK}")
     click.echo("\nThe job compiles and fits.")
+    if gpu and used > _GPU_SHARE * limit:
+        click.echo(
+            f"JAX takes only {_GPU_SHARE:.0%} of a GPU's memory by default, so set "
+            f"XLA_PYTHON_CLIENT_MEM_FRACTION to more than {used / limit:.2f}."
+        )
 
 
-def _devices(tpu: str, slices: int) -> tuple[Device, ...]:
+def _tpus(name: str, slices: int) -> tuple[tuple[Device, ...], int]:
+    """The devices, and the memory of each."""
     from jaxhooks.devices.topology import Topology
 
     try:
-        topology = Topology.parse(tpu)
+        topology = Topology.parse(name)
     except ValueError as error:
         raise click.BadParameter(str(error), param_hint="--tpu") from None
     try:
-        return topology.devices(slices)
+        devices = topology.devices(slices)
     except RuntimeError as error:
         raise click.ClickException(f"Cannot describe a {topology} slice. {error}") from None
+    return devices, devices[0].device_memory_bytes_limit
+
+
+def _gpus(name: str, count: int) -> tuple[tuple[Device, ...], int]:
+    from jaxhooks.devices.gpus import GPUS
+
+    gpu = GPUS.get(name.lower())
+    if gpu is None:
+        message = f"{name!r} is not a GPU that can be compiled for. Use one of: {', '.join(GPUS)}."
+        raise click.BadParameter(message, param_hint="--gpu")
+    try:
+        return gpu.devices(count), gpu.memory_bytes
+    except ValueError as error:
+        raise click.BadParameter(str(error), param_hint="--devices") from None
+    except RuntimeError as error:
+        raise click.ClickException(f"Cannot describe an {name}. {error}") from None
+
+
+def _describe(job: DryRun) -> None:
+    from jaxhooks.trees import bytes_a_device
+
+    signature = job.blueprint.signature
+    _line("Mesh", ", ".join(f"{name}={size}" for name, size in signature.mesh.shape.items()))
+    _line("Batch", f"{job.step.layout.name or 'none'}, over all hosts")
+    _line("State", f"{_bytes(bytes_a_device(signature.specs))} a device")
+    strategies = [f"{name}: {_strategy(program)}" for name, program in job.evaluations.items()]
+    _line("Strategy", "; for the ".join([_strategy(job.step), *strategies]))
+
+
+def _strategy(program: StepProgram) -> str:
+    fused = f", fused up to {program.most_steps} steps a dispatch" * program.strategy.is_fused
+    return program.strategy.name + fused
+
+
+def _compile(name: str, program: StepProgram, limit: int) -> jax.stages.Compiled:
+    from jaxhooks.cli import dry_run
+    from jaxhooks.programs.reuse import compile_with
+
+    device = program.traced.signature.mesh.devices.flat[0]
+    kind, sites = device.platform.upper(), list(dry_run.operations(program.traced.jaxpr.jaxpr))
+    callbacks = dry_run.host_callbacks(sites)
+    _list(f"Calls back to the host, which makes the {kind} wait", callbacks)
+    if callbacks and kind == "GPU":
+        raise click.ClickException(
+            "JAX needs a real GPU to compile those. Leave them out to check the rest of the job."
+        )
+    try:
+        return compile_with(program.lower(), program.options)
+    except Exception as error:
+        if "RESOURCE_EXHAUSTED" in str(error):
+            raise click.ClickException(
+                f"The {name} does not fit in {_bytes(limit)} a device. {_SHRINK}\n\n{_brief(error)}"
+            ) from None
+        _list(f"Cannot run on a {kind}", dry_run.unsupported(sites, device))
+        raise click.ClickException(f"The {name} does not compile.\n\n{_brief(error)}") from None
 
 
 def _load(target: str) -> dict[str, Any]:
@@ -105,34 +159,28 @@ def _load(target: str) -> dict[str, Any]:
     except (AttributeError, RuntimeError) as error:
         if re.search("compile-only|Executable' object", str(error)):
             error.add_note(
-                f"\n{target} puts arrays on the TPU's mesh, but there is no TPU to hold them. Give "
+                f"\n{target} puts arrays on the mesh, but its devices are not there. Give "
                 "the state as a function that builds it, and leave the placing to sharding=."
             )
         raise
 
 
-def _peak_bytes(compiled: jax.stages.Compiled) -> int:
-    memory = compiled.memory_analysis()
-    assert memory is not None
-    results = memory.output_size_in_bytes - memory.alias_size_in_bytes  # the state is donated
-    own = memory.temp_size_in_bytes + memory.generated_code_size_in_bytes
-    return int(memory.argument_size_in_bytes + results + own)
-
-
 def _work(program: StepProgram, compiled: jax.stages.Compiled) -> str:
     from jaxhooks.devices.chips import peak_flops
+    from jaxhooks.programs.cost import step_flops
 
     mesh = program.traced.signature.mesh
-    flops = (compiled.cost_analysis() or {}).get("flops", 0.0)
+    try:
+        flops = step_flops(program.traced.jaxpr.jaxpr, compiled, mesh.size) / mesh.size
+    except ValueError as error:
+        return f"unknown, because {error}"
     text = f"{flops * mesh.size:.3g} a step, {flops:.3g} a device"
-    if program.traced.primitives & {"scan", "while"}:
-        return f"at least {text}: a loop in the step is counted once"
     peak = peak_flops(mesh.devices.flat[0])
     return f"{text}: {flops / peak * 1000:.2g} ms at the peak bfloat16 rate" if peak else text
 
 
 def _line(label: str, text: str) -> None:
-    click.echo(f"{label:<8}{text}")
+    click.echo(f"{label:<7} {text}")
 
 
 def _list(title: str, sites: list[Site]) -> None:

@@ -1,4 +1,4 @@
-"""A job's program for devices that are not there, and the operations in it that they cannot do."""
+"""A job's programs for devices that are not there, and the operations that those cannot do."""
 
 import contextlib
 import inspect
@@ -15,25 +15,42 @@ from jaxhooks.debug.sites import Site
 from jaxhooks.devices.assignment import Device, arrange, choose_devices, describe_devices
 from jaxhooks.devices.mesh import make_mesh
 from jaxhooks.engine.assembly import Blueprint
-from jaxhooks.engine.hook_set import guards_of
-from jaxhooks.programs.program import StepProgram
+from jaxhooks.engine.hook_set import guards_of, overrides
+from jaxhooks.hooks.evaluation import EvalHook, first_evaluation
 from jaxhooks.training import job_from, train
-from jaxhooks.trees import PyTree
+from jaxhooks.trees import PyTree, spec_of
 
 _CALLBACKS = ("pure_callback", "io_callback", "debug_callback", "debug_print", "buffer_callback")
 
 
-def first_program(job: Mapping[str, Any], devices: tuple[Device, ...]) -> StepProgram:
-    """What `train(**job)` would compile on `devices` for the first batch."""
-    arguments = inspect.signature(train).bind(**job)
-    arguments.apply_defaults()
-    settings, state, batches = job_from(arguments.arguments)
-    settings = replace(settings, mesh=_mesh_on(devices, settings.mesh))
-    blueprint, _ = Blueprint.of(settings, state, batches)
-    assert blueprint.source is not None
-    _, layout = blueprint.layouts.inspect(_first_batch(blueprint.source))
-    traced, strategy = blueprint.trace(layout, step=1)
-    return blueprint.program(traced, strategy, guards_of(settings.hooks, traced.metrics, ()))
+class DryRun:
+    """What `train(**job)` would compile on `devices`, for the first batch of each source.
+
+    Attributes:
+        evaluations: by the name of each, in words.
+        given: the state's leaves that came as JAX arrays, and so lie on a device.
+        may_replay: whether the job keeps rewind points.
+    """
+
+    def __init__(self, job: Mapping[str, Any], devices: tuple[Device, ...]) -> None:
+        arguments = inspect.signature(train).bind(**job)
+        arguments.apply_defaults()
+        settings, state, batches = job_from(arguments.arguments)
+        settings = replace(settings, mesh=_mesh_on(devices, settings.mesh))
+        self.blueprint = blueprint = Blueprint.of(settings, state, batches)[0]
+        assert blueprint.source is not None
+        _, layout = blueprint.layouts.inspect(_first_batch(blueprint.source))
+        traced, strategy = blueprint.trace(layout, step=1)
+        guards = guards_of(settings.hooks, traced.metrics, ())
+        self.step = blueprint.program(traced, strategy, guards)
+        self.evaluations = {
+            f"evaluation {hook.name!r}": first_evaluation(hook, blueprint.signature)
+            for hook in settings.hooks
+            if isinstance(hook, EvalHook)
+        }
+        arrays = {id(x): x for x in jax.tree.leaves(state) if isinstance(x, jax.Array)}
+        self.given = list(map(spec_of, arrays.values()))
+        self.may_replay = any(overrides(hook, "on_halt") for hook in settings.hooks)
 
 
 def _mesh_on(devices: tuple[Device, ...], given: Mesh | None) -> Mesh:

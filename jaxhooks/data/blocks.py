@@ -1,159 +1,69 @@
 """Blocks: batches of one layout, which go to the devices together."""
 
+import abc
+import functools
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jax.tree_util import keystr, tree_flatten
 
-from jaxhooks.data.rows import data_shard
+from jaxhooks.data.layouts import Layout, stacked
 from jaxhooks.data.sources import Bookmark
-from jaxhooks.devices.mesh import DATA
-from jaxhooks.devices.transfers import HostOrDevice, put
-from jaxhooks.trees import Leaves, PyTree, TreeDef, describe, is_key, total_bytes
+from jaxhooks.devices.transfers import HostOrDevice, put, shares_host_memory, unguarded
+from jaxhooks.trees import Leaves, PyTree
 
-BLOCK_BYTES = 8 << 20
-_MOST_BATCHES = 1024
-_FEWEST_WHEN_FIXED = 64  # short runs need no long blocks, and reading less far ahead is kinder
 _ALIGNMENT = 64  # on CPU, JAX takes memory that is aligned so without a copy
 _WORTH_ALIGNING = 64 << 10
 
-
-@dataclass(frozen=True, eq=False)
-class Layout:
-    """What all batches of a block share. Each layout has its own compiled program."""
-
-    name: str
-    treedef: TreeDef
-    specs: tuple[jax.ShapeDtypeStruct, ...]  # of one batch, over all processes
-    capacity: int  # above 1, batches are stacked on a new first axis
-    rows: int  # over all processes
-    nbytes: int  # of this process's share
-    is_local: bool  # one process has all the devices
-
-    @property
-    def block_specs(self) -> list[jax.ShapeDtypeStruct]:
-        return [stacked(spec, self.capacity) if self.capacity > 1 else spec for spec in self.specs]
+# A few batches go to the devices in pieces, and not with all the empty room around them.
+_PIECE_BYTES = 128 << 10
+_MOST_PIECES = 8
 
 
-def stacked(spec: jax.ShapeDtypeStruct, count: int) -> jax.ShapeDtypeStruct:
-    sharding = spec.sharding.update(spec=PartitionSpec(None, *spec.sharding.spec))
-    return jax.ShapeDtypeStruct((count, *spec.shape), spec.dtype, sharding=sharding)
+class Block(abc.ABC):
+    """Consecutive batches.
+
+    Attributes:
+        start, end: how many batches came before this block, and up to its last.
+        sealed: no more will be added.
+    """
+
+    def __init__(self, layout: Layout, start: int, end: int, *, sealed: bool) -> None:
+        self.layout, self.start, self.end, self.sealed = layout, start, end, sealed
+        self.bookmark: Bookmark | None = None
+
+    @abc.abstractmethod
+    def arrays(self, position: int, count: int) -> Sequence[HostOrDevice]:
+        """What the compiled program takes for `count` steps after `position`."""
+
+    @abc.abstractmethod
+    def batch(self, position: int) -> PyTree:
+        """The one batch that follows `position`, on the devices."""
+
+    def is_intact(self) -> bool:
+        return True
+
+    def shrink(self) -> None:  # noqa: B027
+        """Frees all that a sealed block, kept only for a replay, can do without."""
 
 
-class Layouts:
-    """Finds each batch's layout. With `stack=False` every batch is a block of its own."""
-
-    def __init__(self, mesh: Mesh, steps_per_run: int | None = None, *, stack: bool = True) -> None:
-        self._mesh = mesh
-        self._steps_per_run = steps_per_run
-        self._stack = stack
-        self._on_cpu = mesh.devices.flat[0].platform == "cpu"
-        self._known: dict[Any, Layout] = {}
-        self._last: tuple[Any, Layout] | None = None
-
-    def inspect(self, batch: PyTree) -> tuple[list[HostOrDevice], Layout]:
-        """The batch's leaves, each a NumPy array or one to keep on the devices, and its layout."""
-        leaves, treedef = tree_flatten(batch)
-        leaves = [leaf if type(leaf) is np.ndarray else self._as_array(leaf) for leaf in leaves]
-        signature = (treedef, [(leaf.shape, leaf.dtype, type(leaf)) for leaf in leaves])
-        if self._last is None or signature != self._last[0]:
-            layout = self._describe(batch, leaves)
-            key = (treedef, layout.specs, layout.capacity)
-            self._last = signature, self._known.setdefault(key, layout)
-        return leaves, self._last[1]
-
-    def _as_array(self, leaf: Any) -> Any:
-        if isinstance(leaf, jax.Array) and (not self._mesh.is_multi_process or _is_global(leaf)):
-            free_to_read = self._on_cpu and not _is_global(leaf) and not is_key(leaf)
-            if not (self._stack and free_to_read):
-                return leaf
-        return leaf if is_key(leaf) else np.asarray(leaf)
-
-    def _describe(self, batch: PyTree, leaves: list[Any]) -> Layout:
-        entries, treedef = jax.tree.flatten_with_path(batch)
-        specs = {}
-        for (path, given), leaf in zip(entries, leaves, strict=True):
-            name = f"batch{keystr(path)}"
-            if type(leaf) is np.ndarray and leaf.dtype.kind in "OSUmM":
-                raise TypeError(
-                    f"{name} is of type {type(given).__name__} with dtype {leaf.dtype}, but a "
-                    "batch may hold only arrays of numbers. Encode it, or leave it out."
-                )
-            specs[name] = self._spec(name, leaf)
-        shares = data_shard(self._mesh).count
-        nbytes = total_bytes(specs.values()) // shares
-        stack = self._stack and all(type(leaf) is np.ndarray for leaf in leaves)
-        return Layout(
-            name=", ".join(f"{name}: {describe(spec)}" for name, spec in specs.items()),
-            treedef=treedef,
-            specs=tuple(specs.values()),
-            capacity=self._capacity(nbytes) if stack else 1,
-            rows=next((spec.shape[0] for spec in specs.values() if spec.shape), 0),
-            nbytes=nbytes,
-            is_local=not self._mesh.is_multi_process,
-        )
-
-    def _spec(self, name: str, leaf: Any) -> jax.ShapeDtypeStruct:
-        dtype = leaf.dtype if is_key(leaf) else jax.dtypes.canonicalize_dtype(leaf.dtype)
-        if not leaf.shape:
-            return jax.ShapeDtypeStruct((), dtype, sharding=self._sharding())
-        if DATA not in self._mesh.shape:
-            raise ValueError(
-                f"Batches are split over the mesh's {DATA!r} axis, but its axes are "
-                f"{self._mesh.axis_names}. Name one {DATA!r}, of size 1 to split nothing."
-            )
-        shares = 1 if _is_global(leaf) else data_shard(self._mesh).count
-        rows, devices = leaf.shape[0], self._mesh.shape[DATA] // shares
-        if rows % devices:
-            whose = "the mesh's" if shares == 1 else "this process's"
-            raise ValueError(
-                f"{name} has {rows} rows, which {whose} {devices} {DATA!r} devices cannot share "
-                "equally. Drop or pad the last batch, or use a batch size that is a multiple of "
-                f"{devices}."
-            )
-        shape = (rows * shares, *leaf.shape[1:])
-        return jax.ShapeDtypeStruct(shape, dtype, sharding=self._sharding(DATA))
-
-    def _sharding(self, *axes: str) -> NamedSharding:
-        return NamedSharding(self._mesh, PartitionSpec(*axes))
-
-    def _capacity(self, nbytes: int) -> int:
-        capacity = max(1, min(BLOCK_BYTES // max(nbytes, 1), _MOST_BATCHES))
-        run = self._steps_per_run
-        if run is None or run > capacity:
-            return capacity
-        return min(capacity, max(run, _FEWEST_WHEN_FIXED)) // run * run
-
-
-def _is_global(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and not leaf.is_fully_addressable
-
-
-class Block:
+class HostBlock(Block):
     """Holds copies, so a loader may reuse its buffers.
 
     One thread may add batches while another trains on those added so far.
 
     Attributes:
-        start, end: how many batches came before this block, and up to its last.
         room: how many it can hold. That is the layout's capacity, except that batches which are
             dispatched singly from the host may share a block there.
-        sealed: no more will be added.
     """
 
     def __init__(
         self, layout: Layout, start: int, leaves: Sequence[HostOrDevice], room: int = 0
     ) -> None:
-        self.layout = layout
-        self.start = self.end = start
         self.room = room or layout.capacity
-        self.sealed = self.room == 1
-        self.bookmark: Bookmark | None = None
+        super().__init__(layout, start, start, sealed=self.room == 1)
         self._staged: Leaves | None = None
         pairs = zip(leaves, layout.specs, strict=True)
         if self.sealed:
@@ -189,21 +99,40 @@ class Block:
             self.end += 1
         return []
 
+    def gather(self, arrays: Sequence[np.ndarray], rows: np.ndarray) -> None:
+        """Adds a batch for each row of `rows`, which numbers rows of `arrays`."""
+        first = self.end - self.start
+        for buffer, array in zip(self._buffers, arrays, strict=True):
+            room = buffer[first : first + len(rows)]
+            if array.dtype == room.dtype and array.flags.c_contiguous and array.flags.aligned:
+                np.take(array, rows, 0, room, "clip")  # with no copy in between
+            else:
+                room[...] = array[rows]
+        self.end += len(rows)
+
     def seal(self) -> None:
-        """Sends the block to the devices."""
-        self._staged = self._put()
+        """Sends the block to the devices. Any thread may, so it starts no program there.
+
+        Arrays that are on them already wait for `arrays`, since moving one can take all processes.
+        """
+        if self.layout.capacity == 1:
+            pairs = zip(self._buffers, self.layout.specs, strict=True)
+            self._staged = [put(x, spec) if type(x) is np.ndarray else x for x, spec in pairs]
+        elif not self._goes_in_pieces(self.end - self.start):
+            self._staged = self._whole()
         self.sealed = True
 
-    def arrays(self, position: int) -> Sequence[HostOrDevice]:
-        """What the compiled program takes for the step after `position`."""
+    def arrays(self, position: int, count: int) -> Sequence[HostOrDevice]:
+        if self.room == 1:
+            return list(map(_as_argument, self._staged or self._buffers, self.layout.specs))
         if self._staged is not None:
             return self._staged
-        if self.room == 1:
-            return list(map(_as_argument, self._buffers, self.layout.specs))
-        return self._put() if self.layout.capacity > 1 else self.row(position)
+        if self.layout.capacity == 1:
+            return self.row(position)
+        first = position - self.start
+        return self._in_pieces(first, count) if self._goes_in_pieces(count) else self._whole()
 
     def batch(self, position: int) -> PyTree:
-        """The one batch that follows `position`, on the devices."""
         leaves = self._buffers if self.room == 1 else self.row(position)
         return self.layout.treedef.unflatten(map(put, leaves, self.layout.specs))
 
@@ -212,7 +141,6 @@ class Block:
         return not any(isinstance(b, jax.Array) and b.is_deleted() for b in self._buffers)
 
     def shrink(self) -> None:
-        """Frees all that a sealed block, kept only for a replay, can do without."""
         self._staged = None
         if self.end - self.start < self.room:
             self._buffers = [buffer[: self.end - self.start].copy() for buffer in self._buffers]
@@ -220,10 +148,51 @@ class Block:
     def row(self, position: int) -> list[np.ndarray]:
         return [buffer[position - self.start, ...] for buffer in self._buffers]
 
-    def _put(self) -> Leaves:
-        capacity = self.layout.capacity
-        whole = [buffer if capacity == 1 else _padded(buffer, capacity) for buffer in self._buffers]
+    def _whole(self) -> Leaves:
+        whole = [_padded(buffer, self.layout.capacity) for buffer in self._buffers]
         return list(map(put, whole, self.layout.block_specs))
+
+    @property
+    def _piece(self) -> int:
+        return max(1, _PIECE_BYTES // max(self.layout.nbytes, 1))
+
+    def _goes_in_pieces(self, count: int) -> bool:
+        pieces, specs = math.ceil(count / self._piece), self.layout.specs
+        is_few = pieces <= _MOST_PIECES and pieces * self._piece * 4 <= self.layout.capacity
+        return is_few and self.layout.nbytes > 0 and not shares_host_memory(specs[0].sharding.mesh)
+
+    def _in_pieces(self, first: int, count: int) -> Leaves:
+        """A block in which only those rows are filled.
+
+        It is put together device by device, since other processes may be sending theirs whole.
+        """
+        size, capacity = self._piece, self.layout.capacity
+        piece_specs = [stacked(spec, size) for spec in self.layout.specs]
+        blocks: dict[jax.Device, Leaves] = {}
+        for row in range(first, first + count, size):
+            row = min(row, capacity - size)
+            pieces = [_padded(buffer[row : row + size], size) for buffer in self._buffers]
+            arrays = map(put, pieces, piece_specs)
+            with jax.set_mesh(None), unguarded("host_to_device"):
+                for shards in zip(*(array.addressable_shards for array in arrays), strict=True):
+                    device, parts = shards[0].device, [shard.data for shard in shards]
+                    block = blocks.get(device) or _blank(parts, capacity)
+                    blocks[device] = _write_rows(block, parts, row)
+        return [
+            jax.make_array_from_single_device_arrays(spec.shape, spec.sharding, parts)
+            for spec, *parts in zip(self.layout.block_specs, *blocks.values(), strict=True)
+        ]
+
+
+@functools.partial(jax.jit, static_argnums=1, keep_unused=True)
+def _blank(pieces: Leaves, rows: int) -> Leaves:
+    return [jax.numpy.zeros((rows, *piece.shape[1:]), piece.dtype) for piece in pieces]
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _write_rows(block: Leaves, pieces: Leaves, row: int) -> Leaves:
+    pairs = zip(block, pieces, strict=True)
+    return [jax.lax.dynamic_update_slice_in_dim(whole, piece, row, 0) for whole, piece in pairs]
 
 
 def _as_argument(leaf: HostOrDevice, spec: jax.ShapeDtypeStruct) -> HostOrDevice:

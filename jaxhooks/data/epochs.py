@@ -1,5 +1,6 @@
 """Batches cut from arrays in memory, in an order that depends only on the seed."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -12,13 +13,18 @@ from jax.tree_util import keystr
 from jaxhooks import checks
 from jaxhooks.data.rows import local_rows
 from jaxhooks.devices.mesh import DATA
+from jaxhooks.devices.transfers import HostOrDevice, is_on_cpu
 from jaxhooks.trees import PyTree
 
 _GATHER_BYTES = 256 << 10  # small batches are gathered several at a time
 
 
 class Epochs:
-    """What `epochs` returns. Iterating it gives whole batches, from the first."""
+    """What `epochs` returns. Iterating it gives whole batches, from the first.
+
+    Attributes:
+        leaves, treedef: the arrays, each on the devices if it was given there.
+    """
 
     def __init__(
         self, arrays: PyTree, batch_size: int, epochs: int | None, shuffle: bool, seed: int
@@ -28,10 +34,22 @@ class Epochs:
         self.endless = epochs is None
         self._shuffle = shuffle
         self._seed = checks.whole_number("seed", seed, minimum=0)
-        self._treedef: Any
-        entries, self._treedef = jax.tree.flatten_with_path(arrays)
-        self._arrays = [np.asarray(leaf) for _, leaf in entries]
-        self._rows = _common_rows([keystr(path) for path, _ in entries], self._arrays)
+        self.treedef: Any
+        entries, self.treedef = jax.tree.flatten_with_path(arrays)
+        self.leaves = [_as_array(leaf) for _, leaf in entries]
+        self._rows = _common_rows([keystr(path) for path, _ in entries], self.leaves)
+
+    @functools.cached_property
+    def on_host(self) -> list[np.ndarray]:
+        self.check_intact()
+        return jax.device_get(self.leaves)  # type: ignore[no-any-return]
+
+    def check_intact(self) -> None:
+        if any(isinstance(leaf, jax.Array) and leaf.is_deleted() for leaf in self.leaves):
+            raise ValueError(
+                "An array that jh.epochs was given has been deleted or donated since. It does not "
+                "copy arrays that are on the devices: keep them, or give it np.asarray of each."
+            )
 
     def __iter__(self) -> Iterator[Any]:
         return self._batches(0, np.arange(self.batch_size))
@@ -50,35 +68,38 @@ class Epochs:
         left_over = self._rows % self.batch_size
         for epoch in self._epochs_from(0) if self._rows else ():
             order = self._order(epoch)
-            yield from self._full_batches(order, share_of(self.batch_size))
+            yield from self._gathered(self._full_batches(order), share_of(self.batch_size))
             if left_over:
                 rows = order[-left_over:][share_of(left_over)]
-                yield self._treedef.unflatten(array[rows] for array in self._arrays)
+                yield self.treedef.unflatten(array[rows] for array in self.on_host)
 
-    def _batches(self, done: int, share: np.ndarray) -> Iterator[Any]:
-        """The rows `share` of each full batch after the first `done`."""
+    def row_numbers(self, done: int) -> Iterator[np.ndarray]:
+        """For each epoch, those of its full batches that come after the first `done` of all."""
         if self._rows < self.batch_size:
             raise ValueError(
                 f"batch_size is {self.batch_size}, but the arrays have only {self._rows} rows. "
                 "Use a smaller batch size."
             )
+        first_epoch, first = divmod(done, self._rows // self.batch_size)
+        return (
+            self._full_batches(self._order(epoch))[first * (epoch == first_epoch) :]
+            for epoch in self._epochs_from(first_epoch)
+        )
 
-        def generate() -> Iterator[Any]:
-            first_epoch, first = divmod(done, self._rows // self.batch_size)
-            for epoch in self._epochs_from(first_epoch):
-                yield from self._full_batches(self._order(epoch)[first * self.batch_size :], share)
-                first = 0
+    def _batches(self, done: int, share: np.ndarray) -> Iterator[Any]:
+        """The rows `share` of each full batch after the first `done`."""
+        return (batch for rows in self.row_numbers(done) for batch in self._gathered(rows, share))
 
-        return generate()
+    def _full_batches(self, order: np.ndarray) -> np.ndarray:
+        return order[: len(order) - len(order) % self.batch_size].reshape(-1, self.batch_size)
 
-    def _full_batches(self, order: np.ndarray, share: np.ndarray) -> Iterator[Any]:
-        batches = order[: len(order) - len(order) % self.batch_size].reshape(-1, self.batch_size)
-        batch_bytes = len(share) * sum(array[:1].nbytes for array in self._arrays)
+    def _gathered(self, batches: np.ndarray, share: np.ndarray) -> Iterator[Any]:
+        batch_bytes = len(share) * sum(array[:1].nbytes for array in self.on_host)
         together = max(1, _GATHER_BYTES // max(batch_bytes, 1))
         for start in range(0, len(batches), together):
             rows = batches[start : start + together, share]
-            gathered = [array[rows] for array in self._arrays]
-            yield from map(self._treedef.unflatten, zip(*gathered, strict=True))
+            gathered = [array[rows] for array in self.on_host]
+            yield from map(self.treedef.unflatten, zip(*gathered, strict=True))
 
     def _epochs_from(self, first: int) -> Iterator[int]:
         return itertools.count(first) if self.epochs is None else iter(range(first, self.epochs))
@@ -99,11 +120,20 @@ def epochs(
     With `epochs=None` they never end. Training leaves out the rows of an epoch that do not fill a
     batch; `evaluate` and `predict` get them as a short batch. With several processes, each passes
     all rows and the global batch size.
+
+    In one process, training keeps the arrays on the devices if they are there already, or if with
+    the state and the constants they take at most 256 MiB a device.
     """
     return Epochs(arrays, batch_size, epochs, shuffle, seed)
 
 
-def _common_rows(names: list[str], arrays: list[np.ndarray]) -> int:
+def _as_array(leaf: Any) -> HostOrDevice:
+    if not isinstance(leaf, jax.Array) or (leaf.is_fully_replicated and is_on_cpu(leaf.sharding)):
+        return np.asarray(leaf)  # of a CPU's array, a view
+    return leaf
+
+
+def _common_rows(names: list[str], arrays: list[HostOrDevice]) -> int:
     if not arrays:
         raise ValueError(
             "jh.epochs was given no arrays. Pass an array, or a dict or tuple of them."

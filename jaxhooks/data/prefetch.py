@@ -7,7 +7,8 @@ from typing import Any
 
 import jax
 
-from jaxhooks.data.blocks import BLOCK_BYTES, Block, Layout, Layouts
+from jaxhooks.data.blocks import Block, HostBlock
+from jaxhooks.data.layouts import BLOCK_BYTES, Layout, Layouts
 from jaxhooks.data.sources import Bookmark, Position, Reader, warn_of_short_source
 from jaxhooks.log import warn
 
@@ -19,7 +20,8 @@ _END = object()
 class Prefetcher:
     """Reads from `position`, never past `limit` batches in all, and a bounded way ahead.
 
-    A block is handed over when it is begun, so that a slow source holds no batch back.
+    A block is handed over when it is begun, so that a slow source holds no batch back. A
+    reader may also give blocks that are complete.
 
     Attributes:
         progress: set when a block is sealed or the thread has finished.
@@ -35,7 +37,7 @@ class Prefetcher:
         self._layouts = layouts
         self._opened_at = position
         self._rows: set[int] = set()
-        self._filling: Block | None = None
+        self._filling: HostBlock | None = None
         self._queue: deque[Block] = deque()
         self._changed = threading.Condition()
         self._closed = False
@@ -103,13 +105,22 @@ class Prefetcher:
                         "or a generator, something may have used it up: pass a new one."
                     )
                 return
+            if isinstance(batch, Block):
+                self._hand_over(batch)
+                position = batch.end
+                continue
             leaves, layout = self._layouts.inspect(batch)
             block = self._filling
             if block is not None and block.layout is layout:
                 block.add(leaves)
             else:
                 self._seal()
-                self._hand_over(block := Block(layout, position, leaves))
+                block = HostBlock(layout, position, leaves)
+                if block.sealed:
+                    block.seal()
+                else:
+                    self._filling = block
+                self._hand_over(block)
                 odd = [] if block.sealed else block.fill(self._batches_for(block))
             if block.end - block.start == layout.capacity:
                 self._seal()
@@ -136,10 +147,7 @@ class Prefetcher:
             )
         ahead = _BLOCKS_AHEAD
         if layout.capacity == 1:
-            block.seal()
             ahead = max(ahead, min(BLOCK_BYTES // max(layout.nbytes, 1), _SINGLE_BATCHES_AHEAD))
-        else:
-            self._filling = block
         with self._changed:
             self._queue.append(block)
             if block.sealed:

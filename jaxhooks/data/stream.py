@@ -11,9 +11,11 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxhooks.data.blocks import Block, Layout, Layouts
+from jaxhooks.data.blocks import Block, HostBlock
+from jaxhooks.data.gathering import Gatherer
+from jaxhooks.data.layouts import Layout, Layouts
 from jaxhooks.data.prefetch import Prefetcher
-from jaxhooks.data.sources import Position, Source
+from jaxhooks.data.sources import Position, Reader, Source
 from jaxhooks.errors import ReplayError
 from jaxhooks.exact_json import Json
 from jaxhooks.log import logger
@@ -140,11 +142,11 @@ class BatchStream(abc.ABC):
 
 
 class PrefetchedStream(BatchStream):
-    """A thread reads `source` ahead, from the first offer on."""
+    """A thread reads `source` ahead, from the first offer on. With a `gatherer`, it reads that."""
 
-    def __init__(self, source: Source, layouts: Layouts) -> None:
+    def __init__(self, source: Source, layouts: Layouts, gatherer: Gatherer | None = None) -> None:
         super().__init__(layouts)
-        self._source = source
+        self._source, self._gatherer = source, gatherer
         self._prefetcher: Prefetcher | None = None
 
     @property
@@ -154,7 +156,10 @@ class PrefetchedStream(BatchStream):
     def offer(self, most: int | None = None, on_wait: Callable[[], None] = lambda: None) -> Offer:
         limit = sys.maxsize if most is None else self.position + most
         if self._prefetcher is None:
-            reader = self._source.open(self._base)
+            if self._gatherer:
+                reader = Reader(self._gatherer.blocks(self._base.batches, limit))
+            else:
+                reader = self._source.open(self._base)
             self._prefetcher = Prefetcher(reader, self._layouts, self._base, limit)
         elif limit != self._prefetcher.limit:
             self._prefetcher.set_limit(limit)
@@ -200,6 +205,7 @@ class PushedStream(BatchStream):
     def __init__(self, layouts: Layouts) -> None:
         super().__init__(layouts)
         self._is_open = True
+        self._last: HostBlock | None = None
 
     def offer(self, most: int | None = None, on_wait: Callable[[], None] = lambda: None) -> Offer:
         block = self._find(self.position)
@@ -207,7 +213,7 @@ class PushedStream(BatchStream):
 
     def push(self, batch: PyTree, state: Sequence[jax.Array]) -> Block:
         """Leaves of `state` in the batch are copied, since the step will donate them."""
-        last = self._blocks[-1] if self._blocks else None
+        last = self._last
         roomy = last if last and last.end - last.start < last.room else None
         if roomy and not roomy.fill([batch]):
             return roomy
@@ -219,14 +225,20 @@ class PushedStream(BatchStream):
         if not on_host:
             donated = set(map(id, state))
             leaves = [jax.device_put(x, may_alias=False) if id(x) in donated else x for x in leaves]
-        block = Block(layout, self.received, leaves, _room_after(last, layout) if on_host else 1)
+        room = _room_after(last, layout) if on_host else 1
+        block = HostBlock(layout, self.received, leaves, room)
         if not (on_host or block.is_intact()):
             raise ValueError(
                 f"An array of the batch ({layout.name}) was deleted, as those of loop.state are by "
                 "the next advance. Read loop.state again, or copy what you keep of it."
             )
         self._append(block)
+        self._last = block
         return block
+
+    def close(self, patience: float) -> bool:
+        self._last = None
+        return super().close(patience)
 
     def stop_pushing(self) -> None:
         self._is_open = False

@@ -17,7 +17,7 @@ from jaxhooks.log import logger
 
 Device: TypeAlias = Any  # jaxlib ships no annotations
 
-# What stands in for `jax.devices()` while a job is compiled for a TPU that is not there.
+# What stands in for `jax.devices()` while a job is compiled for devices that are not there.
 imagined_devices: ContextVar[tuple[Device, ...]] = ContextVar("imagined_devices", default=())
 
 

@@ -15,9 +15,22 @@ _PEAK_TERAFLOPS = {
     r"NVIDIA H100 PCIe": 756,
     r"NVIDIA H[12]00 NVL": 835,
     r"NVIDIA H100 80GB HBM3|NVIDIA H200": 989,
-    r"NVIDIA B200": 2250,
+    r"NVIDIA GH200( \d+GB?( HBM3e)?)?": 989,
+    r"NVIDIA B[23]00( SXM6 AC)?": 2250,
+    r"NVIDIA GB[23]00": 2500,
+    r"NVIDIA A10": 125,
+    r"NVIDIA A40": 149.7,
     r"NVIDIA L4": 121,
+    r"NVIDIA L40": 181,
     r"NVIDIA L40S": 362,
+    r"NVIDIA RTX A6000": 154.8,
+    r"NVIDIA RTX 6000 Ada Generation": 364,
+    # Summing in float32, as JAX does, these run at half the rate that their makers put first.
+    r"NVIDIA GeForce RTX 3080": 59.5,
+    r"NVIDIA GeForce RTX 3090": 71,
+    r"NVIDIA GeForce RTX 4080": 97.5,
+    r"NVIDIA GeForce RTX 4090": 165.2,
+    r"NVIDIA GeForce RTX 5090": 209.5,
 }
 
 

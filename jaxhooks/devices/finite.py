@@ -6,14 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxhooks.devices.transfers import each_queued, unguarded
+from jaxhooks.devices.transfers import each_queued, fetched, unguarded
 
 _SMALL_BYTES = 64 << 10  # the host looks through these as quickly as it could ask the devices to
 
 
 @jax.jit  # a leaf at a time: one program over a thousand leaves takes seconds to compile
 def _is_finite(leaf: jax.Array) -> jax.Array:
-    return jnp.isfinite(leaf).all()
+    return jnp.isfinite(*fetched([leaf])).all()
 
 
 class FiniteCheck:

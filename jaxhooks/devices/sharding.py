@@ -7,15 +7,16 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
 import jax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 from jax.tree_util import KeyPath
 
 from jaxhooks.devices.mesh import DATA
+from jaxhooks.devices.transfers import HOST_MEMORY
 from jaxhooks.log import warn
 from jaxhooks.trees import PyTree, Skeleton, describe, slash_name, some_of
 
 _LARGE_BYTES = 64 << 20  # a leaf of this size that "fsdp" cannot split is worth a warning
-Choice: TypeAlias = PartitionSpec | Literal["fsdp"] | None
+Choice: TypeAlias = PartitionSpec | NamedSharding | Literal["fsdp"] | None
 
 
 def state_shardings(state: PyTree, sharding: Any, mesh: Mesh) -> list[NamedSharding]:
@@ -23,17 +24,28 @@ def state_shardings(state: PyTree, sharding: Any, mesh: Mesh) -> list[NamedShard
 
     The traced leaves are `ShapeDtypeStruct`s, and `sharding` is `train`'s argument. A leaf of which
     it says nothing keeps the split that it has if that fits the mesh, else follows Flax's
-    annotation, else is replicated.
+    annotation, else is replicated. One in host memory stays there, unless it is given a
+    `NamedSharding`.
     """
     skeleton, leaves = Skeleton.split(state)
     annotations = [s for i, s in enumerate(annotated_specs(state)) if i not in skeleton.static]
     choices = choices_for(state, sharding)
     return [
-        NamedSharding(mesh, _spec(slash_name(path), leaf, choice, annotation, mesh))
+        NamedSharding(
+            mesh,
+            _spec(slash_name(path), leaf, choice, annotation, mesh),
+            memory_kind=_host_memory(
+                choice if isinstance(choice, NamedSharding) else leaf.sharding
+            ),
+        )
         for path, leaf, choice, annotation in zip(
             skeleton.traced_paths, leaves, choices, annotations, strict=True
         )
     ]
+
+
+def _host_memory(sharding: Sharding | None) -> str | None:
+    return sharding.memory_kind if sharding and sharding.memory_kind in HOST_MEMORY else None
 
 
 def _spec(
@@ -45,6 +57,7 @@ def _spec(
 ) -> PartitionSpec:
     if leaf.size <= 1:  # so that one spec can cover a subtree with its counters and keys
         return PartitionSpec()
+    choice = choice.spec if isinstance(choice, NamedSharding) else choice
     if isinstance(choice, PartitionSpec):
         return _checked(name, leaf, choice, "sharding", mesh)
     present = leaf.sharding.spec if isinstance(leaf.sharding, NamedSharding) else PartitionSpec()
@@ -181,9 +194,7 @@ def _from_rules(rules: Sequence[tuple[Any, Any]], names: list[str]) -> list[Choi
 
 
 def _choice(where: str, entry: Any) -> Choice:
-    if isinstance(entry, NamedSharding):
-        return entry.spec
-    if entry is None or isinstance(entry, PartitionSpec):
+    if entry is None or isinstance(entry, PartitionSpec | NamedSharding):
         return entry
     if isinstance(entry, str) and entry == "fsdp":
         return "fsdp"
@@ -194,7 +205,7 @@ def _choice(where: str, entry: Any) -> Choice:
 
 
 def _is_choice(entry: Any) -> bool:
-    return entry is None or isinstance(entry, str | PartitionSpec | jax.sharding.Sharding)
+    return entry is None or isinstance(entry, str | PartitionSpec | Sharding)
 
 
 def _is_rule(entry: Any) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Literal, cast
+from typing import Any, Literal, TypeVar, cast
 
 import jax
 import numpy as np
@@ -10,7 +10,9 @@ import numpy as np
 from jaxhooks.trees import Leaves, is_key, spec_of, with_weak_type
 
 HostOrDevice = np.ndarray | jax.Array
+T = TypeVar("T")
 
+HOST_MEMORY = ("pinned_host", "unpinned_host")
 _NO_GUARD = nullcontext()
 
 
@@ -63,8 +65,38 @@ def to_devices(leaf: Any, spec: jax.ShapeDtypeStruct, *, copy: bool = False) -> 
     return with_weak_type(array, spec.weak_type)
 
 
+def is_offloaded(leaf: Any) -> bool:
+    """Whether an array, a tracer or a spec lies in host memory, such as `pinned_host`."""
+    if isinstance(leaf, jax.core.Tracer):
+        return bool(jax.typeof(leaf).memory_space == jax.memory.Space.Host)
+    return getattr(getattr(leaf, "sharding", None), "memory_kind", None) in HOST_MEMORY
+
+
+def fetched(leaves: Iterable[T]) -> list[T]:
+    """`leaves`, with those that lie in host memory brought to the devices' own."""
+    return [_fetched(leaf) if is_offloaded(leaf) else leaf for leaf in leaves]
+
+
+def _fetched(leaf: Any) -> Any:
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        return spec_of(leaf, leaf.sharding.with_memory_kind("device"))
+    return jax.device_put(leaf, jax.memory.Space.Device)
+
+
+def stored_like(new: jax.Array, old: jax.Array) -> jax.Array:
+    """While tracing, `new` in the kind of memory that `old` is in."""
+    if is_offloaded(new) == is_offloaded(old):
+        return new
+    return cast(jax.Array, jax.device_put(new, jax.typeof(old).memory_space))
+
+
 def is_on_cpu(sharding: jax.sharding.Sharding) -> bool:
     return all(device.platform == "cpu" for device in sharding.device_set)  # type: ignore[attr-defined]
+
+
+def shares_host_memory(mesh: jax.sharding.Mesh) -> bool:
+    """A lone CPU device reads the host's arrays where they lie, so sending them costs nothing."""
+    return mesh.size == 1 and bool(mesh.devices.flat[0].platform == "cpu")
 
 
 def may_deadlock(sharding: jax.sharding.Sharding) -> bool:

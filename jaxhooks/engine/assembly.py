@@ -7,27 +7,28 @@ from typing import Any, Self
 from etils import epath
 
 from jaxhooks.cluster.peers import Peers
-from jaxhooks.data.blocks import Layout, Layouts
+from jaxhooks.data.epochs import Epochs
+from jaxhooks.data.gathering import Gatherer
+from jaxhooks.data.layouts import Layout, Layouts
 from jaxhooks.data.sources import Source
 from jaxhooks.data.stream import PrefetchedStream, PushedStream
 from jaxhooks.devices.mesh import make_mesh
-from jaxhooks.devices.transfers import is_on_cpu
 from jaxhooks.engine.checkpointer import Checkpointer
 from jaxhooks.engine.control import Control
 from jaxhooks.engine.hook_set import HookSet, merged_feed
 from jaxhooks.engine.planner import Agenda, Pace, Planner
 from jaxhooks.engine.recovery import Recovery
-from jaxhooks.log import warn
+from jaxhooks.log import logger, warn
 from jaxhooks.programs.metrics import ExposingTables, Tables
 from jaxhooks.programs.program import Feeds, ProgramCache, StepProgram
 from jaxhooks.programs.runner import Runner
 from jaxhooks.programs.state import Constants, InitialState
-from jaxhooks.programs.strategies import Guards, Strategy, choose_strategy
+from jaxhooks.programs.strategies import Fuse, Guards, Strategy, choose_strategy
 from jaxhooks.programs.tracing import StepSignature, TracedStep
 from jaxhooks.protocol.hook import Settings
 from jaxhooks.protocol.views import Stopwatch
 from jaxhooks.summaries.fan_out import Summaries
-from jaxhooks.trees import PyTree
+from jaxhooks.trees import PyTree, bytes_a_device
 
 PUSHED = object()  # in the place of `batches`: the caller pushes them one at a time
 _MANY_PROGRAMS = 4
@@ -42,6 +43,7 @@ class Blueprint:
     constants: Constants
     source: Source | None
     layouts: Layouts
+    gatherer: Gatherer | None
     feeds: Feeds
 
     @classmethod
@@ -55,7 +57,11 @@ class Blueprint:
         forms = initial.skeleton, initial.specs, constants.skeleton, constants.specs
         signature = StepSignature(settings.step_fn, *forms, settings.seed, mesh)
         feeds = Feeds(merged_feed(settings.hooks))
-        return cls(settings, signature, constants, source, layouts, feeds), initial
+        gatherer = None
+        if isinstance(batches, Epochs):
+            taken = bytes_a_device([*initial.specs, *constants.specs])
+            gatherer = Gatherer(batches, layouts, mesh, taken)
+        return cls(settings, signature, constants, source, layouts, gatherer, feeds), initial
 
     @property
     def is_pushed(self) -> bool:
@@ -64,10 +70,11 @@ class Blueprint:
     def trace(self, layout: Layout, step: int) -> tuple[TracedStep, Strategy]:
         fed = self.feeds.specs(step, self.signature.replicated)
         traced = TracedStep(self.signature, layout, fed)
-        return traced, choose_strategy(traced)
+        return traced, choose_strategy(traced, self.settings.fuse, _fixed_run(self.settings))
 
     def program(self, traced: TracedStep, strategy: Strategy, guards: Guards) -> StepProgram:
-        return StepProgram(traced, strategy, ExposingTables if self.is_pushed else Tables, guards)
+        tables = ExposingTables if self.is_pushed else Tables
+        return StepProgram(traced, strategy, tables, guards, self.settings.compiler_options)
 
 
 class Parts:
@@ -86,22 +93,32 @@ class Parts:
         ]
         self.planner = Planner(agendas, settings.steps, _fixed_run(settings))
         buffers = len(signature.specs) * signature.mesh.size // peers.count
-        self.pace = Pace(buffers if is_on_cpu(signature.replicated) else 0)
+        self.pace = Pace(buffers if signature.platform == "cpu" else 0)
         self.summaries = Summaries(*((workdir, settings.writers) if peers.is_chief else (None, ())))
         layouts = blueprint.layouts
-        self.batches = PrefetchedStream(source, layouts) if source else PushedStream(layouts)
+        self.batches = (
+            PrefetchedStream(source, layouts, blueprint.gatherer)
+            if source
+            else PushedStream(layouts)
+        )
         self.runner = Runner(signature, blueprint.constants.place(), ProgramCache())
         self.checkpointer = Checkpointer(workdir, signature)
         may_replay = bool(overriding["on_halt"])
         self.recovery = Recovery(self.runner, self.batches, keeps_points=may_replay)
 
 
-def warn_of_likely_mistakes(programs: Sequence[StepProgram]) -> None:
+def warn_of_likely_mistakes(programs: Sequence[StepProgram], fuse: Fuse) -> None:
     """`programs` are a job's, of which the last was just compiled."""
     if len(programs) == 1 and not programs[0].traced.changes_state:
         warn(
             "The step function returns its state unchanged, so nothing is trained. "
             "Return the updated state."
+        )
+    if fuse is True and not programs[-1].strategy.is_fused:
+        logger.warning(
+            "fuse=True has no effect for (%s). Steps share a program only if `train` can stack "
+            "their batches, which must be on the host and take at most 4 MiB each.",
+            programs[-1].layout.name,
         )
     if len(programs) == _MANY_PROGRAMS:
         warn(

@@ -33,7 +33,7 @@ class HookSet:
     def __init__(self, hooks: Sequence[Hook], control: Control, stopwatch: Stopwatch) -> None:
         self.keys = _keys(hooks)
         self.overriding = {
-            method: [index for index, hook in enumerate(hooks) if _overrides(hook, method)]
+            method: [index for index, hook in enumerate(hooks) if overrides(hook, method)]
             for method in _METHODS
         }
         self.calling: str | None = None
@@ -153,7 +153,7 @@ class HookSet:
 
 def merged_feed(hooks: Sequence[Hook]) -> Callable[[int], dict[str, PyTree]]:
     """A function from a step to what all hooks feed it."""
-    feeding = [hook for hook in hooks if _overrides(hook, "feed")]
+    feeding = [hook for hook in hooks if overrides(hook, "feed")]
 
     def feed(step: int) -> dict[str, PyTree]:
         fed: dict[str, PyTree] = {}
@@ -180,7 +180,7 @@ def guards_of(
         sorted({name for hook in hooks for name in _watched(hook, attribute) if name in metrics})
         for attribute in ("halt_on", "skip_on")
     )
-    return Guards(halt_on, skip_on, unwatched)
+    return Guards(tuple(halt_on), tuple(skip_on), frozenset(unwatched))
 
 
 def close_all(hooks: Iterable[Hook | Writer]) -> list[Exception]:
@@ -198,7 +198,7 @@ def _watched(hook: Hook, attribute: str) -> tuple[str, ...]:
     return checks.names(f"{type(hook).__name__}.{attribute}", getattr(hook, attribute))
 
 
-def _overrides(hook: Hook, method: str) -> bool:
+def overrides(hook: Hook, method: str) -> bool:
     return getattr(getattr(hook, method), "__func__", None) is not getattr(Hook, method)
 
 

@@ -1,21 +1,23 @@
-"""Going back: the last state that is known to be good, the halt, and the replay between them."""
+"""Going back: the last state that is known to be good, and the halt."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections import deque
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-from jaxhooks.data.blocks import Block
 from jaxhooks.data.sources import Position
 from jaxhooks.data.stream import BatchStream
 from jaxhooks.devices.finite import FiniteCheck
 from jaxhooks.devices.transfers import copy_to_devices
+from jaxhooks.engine.replay import Replay, RewindPoint
 from jaxhooks.errors import ReplayError
-from jaxhooks.programs.runner import Runner
+from jaxhooks.programs.runner import FinishedRun, Runner
+from jaxhooks.programs.tracing import StepSignature
 from jaxhooks.protocol.views import Halt
-from jaxhooks.trees import Leaves, PyTree, bytes_a_device
+from jaxhooks.trees import Leaves, bytes_a_device
 
-SMALL_STATE_BYTES = 32 << 20  # on a device. There are at most two copies.
+SMALL_STATE_BYTES = 32 << 20  # on a device
 KEPT_BATCH_BYTES = 256 << 20  # of a source that cannot be read again
 _BATCH_OVERHEAD_BYTES = 1024
 
@@ -24,91 +26,13 @@ _SECS_A_LEAF = 100 * 200e-6
 _SECS_A_BYTE = 100 / 1e9
 _LEAST_SECS = 1.0
 
-_NOT_REPRODUCIBLE = "training is not reproducible"
+_COMPARED_RUNS = 3  # a difference lasts, so the runs just before a halt show it
 
 
-@dataclass(frozen=True)
-class RewindPoint:
-    """A copy of the state on the devices, the last checkpoint or the initial state."""
-
-    step: int
-    position: Position
-    metrics: dict[str, Any]
-    load: Callable[[], Leaves]  # leaves that may be donated
-    bytes_used: int
-
-
-@dataclass
-class Replay:
-    """Runs forward again from a rewind point with the job's own programs, so it gets the same bits.
-
-    No hook sees its steps. The trainer drives it, since the processes must agree on each dispatch.
-
-    Attributes:
-        metrics: those of the step that it has reached.
-    """
-
-    _runner: Runner
-    _batches: BatchStream
-    _point: RewindPoint
-    _halted_at: Sequence[int]  # the last is the halt to reach
-    _began: float
-    _time_limit: float
-    _has_started: bool = False
-    metrics: dict[str, Any] = field(default_factory=dict)
-
-    def search_for_last_good(self) -> Iterator[int]:
-        """The steps to go to in turn, ending with the last one whose state is finite.
-
-        It looks in long strides and then step by step, as each spoiled state means starting over.
-        """
-        good, bad = self._point.step, self._halted_at[-1]
-        for stride in (math.isqrt(bad - good), 1):
-            while (probe := good + stride) < bad:
-                yield probe
-                good, bad = (good, probe) if self._runner.check_finite().spoiled() else (probe, bad)
-        yield good
-
-    def start_over_if_past(self, step: int) -> None:
-        if not self._has_started or self._runner.step > step:
-            self._batches.seek(self._point.position)
-            self._runner.unload()
-            self._runner.load(self._point.load(), self._point.step)
-            self.metrics, self._has_started = dict(self._point.metrics), True
-
-    def steps_towards(self, step: int) -> int:
-        """How many may be taken at once. The device stands still at each earlier halt."""
-        now = self._runner.step
-        return min([step, *(halt for halt in self._halted_at if halt > now)]) - now
-
-    def offer(self) -> tuple[Block | None, int]:
-        """The next block and its ready batches, or -1 if they are not those of the first time."""
-        block, ready, has_ended = self._batches.offer(self._halted_at[-1] - self._runner.step)
-        is_new = block is not None and block.layout not in self._runner.programs.ready
-        return block, -1 if has_ended or is_new else ready
-
-    def check(self, block: Block | None, ready: int, now: float) -> None:
-        """Raises unless it can go on with what the processes have offered."""
-        if ready < 0:
-            raise ReplayError(f"{_NOT_REPRODUCIBLE}: `batches` gave others the second time")
-        if now - self._began > self._time_limit:
-            raise ReplayError(f"replaying took longer than the {self._time_limit:g} s allowed")
-        if block and not block.is_intact():
-            raise ReplayError("a batch was donated or deleted after its step")
-
-    def take_steps(self, block: Block, count: int, feeds: Sequence[PyTree]) -> None:
-        runner, batches = self._runner, self._batches
-        runner.dispatch(block, batches.position, count, feeds)
-        batches.advance(block, count)
-        runner.end_run()
-        run = runner.collect()
-        if run.halted_by:
-            if run.last not in self._halted_at:
-                raise ReplayError(f"{_NOT_REPRODUCIBLE}: replayed, it halts at step {run.last}")
-            runner.load(runner.leaves, runner.step)  # goes on, as it did then
-        self.metrics = run.metrics_at(run.last)
-        if batches.is_seekable:
-            batches.drop_before(batches.position)
+def bytes_of_copies(signature: StepSignature) -> int:
+    """The most that a job's rewind points take of each device's memory."""
+    nbytes = bytes_a_device(signature.specs)
+    return 2 * nbytes if nbytes <= SMALL_STATE_BYTES else 0
 
 
 class Recovery:
@@ -129,6 +53,7 @@ class Recovery:
         self._runner, self._batches = runner, batches
         self._halt: Halt | None = None
         self._after_halt = Position()
+        self._recent_runs: deque[FinishedRun] = deque(maxlen=_COMPARED_RUNS)
 
         specs = runner.signature.specs
         nbytes = bytes_a_device(specs)
@@ -164,8 +89,9 @@ class Recovery:
             self._candidate = point, FiniteCheck(copy, self._runner.unwatched)
             self._next_copy = now + self._every_secs
 
-    def passed(self, step: int, metrics: dict[str, Any]) -> None:
+    def passed(self, step: int, metrics: dict[str, Any], next_run: FinishedRun) -> None:
         """No step up to `step` has halted, so what came before it can go."""
+        self._recent_runs.append(next_run)
         if self._candidate and self._candidate[0].step <= step:
             (point, check), self._candidate = self._candidate, None
             if not check.spoiled():
@@ -210,6 +136,7 @@ class Recovery:
 
     def end(self) -> None:
         self._halt = None
+        self._recent_runs.clear()
 
     def go_on_with(self, leaves: Leaves, step: int) -> None:
         """Has training go on at `step`, with the batch after the halt."""
@@ -239,8 +166,10 @@ class Recovery:
             )
         self.is_past_halt = True
         limit = time_limit or math.inf
-        return Replay(self._runner, self._batches, self._good, (*self.halted_at,), now, limit)
+        history = (*self.halted_at,), (*self._recent_runs,)
+        return Replay(self._runner, self._batches, self._good, *history, now, limit)
 
-    def keep_replayed_state(self) -> None:
+    def keep_replayed_state(self, mismatch: str) -> None:
         """Has training go on where the replay has stopped, with the batch that follows there."""
+        self._halt = replace(self.halt, mismatch=mismatch)
         self.is_past_halt = False

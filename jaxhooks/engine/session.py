@@ -50,6 +50,7 @@ def running(
             workdir = _workdir(settings, peers)
             with jax.set_mesh(None):
                 blueprint, initial = Blueprint.of(settings, state, batches)
+                del state  # so that its arrays can be freed
                 parts = Parts(blueprint, workdir, peers)
             trainer, control = kind(parts), parts.control
             stack.enter_context(signals := Signals(control))
@@ -61,7 +62,7 @@ def running(
         try:
             with trainer.hiding_other_mesh():
                 record = trainer.restore_or_build(initial)
-                del state, initial  # a checkpoint may stand in for them
+                del initial  # a checkpoint may stand in for it
                 record_start(trainer.step)
                 trainer.begin(record)
             try:
@@ -94,6 +95,8 @@ def _shared(settings: Settings) -> dict[str, object]:
     return {
         "steps": settings.steps,
         "steps_per_run": settings.steps_per_run,
+        "fuse": settings.fuse,
+        "compiler_options": sorted((settings.compiler_options or {}).items()),
         "seed": settings.seed,
         "workdir": settings.workdir,
         "mesh": None if settings.mesh is None else dict(settings.mesh.shape),

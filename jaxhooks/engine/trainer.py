@@ -17,12 +17,13 @@ from typing import Any, TypeVar
 import jax
 
 from jaxhooks.checkpointing.store import Retention
-from jaxhooks.data.blocks import Block, Layout
+from jaxhooks.data.blocks import Block
+from jaxhooks.data.layouts import Layout
 from jaxhooks.data.stream import NO_OFFER, PushedStream
 from jaxhooks.engine.assembly import Parts, warn_of_likely_mistakes
 from jaxhooks.engine.checkpointer import Record, Snapshot, encode_metrics
 from jaxhooks.engine.planner import NEVER
-from jaxhooks.engine.recovery import Replay
+from jaxhooks.engine.replay import Replay
 from jaxhooks.errors import NanLossDuringTrainingError, ReplayError
 from jaxhooks.exact_json import Json
 from jaxhooks.log import logger
@@ -235,7 +236,7 @@ class Trainer:
                 if control.error is None:
                     guards = self._hooks.checked_guards(traced.metrics, runner.unwatched)
                     runner.programs.compile(self._blueprint.program(traced, strategy, guards))
-                    warn_of_likely_mistakes(list(runner.programs.ready.values()))
+                    warn_of_likely_mistakes([*runner.programs.ready.values()], self.settings.fuse)
             if self._checkpointer.saves_at_ends and not (self.is_resumed or self._has_trained):
                 control.request(SaveRequest())  # only now, so a wrong state leaves no checkpoint
             self._agree()
@@ -325,7 +326,7 @@ class Trainer:
         self._agree()
         if control.decision.halt and self._halt_if_asked():
             return
-        self._recovery.passed(previous, self.metrics)
+        self._recovery.passed(previous, self.metrics, run)
         self.delivered, self.metrics = run, run.metrics_at(run.last)
         self._pace.observe(oldest.steps, oldest.began, control.now)
 
@@ -476,16 +477,18 @@ class Trainer:
     def _bring_back_halted_state(self) -> None:
         """If the device ran past a halt, that takes a replay. So it is done only on demand."""
         if self._recovery.is_past_halt:
-            self._replay_to(self._begin_replay(None), self._recovery.halt.step)
+            self._replay_to(replay := self._begin_replay(None), self._recovery.halt.step)
+            if replay.mismatch and self.is_chief:
+                logger.warning("Training goes on from a replay, but %s.", replay.mismatch)
             self._recovery.go_on_with(self.runner.leaves, self._recovery.halt.step)
 
     def rewind(self, time_limit: float | None) -> StepCall:
         with self._doing("hooks", f"replaying the steps before step {self._recovery.halt.step}"):
             replay = self._begin_replay(time_limit)
-            for step in replay.search_for_last_good():
+            for step in replay.search_for_last_good(self._recovery.halt):
                 self._replay_to(replay, step)
             block, _ = self._agree_on_replayed_batches(replay)
-        self._recovery.keep_replayed_state()
+        self._recovery.keep_replayed_state(replay.mismatch)
         self.step, self.metrics = self.runner.step, replay.metrics
         return self._next_call(block)
 

@@ -1,4 +1,4 @@
-"""`evaluate`: runs an evaluation function on fused runs, and reads them a run late."""
+"""`evaluate`: runs an evaluation function as training runs a step, and reads it a run late."""
 
 import contextlib
 import functools
@@ -14,7 +14,7 @@ from jax.sharding import Mesh, PartitionSpec
 
 from jaxhooks import checks
 from jaxhooks.cluster.peers import Peers, joined
-from jaxhooks.data.blocks import Layout, Layouts
+from jaxhooks.data.layouts import Layout, Layouts
 from jaxhooks.data.rows import count_rows, local_rows, rows_of
 from jaxhooks.data.sources import Batches, Source
 from jaxhooks.data.stream import BatchStream, PrefetchedStream
@@ -122,9 +122,13 @@ class Evaluator:
         """Compiles for the first batch, if a look at it is free, so that mistakes show now."""
         with joined(self._mesh) as peers:
             if all(peers.exchange(self._source.in_memory)):
-                with contextlib.closing(self._batches(peers)) as batches:
-                    _, layout = self._layouts.inspect(next(batches))
-                self._prepare(self._signature(state, constants)[0], layout, Totals(self._reduce))
+                signature = self._signature(state, constants)[0]
+                self._prepare(signature, self._first_layout(peers), Totals(self._reduce))
+
+    def first_program(self, state: PyTree, constants: Mapping[str, PyTree]) -> StepProgram:
+        """For the first batch, not compiled. It needs only the shapes of the state."""
+        with joined(self._mesh) as peers:
+            return _program(self._signature(state, constants)[0], self._first_layout(peers))
 
     def run(self, state: PyTree, constants: Mapping[str, PyTree]) -> Totals:
         totals = Totals(self._reduce)
@@ -165,6 +169,10 @@ class Evaluator:
                 "a function that makes a new one, such as lambda done: make_batches()."
             )
 
+    def _first_layout(self, peers: Peers) -> Layout:
+        with contextlib.closing(self._batches(peers)) as batches:
+            return self._layouts.inspect(next(batches))[1]
+
     def _runs(self, runner: Runner, stream: BatchStream, totals: Totals) -> Iterator[FinishedRun]:
         """Each run, once the one after it is dispatched."""
         layout = None
@@ -196,13 +204,16 @@ class Evaluator:
 
     def _prepare(self, signature: StepSignature, layout: Layout, totals: Totals) -> StepProgram:
         if layout not in self._programs.ready:
-            traced = TracedStep(signature, layout, {})
-            program = StepProgram(traced, choose_strategy(traced), Tables)
-            self._programs.compile_or_reuse(program)
+            self._programs.compile(_program(signature, layout))
         program = self._programs.ready[layout]
         metrics = program.traced.metrics
         totals.expect({name: spec.shape for name, spec in metrics.items() if name != _ROWS})
         return program
+
+
+def _program(signature: StepSignature, layout: Layout) -> StepProgram:
+    traced = TracedStep(signature, layout, {})
+    return StepProgram(traced, choose_strategy(traced), Tables)
 
 
 def _step(

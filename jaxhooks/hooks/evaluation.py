@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any, Unpack
 
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxhooks import checks
 from jaxhooks.data.sources import Batches
@@ -16,6 +17,8 @@ from jaxhooks.goal import Goal
 from jaxhooks.hooks.checkpoint_saver import CheckpointSaverHook
 from jaxhooks.hooks.scorers import ScoringHook, check_score, scorer_of
 from jaxhooks.log import logger
+from jaxhooks.programs.program import StepProgram
+from jaxhooks.programs.tracing import StepSignature
 from jaxhooks.protocol.hook import Context, Hook
 from jaxhooks.protocol.schedule import Schedule, ScheduleKeywords
 
@@ -54,9 +57,7 @@ class EvalHook(ScoringHook):
                 "Give each its own name=."
             )
         self._writer = ctx.writer_for(self.name)
-        self._evaluator = Evaluator(
-            self._eval_fn, self._batches, self._steps, self._reduce, ctx.mesh
-        )
+        self._evaluator = self._evaluator_on(ctx.mesh)
         self._evaluator.rehearse(ctx.state, _named_by(self._eval_fn, ctx.constants))
 
     def at_pause(self, ctx: Context) -> None:
@@ -72,6 +73,9 @@ class EvalHook(ScoringHook):
     def set_state(self, saved: Any) -> None:
         self._records = saved
 
+    def _evaluator_on(self, mesh: Mesh) -> Evaluator:
+        return Evaluator(self._eval_fn, self._batches, self._steps, self._reduce, mesh)
+
     def _save_if_best(self, ctx: Context) -> None:
         """Only what is saved can be kept, and the saver's own schedule may miss this step."""
         for saver in ctx.settings.hooks:
@@ -84,6 +88,13 @@ class EvalHook(ScoringHook):
                 if goal.improves(score, goal.cost(self._records.get(key, math.inf))):
                     self._records[key] = goal.cost(score)
                     ctx.request_save()
+
+
+def first_evaluation(hook: EvalHook, signature: StepSignature) -> StepProgram:
+    """What `hook` would compile first in a job with that step."""
+    state = signature.skeleton.fill(signature.specs)
+    constants = _named_by(hook._eval_fn, signature.constant_skeleton.fill(signature.constant_specs))
+    return hook._evaluator_on(signature.mesh).first_program(state, constants)
 
 
 def _named_by(fn: EvalFunction, constants: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxhooks.debug.watch.instrument import Instrument
+from jaxhooks.devices.transfers import fetched
 from jaxhooks.log import warn
 from jaxhooks.programs.tracing import StepCall
 from jaxhooks.protocol.hook import Context, Hook
@@ -32,6 +33,7 @@ class Spread(NamedTuple):
 @jax.jit
 def spread_of(array: jax.Array) -> Spread:
     """Reduces an array of real numbers without gathering it. Also works inside `jit`."""
+    [array] = fetched([array])
     values = array.astype(jnp.float64 if array.dtype == jnp.float64 else jnp.float32)
     finite = jnp.isfinite(values)
     low = values.min(where=finite, initial=jnp.inf)

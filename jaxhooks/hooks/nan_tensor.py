@@ -18,6 +18,13 @@ WINDOW = 50
 _LEAST_HISTORY = 5
 
 
+class _Default(int):
+    """Can be told from the same number when a caller gives that."""
+
+
+_SEARCH_SECS = _Default(600)
+
+
 class NanTensorHook(Hook):
     """Acts at the first step where one of `metrics`, or the state, is NaN or infinite.
 
@@ -31,6 +38,7 @@ class NanTensorHook(Hook):
         spike_factor: Also roll back when the first of `metrics` is over that many times its median
             of the last 50 steps.
         time_limit: The seconds that finding the origin may take. With 0 it is not looked for.
+            Unless it is given, it counts only the search, and not the replay before it.
 
     Attributes:
         skips, rollbacks, stops: How often it has done each, counting from the job's first start.
@@ -44,7 +52,7 @@ class NanTensorHook(Hook):
         max_skips: int = 10,
         max_rollbacks: int = 3,
         spike_factor: float | None = None,
-        time_limit: float = 600,
+        time_limit: float = _SEARCH_SECS,
     ) -> None:
         checks.one_of("action", action, ("raise", "stop", "skip", "rollback"))
         self._metrics = checks.names("metrics", "loss" if metrics is None else metrics)
@@ -57,6 +65,7 @@ class NanTensorHook(Hook):
         self._max_rollbacks = checks.whole_number("max_rollbacks", max_rollbacks)
         self._spike_factor = None if spike_factor is None else _factor(spike_factor, action)
         self._time_limit = 0 if time_limit == 0 else checks.seconds("time_limit", time_limit)
+        self._limits_replay = time_limit is not _SEARCH_SECS and action != "stop"
         if action == "skip":
             self.skip_on = self._metrics
         else:
@@ -101,7 +110,7 @@ class NanTensorHook(Hook):
         from jaxhooks.debug.nan.diagnosis import investigate  # a healthy job never loads it
 
         stops, watched = self._action == "stop", self.halt_on or self.skip_on
-        findings = investigate(ctx, lead, watched, self._time_limit, must_rewind=stops)
+        findings = investigate(ctx, lead, watched, self._time_limit, self._limits_replay, stops)
         if not (stops and findings.is_rewound):
             raise NanLossDuringTrainingError(findings.report, ctx.halt.step, findings.origin)
         self.stops += 1

@@ -146,6 +146,8 @@ def _settings(ctx: Context) -> dict[str, Any]:
         "step_fn": _name(settings.step_fn),
         "steps": settings.steps,
         "steps_per_run": settings.steps_per_run,
+        "fuse": settings.fuse,
+        "compiler_options": dict(settings.compiler_options or {}),
         "seed": settings.seed,
         "sharding": None if settings.sharding is None else str(settings.sharding)[:_LONGEST_TEXT],
         "constants": list(settings.constants or ()),

@@ -1,16 +1,13 @@
 """Rates of steps and examples, and how much of the chips' peak they use."""
 
-import contextlib
 import math
 from collections import Counter
 from typing import Any, Unpack
 
-from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
-
 from jaxhooks import checks
 from jaxhooks.devices import chips
 from jaxhooks.log import logger
-from jaxhooks.programs.state import primitives_in
+from jaxhooks.programs.cost import step_flops
 from jaxhooks.protocol.hook import Context, Hook
 from jaxhooks.protocol.schedule import Schedule, ScheduleKeywords
 from jaxhooks.protocol.views import Program, Run
@@ -23,7 +20,7 @@ class StepCounterHook(Hook):
     interval after its last report, and with `at_end` also on what is left at the stop.
 
     Args:
-        flops_per_step: of the whole step, over all devices. By default, the compiler's count.
+        flops_per_step: of the whole step, over all devices. By default they are counted.
         peak_flops: a second, of one device. By default its dense bfloat16 peak, if that is known.
     """
 
@@ -50,7 +47,7 @@ class StepCounterHook(Hook):
     def begin(self, ctx: Context) -> None:
         peak = self._peak_flops or chips.peak_flops(ctx.mesh.devices.flat[0])
         self._capacity = peak * ctx.mesh.size if peak and ctx.is_chief else None
-        self._compiler_count = CompilerCount(ctx.mesh.size)
+        self._flop_count = FlopCount(ctx.mesh.size)
         self._steps: Counter[int] = Counter()  # since the last report, by their batches' rows
         self._step = self._first_step = 0
         self._is_timing = False
@@ -58,7 +55,7 @@ class StepCounterHook(Hook):
 
     def on_compile(self, ctx: Context, program: Program) -> None:
         if self._capacity and not self._flops_per_step:
-            self._compiler_count.add(program)
+            self._flop_count.add(program)
 
     def after_run(self, ctx: Context, run: Run) -> None:
         self._step, self._time, count = ctx.step, run.finished_at, len(run.steps)
@@ -92,7 +89,7 @@ class StepCounterHook(Hook):
             rates["examples/sec"] = examples / secs
         if self._capacity:
             flops = sum(
-                count * (self._flops_per_step or self._compiler_count.of(rows))
+                count * (self._flops_per_step or self._flop_count.of(rows))
                 for rows, count in self._steps.items()
             )
             if not math.isnan(flops):
@@ -107,7 +104,7 @@ def _positive(name: str, value: Any) -> float | None:
     return checks.positive_number(name, value, "a positive number, such as 2e14")
 
 
-class CompilerCount:
+class FlopCount:
     """Counts over all devices, when first asked. Where it would be far off, it says so once."""
 
     def __init__(self, devices: int) -> None:
@@ -133,50 +130,11 @@ class CompilerCount:
 
     def _count(self, program: Program) -> str | None:
         """What stood in the way, if anything did."""
-        # The compiler counts a loop's body once: right for the engine's loop, wrong for the step's.
-        has_loop = {"scan", "while"} & set(primitives_in(program.jaxpr.jaxpr))
-        flops = _product_flops(program.jaxpr.jaxpr) if has_loop else 0.0
-        if flops == math.inf:
-            return "the step multiplies matrices in a while_loop, whose length is not known"
-        # The compiled program is one device's part, less what it leaves to libraries such as
-        # cuBLAS. The lowered one is whole, but not every backend can count it.
-        for stage, copies in (("compiled", self._devices), ("lowered", 1)):
-            with contextlib.suppress(Exception):
-                flops = max(flops, getattr(program, stage).cost_analysis()["flops"] * copies)
-        if not flops:
-            return "the compiler gives no count of the step's FLOPs"
+        try:
+            flops = step_flops(program.jaxpr.jaxpr, program.compiled, self._devices)
+        except ValueError as error:
+            return str(error)
         rows = program.batch_size
         if not math.isclose(self._by_rows.setdefault(rows, flops), flops, rel_tol=0.01):
             return "batches with the same number of rows take different work"
         return None
-
-
-def _product_flops(jaxpr: Jaxpr) -> float:
-    """Of matrix products and convolutions, over all turns of loops. Infinite if that is unknown."""
-    return sum(map(_equation_flops, jaxpr.eqns))
-
-
-def _equation_flops(equation: JaxprEqn) -> float:
-    name, params = equation.primitive.name, equation.params
-    if name in ("dot_general", "conv_general_dilated"):
-        arrays: list[Any] = [*equation.invars, *equation.outvars]
-        left, right, result = (array.aval.shape for array in arrays)
-        if name == "dot_general":
-            (contracted, _), _ = params["dimension_numbers"]
-            return float(2 * math.prod(result) * math.prod(left[axis] for axis in contracted))
-        window = math.prod(right[axis] for axis in params["dimension_numbers"].rhs_spec[1:])
-        return float(2 * math.prod(result) * window / math.prod(params["lhs_dilation"]))
-
-    bodies = [_product_flops(body) for body in jaxprs_in_params(params)]
-    if not any(bodies):
-        return 0.0
-    if name == "while":
-        return math.inf
-    if name == "cond":
-        return max(bodies)
-    repeats = 1
-    if name == "scan":
-        repeats = params["length"]
-    elif name == "shard_map":  # its body has one device's shapes
-        repeats = math.prod(params["mesh"].shape[axis] for axis in params["newly_manual_axes"])
-    return repeats * sum(bodies) if repeats else 0.0

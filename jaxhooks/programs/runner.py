@@ -14,16 +14,17 @@ from jax import Array
 
 from jaxhooks.data.blocks import Block
 from jaxhooks.devices.finite import FiniteCheck
-from jaxhooks.devices.transfers import copy_to_devices, may_deadlock, put, unguarded
+from jaxhooks.devices.transfers import copy_to_devices, fetched, may_deadlock, put, unguarded
 from jaxhooks.programs.metrics import SKIPPED, Metrics
 from jaxhooks.programs.program import ProgramCache, StepProgram
 from jaxhooks.programs.state import conforming_leaves
 from jaxhooks.programs.strategies import Carry
-from jaxhooks.programs.tracing import COUNTER, StepCall, StepSignature
+from jaxhooks.programs.tracing import COUNTER, StepCall, StepSignature, key_of
 from jaxhooks.trees import Leaves, PyTree, spec_of
 
 _NO_STEPS = np.zeros(0, np.int64)
 _MOST_QUEUED = 12  # dispatches, where more may deadlock
+_key_of = jax.jit(key_of)
 
 
 @dataclass(slots=True)
@@ -62,11 +63,6 @@ class RunInFlight:
 
     def is_ready(self) -> bool:
         return bool(self._tables[-1].is_ready())  # type: ignore[attr-defined]
-
-    def copy_to_host(self) -> None:
-        """Has the tables sent as soon as they are ready, and not only when they are read."""
-        for table in self._tables:
-            table.copy_to_host_async()
 
     def read(self) -> FinishedRun:
         """Waits for the run. Between pauses, this is where the host waits for the device."""
@@ -119,14 +115,15 @@ class Runner:
         self._healthy: Array | None = None
         self._bounds: dict[int, Array] = {}
         self._backlog = deque[Array]() if may_deadlock(signature.replicated) else None
-        self._key = jax.jit(signature.key, out_shardings=signature.replicated)
+        self._sends_ahead = signature.platform != "cpu"  # there, nothing needs copying
 
     # The state
 
     def load(self, leaves: Leaves, step: int) -> None:
         """Goes on from these leaves, which it will donate, even if a program had halted."""
         self.leaves, self.step = leaves, step
-        self._counter = self._replicate(np.asarray(step, COUNTER))
+        if self.signature.seed is not None:
+            self._counter = self._replicate(self.signature.counter(step))
         self._healthy = self._replicate(np.asarray(True))
 
     def unload(self) -> None:
@@ -162,8 +159,9 @@ class Runner:
         """The next step, for a hook to run or examine by itself."""
         number, key = self.step + 1, None
         if self.signature.seed is not None:
-            key = self._key(self._replicate(np.asarray(number, COUNTER)))
-        return self.signature.call(number, self.leaves, batch, self._constants, fed, key)
+            key = _key_of(self._replicate(self.signature.counter(number)))
+        state, constants = fetched(self.leaves), fetched(self._constants)
+        return self.signature.call(number, state, batch, constants, fed, key)
 
     # Runs
 
@@ -175,11 +173,10 @@ class Runner:
         if run is None or run.program.layout is not layout:
             self.end_run()
             run = self.open_run = RunInFlight(self.programs.ready[layout], self.step + 1, now)
-        program, arrays = run.program, block.arrays(position)
+        program, arrays = run.program, block.arrays(position, count)
         compiled, tables = self.programs.compiled[layout], []
         for i, bounds in enumerate(program.strategy.bounds(layout, position - block.start, count)):
-            counter = self._counter if program.counts_steps else None
-            carry = Carry(self.leaves, counter, self._healthy if program.halts else None)
+            carry = Carry(self.leaves, self._counter, self._healthy if program.halts else None)
             fed: PyTree = feeds[i] if feeds else {}
             inputs = arrays, self._constants, fed, *map(self._bound, bounds)
             if bounds:
@@ -187,12 +184,13 @@ class Runner:
             else:
                 with unguarded("host_to_device"):  # a batch by itself may still be on the host
                     carry, rows, self.exposed = compiled(carry, *inputs)
-            self.leaves = carry.state
-            if program.counts_steps:
-                self._counter = carry.step
+            self.leaves, self._counter = carry.state, carry.counter
             if program.halts:
                 self._healthy = carry.healthy
             tables += rows
+            if self._sends_ahead:  # as soon as they are ready, and not only when they are read
+                for table in rows:
+                    table.copy_to_host_async()
             if self._backlog is not None:
                 self._backlog.append(rows[0])
                 if len(self._backlog) > _MOST_QUEUED:

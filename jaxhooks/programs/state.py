@@ -1,6 +1,8 @@
 """The form of the user's state and constants, the check that it stays so, and their arrays."""
 
 import sys
+import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -8,12 +10,14 @@ from typing import Any, Self
 import jax
 import numpy as np
 from jax.extend.core import Jaxpr, subjaxprs
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.tree_util import flatten_one_level, keystr
 
 from jaxhooks import checks
+from jaxhooks.devices.host_copy import HostCopy
 from jaxhooks.devices.sharding import state_shardings
-from jaxhooks.devices.transfers import copy_to_devices, to_devices
+from jaxhooks.devices.transfers import to_devices
+from jaxhooks.programs.reuse import compile_once
 from jaxhooks.trees import (
     KeyPath,
     Leaves,
@@ -50,7 +54,7 @@ class InitialState:
             return cls._of_builder(state, sharding, mesh)
         skeleton, leaves = _split(state)
         specs = _specs(skeleton, list(map(_as_it_is, leaves)), sharding, mesh)
-        return cls(skeleton, specs, lambda: copy_to_devices(leaves, specs))
+        return cls(skeleton, specs, _GivenLeaves(leaves, specs).copy)
 
     @classmethod
     def _of_builder(cls, builder: Callable[[], PyTree], sharding: Any, mesh: Mesh) -> Self:
@@ -62,19 +66,53 @@ class InitialState:
             return leaves
 
         def build() -> Leaves:
-            shardings = [spec.sharding for spec in specs]
+            placed = jax.jit(build_state, out_shardings=[spec.sharding for spec in specs])
             with jax.set_mesh(mesh):  # JAX has kept the trace, so the builder does not run again
-                return list(jax.jit(build_state, out_shardings=shardings)())
+                return list(compile_once(placed.lower, traced.jaxpr, tuple(specs)).compiled())
 
         with jax.set_mesh(mesh):
             traced = jax.jit(build_state).trace()
-            found = [spec_of(leaf) for leaf in traced.out_info]
+            found = [_as_built(aval, mesh) for aval in traced.jaxpr.out_avals]
             constrained = "sharding_constraint" in primitives_in(traced.jaxpr.jaxpr)
             if sharding is None and mesh.size > 1 and (constrained or mesh.explicit_axes):
                 # Only the compiler knows where annotated initialisers put their arrays.
                 found = list(map(spec_of, found, traced.lower().compile().output_shardings))
         specs = _specs(skeletons[0], found, sharding, mesh)
         return cls(skeletons[0], specs, build)
+
+
+class _GivenLeaves:
+    """The arrays that a job was given, which a replay from step 0 needs again.
+
+    One that only this object holds moves to the host as soon as it is copied. So the devices never
+    have the state twice, unless the caller keeps it.
+    """
+
+    def __init__(self, leaves: list[Any], specs: Sequence[jax.ShapeDtypeStruct]) -> None:
+        self._leaves, self._specs = leaves, specs
+        self._places: dict[int, list[int]] = defaultdict(list)  # an array may be there twice
+        for index, leaf in enumerate(leaves):
+            self._places[id(leaf)].append(index)
+
+    def copy(self) -> Leaves:
+        copies: dict[int, jax.Array] = {}
+        for indices in self._places.values():
+            copies |= {index: self._copy_of(index) for index in indices}
+            if isinstance(self._leaves[indices[0]], jax.Array):
+                elsewhere = weakref.ref(self._leaves[indices[0]])
+                for index in indices:
+                    self._leaves[index] = None
+                for index in indices:
+                    self._leaves[index] = (
+                        HostCopy(copies[index]) if elsewhere() is None else elsewhere()
+                    )
+        return [copies[index] for index in range(len(copies))]
+
+    def _copy_of(self, index: int) -> Any:
+        leaf = self._leaves[index]
+        if isinstance(leaf, HostCopy):
+            return leaf.to_devices()
+        return to_devices(leaf, self._specs[index], copy=True)
 
 
 class Constants:
@@ -96,6 +134,12 @@ def primitives_in(jaxpr: Jaxpr) -> Iterator[str]:
 
 def _as_it_is(leaf: Any) -> jax.ShapeDtypeStruct:
     return spec_of(leaf, getattr(leaf, "sharding", None))
+
+
+def _as_built(aval: Any, mesh: Mesh) -> jax.ShapeDtypeStruct:
+    on_host = aval.memory_space == jax.memory.Space.Host
+    place = NamedSharding(mesh, PartitionSpec(), memory_kind="pinned_host") if on_host else None
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=place, weak_type=aval.weak_type)
 
 
 def _specs(

@@ -4,39 +4,60 @@ They round differently, so the choice depends on the step and the platform, and 
 
 import abc
 import functools
-from collections.abc import Callable, Collection, Sequence
+import sys
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.extend.core import Primitive
 
-from jaxhooks.data.blocks import Layout
-from jaxhooks.devices.transfers import is_on_cpu
+from jaxhooks.data.layouts import Layout
+from jaxhooks.devices.transfers import fetched, stored_like
+from jaxhooks.programs.cost import bytes_written, product_flops
 from jaxhooks.programs.metrics import SKIPPED, Metrics, Tables
-from jaxhooks.programs.tracing import COUNTER, TracedStep
-from jaxhooks.trees import Leaves, PyTree
+from jaxhooks.programs.reuse import CompilerOptions
+from jaxhooks.programs.tracing import COUNTER, TracedStep, next_counter
+from jaxhooks.trees import Leaves, PyTree, total_bytes
+
+Fuse = bool | Literal["auto"]
+T = TypeVar("T")
 
 _row = functools.partial(lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
 _set_row = functools.partial(lax.dynamic_update_slice_in_dim, axis=0, allow_negative_indices=False)
 _TINY = {"flops": 4e6, "bytes accessed": 1e6}  # below these, a dispatch costs more than its work
+
+# Each is about 0.2 ms of a recent accelerator's time. A longer step hides its own dispatch.
+_SMALL_FLOPS = 1e10
+_SMALL_BYTES = 512 << 20
+
+_MASKED_STEPS = 32  # a dispatch is then a small share, and so are the turns that a pause wastes
+
+# For a GPU, XLA turns these into loops or calls of libraries, which it keeps out of CUDA graphs.
+_OUTSIDE_CUDA_GRAPHS = {
+    *("while", "scan", "random_gamma", "igamma", "igammac", "igamma_grad_a"),
+    *("regularized_incomplete_beta", "conv_general_dilated", "fft", "sort"),
+    *("ffi_call", "pallas_call", "pure_callback", "custom_partitioning", "geqrf", "geqp3"),
+    *(value.name for value in vars(lax.linalg).values() if isinstance(value, Primitive)),
+}
 
 
 @dataclass(frozen=True)
 class Guards:
     """The metrics in the hooks' `halt_on` and `skip_on`, and the leaves that may be infinite."""
 
-    halt_on: Sequence[str] = ()
-    skip_on: Sequence[str] = ()
-    unwatched: Collection[int] = ()
+    halt_on: tuple[str, ...] = ()
+    skip_on: tuple[str, ...] = ()
+    unwatched: frozenset[int] = frozenset()
 
 
 class Carry(NamedTuple):
     """What passes from one dispatch to the next, donated. Unused parts are None."""
 
     state: Leaves
-    step: Array | None  # steps done, for the random key
+    counter: Array | None  # for the random key: see `StepSignature.counter`
     healthy: Array | None  # false from a halt on, so that runs already queued do nothing
 
 
@@ -52,19 +73,21 @@ class GuardedStep:
         self, carry: Carry, batch: Leaves, constants: Leaves, fed: PyTree
     ) -> tuple[Carry, Metrics]:
         guards = self._guards
-        number = jnp.zeros((), COUNTER) if carry.step is None else carry.step + 1
-        state, metrics = self._traced(carry.state, batch, constants, fed, number)
+        counter = None if carry.counter is None else next_counter(carry.counter)
+        state, metrics = self._traced(carry.state, batch, constants, fed, counter)
         if self._traced.signature.mesh.explicit_axes:
             metrics = self.tables.gathered(metrics)
         if guards.skip_on:
-            watched = [leaf for i, leaf in enumerate(state) if i not in guards.unwatched]
+            new, old = fetched(state), fetched(carry.state)
+            watched = [leaf for i, leaf in enumerate(new) if i not in guards.unwatched]
             good = _all_finite([*watched, *(metrics[name] for name in guards.skip_on)])
-            state = [lax.select(good, *pair) for pair in zip(state, carry.state, strict=True)]
+            kept = (lax.select(good, *pair) for pair in zip(new, old, strict=True))
+            state = list(map(stored_like, kept, state))
             metrics[SKIPPED] = ~good
         healthy = None
         if carry.healthy is not None:
             healthy = _all_finite([metrics[name] for name in guards.halt_on])
-        return Carry(state, None if carry.step is None else number, healthy), metrics
+        return Carry(state, counter, healthy), metrics
 
 
 def _all_finite(arrays: Sequence[Array]) -> Array:
@@ -72,16 +95,24 @@ def _all_finite(arrays: Sequence[Array]) -> Array:
     return functools.reduce(jnp.logical_and, flags) if flags else jnp.asarray(True)
 
 
+@dataclass(frozen=True)
 class Strategy(abc.ABC):
     """How a block's steps are shared among dispatches.
 
     Attributes:
         is_fused: several steps share a dispatch, which gets their feeds stacked.
         can_halt: the device stops by itself after a step whose `halt_on` metrics are not finite.
+        most_steps: how many a dispatch can take.
     """
 
+    name: ClassVar[str]
     is_fused: ClassVar[bool]
     can_halt: ClassVar[bool]
+    most_steps: int = sys.maxsize
+
+    def compiler_options(self, platform: str) -> CompilerOptions:
+        """What it needs of XLA, unless the job says otherwise."""
+        return {}
 
     @abc.abstractmethod
     def function(self, step: GuardedStep, most_steps: int) -> Callable[..., Any]:
@@ -95,6 +126,7 @@ class Strategy(abc.ABC):
 class DynamicLoop(Strategy):
     """One loop whose bounds are arguments, so that no length of run compiles it again."""
 
+    name = "dynamic loop"
     is_fused = can_halt = True
 
     def function(self, step: GuardedStep, most_steps: int) -> Callable[..., Any]:
@@ -114,7 +146,7 @@ class DynamicLoop(Strategy):
                 return carry, done + 1, [_set_row(table, row, done) for table, row in pairs]
 
             start = carry, jnp.zeros((), COUNTER), step.tables.empty(most_steps)
-            carry, _, tables = lax.while_loop(going, advance, start)
+            carry, _, tables = self._loop(going, advance, start, most_steps)
             return carry, tables, None
 
         return run_steps
@@ -122,10 +154,37 @@ class DynamicLoop(Strategy):
     def bounds(self, layout: Layout, row: int, count: int) -> Sequence[tuple[int, ...]]:
         return ((row, count),)
 
+    def _loop(self, going: Callable[[T], Array], advance: Callable[[T], T], start: T, _: int) -> T:
+        return lax.while_loop(going, advance, start)
+
+
+class MaskedCount(DynamicLoop):
+    """A fixed number of turns, each of which takes a step only if one is left to take.
+
+    A GPU's host waits for the device at each turn of a loop of unknown length. Here it only queues
+    a CUDA graph for each turn, and the device decides whether to take the step.
+    """
+
+    name = "masked fixed count"
+
+    def compiler_options(self, platform: str) -> CompilerOptions:
+        # XLA makes no graph of fewer than five kernels, and the host would then pick the branch.
+        return {"xla_gpu_graph_min_graph_size": 1} if platform == "gpu" else {}
+
+    def _loop(
+        self, going: Callable[[T], Array], advance: Callable[[T], T], start: T, turns: int
+    ) -> T:
+        def turn(loop: T, _: None) -> tuple[T, None]:
+            # With the branches the other way round, XLA copies every leaf at every step.
+            return lax.cond(~going(loop), lambda same: same, advance, loop), None
+
+        return lax.scan(turn, start, length=turns)[0]
+
 
 class SingleSteps(Strategy):
     """A dispatch a step. It cannot halt: under `cond` a convolution is as slow as in a loop."""
 
+    name = "single steps"
     is_fused = can_halt = False
 
     def function(self, step: GuardedStep, most_steps: int) -> Callable[..., Any]:
@@ -145,6 +204,7 @@ class SingleSteps(Strategy):
 class FixedCount(Strategy):
     """A scan over a whole block, for callers that dispatch only full ones."""
 
+    name = "fixed count"
     is_fused, can_halt = True, False
 
     def function(self, step: GuardedStep, most_steps: int) -> Callable[..., Any]:
@@ -163,11 +223,37 @@ class FixedCount(Strategy):
         return ((),)
 
 
-def choose_strategy(traced: TracedStep) -> Strategy:
-    on_cpu = is_on_cpu(traced.signature.replicated)
-    if traced.layout.capacity == 1 or (on_cpu and _is_slow_in_a_loop(traced)):
+def choose_strategy(
+    traced: TracedStep, fuse: Fuse = "auto", steps_per_run: int | None = None
+) -> Strategy:
+    if traced.layout.capacity == 1 or not (_repays_fusing(traced) if fuse == "auto" else fuse):
         return SingleSteps()
+    if traced.signature.platform == "gpu" and _fits_a_cuda_graph(traced):
+        return MaskedCount(min(_MASKED_STEPS, steps_per_run or _MASKED_STEPS))
     return DynamicLoop()
+
+
+def _repays_fusing(traced: TracedStep) -> bool:
+    signature = traced.signature
+    if signature.platform == "cpu":
+        return not _is_slow_in_a_loop(traced)
+    if signature.platform == "gpu" and not _fits_a_cuda_graph(traced):
+        return False
+    # XLA takes casts and gathers of all that a loop leaves unchanged out of it, and keeps them all.
+    # So the arguments count whole, however they are split, and none may be meant for host memory.
+    jaxpr, devices = traced.jaxpr.jaxpr, signature.mesh.size
+    arguments = [*signature.specs, *signature.constant_specs]
+    return (
+        not signature.has_offloaded
+        and product_flops(jaxpr) / devices < _SMALL_FLOPS
+        and total_bytes(arguments) + bytes_written(jaxpr) / devices < _SMALL_BYTES
+    )
+
+
+def _fits_a_cuda_graph(traced: TracedStep) -> bool:
+    """Neither does the communication between GPUs, nor a call back to the host."""
+    is_alone = traced.signature.mesh.size == 1 and not traced.jaxpr.effects
+    return is_alone and not traced.primitives & _OUTSIDE_CUDA_GRAPHS
 
 
 def repays_fixed_count(traced: TracedStep, single: jax.stages.Compiled) -> bool:

@@ -1,5 +1,6 @@
 """What the user's step function is called with, its trace, and the checks of what it returns."""
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,13 +8,14 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
-from jax.extend.core import jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.tree_util import keystr
-from jax.typing import ArrayLike
 
-from jaxhooks.data.blocks import Layout
+from jaxhooks.data.layouts import Layout
+from jaxhooks.devices.transfers import fetched, is_offloaded, stored_like
 from jaxhooks.programs.metrics import Metrics, flatten_metrics
 from jaxhooks.programs.state import Constants, conforming_leaves, primitives_in
 from jaxhooks.trees import Leaves, PyTree, Skeleton, TreeDef, spec_of, with_weak_type
@@ -61,10 +63,27 @@ class StepSignature:
     def replicated(self) -> NamedSharding:
         return NamedSharding(self.mesh, PartitionSpec())
 
-    def key(self, number: ArrayLike) -> jax.Array:
-        """The random key of step `number`."""
+    @property
+    def platform(self) -> str:
+        return str(self.mesh.devices.flat[0].platform)
+
+    @property
+    def has_offloaded(self) -> bool:
+        return any(map(is_offloaded, [*self.specs, *self.constant_specs]))
+
+    def counter(self, step: int) -> np.ndarray:
+        """`step`, then the seed's key. That is an argument, so that all seeds share a program."""
+        return np.array([step, *self._seed_key], COUNTER)
+
+    @functools.cached_property
+    def _seed_key(self) -> np.ndarray:
         assert self.seed is not None
-        return jax.random.fold_in(jax.random.key(self.seed), number)
+        with jax.set_mesh(None), jax.transfer_guard("allow"):
+            return np.asarray(jax.random.key_data(jax.random.key(self.seed)))
+
+    @property
+    def counter_spec(self) -> jax.ShapeDtypeStruct | None:
+        return None if self.seed is None else spec_of(self.counter(0), self.replicated)
 
     def call(
         self,
@@ -86,8 +105,20 @@ class StepSignature:
         return StepCall(number, self.fn, self.skeleton.fill(state), batch, keywords, self.mesh)
 
 
+def next_counter(counter: Array) -> Array:
+    return jnp.add(counter, np.arange(len(counter)) == 0)
+
+
+def key_of(counter: Array) -> Array:
+    """The random key of the counter's step."""
+    return jax.random.fold_in(jax.random.wrap_key_data(counter[1:]), counter[0])
+
+
 class TracedStep:
     """The step as a function of flat lists of arrays. Calling it does not run the user's Python.
+
+    Leaves in host memory go back there after the step. It gets them as they are, to fetch when it
+    likes, unless JAX refuses what it then does with them.
 
     Attributes:
         fed, metrics: the shape and dtype of each, by name.
@@ -96,27 +127,16 @@ class TracedStep:
     """
 
     def __init__(self, signature: StepSignature, layout: Layout, fed: Mapping[str, PyTree]) -> None:
-        changed: list[bool] = []
-
-        def flat(
-            state: Leaves, batch: Leaves, constants: Leaves, fed: PyTree, number: Array
-        ) -> tuple[Leaves, Metrics]:
-            key = None if signature.seed is None else signature.key(number)
-            call = signature.call(0, state, layout.treedef.unflatten(batch), constants, fed, key)
-            returned, metrics = _state_and_metrics(_call(call))
-            complaint = "The step function changed the form of the state"
-            leaves = conforming_leaves(returned, signature.skeleton, signature.specs, complaint)
-            changed.extend(new is not old for new, old in zip(leaves, state, strict=True))
-            return list(map(_typed_like, leaves, state)), metrics
-
-        number = jax.ShapeDtypeStruct((), COUNTER, sharding=signature.replicated)
-        arguments = list(signature.specs), layout.specs, signature.constant_specs, fed, number
-        with jax.set_mesh(signature.mesh):
-            self.jaxpr, outputs = jax.make_jaxpr(flat, return_shape=True)(*arguments)
         self.signature, self.layout, self.fed = signature, layout, fed
+        try:
+            traced = self._trace(fetches=False)
+        except (TypeError, ValueError):
+            if not signature.has_offloaded:
+                raise
+            traced = self._trace(fetches=True)
+        self.jaxpr, outputs, self.changes_state = traced
         self.metrics: dict[str, jax.ShapeDtypeStruct] = jax.tree.map(spec_of, outputs[1])
         self.primitives = set(primitives_in(self.jaxpr.jaxpr))
-        self.changes_state = any(changed)
         self._outputs: TreeDef = jax.tree.structure(outputs)
 
     def __call__(self, *arguments: PyTree) -> tuple[Leaves, Metrics]:
@@ -128,9 +148,34 @@ class TracedStep:
         """The step, with a `ShapeDtypeStruct` in the place of each array."""
         signature, key = self.signature, None
         if signature.seed is not None:
-            key = jax.eval_shape(signature.key, 0).update(sharding=signature.replicated)
+            key = jax.eval_shape(key_of, signature.counter(0)).update(sharding=signature.replicated)
         batch = self.layout.treedef.unflatten(self.layout.specs)
-        return signature.call(0, signature.specs, batch, signature.constant_specs, self.fed, key)
+        state, constants = fetched(signature.specs), fetched(signature.constant_specs)
+        return signature.call(0, state, batch, constants, self.fed, key)
+
+    def _trace(self, *, fetches: bool) -> tuple[ClosedJaxpr, PyTree, bool]:
+        signature, layout = self.signature, self.layout
+        changed: list[bool] = []
+
+        def flat(
+            state: Leaves, batch: Leaves, constants: Leaves, fed: PyTree, counter: Array | None
+        ) -> tuple[Leaves, Metrics]:
+            key = None if counter is None else key_of(counter)
+            given, constants = (fetched(each) if fetches else each for each in (state, constants))
+            call = signature.call(0, given, layout.treedef.unflatten(batch), constants, fed, key)
+            returned, metrics = _state_and_metrics(_call(call))
+            complaint = "The step function changed the form of the state"
+            leaves = conforming_leaves(returned, signature.skeleton, signature.specs, complaint)
+            changes = [new is not old for new, old in zip(leaves, given, strict=True)]
+            changed.extend(changes)
+            triples = zip(leaves, state, changes, strict=True)
+            leaves = [_typed_like(new, old) if is_new else old for new, old, is_new in triples]
+            return leaves, dict(zip(metrics, fetched(metrics.values()), strict=True))
+
+        arguments = list(signature.specs), layout.specs, signature.constant_specs, self.fed
+        trace = jax.make_jaxpr(flat, return_shape=True)
+        with jax.set_mesh(signature.mesh):
+            return *trace(*arguments, signature.counter_spec), any(changed)
 
 
 def _call(call: StepCall) -> object:
@@ -177,9 +222,9 @@ def _state_and_metrics(returned: object) -> tuple[PyTree, Metrics]:
 
 
 def _typed_like(new: Any, old: jax.Array) -> jax.Array:
-    """A loop's state must keep its weak type and its explicit sharding."""
+    """A loop's state must keep its weak type, its explicit sharding and its kind of memory."""
     wanted = jax.typeof(old)
     array = jnp.asarray(new)
     if jax.typeof(array).sharding.spec != wanted.sharding.spec:
         array = jax.sharding.reshard(array, wanted.sharding.spec)
-    return with_weak_type(array, wanted.weak_type)
+    return stored_like(with_weak_type(array, wanted.weak_type), old)

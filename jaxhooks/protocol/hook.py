@@ -12,7 +12,9 @@ from jax.sharding import Mesh
 
 from jaxhooks import checks
 from jaxhooks.checkpointing.store import Retention
+from jaxhooks.programs.reuse import CompilerOptions
 from jaxhooks.programs.runner import FinishedRun, Runner
+from jaxhooks.programs.strategies import Fuse
 from jaxhooks.programs.tracing import StepCall
 from jaxhooks.protocol.requests import (
     HaltRequest,
@@ -321,6 +323,8 @@ class Settings:
     mesh: Mesh | None
     sharding: Any
     steps_per_run: StepsPerRun
+    fuse: Fuse
+    compiler_options: CompilerOptions | None
     seed: int | None
     constants: Mapping[str, PyTree] | None
     writers: Sequence[Writer]
@@ -346,6 +350,9 @@ class Settings:
             )
         if self.steps_per_run != "auto":
             checks.whole_number("steps_per_run", self.steps_per_run)
+        if not isinstance(self.fuse, bool | str) or self.fuse not in ("auto", True, False):
+            raise ValueError(f"fuse must be 'auto', True or False, but is {self.fuse!r}.")
+        checks.compiler_options(self.compiler_options)
         if not isinstance(self.mesh, Mesh | None):
             wanted = "mesh must be a jax.sharding.Mesh, such as jh.make_mesh() gives"
             raise TypeError(f"{wanted}, but is {self.mesh!r}.")

@@ -96,12 +96,14 @@ class Halt:
         leaves: the leaves that a save or the stop found not finite, such as `state['w']`. They may
             have been so for some steps.
         reason: what a hook gave `ctx.request_halt`.
+        mismatch: after `ctx.rewind`, how the replay differed from the first time, if it did.
     """
 
     step: int
     metrics: Mapping[str, Any] = field(default_factory=dict)
     leaves: tuple[str, ...] = ()
     reason: str = ""
+    mismatch: str = ""
 
     def __str__(self) -> str:
         causes = [f"the metric {name!r} is {value}" for name, value in self.metrics.items()]

@@ -14,12 +14,12 @@ from jax.tree_util import keystr
 
 from jaxhooks import checks
 from jaxhooks.cluster.peers import Peers
-from jaxhooks.data.blocks import Block, Layout, Layouts
+from jaxhooks.data.blocks import Block, HostBlock
+from jaxhooks.data.layouts import Layout, Layouts
 from jaxhooks.data.rows import count_rows
 from jaxhooks.data.sources import Batches, Source
 from jaxhooks.data.uneven import shares
 from jaxhooks.devices.mesh import choose_mesh
-from jaxhooks.devices.transfers import is_on_cpu
 from jaxhooks.programs.metrics import ExampleTables, Metrics
 from jaxhooks.programs.program import ProgramCache, StepProgram
 from jaxhooks.programs.runner import Runner
@@ -70,7 +70,7 @@ class _Predictor:
         constants = Constants({"state": state}, mesh)
         signature = StepSignature.stateless(step, constants, mesh)
         self._runner = Runner(signature, constants.place(), ProgramCache())
-        self._mesh, self._on_cpu = mesh, is_on_cpu(signature.replicated)
+        self._mesh = mesh
         self._traced_structures = structures
         self._structures: dict[Layout, TreeDef] = {}
         self._stack_layouts: dict[Layout, Layout | None] = {}
@@ -81,10 +81,8 @@ class _Predictor:
         with contextlib.closing(self._padded(source)) as batches:
             try:
                 for block, rows in self._blocks(batches):
-                    run = self._runner.dispatch(block, 0, block.end)
+                    self._runner.dispatch(block, 0, block.end)
                     self._runner.end_run()
-                    if not self._on_cpu:  # where there is nothing to copy, asking costs a dispatch
-                        run.copy_to_host()
                     ready, waiting = waiting, tuple
                     yield from ready()
                     waiting = functools.partial(self._collect, block.layout, rows)
@@ -115,12 +113,12 @@ class _Predictor:
     ) -> Iterator[tuple[Block, int | None]]:
         """A block for each batch, or for `_STACK` tiny ones that are alike."""
         layouts = Layouts(self._mesh, stack=False)
-        stack: Block | None = None  # its batches go one by one unless they fill it
+        stack: HostBlock | None = None  # its batches go one by one unless they fill it
         kind: Any = None  # their layout and rows
 
         def unstacked() -> Iterator[tuple[Block, int | None]]:
             held = map(stack.row, range(stack.end)) if stack else ()
-            return ((Block(kind[0], 0, leaves), kind[1]) for leaves in held)
+            return ((HostBlock(kind[0], 0, leaves), kind[1]) for leaves in held)
 
         try:
             for number, (batch, rows) in enumerate(batches):
@@ -133,9 +131,9 @@ class _Predictor:
                     stack.add(leaves)
                 else:
                     yield from unstacked()
-                    stack, kind = Block(stacked, 0, leaves) if stacked else None, (layout, rows)
+                    stack, kind = HostBlock(stacked, 0, leaves) if stacked else None, (layout, rows)
                 if stack is None:
-                    yield Block(layout, 0, leaves), rows
+                    yield HostBlock(layout, 0, leaves), rows
                 elif stack.end == _STACK:
                     if stack.layout not in self._structures:
                         self._compile(stack.layout, FixedCount())
@@ -155,7 +153,7 @@ class _Predictor:
 
     def _compile(self, layout: Layout, strategy: Strategy) -> None:
         traced = TracedStep(self._runner.signature, layout, {})
-        self._runner.programs.compile_or_reuse(StepProgram(traced, strategy, ExampleTables))
+        self._runner.programs.compile(StepProgram(traced, strategy, ExampleTables))
         self._structures[layout] = self._traced_structures.pop()
 
 

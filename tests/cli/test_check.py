@@ -1,15 +1,18 @@
-"""The parts of `jaxhooks check` that need no TPU compiler."""
+"""The parts of `jaxhooks check` that need no accelerator's compiler."""
 
 import sys
 
 import click
 import jax
 import pytest
+from click.testing import CliRunner
 
 import jaxhooks as jh
-from jaxhooks.cli.dry_run import first_program, host_callbacks, operations
+from jaxhooks import cli
+from jaxhooks.cli.dry_run import DryRun, host_callbacks, operations
 from jaxhooks.cli.target import load_job
 from jaxhooks.devices.topology import Topology
+from jaxhooks.log import logger
 from tests import probe
 
 JOBS = """
@@ -84,6 +87,25 @@ def test_an_unknown_accelerator_type_lists_the_known(name, message):
         Topology.parse(name)
 
 
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("", "Give either --tpu"),
+        ("--tpu v5e-8 --gpu h100", "Give either --tpu"),
+        ("--tpu v5e-8 --devices 2", "Give either --tpu"),
+        ("--gpu h100 --slices 2", "Give either --tpu"),
+        ("--gpu h1000", "'h1000' is not a GPU that can be compiled for. Use one of: h100"),
+        ("--gpu h100 --devices 12", "12 GPUs do not fill hosts of 8"),
+        ("--gpu h100", 'pip install "jax[cuda12]"'),
+    ],
+)
+def test_a_machine_that_cannot_be_compiled_for_is_explained(options, message, monkeypatch):
+    monkeypatch.setattr(logger, "setLevel", lambda level: None)
+    done = CliRunner().invoke(cli.main, ["check", "my_jobs:good", *options.split()])
+    assert done.exit_code != 0
+    assert message in done.output
+
+
 def test_a_dry_run_compiles_the_program_that_training_does(tmp_path):
     programs = []
 
@@ -97,7 +119,7 @@ def test_a_dry_run_compiles_the_program_that_training_does(tmp_path):
     hooks = [Keep(), jh.FeedFnHook(lambda step: {"rate": 0.1}), jh.NanTensorHook(action="skip")]
     job = {"step_fn": step, "state": probe.state(), "batches": probe.batches(2), "seed": 1}
     job |= {"hooks": hooks, "mesh": jh.make_mesh(model=2), "steps_per_run": 5}
-    lowered = first_program(job | {"workdir": tmp_path / "run"}, tuple(jax.devices())).lower()
+    lowered = DryRun(job | {"workdir": tmp_path / "run"}, tuple(jax.devices())).step.lower()
     assert not (tmp_path / "run").exists()
     jh.train(**job)
     assert lowered.as_text() == programs[0].lowered.as_text()
@@ -110,6 +132,6 @@ def test_host_callbacks_are_found_inside_loops():
 
         return jax.lax.fori_loop(0, 2, body, state), {}
 
-    program = first_program({"step_fn": step, "state": 1.0, "batches": None}, tuple(jax.devices()))
+    program = DryRun({"step_fn": step, "state": 1.0, "batches": None}, tuple(jax.devices())).step
     (site,) = host_callbacks(operations(program.traced.jaxpr.jaxpr))
     assert site.frames()[0].function_name.endswith("body")

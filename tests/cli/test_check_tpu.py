@@ -1,23 +1,15 @@
 """Against the real TPU compiler and its topologies. Nothing runs on a TPU."""
 
 import json
-import os
 import re
-import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 
-from tests.cluster.processes import ROOT
+from tests.cli import compilers
 
 pytestmark = pytest.mark.cloud
 
-# Apart from the other packages, or every test's JAX would load it.
-LIBTPU = Path(os.environ.get("JAXHOOKS_TEST_LIBTPU") or Path(sys.prefix, "libtpu"))
-UNSHARE = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
 JOBS = "tests.cli.tpu_jobs"
 
 # Devices, hosts and peak TFLOP/s.
@@ -34,16 +26,7 @@ TPUS = {
 
 
 def python(*arguments):
-    if not shutil.which("unshare") or subprocess.run([*UNSHARE, "true"]).returncode:
-        pytest.skip("needs Linux network namespaces, and the commands unshare and ip")
-    assert LIBTPU.is_dir(), f"libtpu is not in {LIBTPU}; `make test-all` installs it"
-    return subprocess.run(
-        [*UNSHARE, sys.executable, *arguments],
-        cwd=ROOT,
-        env=os.environ | {"PYTHONPATH": str(LIBTPU), "JAX_PLATFORMS": "cpu"},
-        capture_output=True,
-        text=True,
-    )
+    return compilers.python("tpu", *arguments)
 
 
 def check(target, *options):

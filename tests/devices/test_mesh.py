@@ -102,7 +102,14 @@ def test_data_shards_refuse_what_cannot_be_shared():
         ("NVIDIA A100 80GB PCIe", 312e12),
         ("NVIDIA A100-SXM4-80GB MIG 1g.10gb", None),
         ("NVIDIA H100 80GB HBM3", 989e12),
-        ("NVIDIA L40", None),
+        ("NVIDIA GH200 480GB", 989e12),
+        ("NVIDIA GB200", 2500e12),
+        ("NVIDIA B300 SXM6 AC", 2250e12),
+        ("NVIDIA B200 MIG 1g.23gb", None),
+        ("NVIDIA A10", 125e12),
+        ("NVIDIA L40", 181e12),
+        ("NVIDIA GeForce RTX 4090", 165.2e12),
+        ("NVIDIA GeForce RTX 4090 Laptop GPU", None),
     ],
 )
 def test_peak_flops_are_known_only_for_whole_listed_chips(kind, peak):

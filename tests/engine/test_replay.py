@@ -153,3 +153,69 @@ def test_rewind_points_stay_within_their_budget(small_state_bytes, most_copies, 
     jobs.train(iter(jobs.batches(100)), jh.NanTensorHook(), Census(), **settings)
     assert (most_copies > 0) == (max(counts) > 1)
     assert max(counts) <= 1 + most_copies
+
+
+@pytest.mark.parametrize("harm", ["loss", "state"])
+def test_a_large_state_is_replayed_once(harm, monkeypatch):
+    def counted(state, batch):
+        jax.debug.callback(lambda: steps.append(1), ordered=True)
+        return jobs.step(state, batch)
+
+    class Reset(jh.Hook):
+        halt_on = ("loss",)
+
+        def on_halt(self, ctx):
+            jax.effects_barrier()
+            steps.clear()
+
+    monkeypatch.setattr(recovery, "SMALL_STATE_BYTES", 0)
+    steps, guard = [], jh.NanTensorHook(action="stop", time_limit=0)
+    result = jobs.train(jobs.batches(STEPS, **{harm: [200]}), Reset(), guard, step_fn=counted)
+    assert (result.step, result.state["hash"]) == (199, jobs.hash_after(199))
+    assert 200 <= len(steps) <= 200 + 14  # a stride is the square root of the distance
+
+
+def test_a_replay_has_a_time_limit_only_if_one_is_given(monkeypatch):
+    def origin(*hooks):
+        clock = itertools.count(0.0, 100).__next__
+        with pytest.raises(jh.NanLossDuringTrainingError) as caught:
+            jobs.train(jobs.batches(50, loss=[40]), *hooks, clock=clock)
+        return caught.value.origin or str(caught.value)
+
+    monkeypatch.setattr(recovery, "SMALL_STATE_BYTES", 0)
+    assert origin(jh.NanTensorHook()).step == 40
+    assert "took longer than the 600 s allowed" in origin(jh.NanTensorHook(time_limit=600))
+
+
+@pytest.mark.parametrize(
+    ("first", "difference"),
+    [
+        ({"loss": [8]}, "the metric 'loss' of step 8 is 0.6931472 and not nan"),
+        ({"loss": [8], "spike": [7]}, "the metric 'loss' of step 7 is 0.6931472 and not 69.07"),
+        ({"state": [9]}, "the state of step 9 is finite"),
+    ],
+)
+def test_a_nan_that_does_not_recur_is_not_put_down_to_rounding(first, difference):
+    def changing(state, batch):
+        return jobs.step(state, jax.pure_callback(look_up, batch, batch["id"]))
+
+    def look_up(number):
+        return versions[0][int(number[0]) - 1]
+
+    class Change(jh.Hook):
+        halt_on = ("loss",)
+
+        def on_halt(self, ctx):
+            versions[0] = jobs.batches(9)
+
+    versions = [jobs.batches(9, **first)]
+    with pytest.raises(jh.NanLossDuringTrainingError) as caught:
+        jobs.train(jobs.batches(9), Change(), jh.NanTensorHook(), step_fn=changing)
+    assert f"training is not reproducible: the second time, {difference}" in str(caught.value)
+    assert "rounds" not in str(caught.value)
+
+
+def test_a_faithful_replay_reports_no_difference():
+    with pytest.raises(jh.NanLossDuringTrainingError) as caught:
+        jobs.train(jobs.batches(90, loss=[70]), jh.NanTensorHook())
+    assert "reproducible" not in str(caught.value)

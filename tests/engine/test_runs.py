@@ -11,7 +11,7 @@ from hypothesis import given, settings, strategies as st
 import jaxhooks as jh
 from jaxhooks.data import stream
 from jaxhooks.programs.runner import Runner
-from tests import probe
+from tests import probe, strategies
 
 
 def test_a_hook_sees_the_states_of_its_exact_steps(mesh):
@@ -55,12 +55,12 @@ def test_rows_that_do_not_divide_are_refused_after_the_steps_before_are_saved(me
     assert jh.latest_checkpoint(tmp_path) == 3
 
 
-def test_the_step_is_traced_and_compiled_once_fresh_or_resumed(mesh_of, tmp_path, compilations):
+def test_the_step_is_traced_once_a_start_and_compiled_once(mesh_of, tmp_path, compilations):
     traces = []
 
     def step(state, batch):
         traces.append(1)
-        return probe.step(state, batch)
+        return probe.step(state, batch)[0], {"loss": 58.0}  # a program that no other test has
 
     for start, steps in enumerate((20, 40), 1):
         hooks = [probe.Pauser(every_steps=5), probe.Pauser(every_steps=7)]
@@ -72,7 +72,7 @@ def test_the_step_is_traced_and_compiled_once_fresh_or_resumed(mesh_of, tmp_path
             workdir=tmp_path,
             hooks=hooks,
         )
-        assert len(traces) == sum("run_step" in name for name in compilations) == start
+        assert (len(traces), sum("run_step" in name for name in compilations)) == (start, 1)
 
 
 def test_a_convolutional_net_gets_the_bits_of_plain_dispatch(mesh_of):
@@ -202,7 +202,8 @@ def test_between_pauses_there_is_one_late_read_a_run_and_nothing_else(
         jax.config.update("jax_transfer_guard", "allow")
 
     assert window.compilations == []  # though the last run is of 5 steps
-    assert window.events == ["run", *["run", "read"] * 10, "read"]
+    whole, last = (["run"] * (steps if strategies.FORCED == "single" else 1) for steps in (8, 5))
+    assert window.events == [*whole, *[*whole, "read"] * 9, *last, "read", "read"]
 
 
 def test_auto_lengthens_quick_runs_and_keeps_slow_ones_short():

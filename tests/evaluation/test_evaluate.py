@@ -18,7 +18,7 @@ from jax.experimental import io_callback
 from jax.sharding import NamedSharding, PartitionSpec
 
 import jaxhooks as jh
-from jaxhooks.programs.program import _reusable
+from jaxhooks.programs import reuse
 
 X = np.random.default_rng(0).normal(3, 2, (103, 8)).astype(np.float32)
 STATE = {"w": np.linspace(-1, 1, 8, dtype=np.float32)}
@@ -84,7 +84,7 @@ def test_the_devices_share_the_work_of_a_batch_that_they_cannot_share_equally():
     def flops(rows):
         heavy = lambda w, x: {"y": jnp.tanh(x @ w).mean()}  # noqa: E731
         jh.evaluate(heavy, np.ones((256, 256), np.float32), [np.ones((rows, 256), np.float32)])
-        return list(_reusable.values())[-1].cost_analysis()["flops"]
+        return list(reuse._known.values())[-1].compiled.cost_analysis()["flops"]
 
     assert flops(127) < 1.5 * flops(128)
 

@@ -1,6 +1,7 @@
 import jax
 import numpy as np
 import pytest
+from jax.experimental import pallas
 
 import jaxhooks as jh
 from jaxhooks.devices import chips
@@ -104,6 +105,37 @@ def test_every_turn_of_a_scan_counts(model, products, mesh_of):
     hook = jh.StepCounterHook(every_steps=1, peak_flops=1e6)
     curves = rates(hook, steps_per_run=1, mesh=mesh_of(2), **job)
     assert curves["utilisation"] == {2: pytest.approx(products * 64 * FLOPS_A_ROW / 1e6)}
+
+
+def one_product(w, x):
+    return x @ w
+
+
+def experts(w, x):
+    def mixture(experts):
+        return jax.lax.ragged_dot(x, experts, np.array([40, 24], np.int32)).var()
+
+    return jax.grad(mixture)(jax.numpy.stack([w, w]))
+
+
+def kernel(w, x):
+    def tile(x, w, out):
+        out[...] = x[...] @ w[...]
+
+    rows = pallas.BlockSpec((16, WIDTH), lambda i: (i, 0))
+    specs = {"in_specs": [rows, pallas.BlockSpec()], "out_specs": rows}
+    out = jax.ShapeDtypeStruct(x.shape, x.dtype)
+    return pallas.pallas_call(tile, out, grid=4, interpret=True, **specs)(x, w)
+
+
+@pytest.mark.parametrize("count", [None, {"flops": -1.0}], ids=["a plug-in", "cuBLAS"])
+@pytest.mark.parametrize(("model", "products"), [(one_product, 1), (experts, 2), (kernel, 1)])
+def test_products_count_where_the_compiler_leaves_them_out(model, products, count, monkeypatch):
+    for stage in (jax.stages.Lowered, jax.stages.Compiled):
+        monkeypatch.setattr(stage, "cost_analysis", lambda self: count)
+    job = multiplying(64, 64, step_fn=lambda w, x: (w + 1, {"loss": model(w, x).max()}))
+    curves = rates(jh.StepCounterHook(every_steps=1, peak_flops=1e6), steps_per_run=1, **job)
+    assert curves["utilisation"] == {2: pytest.approx(products * 64 * FLOPS_A_ROW / 0.5e6)}
 
 
 def looping(w, batch):

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 import jaxhooks as jh
-from tests import probe
+from tests import probe, strategies
 
 
 class Collector(jh.Hook):
@@ -62,6 +62,7 @@ def test_it_has_the_exported_type_and_no_attribute_can_be_set(name, collector):
             setattr(value, attribute, None)
 
 
+@strategies.needs_the_loop
 def test_a_program_gains_its_stages_after_on_compile(collector):
     program = collector.seen[jh.Program]
     assert collector.stages == (None, None)

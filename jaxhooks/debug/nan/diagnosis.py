@@ -28,6 +28,14 @@ from jaxhooks.trees import Skeleton
 
 # How far a zero is followed in search of the overflow behind it, as in log(1 / exp(1000)).
 _MOST_ZEROS = 8
+_REPRODUCE = (
+    "The batches or what hooks feed may have changed, a device may be faulty, or a GPU's kernels "
+    "may vary: for those, pass compiler_options={'xla_gpu_deterministic_ops': True}."
+)
+
+
+class _StaysFinite(NoOrigin):
+    pass
 
 
 @dataclass(frozen=True)
@@ -38,27 +46,33 @@ class Findings:
 
 
 def investigate(
-    ctx: Context, lead: str, metrics: Sequence[str], time_limit: float, must_rewind: bool
+    ctx: Context,
+    lead: str,
+    metrics: Sequence[str],
+    time_limit: float,
+    limits_replay: bool,
+    must_rewind: bool,
 ) -> Findings:
     """In `on_halt`, finds out what it can. No failure here hides the NaN: the report tells of it.
 
-    With `must_rewind` the replay has no time limit, and the search has all of it.
+    `time_limit` is for the search, and for the replay too if it `limits_replay`.
     """
-    if not (time_limit or must_rewind):
+    if time_limit == 0 and not must_rewind:
         return Findings(lead)
     if ctx.is_chief:
         logger.warning("%s Replaying to find where that began.", lead)
     began = time.monotonic()
     try:
-        call = ctx.rewind(None if must_rewind else time_limit)
+        call = ctx.rewind(time_limit if limits_replay else None)
     except ReplayError as error:
         return Findings(
             f"{lead}\n\nIts origin and the last good state are unknown, because {error}."
         )
-    seconds_left = time_limit if must_rewind else time_limit - (time.monotonic() - began)
+    seconds = time_limit - (time.monotonic() - began) * limits_replay
     kept = _keep(ctx, call)  # first, since a search could run out of memory
-    origin, found = _search(ctx, call, metrics, seconds_left) if time_limit else (None, "")
-    report = "\n\n".join(filter(None, [lead, found, kept]))
+    origin, found = (None, "") if time_limit == 0 else _search(ctx, call, metrics, seconds)
+    differs = ctx.halt.mismatch and f"The replay shows that {ctx.halt.mismatch}. {_REPRODUCE}"
+    report = "\n\n".join(filter(None, [lead, found, differs, kept]))
     if ctx.workdir is not None and ctx.is_chief:
         with contextlib.suppress(OSError):  # `_keep` has met the same fault, and says so
             keep_report(ctx.workdir, report)
@@ -81,6 +95,8 @@ def _search(
     was_stopping = ctx.stop_requested
     try:
         origin = find_origin(call, metrics, seconds, lambda: ctx.stop_requested > was_stopping)
+    except _StaysFinite as error:
+        reason = f"step {call.step} stays finite this time" if ctx.halt.mismatch else str(error)
     except NoOrigin as error:
         reason = str(error)
     except Exception as error:
@@ -116,7 +132,7 @@ def find_origin(
         for name in itertools.chain(watched, were_finite):
             if clue := _first_bad(outputs[name], tape):
                 return _follow(clue, tape, Blame(tape, list(outputs.values()), call.step, name))
-    raise NoOrigin(
+    raise _StaysFinite(
         f"step {call.step} stays finite when it is run one operation at a time; the compiled step "
         "rounds differently, so look for a value at the edge of its range"
     )

@@ -1,0 +1,141 @@
+"""Makes the blocks of `jh.epochs` whole, on the devices if its arrays can be kept there."""
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
+
+from jaxhooks.data.blocks import Block, HostBlock
+from jaxhooks.data.epochs import Epochs
+from jaxhooks.data.layouts import Layout, Layouts
+from jaxhooks.data.rows import local_rows
+from jaxhooks.devices.mesh import DATA
+from jaxhooks.devices.transfers import HostOrDevice, put, shares_host_memory, to_devices, unguarded
+from jaxhooks.trees import Leaves, PyTree, spec_of, total_bytes
+
+BUDGET_BYTES = 256 << 20  # a device, with the state and the constants
+
+
+class Gatherer:
+    """Gives the batches that iterating `epochs` would. The job has `taken` bytes on each device.
+
+    A program of its own gathers a block, so the step's program is the one that any source gets.
+
+    Attributes:
+        copied_bytes: what it puts on each device.
+    """
+
+    def __init__(self, epochs: Epochs, layouts: Layouts, mesh: Mesh, taken: int) -> None:
+        self._epochs, self._layouts, self._mesh = epochs, layouts, mesh
+        numeric = [leaf for leaf in epochs.leaves if leaf.dtype.kind not in "OSUmM"]
+        self._specs = [spec_of(_like_a_batch(leaf, len(leaf))) for leaf in numeric]
+        sizes = [total_bytes([spec]) for spec in self._specs]
+        on_host = [n for n, leaf in zip(sizes, numeric, strict=True) if type(leaf) is np.ndarray]
+        self._all_fit = taken + sum(sizes) <= BUDGET_BYTES
+        fits = not on_host or taken + sum(on_host) <= BUDGET_BYTES
+        self._on_devices = fits and not (mesh.is_multi_process or shares_host_memory(mesh))
+        self.copied_bytes = sum(sizes if self._all_fit else on_host) * self._on_devices
+
+    def blocks(self, done: int, limit: int) -> Iterator[Block]:
+        """Those after the first `done` batches. One ends at `limit`, as the job probably will."""
+        epochs = self._epochs
+        share, numbers = local_rows(self._mesh, epochs.batch_size), epochs.row_numbers(done)
+        example = epochs.treedef.unflatten(_like_a_batch(x, len(share)) for x in epochs.leaves)
+        _, layout = self._layouts.inspect(example)
+        runs = _in_runs(numbers, done, limit, layout.capacity)
+        if self._on_devices:
+            epochs.check_intact()
+            resident = self._resident
+            return (GatheredBlock(layout, start, resident, rows) for start, rows in runs)
+        return (_host_block(layout, start, epochs.on_host, rows[:, share]) for start, rows in runs)
+
+    @functools.cached_property
+    def _resident(self) -> Leaves:
+        """A copy of each array on every device. Large ones that are on devices stay as they are."""
+        everywhere = NamedSharding(self._mesh, PartitionSpec())
+        return [
+            to_devices(leaf, spec_of(spec, everywhere))
+            if self._all_fit or not isinstance(leaf, jax.Array)
+            else leaf
+            for leaf, spec in zip(self._epochs.leaves, self._specs, strict=True)
+        ]
+
+
+def _like_a_batch(array: HostOrDevice, rows: int) -> np.ndarray:
+    return np.broadcast_to(np.zeros((), array.dtype), (rows, *array.shape[1:]))
+
+
+def _in_runs(
+    epochs: Iterator[np.ndarray], start: int, limit: int, most: int
+) -> Iterator[tuple[int, np.ndarray]]:
+    """The row numbers of up to `most` batches at a time, after how many came before them."""
+    left: list[np.ndarray] = []
+    while True:
+        wanted = min(most, limit - start) if start < limit else most
+        parts, count = [], 0
+        for rows in itertools.chain(left, epochs):
+            parts.append(rows[: wanted - count])
+            count += len(parts[-1])
+            if count == wanted:
+                left = [rows[len(parts[-1]) :]]
+                break
+        if count:
+            yield start, np.concatenate(parts)
+        if count < wanted:
+            return
+        start += count
+
+
+def _host_block(
+    layout: Layout, start: int, arrays: Sequence[np.ndarray], rows: np.ndarray
+) -> HostBlock:
+    block = HostBlock(layout, start, [array[rows[0]] for array in arrays])
+    if len(rows) > 1:
+        block.gather(arrays, rows[1:])
+    block.seal()
+    return block
+
+
+class GatheredBlock(Block):
+    """Row numbers of arrays that are on the devices. The training thread gathers them there."""
+
+    def __init__(self, layout: Layout, start: int, arrays: Leaves, rows: np.ndarray) -> None:
+        super().__init__(layout, start, start + len(rows), sealed=True)
+        self._arrays, self._rows = arrays, rows
+        self._staged: Leaves | None = None
+
+    def arrays(self, position: int, count: int) -> Leaves:
+        if self._staged is None:
+            capacity = self.layout.capacity
+            rows = np.pad(self._rows, [(0, capacity - len(self._rows)), (0, 0)])
+            self._staged = self._gather(rows if capacity > 1 else rows[0], self.layout.block_specs)
+        return self._staged
+
+    def batch(self, position: int) -> PyTree:
+        rows = self._rows[position - self.start]
+        return self.layout.treedef.unflatten(self._gather(rows, self.layout.specs))
+
+    def _gather(self, rows: np.ndarray, specs: Sequence[jax.ShapeDtypeStruct]) -> Leaves:
+        gathered = []
+        with jax.set_mesh(None), unguarded("host_to_device"):
+            for array, spec in zip(self._arrays, specs, strict=True):
+                is_on_mesh = getattr(array.sharding, "mesh", None) == spec.sharding.mesh
+                take = _taker(spec.sharding if is_on_mesh else None)
+                gathered.append(put(take(array, rows.astype(np.uint32)), spec))
+        return gathered
+
+
+@functools.lru_cache(maxsize=16)
+def _taker(sharding: Sharding | None) -> jax.stages.Wrapped:
+    def take_rows(array: jax.Array, rows: jax.Array) -> jax.Array:
+        wanted = None
+        if explicit := jax.typeof(array).sharding.mesh.explicit_axes:
+            wanted = NamedSharding(jax.typeof(array).sharding.mesh, PartitionSpec())
+            if isinstance(sharding, NamedSharding) and DATA in explicit:
+                wanted = sharding
+        return array.at[rows].get(mode="promise_in_bounds", out_sharding=wanted)
+
+    return jax.jit(take_rows, out_shardings=sharding)

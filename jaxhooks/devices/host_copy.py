@@ -1,0 +1,32 @@
+"""Keeps an array's values in host memory, for a state that the devices cannot hold twice."""
+
+import jax
+import numpy as np
+
+from jaxhooks.devices.transfers import is_offloaded, is_on_cpu, to_devices, unguarded
+from jaxhooks.trees import is_key, spec_of
+
+
+class HostCopy:
+    """This process's parts of an array, each once however many devices have it."""
+
+    def __init__(self, array: jax.Array) -> None:
+        self._spec = spec_of(array, array.sharding)
+        self._key = to_devices(array, self._spec, copy=True) if is_key(array) else None
+        shards = [] if is_key(array) else array.addressable_shards
+        # A view of memory that is the host's already would keep the array from being donated.
+        read = np.array if is_on_cpu(array.sharding) or is_offloaded(array) else np.asarray
+        with unguarded("device_to_host"):
+            distinct = {repr(shard.index): shard.data for shard in shards}
+            self._parts = {index: read(data) for index, data in distinct.items()}
+
+    def to_devices(self) -> jax.Array:
+        """A new array, which may be donated."""
+        spec, array = self._spec, self._key
+        if array is None:
+            with unguarded("host_to_device"):
+                array = jax.make_array_from_callback(
+                    spec.shape, spec.sharding, lambda index: self._parts[repr(index)]
+                )
+        copy: jax.Array = to_devices(array, spec, copy=True)
+        return copy

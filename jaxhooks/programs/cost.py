@@ -1,0 +1,90 @@
+"""How much work a step is, counted from its operations."""
+
+import contextlib
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
+
+from jaxhooks.programs.state import primitives_in
+from jaxhooks.trees import total_bytes
+
+_CUDNN_PRODUCTS = ("dot_product_attention", "scaled_matmul")
+
+
+def step_flops(jaxpr: Jaxpr, compiled: jax.stages.Compiled | None, devices: int) -> float:
+    """Over all devices. Where the count would be far off, a `ValueError` gives the reason."""
+    if any(name.startswith(_CUDNN_PRODUCTS) for name in primitives_in(jaxpr)):
+        raise ValueError("the step calls cuDNN's attention or scaled products, which have no count")
+    flops = product_flops(jaxpr)
+    if flops == math.inf:
+        raise ValueError("the step multiplies matrices in a while_loop, whose length is not known")
+    # The compiler also counts the other operations, and work that devices duplicate. But it counts
+    # a loop's body once and leaves out cuBLAS, and some backends give no count.
+    with contextlib.suppress(Exception):
+        costs: Any = compiled and compiled.cost_analysis()
+        flops = max(flops, costs["flops"] * devices)
+    if not flops:
+        raise ValueError("the step has no matrix products, and the compiler gives no count")
+    return flops
+
+
+def product_flops(jaxpr: Jaxpr) -> float:
+    """Of matrix products and convolutions. Infinite if a loop of unknown length has any."""
+    return _total(jaxpr, _flops)
+
+
+def bytes_written(jaxpr: Jaxpr) -> float:
+    """By all operations, of which the compiler will merge many. Infinite with a `while_loop`."""
+    return _total(jaxpr, _bytes)
+
+
+def _flops(equation: JaxprEqn) -> float:
+    name, params = equation.primitive.name, equation.params
+    if name not in ("dot_general", "ragged_dot_general", "conv_general_dilated"):
+        return 0
+    arrays: list[Any] = [*equation.invars[:2], *equation.outvars]
+    left, right, result = (array.aval.shape for array in arrays)
+    if name == "conv_general_dilated":
+        window = math.prod(right[axis] for axis in params["dimension_numbers"].rhs_spec[1:])
+        return float(2 * math.prod(result) * window / math.prod(params["lhs_dilation"]))
+    ragged = params.get("ragged_dot_dimension_numbers")
+    (contracted, _), _ = ragged.dot_dimension_numbers if ragged else params["dimension_numbers"]
+    if ragged and set(ragged.lhs_ragged_dimensions) <= set(contracted):
+        result = result[1:]  # one for each group, which share the contracted rows among them
+    return float(2 * math.prod(result) * math.prod(left[axis] for axis in contracted))
+
+
+def _bytes(equation: JaxprEqn) -> float:
+    results: list[Any] = [var.aval for var in equation.outvars]
+    return total_bytes(aval for aval in results if hasattr(aval, "dtype"))
+
+
+def _total(jaxpr: Jaxpr, weigh: Callable[[JaxprEqn], float]) -> float:
+    """Over all devices, all turns of loops, and the heaviest branch of each `cond`."""
+    total = 0.0
+    for equation in jaxpr.eqns:
+        bodies = [_total(body, weigh) for body in jaxprs_in_params(equation.params)]
+        if not bodies:
+            total += weigh(equation)
+        elif equation.primitive.name == "cond":
+            total += max(bodies)
+        elif any(bodies) and (repeats := _repeats(equation)):
+            total += repeats * sum(bodies)
+    return total
+
+
+def _repeats(equation: JaxprEqn) -> float:
+    params = equation.params
+    match equation.primitive.name:
+        case "while":
+            return math.inf
+        case "scan":
+            return float(params["length"])
+        case "shard_map":  # its body has one device's shapes
+            return math.prod(params["mesh"].shape[axis] for axis in params["newly_manual_axes"])
+        case "pallas_call":
+            return math.prod(n if type(n) is int else math.inf for n in params["grid_mapping"].grid)
+    return 1

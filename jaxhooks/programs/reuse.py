@@ -1,0 +1,106 @@
+"""Spares a program its compilation, if an earlier one in this process computed the same.
+
+A program is known by its jaxpr. The function's identity, on which `jax.jit` relies, would miss a
+change to a variable that it closes over, and a function that is defined anew for each job.
+"""
+
+import functools
+import hashlib
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Literal
+
+from jaxhooks.devices.transfers import unguarded
+from jaxhooks.trees import as_numbers
+
+CompilerOptions = Mapping[str, str | bool | int | float]
+
+_MOST_PROGRAMS = 16
+_MOST_CONSTANT_BYTES = 16 << 20  # of an array that a program closes over, and so keeps alive
+_WITH_DERIVATIVES = {"custom_jvp_call", "custom_vjp_call"}
+
+
+class Stages(NamedTuple):
+    lowered: jax.stages.Lowered
+    compiled: jax.stages.Compiled
+
+
+_known: dict[Hashable, Stages] = {}  # the most recently used last
+
+
+def compile_once(
+    lower: Callable[[], jax.stages.Lowered],
+    jaxpr: ClosedJaxpr,
+    form: Hashable,
+    options: CompilerOptions | None = None,
+) -> Stages:
+    """`form` is all that the result of `lower` depends on, beside `jaxpr` and JAX's settings."""
+    key: Hashable
+    try:
+        key = _content(jaxpr), form, repr(options), repr(jax.config.values)
+        stages = _known.pop(key, None)
+    except TypeError:  # it holds something that cannot be compared
+        key = stages = None
+    if stages is None:
+        lowered = lower()
+        stages = Stages(lowered, compile_with(lowered, options))
+    if key is not None:
+        _known[key] = stages
+    while len(_known) > _MOST_PROGRAMS:
+        _known.pop(next(iter(_known)), None)
+    return stages
+
+
+def compile_with(
+    lowered: jax.stages.Lowered, options: CompilerOptions | None
+) -> jax.stages.Compiled:
+    given: Any = dict(options) if options else None  # JAX's annotation leaves out numbers
+    try:
+        return lowered.compile(given)
+    except jax.errors.JaxRuntimeError as error:
+        if any(name in str(error) for name in options or ()):
+            error.add_note(f"Correct compiler_options={given}: they are XLA's flags, with no `--`.")
+        raise
+
+
+def _content(part: Any) -> Hashable:
+    """Equal for jaxprs that compute the same. Their text is slow to make, and leaves out values."""
+    if isinstance(part, list | tuple):
+        return tuple(map(_content, part))
+    if not hasattr(part, "eqns"):  # a jaxpr, open or closed: newer JAX has one class for both
+        return part  # type: ignore[no-any-return]
+    jaxpr: Any = getattr(part, "jaxpr", part)
+    numbers: dict[Any, int] = {}
+
+    def name(atom: Any) -> Hashable:
+        if isinstance(atom, Literal):
+            return atom.aval, _digest(atom.val)
+        if atom in numbers:
+            return numbers[atom]
+        numbers[atom] = len(numbers)
+        return atom.aval  # type: ignore[no-any-return]
+
+    content: list[Hashable] = [tuple(map(_digest, getattr(part, "consts", ())))]
+    content.append(tuple(map(name, [*jaxpr.constvars, *jaxpr.invars])))
+    for equation in jaxpr.eqns:
+        params = equation.params
+        if equation.primitive.name in _WITH_DERIVATIVES:  # their rules are new, and never run
+            params = {"call_jaxpr": params["call_jaxpr"]}
+        atoms = tuple(map(name, [*equation.invars, *equation.outvars]))
+        operation = equation.primitive, _in_words(equation.ctx), atoms
+        content.append((*operation, *params, *map(_content, params.values())))
+    return *content, tuple(map(name, jaxpr.outvars))
+
+
+_in_words = functools.lru_cache(maxsize=16)(repr)  # operations share a few contexts
+
+
+def _digest(value: Any) -> bytes:
+    if isinstance(value, jax.Ref) or getattr(value, "nbytes", 0) > _MOST_CONSTANT_BYTES:
+        raise TypeError("A reference may change, and a large array should not be kept.")
+    with unguarded("device_to_host"):
+        array = np.asarray(as_numbers(value))
+    return hashlib.sha256(array.tobytes()).digest()

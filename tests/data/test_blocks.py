@@ -1,0 +1,163 @@
+"""How batches reach the devices: gathered there, a few rows at a time, and from which thread."""
+
+import itertools
+import threading
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings, strategies as st
+from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
+
+import jaxhooks as jh
+from jaxhooks.data import gathering, layouts
+from tests import probe
+
+
+@pytest.fixture
+def sent(monkeypatch):
+    """The thread and the argument of each `device_put`."""
+    calls, put = [], jax.device_put
+
+    def noting(array, *arguments, **keywords):
+        calls.append((threading.current_thread().name, array))
+        return put(array, *arguments, **keywords)
+
+    monkeypatch.setattr(jax, "device_put", noting)
+    return calls
+
+
+def bytes_from_the_host(sent):
+    return sum(array.nbytes for _, array in sent if isinstance(array, np.ndarray))
+
+
+def echo(count, batch):
+    return count + 1, {"loss": 0.0, "id": batch["id"], "x": batch["x"]}
+
+
+class Batches(jh.Hook):
+    def __init__(self):
+        self.seen = []
+
+    def after_run(self, ctx, run):
+        self.seen += zip(run.metrics["id"].tolist(), run.metrics["x"].tolist(), strict=True)
+
+
+PLACES = {
+    "host": lambda array, mesh: array,
+    "strided": lambda array, mesh: np.repeat(array, 2, 0)[::2],
+    "one device": lambda array, mesh: jnp.asarray(array),
+    "split": lambda array, mesh: jax.device_put(array, NamedSharding(mesh, P("data"))),
+    "elsewhere": lambda array, mesh: jax.device_put(
+        array, NamedSharding(jh.make_mesh(devices=jax.devices()[4:6]), P("data"))
+    ),
+}
+
+
+@settings(max_examples=30)
+@given(
+    rows=st.sampled_from([8, 24, 72]),
+    size=st.sampled_from([4, 8]),
+    epochs=st.sampled_from([None, 1, 9]),
+    shuffle=st.booleans(),
+    place=st.sampled_from(sorted(PLACES)),
+    devices=st.sampled_from([1, 4]),
+    axis=st.sampled_from([AxisType.Auto, AxisType.Explicit]),
+    budget=st.sampled_from([0, 1 << 20]),
+    block_bytes=st.sampled_from([1, 700, 8 << 20]),
+    stop=st.integers(1, 39),
+)
+def test_training_gets_the_batches_that_iterating_gives_wherever_the_arrays_are(
+    tmp_path_factory, rows, size, epochs, shuffle, place, devices, axis, budget, block_bytes, stop
+):
+    mesh = jax.make_mesh((devices,), ("data",), (axis,), devices=jax.devices()[:devices])
+    arrays = {"id": np.arange(rows), "x": np.arange(rows * 2.0).reshape(rows, 2)}
+    wanted = itertools.islice(jh.epochs(arrays, size, epochs, shuffle), 40)
+    placed = jax.tree.map(lambda array: PLACES[place](array, mesh), arrays)
+    hook, folder = Batches(), tmp_path_factory.mktemp("job")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(gathering, "BUDGET_BYTES", budget)
+        patch.setattr(layouts, "BLOCK_BYTES", block_bytes)
+        for steps in (stop, 40):
+            data = jh.epochs(placed, size, epochs, shuffle)
+            jh.train(echo, 0, data, steps=steps, mesh=mesh, workdir=folder, hooks=[hook])
+    assert hook.seen == [(batch["id"].tolist(), batch["x"].tolist()) for batch in wanted]
+
+
+def descend(w, x):
+    loss, grad = jax.value_and_grad(lambda w: jnp.tanh(x @ w).var())(w)
+    return w - grad, {"loss": loss}
+
+
+X = np.random.default_rng(0).normal(size=(512, 64)).astype(np.float32)
+
+
+@pytest.mark.parametrize(("budget", "times"), [(1 << 20, 1), (1 << 10, 50)])
+def test_arrays_within_the_budget_are_sent_once(budget, times, mesh_of, sent, monkeypatch):
+    monkeypatch.setattr(gathering, "BUDGET_BYTES", budget)
+    job = {"step_fn": descend, "state": X[0], "mesh": mesh_of(2), "steps_per_run": 16}
+    with jax.transfer_guard("disallow"):
+        result = probe.train(jh.epochs(X, 32, epochs=50), **job)
+    assert times <= bytes_from_the_host(sent) / X.nbytes < 1.1 * times
+    probe.assert_same_bits(result.state, probe.train(list(jh.epochs(X, 32, 50)), **job).state)
+
+
+def test_arrays_on_the_devices_stay_there_whatever_their_size(mesh_of, sent, monkeypatch):
+    monkeypatch.setattr(gathering, "BUDGET_BYTES", 0)
+    there = PLACES["split"](X, mesh_of(2))
+    sent.clear()
+    probe.train(jh.epochs(there, 32, epochs=3), step_fn=descend, state=X[0], mesh=mesh_of(2))
+    assert bytes_from_the_host(sent) < X.nbytes / 100
+    data = jh.epochs(there, 32)
+    there.delete()
+    with pytest.raises(ValueError, match="epochs was given has been deleted"):
+        probe.train(data, step_fn=descend, state=X[0], mesh=mesh_of(2))
+
+
+def test_a_nan_in_arrays_on_the_devices_is_traced_to_its_row(mesh_of):
+    x = X.copy()
+    x[100, 3] = np.nan
+    with pytest.raises(jh.NanLossDuringTrainingError) as caught:
+        probe.train(jh.epochs(x, 32, shuffle=False), step_fn=descend, state=X[0], mesh=mesh_of(2))
+    assert (caught.value.origin.step, list(caught.value.origin.rows)) == (4, [4])
+
+
+@pytest.mark.parametrize("at_once", [1, 21])
+def test_a_slow_source_sends_little_more_than_its_batches(at_once, mesh_of, sent):
+    trained = threading.Semaphore(0)
+
+    class Release(jh.Hook):
+        def after_run(self, ctx, run):
+            trained.release(len(run.steps))
+
+    def lockstep():
+        for number in range(1, 43):
+            yield probe.batch(number, rows=2048)
+            for _ in range(at_once * (number % at_once == 0)):
+                assert trained.acquire(timeout=60)
+
+    result = probe.train(lockstep(), hooks=[Release()], mesh=mesh_of(2))
+    assert result.state["hash"] == probe.hash_after(42)
+    assert bytes_from_the_host(sent) < layouts.BLOCK_BYTES  # each dispatch has a block of that size
+
+
+def test_short_blocks_and_the_last_rows_of_a_block_arrive_whole(mesh_of):
+    rows = [2048] * 1021 + [4096, 2048] * 3
+    data = [probe.batch(number, count) for number, count in enumerate(rows, 1)]
+    hook = jh.CallbackHook(lambda ctx: None, every_steps=1019)
+    result = probe.train(data, mesh=mesh_of(4), hooks=[hook])
+    assert result.state["hash"] == probe.hash_after(len(rows))
+
+
+def test_only_the_training_thread_moves_arrays_between_devices(mesh_of, sent):
+    elsewhere = NamedSharding(mesh_of(4), P())
+    keys = [jax.device_put(jax.random.split(jax.random.key(n), 4), elsewhere) for n in range(5)]
+
+    def step(total, batch):
+        return total + jax.vmap(jax.random.uniform)(batch).sum(), {"loss": total}
+
+    sent.clear()
+    probe.train(keys, step_fn=step, state=0.0, mesh=mesh_of(4))
+    movers = [thread for thread, array in sent if any(array is each for each in keys)]
+    assert movers == [threading.current_thread().name] * 5
