@@ -9,8 +9,9 @@ COLOURS = {
     "hand loop": "#9aa0a6",
     "Keras": "#e8b48a",
     "Keras, fused": "#c9702a",
-    "jaxhooks": "#1a5fb4",
+    "jh.epochs": "#1a5fb4",
 }
+LABELS = {"jh.epochs": "jaxhooks"}
 
 
 def draw(results: list[dict[str, Any]], path: Path) -> None:
@@ -25,12 +26,14 @@ def draw(results: list[dict[str, Any]], path: Path) -> None:
         for place, name in enumerate(names):
             medians = [row["ratios"][name]["median"] for row in rows]
             centres = np.arange(len(rows)) + (place - (len(names) - 1) / 2) * 0.21
-            bars = panel.barh(centres, medians, 0.2, color=COLOURS[name], label=name)
+            bars = panel.barh(
+                centres, medians, 0.2, color=COLOURS[name], label=LABELS.get(name, name)
+            )
             panel.bar_label(bars, fmt="%.2f", padding=2, fontsize=7)
         panel.axvline(1, color="black", linewidth=0.6, zorder=0)
         panel.set_yticks(range(len(rows)), [row["work"] for row in rows])
         panel.set_title(f"{count} × {rows[0]['device']}")  # noqa: RUF001
-        panel.set_xlabel("time a step, over the limit (lower is faster)")
+        panel.set_xlabel("step time, relative to bare JAX (lower is faster)")
         panel.margins(x=0.1)
         panel.spines[["top", "right"]].set_visible(False)
     panels[0].invert_yaxis()

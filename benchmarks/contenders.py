@@ -35,6 +35,12 @@ class Contender(abc.ABC):
         self.train(passes)
         return time.perf_counter() - began
 
+    def timer(self, work: Workload, round_secs: float) -> Callable[[], float]:
+        """A function that trains for about that long, and gives the seconds a step."""
+        self.train(1)
+        passes = max(1, round(round_secs / self.seconds(1)))
+        return lambda: self.seconds(passes) / (passes * work.count)
+
 
 def _put(tree: Any, mesh: Mesh, *axes: str | None) -> Any:
     return jax.device_put(tree, NamedSharding(mesh, PartitionSpec(*axes)))
@@ -115,13 +121,17 @@ class RoundClock:
 
 
 class Train(Contender, jh.Hook):
-    """One `jh.train` with a workdir and all default hooks, held at a pause between rounds."""
+    """One `jh.train` with a workdir and all default hooks, held at a pause between rounds.
+
+    Its batches come from an iterator, unless others are given. It reads ahead during a pause, so
+    rounds must be long beside three blocks for that head start not to count.
+    """
 
     def __init__(
         self,
         work: Workload,
         mesh: Mesh,
-        batches: Callable[[int], Iterable[Any]] | None = None,
+        batches: Any = None,
         hooks: Iterable[jh.Hook] = (),
         **settings: Any,
     ) -> None:

@@ -23,9 +23,10 @@ from benchmarks.contenders import Advance, Contender, Dispatch, HandLoop, Scan, 
 from benchmarks.timing import Spread, interleave, ratio
 from benchmarks.workloads import WORKLOADS, Workload
 
-FIXED = (1, 16, 256)
 KERAS_FUSED = (16, 128)
-COLUMNS = ("hand loop", "Keras", "Keras, fused", "jaxhooks", "best fixed", "1 a run", "Loop")
+COLUMNS = ("hand loop", "Keras", "Keras, fused", "jh.epochs", "iterator", "1 a run", "Loop")
+ROUND_SECS = 0.5
+LONG_ROUND_SECS = 1.5  # about 50 blocks of the MLPs' batches, against a head start of three
 
 
 def measure(work: Workload, devices: int, rounds: int, with_keras: bool) -> dict[str, Any]:
@@ -34,46 +35,35 @@ def measure(work: Workload, devices: int, rounds: int, with_keras: bool) -> dict
         "scan": Scan(work, mesh),
         "dispatch": Dispatch(work, mesh),
         "hand loop": HandLoop(work, mesh),
-        "jaxhooks": Train(work, mesh),
+        "iterator": Train(work, mesh),
+        "1 a run": Train(work, mesh, steps_per_run=1),
         "Loop": Advance(work, mesh),
-        **{f"{length} a run": Train(work, mesh, steps_per_run=length) for length in FIXED},
     }
     for contender in contenders.values():
         contender.train(1)
-    difference = _weights_difference(
-        [contender.state[0] for contender in contenders.values()], work
-    )
+    difference = _weights_difference([each.state[0] for each in contenders.values()], work)
+    contenders["jh.epochs"] = Train(work, mesh, work.epochs())
     if with_keras:
         from benchmarks.keras_peer import Fit
 
         contenders["Keras"] = Fit(work, mesh, 1)
         for length in sorted({min(length, work.count) for length in KERAS_FUSED}):
             contenders[f"Keras, {length}"] = Fit(work, mesh, length)
-        for name in contenders:
-            if name.startswith("Keras"):
-                contenders[name].train(1)
 
-    def timer(contender: Contender) -> Any:
-        passes = max(1, round(work.round_secs / contender.seconds(1)))
-        return lambda: contender.seconds(passes) / (passes * work.count)
-
-    timers = {name: timer(each) for name, each in contenders.items()}
-    times = interleave(timers, rounds)
+    def timed(names: Any, secs: float, rounds: int) -> dict[str, list[float]]:
+        return interleave({name: contenders[name].timer(work, secs) for name in names}, rounds)
 
     def fastest(names: Any) -> str:
         return min(names, key=lambda name: statistics.median(times[name]))
 
+    close = ("jh.epochs", "iterator")  # closer to the limit than a few short rounds can tell
+    times = timed([name for name in contenders if name not in close], ROUND_SECS, rounds)
     limit = fastest(("scan", "dispatch"))
-    best = {"best fixed": fastest(f"{length} a run" for length in FIXED)}
-    if with_keras:
-        best["Keras, fused"] = fastest(name for name in times if name.startswith("Keras, "))
     ratios = {name: ratio(times[name], times[limit]) for name in times}
-
-    # These three are closer together than a few rounds can tell.
-    close = {name: timers[name] for name in (limit, "jaxhooks", best["best fixed"])}
-    times = interleave(close, round(rounds * max(2, 1 / work.round_secs)))
+    if with_keras:
+        ratios["Keras, fused"] = ratios[fastest(n for n in times if n.startswith("Keras, "))]
+    times = timed([limit, *close], LONG_ROUND_SECS, 3 * rounds)
     ratios |= {name: ratio(times[name], times[limit]) for name in times}
-    ratios |= {column: ratios[name] for column, name in best.items()}
     for contender in contenders.values():
         contender.finish()
     return {
@@ -81,7 +71,6 @@ def measure(work: Workload, devices: int, rounds: int, with_keras: bool) -> dict
         "devices": devices,
         "limit": limit,
         "limit_us": statistics.median(times[limit]) * 1e6,
-        "best": best,
         "weights_difference": difference,
         "ratios": {name: dataclasses.asdict(spread) for name, spread in ratios.items()},
     }
@@ -115,7 +104,7 @@ def table(results: list[dict[str, Any]]) -> str:
     "--work", "works", type=click.Choice(WORKLOADS), multiple=True, default=list(WORKLOADS)
 )
 @click.option("--devices", "counts", type=int, multiple=True, default=(1, 4))
-@click.option("--rounds", type=click.IntRange(min=2), default=11)
+@click.option("--rounds", type=click.IntRange(min=2), default=5)
 @click.option("--keras/--no-keras", "with_keras", default=True)
 @click.option("--out", type=click.Path(path_type=Path), default="build/bench")
 @click.option("--child", is_flag=True, hidden=True)
@@ -151,7 +140,9 @@ def main(
     out.mkdir(parents=True, exist_ok=True)
     (out / "results.json").write_text(json.dumps(machine | {"results": results}, indent=1))
     chart.draw(results, out / "chart.png")
-    click.echo(f"Time a step over the limit: medians of {rounds} rounds or more, with quartiles.\n")
+    click.echo(
+        f"Step time, relative to the limit: medians of {rounds} rounds or more, with quartiles.\n"
+    )
     click.echo(f"{table(results)}\n\nWrote {out / 'results.json'} and {out / 'chart.png'}.")
 
 

@@ -10,6 +10,8 @@ import jax
 import numpy as np
 import optax
 
+import jaxhooks as jh
+
 LEARNING_RATE = 1e-3
 BIASES = 329  # with two dense layers and Adam's count and moments, 1,000 leaves
 
@@ -54,7 +56,6 @@ class Workload:
     model: nn.Module
     shape: tuple[int, ...]  # of one batch
     count: int  # of batches. They repeat, and one pass over them is one scan.
-    round_secs: float = 0.15
 
     @functools.cached_property
     def arrays(self) -> tuple[np.ndarray, np.ndarray]:
@@ -66,6 +67,10 @@ class Workload:
     @functools.cached_property
     def batches(self) -> list[tuple[np.ndarray, np.ndarray]]:
         return list(zip(*self.arrays, strict=True))
+
+    def epochs(self) -> Any:
+        """The same rows, shuffled anew for each pass."""
+        return jh.epochs(tuple(np.concatenate(array) for array in self.arrays), self.shape[0])
 
     @functools.cached_property
     def state(self) -> Any:
@@ -93,5 +98,5 @@ WORKLOADS = {
     "conv": Workload("Convolutional net", ConvNet(), (32, 28, 28, 1), 16),
     "transformer": Workload("Transformer", Transformer(), (16, 32, 64), 16),
     # Its dispatch takes several steps' time, which a short scan would hide by paying it too.
-    "leaves": Workload("1,000 leaves", ManyLeaves(), (32, 64), 32, round_secs=1.0),
+    "leaves": Workload("1,000 leaves", ManyLeaves(), (32, 64), 32),
 }

@@ -20,7 +20,7 @@ from jaxhooks.checkpointing.manifest import (
     outline_of,
 )
 from jaxhooks.cluster.peers import PeerLeft, Peers
-from jaxhooks.devices.transfers import is_on_cpu
+from jaxhooks.devices.transfers import copy_of, is_offloaded, is_on_cpu
 from jaxhooks.errors import CheckpointError
 from jaxhooks.exact_json import Json
 from jaxhooks.trees import PyTree, Skeleton, is_key
@@ -119,11 +119,10 @@ def _own_copy(leaf: jax.Array) -> jax.Array:
     There Orbax would write from the array itself. The next step could not reuse its buffer, and
     would copy it far more slowly.
     """
-    on_host = is_on_cpu(leaf.sharding) or leaf.sharding.memory_kind != "device"
+    on_host = is_on_cpu(leaf.sharding) or is_offloaded(leaf)
     if not on_host or is_key(leaf):  # keys are small, and several processes cannot put them
         return leaf
-    copy: jax.Array = jax.device_put(leaf, leaf.sharding, may_alias=False)
-    return copy
+    return copy_of(leaf, leaf.sharding)
 
 
 def _kind(leaf: jax.Array) -> tuple[tuple[int, ...], str, bool, str | None]:

@@ -16,7 +16,7 @@ from jaxhooks.cli.target import load_job, plain_refusals
 if TYPE_CHECKING:
     import jax
 
-    from jaxhooks.cli.dry_run import DryRun
+    from jaxhooks.cli.dry_run import CheckedJob
     from jaxhooks.debug.sites import Site
     from jaxhooks.devices.assignment import Device
     from jaxhooks.programs.program import StepProgram
@@ -51,7 +51,7 @@ def command(target: str, tpu: str | None, slices: int, gpu: str | None, count: i
     os.environ["JAX_PLATFORMS"] = "cpu"  # a real accelerator may be busy, or of another kind
     import jax
 
-    from jaxhooks.cli.dry_run import DryRun
+    from jaxhooks.cli.dry_run import CheckedJob
     from jaxhooks.cli.memory import peak_parts
     from jaxhooks.devices.assignment import describe_devices, imagined_devices
     from jaxhooks.log import logger
@@ -61,7 +61,7 @@ def command(target: str, tpu: str | None, slices: int, gpu: str | None, count: i
     jax.config.update("jax_num_cpu_devices", len(devices))  # so that jax.device_count() is right
     imagined_devices.set(devices)
     with plain_refusals(target):
-        job = DryRun(_load(target), devices)
+        job = CheckedJob(_load(target), devices)
 
     machine = f"{tpu or gpu}{f' x {slices}' * (slices > 1)}"
     _line(devices[0].platform.upper(), f"{machine}: {describe_devices(devices)}")
@@ -114,7 +114,7 @@ def _gpus(name: str, count: int) -> tuple[tuple[Device, ...], int]:
         raise click.ClickException(f"Cannot describe an {name}. {error}") from None
 
 
-def _describe(job: DryRun) -> None:
+def _describe(job: CheckedJob) -> None:
     from jaxhooks.trees import bytes_a_device
 
     signature = job.blueprint.signature

@@ -23,7 +23,7 @@ from jaxhooks.trees import PyTree, spec_of
 _CALLBACKS = ("pure_callback", "io_callback", "debug_callback", "debug_print", "buffer_callback")
 
 
-class DryRun:
+class CheckedJob:
     """What `train(**job)` would compile on `devices`, for the first batch of each source.
 
     Attributes:

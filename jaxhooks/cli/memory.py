@@ -5,13 +5,15 @@ from typing import Any
 
 import jax
 
-from jaxhooks.cli.dry_run import DryRun
+from jaxhooks.cli.dry_run import CheckedJob
 from jaxhooks.engine.recovery import bytes_of_copies
 from jaxhooks.programs.program import StepProgram
 from jaxhooks.trees import bytes_a_device, total_bytes
 
 
-def peak_parts(job: DryRun, compiled: Mapping[StepProgram, jax.stages.Compiled]) -> dict[str, int]:
+def peak_parts(
+    job: CheckedJob, compiled: Mapping[StepProgram, jax.stages.Compiled]
+) -> dict[str, int]:
     """In bytes, by what they are for. Programs take turns, so only the hungriest counts."""
     analyses: dict[StepProgram, Any] = {p: c.memory_analysis() for p, c in compiled.items()}
     signature, gatherer = job.blueprint.signature, job.blueprint.gatherer

@@ -51,7 +51,7 @@ def to_devices(leaf: Any, spec: jax.ShapeDtypeStruct, *, copy: bool = False) -> 
         placed = to_devices(data, spec_of(data, spec.sharding), copy=copy)
         return jax.random.wrap_key_data(placed, impl=jax.random.key_impl(leaf))
     if copy:  # in two steps, since may_alias=False still aliases a shard if the sharding changes
-        return jax.device_put(to_devices(leaf, spec), spec.sharding, may_alias=False)
+        return copy_of(to_devices(leaf, spec), spec.sharding)
     if not isinstance(leaf, jax.Array):
         leaf = np.asarray(leaf, spec.dtype)
     elif leaf.committed and leaf.sharding == spec.sharding:
@@ -63,6 +63,18 @@ def to_devices(leaf: Any, spec: jax.ShapeDtypeStruct, *, copy: bool = False) -> 
     host = np.asarray(leaf)
     array = jax.make_array_from_callback(spec.shape, spec.sharding, lambda index: host[index])
     return with_weak_type(array, spec.weak_type)
+
+
+def copy_of(array: jax.Array, sharding: jax.sharding.Sharding) -> jax.Array:
+    """In buffers of its own. It must lie as `sharding` says already."""
+    if is_offloaded(array) and is_on_cpu(sharding):  # which JAX 0.12's device_put cannot copy
+        with jax.set_mesh(None):
+            return cast(jax.Array, jax.jit(_same, out_shardings=sharding)(array))
+    return cast(jax.Array, jax.device_put(array, sharding, may_alias=False))
+
+
+def _same(array: jax.Array) -> jax.Array:
+    return array
 
 
 def is_offloaded(leaf: Any) -> bool:

@@ -6,8 +6,9 @@ change to a variable that it closes over, and a function that is defined anew fo
 
 import functools
 import hashlib
+import weakref
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import numpy as np
@@ -28,7 +29,25 @@ class Stages(NamedTuple):
     compiled: jax.stages.Compiled
 
 
-_known: dict[Hashable, Stages] = {}  # the most recently used last
+class _Known:
+    """Only JAX's cache of traces keeps it alive, so that `jax.clear_caches` frees it too."""
+
+    _current: ClassVar[weakref.WeakSet["_Known"]] = weakref.WeakSet()
+
+    def __init__(self) -> None:
+        self.programs: dict[Hashable, Stages] = {}  # the most recently used last
+
+    @classmethod
+    def current(cls) -> "_Known":
+        known = next(iter(cls._current), None) or cls()
+        cls._current.add(known)
+        _keep_alive.trace(known)
+        return known
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _keep_alive(known: _Known) -> None:
+    pass
 
 
 def compile_once(
@@ -39,18 +58,19 @@ def compile_once(
 ) -> Stages:
     """`form` is all that the result of `lower` depends on, beside `jaxpr` and JAX's settings."""
     key: Hashable
+    known = _Known.current().programs
     try:
         key = _content(jaxpr), form, repr(options), repr(jax.config.values)
-        stages = _known.pop(key, None)
+        stages = known.pop(key, None)
     except TypeError:  # it holds something that cannot be compared
         key = stages = None
     if stages is None:
         lowered = lower()
         stages = Stages(lowered, compile_with(lowered, options))
     if key is not None:
-        _known[key] = stages
-    while len(_known) > _MOST_PROGRAMS:
-        _known.pop(next(iter(_known)), None)
+        known[key] = stages
+    while len(known) > _MOST_PROGRAMS:
+        known.pop(next(iter(known)), None)
     return stages
 
 

@@ -15,7 +15,7 @@ from jax.sharding import NamedSharding, PartitionSpec as P
 
 import jaxhooks as jh
 from benchmarks.workloads import WORKLOADS
-from jaxhooks.cli.dry_run import DryRun
+from jaxhooks.cli.dry_run import CheckedJob
 from jaxhooks.cli.memory import peak_parts
 from jaxhooks.devices.assignment import imagined_devices
 from jaxhooks.devices.gpus import GPUS
@@ -168,7 +168,7 @@ def host_waits(thunks):
 
 
 def inspect_small(job, devices):
-    program = DryRun(job, devices).step
+    program = CheckedJob(job, devices).step
     with tempfile.TemporaryDirectory() as folder:
         compiled = compile_with(program.lower(), program.options | {"xla_dump_to": folder})
         dumps = sorted(Path(folder).glob("*thunk_sequence*.txt"))  # the last is after all passes
@@ -185,7 +185,7 @@ def inspect_small(job, devices):
 
 
 def inspect_large(job, devices):
-    dry = DryRun(job, devices)
+    dry = CheckedJob(job, devices)
     programs = [dry.step, *dry.evaluations.values()]
     ours = peak_parts(dry, {p: compile_with(p.lower(), p.options) for p in programs})
     call = dry.step.traced.abstract_call()

@@ -9,7 +9,7 @@ from click.testing import CliRunner
 
 import jaxhooks as jh
 from jaxhooks import cli
-from jaxhooks.cli.dry_run import DryRun, host_callbacks, operations
+from jaxhooks.cli.dry_run import CheckedJob, host_callbacks, operations
 from jaxhooks.cli.target import load_job
 from jaxhooks.devices.topology import Topology
 from jaxhooks.log import logger
@@ -119,7 +119,7 @@ def test_a_dry_run_compiles_the_program_that_training_does(tmp_path):
     hooks = [Keep(), jh.FeedFnHook(lambda step: {"rate": 0.1}), jh.NanTensorHook(action="skip")]
     job = {"step_fn": step, "state": probe.state(), "batches": probe.batches(2), "seed": 1}
     job |= {"hooks": hooks, "mesh": jh.make_mesh(model=2), "steps_per_run": 5}
-    lowered = DryRun(job | {"workdir": tmp_path / "run"}, tuple(jax.devices())).step.lower()
+    lowered = CheckedJob(job | {"workdir": tmp_path / "run"}, tuple(jax.devices())).step.lower()
     assert not (tmp_path / "run").exists()
     jh.train(**job)
     assert lowered.as_text() == programs[0].lowered.as_text()
@@ -132,6 +132,8 @@ def test_host_callbacks_are_found_inside_loops():
 
         return jax.lax.fori_loop(0, 2, body, state), {}
 
-    program = DryRun({"step_fn": step, "state": 1.0, "batches": None}, tuple(jax.devices())).step
+    program = CheckedJob(
+        {"step_fn": step, "state": 1.0, "batches": None}, tuple(jax.devices())
+    ).step
     (site,) = host_callbacks(operations(program.traced.jaxpr.jaxpr))
     assert site.frames()[0].function_name.endswith("body")

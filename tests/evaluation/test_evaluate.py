@@ -84,7 +84,7 @@ def test_the_devices_share_the_work_of_a_batch_that_they_cannot_share_equally():
     def flops(rows):
         heavy = lambda w, x: {"y": jnp.tanh(x @ w).mean()}  # noqa: E731
         jh.evaluate(heavy, np.ones((256, 256), np.float32), [np.ones((rows, 256), np.float32)])
-        return list(reuse._known.values())[-1].compiled.cost_analysis()["flops"]
+        return list(reuse._Known.current().programs.values())[-1].compiled.cost_analysis()["flops"]
 
     assert flops(127) < 1.5 * flops(128)
 

@@ -37,6 +37,14 @@ def test_other_initial_values_seeds_and_lengths_compile_nothing(mesh, compilatio
     assert list(map(float, states)) == wanted
 
 
+def test_jaxs_own_way_to_clear_caches_frees_the_programs(compilations):
+    job()
+    jax.clear_caches()
+    compilations.clear()
+    job()
+    assert sum("run_step" in name for name in compilations) == 1
+
+
 def test_a_state_that_is_built_alike_compiles_nothing(compilations):
     job(state=lambda: jnp.float32(4))
     compilations.clear()

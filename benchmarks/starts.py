@@ -1,0 +1,109 @@
+"""What starting costs: many short jobs in one process, and the first save of many leaves.
+
+Each contender gets a new process, so that it compiles for itself.
+"""
+
+import logging
+import multiprocessing
+import resource
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+
+import jaxhooks as jh
+from benchmarks.timing import interleave, ratio
+from benchmarks.workloads import WORKLOADS
+
+JOBS, STEPS = 32, 2000
+LEAVES = 10_000
+TINY = WORKLOADS["tiny"]
+
+
+def initial_states() -> list[Any]:
+    def scaled(job: int) -> Any:
+        return jax.tree.map(lambda leaf: leaf * np.float32(1 + job / JOBS), TINY.state[0])
+
+    return [(scaled(job), TINY.state[1]) for job in range(JOBS)]
+
+
+def scans() -> float:
+    states, data = initial_states(), [np.concatenate([a, a])[:STEPS] for a in TINY.arrays]
+    began = time.perf_counter()
+    scan, data = jax.jit(lambda s, d: jax.lax.scan(TINY.step, s, d)), jax.device_put(data)
+    for state in states:
+        jax.block_until_ready(scan(state, data))
+    return time.perf_counter() - began
+
+
+def jobs(with_workdir: bool = False) -> float:
+    states, data = initial_states(), TINY.epochs()
+    with tempfile.TemporaryDirectory() as folder:
+        began = time.perf_counter()
+        for job, state in enumerate(states):
+            workdir = f"{folder}/{job}" if with_workdir else None
+            jh.train(TINY.step, state, data, steps=STEPS, workdir=workdir)
+        return time.perf_counter() - began
+
+
+def decay(state: Any, batch: Any) -> Any:
+    return [0.9 * leaf + batch.mean() for leaf in state], {"loss": state[0].sum()}
+
+
+def many_leaves(fuse: Any) -> tuple[float, int]:
+    """The seconds and peak kilobytes up to the first save, or with None to a bare jit's step."""
+    state, batch = [np.ones(16, np.float32) for _ in range(LEAVES)], np.ones(8, np.float32)
+    began, marks = time.perf_counter(), []
+
+    def mark() -> None:
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        marks.append((time.perf_counter() - began, peak))
+
+    class FirstSave(jh.Hook):
+        def after_save(self, ctx: jh.Context) -> None:
+            mark()
+            ctx.request_stop()
+
+    if fuse is None:
+        jax.block_until_ready(jax.jit(decay, donate_argnums=0)(state, batch))
+        mark()
+    else:
+        with tempfile.TemporaryDirectory() as workdir:
+            jh.train(decay, state, [batch], workdir=workdir, hooks=[FirstSave()], fuse=fuse)
+    return marks[0]
+
+
+def quiet() -> None:
+    logging.getLogger("jaxhooks").setLevel(logging.ERROR)
+    sys.stderr = tempfile.TemporaryFile("w")  # noqa: SIM115  # progress lines
+
+
+def alone(function: Callable[..., Any], *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), quiet) as process:
+        return process.submit(function, *arguments).result()
+
+
+def many_jobs() -> None:
+    ways = {"scan": (scans,), "no workdir": (jobs,), "a workdir each": (jobs, True)}
+    times = interleave({name: lambda way=way: alone(*way) for name, way in ways.items()}, 5)
+    for name in list(ways)[1:]:
+        print(f"{JOBS} jobs with {name}, over one reused scan: {ratio(times[name], times['scan'])}")
+
+
+def first_save() -> None:
+    secs, peak = alone(many_leaves, None)
+    print(f"A bare jit of {LEAVES:,} leaves takes {secs:.0f} s and {peak >> 10} MB")
+    for fuse in ("auto", False):
+        ours = alone(many_leaves, fuse)
+        print(f"Over that, fuse={fuse!r}: time {ours[0] / secs:.2f}, memory {ours[1] / peak:.2f}")
+
+
+if __name__ == "__main__":
+    for part in (many_jobs, first_save):
+        if part.__name__ in (sys.argv[1:] or [part.__name__]):
+            part()
