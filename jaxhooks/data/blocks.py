@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxhooks.data.layouts import Layout, stacked
 from jaxhooks.data.sources import Bookmark
-from jaxhooks.devices.transfers import HostOrDevice, put, shares_host_memory, unguarded
+from jaxhooks.devices.transfers import HostOrDevice, moving_data, put, shares_host_memory
 from jaxhooks.trees import Leaves, PyTree
 
 _ALIGNMENT = 64  # on CPU, JAX takes memory that is aligned so without a copy
@@ -173,7 +173,7 @@ class HostBlock(Block):
             row = min(row, capacity - size)
             pieces = [_padded(buffer[row : row + size], size) for buffer in self._buffers]
             arrays = map(put, pieces, piece_specs)
-            with jax.set_mesh(None), unguarded("host_to_device"):
+            with moving_data():
                 for shards in zip(*(array.addressable_shards for array in arrays), strict=True):
                     device, parts = shards[0].device, [shard.data for shard in shards]
                     block = blocks.get(device) or _blank(parts, capacity)

@@ -13,7 +13,7 @@ from jax.tree_util import keystr
 from jaxhooks import checks
 from jaxhooks.data.rows import local_rows
 from jaxhooks.devices.mesh import DATA
-from jaxhooks.devices.transfers import HostOrDevice, is_on_cpu
+from jaxhooks.devices.transfers import HostOrDevice, is_offloaded, is_on_cpu
 from jaxhooks.trees import PyTree
 
 _GATHER_BYTES = 256 << 10  # small batches are gathered several at a time
@@ -24,6 +24,7 @@ class Epochs:
 
     Attributes:
         leaves, treedef: the arrays, each on the devices if it was given there.
+        jax_bytes: the size of those that came as JAX arrays.
     """
 
     def __init__(
@@ -37,6 +38,7 @@ class Epochs:
         self.treedef: Any
         entries, self.treedef = jax.tree.flatten_with_path(arrays)
         self.leaves = [_as_array(leaf) for _, leaf in entries]
+        self.jax_bytes = sum(leaf.nbytes for _, leaf in entries if isinstance(leaf, jax.Array))
         self._rows = _common_rows([keystr(path) for path, _ in entries], self.leaves)
 
     @functools.cached_property
@@ -128,9 +130,10 @@ def epochs(
 
 
 def _as_array(leaf: Any) -> HostOrDevice:
-    if not isinstance(leaf, jax.Array) or (leaf.is_fully_replicated and is_on_cpu(leaf.sharding)):
-        return np.asarray(leaf)  # of a CPU's array, a view
-    return leaf
+    """A NumPy array, which is often a view, of what is in the host's memory already."""
+    if not isinstance(leaf, jax.Array) or is_offloaded(leaf):
+        return np.asarray(leaf)
+    return np.asarray(leaf) if leaf.is_fully_replicated and is_on_cpu(leaf.sharding) else leaf
 
 
 def _common_rows(names: list[str], arrays: list[HostOrDevice]) -> int:

@@ -13,7 +13,13 @@ from jaxhooks.data.epochs import Epochs
 from jaxhooks.data.layouts import Layout, Layouts
 from jaxhooks.data.rows import local_rows
 from jaxhooks.devices.mesh import DATA
-from jaxhooks.devices.transfers import HostOrDevice, put, shares_host_memory, to_devices, unguarded
+from jaxhooks.devices.transfers import (
+    HostOrDevice,
+    moving_data,
+    put,
+    shares_host_memory,
+    to_devices,
+)
 from jaxhooks.trees import Leaves, PyTree, spec_of, total_bytes
 
 BUDGET_BYTES = 256 << 20  # a device, with the state and the constants
@@ -25,7 +31,7 @@ class Gatherer:
     A program of its own gathers a block, so the step's program is the one that any source gets.
 
     Attributes:
-        copied_bytes: what it puts on each device.
+        device_bytes: the most that the arrays take on a device, unless they were given split.
     """
 
     def __init__(self, epochs: Epochs, layouts: Layouts, mesh: Mesh, taken: int) -> None:
@@ -37,7 +43,8 @@ class Gatherer:
         self._all_fit = taken + sum(sizes) <= BUDGET_BYTES
         fits = not on_host or taken + sum(on_host) <= BUDGET_BYTES
         self._on_devices = fits and not (mesh.is_multi_process or shares_host_memory(mesh))
-        self.copied_bytes = sum(sizes if self._all_fit else on_host) * self._on_devices
+        copied = sum(sizes if self._all_fit else on_host) * self._on_devices
+        self.device_bytes = max(copied, epochs.jax_bytes)
 
     def blocks(self, done: int, limit: int) -> Iterator[Block]:
         """Those after the first `done` batches. One ends at `limit`, as the job probably will."""
@@ -120,7 +127,7 @@ class GatheredBlock(Block):
 
     def _gather(self, rows: np.ndarray, specs: Sequence[jax.ShapeDtypeStruct]) -> Leaves:
         gathered = []
-        with jax.set_mesh(None), unguarded("host_to_device"):
+        with moving_data():
             for array, spec in zip(self._arrays, specs, strict=True):
                 is_on_mesh = getattr(array.sharding, "mesh", None) == spec.sharding.mesh
                 take = _taker(spec.sharding if is_on_mesh else None)

@@ -1,7 +1,7 @@
 """Takes arrays to the devices, and queues work there without deadlocking CPU devices."""
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Literal, TypeVar, cast
 
 import jax
@@ -25,6 +25,18 @@ def unguarded(
     return getattr(jax, f"transfer_guard_{direction}")("allow")  # type: ignore[no-any-return]
 
 
+@contextmanager
+def moving_data() -> Iterator[None]:
+    """For programs of ours that only move the user's values, which may well hold NaNs."""
+    with (
+        jax.set_mesh(None),
+        unguarded("host_to_device"),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+    ):
+        yield
+
+
 def put(array: HostOrDevice, spec: jax.ShapeDtypeStruct) -> jax.Array:
     """A global array from one that is on the devices, or from this process's share of it."""
     if isinstance(array, jax.Array) and array.sharding.is_equivalent_to(spec.sharding, array.ndim):
@@ -33,6 +45,13 @@ def put(array: HostOrDevice, spec: jax.ShapeDtypeStruct) -> jax.Array:
         return cast(jax.Array, jax.device_put(array, spec.sharding))
     whole = jax.make_array_from_process_local_data(spec.sharding, np.asarray(array), spec.shape)
     return cast(jax.Array, whole)
+
+
+def send_to_host(arrays: Iterable[jax.Array]) -> None:
+    """Starts their copies, and waits for none."""
+    with unguarded("device_to_host"):
+        for array in arrays:
+            array.copy_to_host_async()
 
 
 def copy_to_devices(leaves: Sequence[Any], specs: Sequence[jax.ShapeDtypeStruct]) -> Leaves:
@@ -68,7 +87,7 @@ def to_devices(leaf: Any, spec: jax.ShapeDtypeStruct, *, copy: bool = False) -> 
 def copy_of(array: jax.Array, sharding: jax.sharding.Sharding) -> jax.Array:
     """In buffers of its own. It must lie as `sharding` says already."""
     if is_offloaded(array) and is_on_cpu(sharding):  # which JAX 0.12's device_put cannot copy
-        with jax.set_mesh(None):
+        with moving_data():
             return cast(jax.Array, jax.jit(_same, out_shardings=sharding)(array))
     return cast(jax.Array, jax.device_put(array, sharding, may_alias=False))
 

@@ -11,10 +11,11 @@ from jaxhooks.data.blocks import Block
 from jaxhooks.data.sources import Position
 from jaxhooks.data.stream import BatchStream
 from jaxhooks.devices.host_copy import HostCopy
+from jaxhooks.devices.transfers import send_to_host
 from jaxhooks.errors import ReplayError
 from jaxhooks.programs.runner import FinishedRun, Runner
 from jaxhooks.protocol.views import Halt
-from jaxhooks.trees import Leaves, PyTree
+from jaxhooks.trees import Leaves, PyTree, is_key
 
 _NOT_REPRODUCIBLE = "training is not reproducible"
 
@@ -55,8 +56,8 @@ class Replay:
     def search_for_last_good(self, halt: Halt) -> Iterator[int]:
         """The steps to go to in turn, ending with the last one whose state is finite.
 
-        It looks in long strides and then step by step. Each good state becomes the rewind point,
-        so a spoiled one costs only its own stride again.
+        It looks in long strides and then step by step. The end of each good stride becomes the
+        rewind point, so a spoiled state costs only its own stride again.
         """
         good, bad = self._point.step, halt.step
         for stride in (math.isqrt(bad - good), 1):
@@ -64,8 +65,9 @@ class Replay:
                 yield probe
                 if self._runner.check_finite().spoiled():
                     bad = probe
-                else:
-                    good = probe
+                    continue
+                good = probe
+                if stride > 1:
                     self._move_point_here()
         if bad == halt.step:
             yield bad  # to see whether the same happens again
@@ -123,6 +125,7 @@ class Replay:
         self._point = RewindPoint(
             step, position, self.metrics, lambda: [copy.to_devices() for copy in copies]
         )
+        send_to_host(leaf for leaf in self._runner.leaves if not is_key(leaf))
         copies += map(HostCopy, self._runner.leaves)  # only now that the last ones are freed
 
     def _compare(self, old: FinishedRun, new: FinishedRun) -> None:

@@ -251,7 +251,7 @@ class Trainer:
     def _next_call(self, block: Block) -> StepCall:
         program = self.runner.programs.ready[block.layout]
         fed = self._blueprint.feeds.of_step(program, self.runner.step + 1)
-        return self.runner.next_call(block.batch(self._batches.position), fed)
+        return self.runner.next_call(program.traced, block.batch(self._batches.position), fed)
 
     def _feeds(self, program: StepProgram, count: int) -> list[PyTree] | None:
         if not self._hooks.overriding["feed"]:

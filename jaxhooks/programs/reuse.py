@@ -20,7 +20,7 @@ from jaxhooks.trees import as_numbers
 CompilerOptions = Mapping[str, str | bool | int | float]
 
 _MOST_PROGRAMS = 16
-_MOST_CONSTANT_BYTES = 16 << 20  # of an array that a program closes over, and so keeps alive
+_MOST_CONSTANT_BYTES = 16 << 20  # of the arrays that a program closes over, and so keeps alive
 _WITH_DERIVATIVES = {"custom_jvp_call", "custom_vjp_call"}
 
 
@@ -60,7 +60,7 @@ def compile_once(
     key: Hashable
     known = _Known.current().programs
     try:
-        key = _content(jaxpr), form, repr(options), repr(jax.config.values)
+        key = _content(jaxpr, _Digests()), form, repr(options), repr(jax.config.values)
         stages = known.pop(key, None)
     except TypeError:  # it holds something that cannot be compared
         key = stages = None
@@ -86,10 +86,12 @@ def compile_with(
         raise
 
 
-def _content(part: Any) -> Hashable:
+def _content(part: Any, digest: Callable[[Any], bytes]) -> Hashable:
     """Equal for jaxprs that compute the same. Their text is slow to make, and leaves out values."""
     if isinstance(part, list | tuple):
-        return tuple(map(_content, part))
+        return tuple(_content(each, digest) for each in part)
+    if isinstance(part, float | complex | np.generic):
+        return repr(part)  # or 0.0 would equal -0.0
     if not hasattr(part, "eqns"):  # a jaxpr, open or closed: newer JAX has one class for both
         return part  # type: ignore[no-any-return]
     jaxpr: Any = getattr(part, "jaxpr", part)
@@ -97,13 +99,13 @@ def _content(part: Any) -> Hashable:
 
     def name(atom: Any) -> Hashable:
         if isinstance(atom, Literal):
-            return atom.aval, _digest(atom.val)
+            return atom.aval, digest(atom.val)
         if atom in numbers:
             return numbers[atom]
         numbers[atom] = len(numbers)
         return atom.aval  # type: ignore[no-any-return]
 
-    content: list[Hashable] = [tuple(map(_digest, getattr(part, "consts", ())))]
+    content: list[Hashable] = [tuple(map(digest, getattr(part, "consts", ())))]
     content.append(tuple(map(name, [*jaxpr.constvars, *jaxpr.invars])))
     for equation in jaxpr.eqns:
         params = equation.params
@@ -111,16 +113,25 @@ def _content(part: Any) -> Hashable:
             params = {"call_jaxpr": params["call_jaxpr"]}
         atoms = tuple(map(name, [*equation.invars, *equation.outvars]))
         operation = equation.primitive, _in_words(equation.ctx), atoms
-        content.append((*operation, *params, *map(_content, params.values())))
+        content.append((*operation, *params, _content([*params.values()], digest)))
     return *content, tuple(map(name, jaxpr.outvars))
 
 
 _in_words = functools.lru_cache(maxsize=16)(repr)  # operations share a few contexts
 
 
-def _digest(value: Any) -> bytes:
-    if isinstance(value, jax.Ref) or getattr(value, "nbytes", 0) > _MOST_CONSTANT_BYTES:
-        raise TypeError("A reference may change, and a large array should not be kept.")
-    with unguarded("device_to_host"):
-        array = np.asarray(as_numbers(value))
-    return hashlib.sha256(array.tobytes()).digest()
+class _Digests:
+    """Hashes one program's constants. Raises `TypeError` if that program should not be kept."""
+
+    def __init__(self) -> None:
+        self._bytes = 0
+
+    def __call__(self, value: Any) -> bytes:
+        if isinstance(value, jax.Ref):
+            raise TypeError("Another reference may hold the same values.")
+        self._bytes += getattr(value, "nbytes", 0)
+        if self._bytes > _MOST_CONSTANT_BYTES:
+            raise TypeError("The constants are too large.")
+        with unguarded("device_to_host"):
+            array = np.asarray(as_numbers(value))
+        return hashlib.sha256(array.tobytes()).digest()

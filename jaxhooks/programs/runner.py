@@ -14,12 +14,12 @@ from jax import Array
 
 from jaxhooks.data.blocks import Block
 from jaxhooks.devices.finite import FiniteCheck
-from jaxhooks.devices.transfers import copy_to_devices, fetched, may_deadlock, put, unguarded
+from jaxhooks.devices.transfers import copy_to_devices, may_deadlock, put, send_to_host, unguarded
 from jaxhooks.programs.metrics import SKIPPED, Metrics
 from jaxhooks.programs.program import ProgramCache, StepProgram
 from jaxhooks.programs.state import conforming_leaves
 from jaxhooks.programs.strategies import Carry
-from jaxhooks.programs.tracing import COUNTER, StepCall, StepSignature, key_of
+from jaxhooks.programs.tracing import COUNTER, StepCall, StepSignature, TracedStep, key_of
 from jaxhooks.trees import Leaves, PyTree, spec_of
 
 _NO_STEPS = np.zeros(0, np.int64)
@@ -155,12 +155,12 @@ class Runner:
     def check_finite(self) -> FiniteCheck:
         return FiniteCheck(self.leaves, self.unwatched)
 
-    def next_call(self, batch: PyTree, fed: PyTree) -> StepCall:
+    def next_call(self, traced: TracedStep, batch: PyTree, fed: PyTree) -> StepCall:
         """The next step, for a hook to run or examine by itself."""
         number, key = self.step + 1, None
         if self.signature.seed is not None:
             key = _key_of(self._replicate(self.signature.counter(number)))
-        state, constants = fetched(self.leaves), fetched(self._constants)
+        state, constants = traced.as_given(self.leaves), traced.as_given(self._constants)
         return self.signature.call(number, state, batch, constants, fed, key)
 
     # Runs
@@ -189,8 +189,7 @@ class Runner:
                 self._healthy = carry.healthy
             tables += rows
             if self._sends_ahead:  # as soon as they are ready, and not only when they are read
-                for table in rows:
-                    table.copy_to_host_async()
+                send_to_host(rows)
             if self._backlog is not None:
                 self._backlog.append(rows[0])
                 if len(self._backlog) > _MOST_QUEUED:

@@ -18,7 +18,7 @@ from jaxhooks.data.layouts import Layout
 from jaxhooks.devices.transfers import fetched, is_offloaded, stored_like
 from jaxhooks.programs.metrics import Metrics, flatten_metrics
 from jaxhooks.programs.state import Constants, conforming_leaves, primitives_in
-from jaxhooks.trees import Leaves, PyTree, Skeleton, TreeDef, spec_of, with_weak_type
+from jaxhooks.trees import Leaves, PyTree, Skeleton, TreeDef, is_key, spec_of, with_weak_type
 
 COUNTER = jnp.uint32
 
@@ -106,7 +106,7 @@ class StepSignature:
 
 
 def next_counter(counter: Array) -> Array:
-    return jnp.add(counter, np.arange(len(counter)) == 0)
+    return jnp.add(counter, (np.arange(len(counter)) == 0).astype(COUNTER))
 
 
 def key_of(counter: Array) -> Array:
@@ -128,12 +128,14 @@ class TracedStep:
 
     def __init__(self, signature: StepSignature, layout: Layout, fed: Mapping[str, PyTree]) -> None:
         self.signature, self.layout, self.fed = signature, layout, fed
+        self._fetches_all = False
         try:
-            traced = self._trace(fetches=False)
+            traced = self._trace()
         except (TypeError, ValueError):
             if not signature.has_offloaded:
                 raise
-            traced = self._trace(fetches=True)
+            self._fetches_all = True
+            traced = self._trace()
         self.jaxpr, outputs, self.changes_state = traced
         self.metrics: dict[str, jax.ShapeDtypeStruct] = jax.tree.map(spec_of, outputs[1])
         self.primitives = set(primitives_in(self.jaxpr.jaxpr))
@@ -150,10 +152,14 @@ class TracedStep:
         if signature.seed is not None:
             key = jax.eval_shape(key_of, signature.counter(0)).update(sharding=signature.replicated)
         batch = self.layout.treedef.unflatten(self.layout.specs)
-        state, constants = fetched(signature.specs), fetched(signature.constant_specs)
+        state, constants = self.as_given(signature.specs), self.as_given(signature.constant_specs)
         return signature.call(0, state, batch, constants, self.fed, key)
 
-    def _trace(self, *, fetches: bool) -> tuple[ClosedJaxpr, PyTree, bool]:
+    def as_given(self, leaves: Sequence[Any]) -> list[Any]:
+        """As the step gets them. Keys are always fetched, since JAX refuses those only later."""
+        return [fetched([x])[0] if self._fetches_all or is_key(x) else x for x in leaves]
+
+    def _trace(self) -> tuple[ClosedJaxpr, PyTree, bool]:
         signature, layout = self.signature, self.layout
         changed: list[bool] = []
 
@@ -161,7 +167,7 @@ class TracedStep:
             state: Leaves, batch: Leaves, constants: Leaves, fed: PyTree, counter: Array | None
         ) -> tuple[Leaves, Metrics]:
             key = None if counter is None else key_of(counter)
-            given, constants = (fetched(each) if fetches else each for each in (state, constants))
+            given, constants = self.as_given(state), self.as_given(constants)
             call = signature.call(0, given, layout.treedef.unflatten(batch), constants, fed, key)
             returned, metrics = _state_and_metrics(_call(call))
             complaint = "The step function changed the form of the state"

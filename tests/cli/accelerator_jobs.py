@@ -145,6 +145,10 @@ def given_as_a_function():
     return given_as_arrays() | {"state": lambda: jnp.ones((4096, 4096))}
 
 
+def data_on_a_device():
+    return of(jnp.add, batches=jh.epochs(jnp.ones((2 << 20, 64)), 64))
+
+
 def too_large_for_a_gpu():
     return given_as_arrays() | {"state": lambda: jnp.ones((5 << 16, 1 << 16))}
 

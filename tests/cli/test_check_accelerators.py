@@ -82,7 +82,8 @@ def test_the_report_has_the_strategies_and_counts_the_evaluation(platform):
     total = mebibytes("Memory +{} of", done)
     assert "Strategy single steps; for the evaluation 'eval': single steps" in done.stdout
     working = mebibytes("{} +the working memory of the evaluation 'eval'", done)
-    assert total > mebibytes("State +{}", done) + working > 2 * working
+    state = mebibytes("State +{}", done)
+    assert total > state + working > state
 
 
 @pytest.mark.parametrize("platform", MACHINES)
@@ -92,6 +93,10 @@ def test_a_state_that_is_given_as_arrays_counts_twice(platform):
         for job in ("given_as_arrays", "given_as_a_function")
     )
     assert arrays - built == pytest.approx(64, abs=0.2)
+
+
+def test_data_that_is_given_as_jax_arrays_counts_whatever_its_size():
+    assert mebibytes("{} +the arrays of jh.epochs", check("data_on_a_device")) == 512
 
 
 def test_the_copies_of_a_small_state_and_the_arrays_of_epochs_count():

@@ -49,6 +49,9 @@ PLACES = {
     "strided": lambda array, mesh: np.repeat(array, 2, 0)[::2],
     "one device": lambda array, mesh: jnp.asarray(array),
     "split": lambda array, mesh: jax.device_put(array, NamedSharding(mesh, P("data"))),
+    "offloaded": lambda array, mesh: jax.device_put(
+        array, NamedSharding(mesh, P("data"), memory_kind="pinned_host")
+    ),
     "elsewhere": lambda array, mesh: jax.device_put(
         array, NamedSharding(jh.make_mesh(devices=jax.devices()[4:6]), P("data"))
     ),
@@ -140,6 +143,16 @@ def test_a_slow_source_sends_little_more_than_its_batches(at_once, mesh_of, sent
     result = probe.train(lockstep(), hooks=[Release()], mesh=mesh_of(2))
     assert result.state["hash"] == probe.hash_after(42)
     assert bytes_from_the_host(sent) < layouts.BLOCK_BYTES  # each dispatch has a block of that size
+
+
+@pytest.mark.parametrize("cut", [lambda x: jh.epochs(x, 2048, 1), lambda x: np.split(x, 3)])
+def test_nans_that_the_step_masks_pass_jaxs_own_check(cut, mesh_of):
+    def step(total, batch):
+        return total + jnp.nansum(batch), {"loss": total}
+
+    x = np.tile(np.float32([1, np.nan]), 3072)
+    with jax.debug_nans(True):
+        assert probe.train(cut(x), step_fn=step, state=0.0, mesh=mesh_of(2)).state == 3072
 
 
 def test_short_blocks_and_the_last_rows_of_a_block_arrive_whole(mesh_of):

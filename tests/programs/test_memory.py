@@ -101,6 +101,16 @@ def test_an_optimizers_state_can_be_offloaded_with_no_change_to_the_step(mesh):
     np.testing.assert_allclose(state.params, probe.train(steps=6, **job).state.params, rtol=1e-6)
 
 
+def test_a_random_key_can_be_in_host_memory(mesh):
+    def step(key, batch):
+        return jax.random.split(key)[0], {"loss": jax.random.uniform(key)}
+
+    job = {"step_fn": step, "state": jax.random.key(0), "mesh": mesh, "steps": 3}
+    state = probe.train(sharding=NamedSharding(mesh, P(), memory_kind="pinned_host"), **job).state
+    assert state.sharding.memory_kind == "pinned_host"
+    probe.assert_same_bits(state, probe.train(**job).state)
+
+
 def test_a_state_given_as_arrays_is_held_once_and_can_still_be_replayed_from(mesh, monkeypatch):
     def census(ctx):
         gc.collect()

@@ -1,6 +1,8 @@
 """A later job that computes the same compiles nothing, and one that differs is not confused."""
 
 import functools
+import gc
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -64,6 +66,35 @@ def test_the_name_of_what_a_hook_feeds_counts():
     for name in ("a", "b"):
         hook = jh.FeedFnHook(lambda step, name=name: {name: 1.0})
         assert float(job(hooks=[hook])) == expected(fed=1.0)
+
+
+def test_the_sign_of_a_zero_in_an_operations_settings_counts():
+    def inverse(fill):
+        def step(x, batch):
+            return 1 / x.at[np.array([5])].get(mode="fill", fill_value=fill), {"loss": 0.0}
+
+        job = {"step_fn": step, "state": np.ones(1), "steps": 1, "default_hooks": False}
+        return float(probe.train(None, **job).state[0])
+
+    assert [inverse(0.0), inverse(-0.0)] == [np.inf, -np.inf]
+
+
+def test_a_program_that_closes_over_many_arrays_does_not_keep_them_alive():
+    parts = [jnp.full(1 << 20, number, float) for number in range(5)]  # 20 MiB
+    alive = weakref.ref(parts[0])
+    job(state=functools.partial(lambda parts: sum(jnp.mean(part) for part in parts), parts))
+    del parts
+    gc.collect()
+    assert alive() is None
+
+
+def test_a_seed_works_under_strict_promotion():
+    def step(state, batch, key):
+        return jax.random.bits(key), {"loss": 0.0}
+
+    with jax.numpy_dtype_promotion("strict"):
+        found = probe.train(None, step_fn=step, state=np.uint32(0), steps=4, seed=3).state
+    assert found == jax.random.bits(jax.random.fold_in(jax.random.key(3), 4))
 
 
 def test_the_guards_count():

@@ -71,6 +71,16 @@ def test_the_choice_goes_by_the_platform_and_the_work(
     assert is_fused(step, SQUARE, ONES, mesh=mesh_of(devices)) == fused
 
 
+def test_metrics_that_are_sent_ahead_pass_a_transfer_guard(monkeypatch):
+    guards, array = [], type(jnp.zeros(()))
+    monkeypatch.setattr(StepSignature, "platform", "tpu")
+    note = lambda _: guards.append(jax.config.jax_transfer_guard_device_to_host)  # noqa: E731
+    monkeypatch.setattr(array, "copy_to_host_async", note)
+    with jax.transfer_guard("disallow"):
+        probe.train(steps=8, steps_per_run=1, default_hooks=False)
+    assert guards[-8:] == ["allow"] * 8
+
+
 def test_large_constants_are_not_fused_on_an_accelerator(mesh_of, monkeypatch):
     monkeypatch.setattr(StepSignature, "platform", "tpu")
     monkeypatch.setattr("jaxhooks.programs.strategies._SMALL_BYTES", 1 << 20)

@@ -19,6 +19,7 @@ from jaxhooks.debug.nan.failed_step import keep_failed_step, keep_report
 from jaxhooks.debug.nan.origin import NoOrigin, Origin
 from jaxhooks.debug.nan.tape import Given, Tape, Unroller, Value
 from jaxhooks.debug.workarounds import own_lines_for_custom_vjps
+from jaxhooks.devices.transfers import fetched
 from jaxhooks.errors import ReplayError
 from jaxhooks.log import logger
 from jaxhooks.programs.metrics import flatten_metrics
@@ -141,6 +142,7 @@ def find_origin(
 def _record(call: StepCall, tape: Tape) -> tuple[list[Given], dict[str, Value]]:
     """Lays the step out on `tape`. Returns its inputs, and its outputs by name."""
     skeleton, arrays = Skeleton.split((call.state, call.batch, call.keywords))
+    arrays = fetched(arrays)
     output_names: list[str] = []
 
     def flat_step(*arrays: Any) -> list[Any]:
