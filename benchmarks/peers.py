@@ -26,7 +26,7 @@ from benchmarks.workloads import WORKLOADS, Workload
 KERAS_FUSED = (16, 128)
 COLUMNS = ("hand loop", "Keras", "Keras, fused", "jh.epochs", "iterator", "1 a run", "Loop")
 ROUND_SECS = 0.5
-LONG_ROUND_SECS = 1.5  # about 50 blocks of the MLPs' batches, against a head start of three
+LONG_ROUND_SECS = 1.5  # 30 blocks or more of the MLPs' batches, against a head start of three
 
 
 def measure(work: Workload, devices: int, rounds: int, with_keras: bool) -> dict[str, Any]:

@@ -251,7 +251,7 @@ def _repays_fusing(traced: TracedStep) -> bool:
 
 
 def _fits_a_cuda_graph(traced: TracedStep) -> bool:
-    """Neither does the communication between GPUs, nor a call back to the host."""
+    """Communication between GPUs does not, and neither does a call back to the host."""
     is_alone = traced.signature.mesh.size == 1 and not traced.jaxpr.effects
     return is_alone and not traced.primitives & _OUTSIDE_CUDA_GRAPHS
 
