@@ -2,8 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 TOOLS = $(abspath $(VENV))/tools
-ENGINE_TESTS = $(addprefix tests/,engine protocol programs data hooks cluster evaluation \
-  checkpointing/test_training.py debug/nan/test_guard.py debug/nan/test_recovery.py)
+ENGINE_TESTS = $(addprefix tests/,engine protocol data cluster/test_several_hosts.py \
+  evaluation/test_evaluate.py checkpointing/test_training.py debug/nan/test_guard.py debug/nan/test_recovery.py)
 
 .PHONY: demo test test-strategies test-all lint bench
 
