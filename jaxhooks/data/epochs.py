@@ -1,6 +1,5 @@
 """Batches cut from arrays in memory, in an order that depends only on the seed."""
 
-import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -23,7 +22,7 @@ class Epochs:
     """What `epochs` returns. Iterating it gives whole batches, from the first.
 
     Attributes:
-        leaves, treedef: the arrays, each on the devices if it was given there.
+        on_host, treedef: the arrays. Their owner may delete or donate those that it gave.
         jax_bytes: the size of those that came as JAX arrays.
     """
 
@@ -37,21 +36,18 @@ class Epochs:
         self._seed = checks.whole_number("seed", seed, minimum=0)
         self.treedef: Any
         entries, self.treedef = jax.tree.flatten_with_path(arrays)
-        self.leaves = [_as_array(leaf) for _, leaf in entries]
+        self.on_host = [np.asarray(leaf) for _, leaf in entries]
+        self._on_devices = [leaf if _is_on_devices(leaf) else None for _, leaf in entries]
         self.jax_bytes = sum(leaf.nbytes for _, leaf in entries if isinstance(leaf, jax.Array))
-        self._rows = _common_rows([keystr(path) for path, _ in entries], self.leaves)
+        self._rows = _common_rows([keystr(path) for path, _ in entries], self.on_host)
 
-    @functools.cached_property
-    def on_host(self) -> list[np.ndarray]:
-        self.check_intact()
-        return jax.device_get(self.leaves)  # type: ignore[no-any-return]
-
-    def check_intact(self) -> None:
-        if any(isinstance(leaf, jax.Array) and leaf.is_deleted() for leaf in self.leaves):
-            raise ValueError(
-                "An array that jh.epochs was given has been deleted or donated since. It does not "
-                "copy arrays that are on the devices: keep them, or give it np.asarray of each."
-            )
+    @property
+    def leaves(self) -> list[HostOrDevice]:
+        """Each array on the devices, if it was given there and has not been deleted since."""
+        return [
+            host if given is None or given.is_deleted() else given
+            for given, host in zip(self._on_devices, self.on_host, strict=True)
+        ]
 
     def __iter__(self) -> Iterator[Any]:
         return self._batches(0, np.arange(self.batch_size))
@@ -129,14 +125,14 @@ def epochs(
     return Epochs(arrays, batch_size, epochs, shuffle, seed)
 
 
-def _as_array(leaf: Any) -> HostOrDevice:
-    """A NumPy array, which is often a view, of what is in the host's memory already."""
+def _is_on_devices(leaf: Any) -> bool:
+    """Not so an array that lies whole in the host's memory."""
     if not isinstance(leaf, jax.Array) or is_offloaded(leaf):
-        return np.asarray(leaf)
-    return np.asarray(leaf) if leaf.is_fully_replicated and is_on_cpu(leaf.sharding) else leaf
+        return False
+    return not (leaf.is_fully_replicated and is_on_cpu(leaf.sharding))
 
 
-def _common_rows(names: list[str], arrays: list[HostOrDevice]) -> int:
+def _common_rows(names: list[str], arrays: list[np.ndarray]) -> int:
     if not arrays:
         raise ValueError(
             "jh.epochs was given no arrays. Pass an array, or a dict or tuple of them."

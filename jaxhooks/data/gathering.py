@@ -54,7 +54,6 @@ class Gatherer:
         _, layout = self._layouts.inspect(example)
         runs = _in_runs(numbers, done, limit, layout.capacity)
         if self._on_devices:
-            epochs.check_intact()
             resident = self._resident
             return (GatheredBlock(layout, start, resident, rows) for start, rows in runs)
         return (_host_block(layout, start, epochs.on_host, rows[:, share]) for start, rows in runs)

@@ -112,10 +112,15 @@ def test_arrays_on_the_devices_stay_there_whatever_their_size(mesh_of, sent, mon
     sent.clear()
     probe.train(jh.epochs(there, 32, epochs=3), step_fn=descend, state=X[0], mesh=mesh_of(2))
     assert bytes_from_the_host(sent) < X.nbytes / 100
-    data = jh.epochs(there, 32)
+
+
+def test_arrays_on_the_devices_may_be_deleted_once_epochs_has_them(mesh_of):
+    there = PLACES["split"](X, mesh_of(2))
+    data = jh.epochs(there, 32, epochs=2)
     there.delete()
-    with pytest.raises(ValueError, match="epochs was given has been deleted"):
-        probe.train(data, step_fn=descend, state=X[0], mesh=mesh_of(2))
+    job = {"step_fn": descend, "state": X[0], "mesh": mesh_of(2)}
+    wanted = probe.train(jh.epochs(X, 32, epochs=2), **job).state
+    probe.assert_same_bits(probe.train(data, **job).state, wanted)
 
 
 def test_a_nan_in_arrays_on_the_devices_is_traced_to_its_row(mesh_of):
