@@ -21,7 +21,7 @@ test-strategies: $(VENV)/.has-dev
 	done
 
 # libtpu allows one process at a time, so its tests are not spread over cores.
-test-all: test test-strategies $(VENV)/.has-tools $(VENV)/.has-libtpu $(VENV)/.has-cuda
+test-all: test test-strategies $(VENV)/.has-tools $(addprefix $(VENV)/.has-,neighbours libtpu cuda)
 	PATH="$$PATH:$(TOOLS)/bin" $(BIN)/pytest -m slow -rs -n 2 --dist loadgroup
 	PATH="$$PATH:$(TOOLS)/bin" $(BIN)/pytest -m cloud -rs
 
@@ -55,6 +55,9 @@ $(VENV)/.has-cuda: $(VENV)/.has-dev
 	$(BIN)/pip install --quiet --upgrade --no-deps --target $(VENV)/cuda \
 	  "jax-cuda12-plugin==$$version" "jax-cuda12-pjrt==$$version" nvidia-cuda-nvcc-cu12
 	@touch $@
+
+# Pinned, so that pip takes a CPU build of that version where the machine offers one.
+$(VENV)/.has-neighbours: override PINS += torch==2.13.0
 
 # Installs the project with the extra that the file is named after, and any PINS.
 $(VENV)/.has-%: pyproject.toml | $(BIN)/pip

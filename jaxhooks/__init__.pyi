@@ -1,16 +1,20 @@
 from . import debug as debug
 from .checkpointing.reading import (
     best_checkpoint as best_checkpoint,
+    checkpoints as checkpoints,
     latest_checkpoint as latest_checkpoint,
-    restore as restore,
 )
+from .checkpointing.restoring import restore as restore
+from .checkpointing.safetensors_files import save_safetensors as save_safetensors
 from .checkpointing.store import CheckpointInfo as CheckpointInfo
 from .cluster.joining import initialize as initialize
 from .data.epochs import epochs as epochs
+from .data.repeating import repeat as repeat
 from .data.rows import data_shard as data_shard
 from .devices.assignment import device_assignment as device_assignment
 from .devices.mesh import make_mesh as make_mesh
-from .engine.trainer import Result as Result
+from .engine.forks import Fork as Fork
+from .engine.result import Result as Result
 from .errors import (
     CheckpointError as CheckpointError,
     NanLossDuringTrainingError as NanLossDuringTrainingError,
@@ -27,15 +31,16 @@ from .hooks.basic import (
     StopAtStepHook as StopAtStepHook,
 )
 from .hooks.checkpoint_saver import CheckpointSaverHook as CheckpointSaverHook
+from .hooks.counter import CounterHook as CounterHook
 from .hooks.evaluation import EarlyStoppingHook as EarlyStoppingHook, EvalHook as EvalHook
 from .hooks.goodput import GoodputHook as GoodputHook
 from .hooks.histograms import GradientHook as GradientHook, HistogramHook as HistogramHook
+from .hooks.metric_history import HistoryHook as HistoryHook
 from .hooks.nan_tensor import NanTensorHook as NanTensorHook
 from .hooks.profiler import ProfilerHook as ProfilerHook
 from .hooks.progress_bar import ProgressBarHook as ProgressBarHook
 from .hooks.provenance import ProvenanceHook as ProvenanceHook
 from .hooks.reporting import (
-    HistoryHook as HistoryHook,
     LoggingTensorHook as LoggingTensorHook,
     SummarySaverHook as SummarySaverHook,
 )
@@ -50,5 +55,9 @@ from .serving.loading import ExportedModel as ExportedModel, load_export as load
 from .serving.prediction import predict as predict
 from .steps.step import make_step as make_step
 from .steps.train_state import TrainState as TrainState, make_state as make_state
-from .summaries.writer import Histogram as Histogram, Writer as Writer
+from .summaries.mlflow_writer import MlflowWriter as MlflowWriter
+from .summaries.reading import history as history
+from .summaries.series import History as History, Series as Series
+from .summaries.wandb_writer import WandbWriter as WandbWriter
+from .summaries.writer import Histogram as Histogram, JobInfo as JobInfo, Writer as Writer
 from .training import Loop as Loop, train as train

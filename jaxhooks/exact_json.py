@@ -4,6 +4,7 @@ What JSON lacks is written as `{"$": kind, ...}`. Nothing is pickled, so reading
 """
 
 import base64
+import importlib
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -12,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxhooks.extras import loaded
 from jaxhooks.trees import is_key, with_weak_type
 
 Json = Any  # what `json` can write
@@ -56,6 +58,8 @@ def _encode(value: Any, name: str) -> Json:
         if all(isinstance(key, str) and key != _TAG for key, _ in pairs):
             return dict(pairs)
         return {_TAG: "dict", "value": pairs}
+    if isinstance(value, loaded("torch", "Tensor")):  # as in the state of a shuffling loader
+        return {_TAG: "torch", "value": _encode_array(value.numpy(force=True), name)}
     raise _unsavable(name, f"a {type(value).__name__}")
 
 
@@ -80,6 +84,8 @@ def decode(encoded: Json) -> Any:
             return with_weak_type(jax.device_put(decode(array)), weak)
         case {"$": "key", "impl": impl, "value": array}:
             return jax.random.wrap_key_data(decode(array), impl=impl)
+        case {"$": "torch", "value": array}:
+            return importlib.import_module("torch").from_numpy(decode(array))
         case dict():
             return {key: decode(item) for key, item in encoded.items()}
     return encoded

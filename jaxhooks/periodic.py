@@ -10,12 +10,12 @@ class PeriodicThread:
     """Calls `task` on a thread of its own, at intervals and on demand. `task` must not raise."""
 
     def __init__(self, task: Callable[[], None], every_secs: float, name: str) -> None:
-        self._task = task
         self._every_secs = every_secs
         self._changed = threading.Condition()
         self._asked = self._done = 0
         self._closed = False
-        self._thread = threading.Thread(target=self._work, name=name, daemon=True)
+        # Only the thread holds `task`, or its owner and all of a job would wait for the collector.
+        self._thread = threading.Thread(target=self._work, args=[task], name=name, daemon=True)
         self._thread.start()
 
     def flush(self) -> bool:
@@ -36,13 +36,13 @@ class PeriodicThread:
         self._thread.join(WAIT_LIMIT_SECS)
         return not self._thread.is_alive()
 
-    def _work(self) -> None:
+    def _work(self, task: Callable[[], None]) -> None:
         last = False
         while not last:
             with self._changed:
                 self._changed.wait_for(lambda: self._done < self._asked, self._every_secs)
                 asked, last = self._asked, self._closed
-            self._task()
+            task()
             with self._changed:
                 self._done = asked
                 self._changed.notify_all()

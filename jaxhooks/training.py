@@ -12,12 +12,15 @@ from typing import Any, Self
 import jax
 from jax.sharding import Mesh
 
+from jaxhooks.config import plain_config
 from jaxhooks.data.sources import Batches
 from jaxhooks.engine.blueprint import PUSHED
+from jaxhooks.engine.forks import Fork, fork_of
 from jaxhooks.engine.pushed import PushedTrainer
+from jaxhooks.engine.result import Result
 from jaxhooks.engine.session import Session, running
 from jaxhooks.engine.shield import is_debugging_nans
-from jaxhooks.engine.trainer import Phase, Result, Trainer
+from jaxhooks.engine.trainer import Phase, Trainer
 from jaxhooks.hooks.defaults import checked_hooks, with_defaults, with_guard
 from jaxhooks.programs.reuse import CompilerOptions
 from jaxhooks.programs.strategies import Fuse
@@ -44,6 +47,8 @@ def train(
     compiler_options: CompilerOptions | None = None,
     seed: int | None = None,
     constants: Mapping[str, PyTree] | None = None,
+    config: Any = None,
+    start_from: Result | Fork | None = None,
     writers: Sequence[Writer] = (),
     clock: Callable[[], float] | None = None,
 ) -> Result:
@@ -69,6 +74,10 @@ def train(
         compiler_options: XLA's options for the step's program.
         seed: if given, `step_fn` also gets `key=`, derived from it and the step.
         constants: keywords for `step_fn` that are never donated, copied or saved.
+        config: the job's settings, as a mapping or a dataclass. They are only recorded: for
+            `history`, TensorBoard and trackers, and so that a resume can say which have changed.
+        start_from: another job's result, or a `Fork`. It gives this job its step, its place in the
+            data, its hooks' state and the leaves that it has. A checkpoint in `workdir` goes first.
         writers: trackers that get all summaries too.
         clock: gives the time in seconds, in place of `time.monotonic`, for tests of timed hooks.
 
@@ -77,7 +86,7 @@ def train(
         SystemExit: on SIGTERM, after saving, with status 143.
     """
     job = running(Trainer, *job_from(locals()))
-    del state  # so that its arrays can be freed
+    del state, start_from  # so that their arrays can be freed
     with job as session, session.trainer.shielded():
         session.trainer.train()
     assert session.result is not None
@@ -107,6 +116,8 @@ class Loop:
         compiler_options: CompilerOptions | None = None,
         seed: int | None = None,
         constants: Mapping[str, PyTree] | None = None,
+        config: Any = None,
+        start_from: Result | Fork | None = None,
         writers: Sequence[Writer] = (),
         clock: Callable[[], float] | None = None,
     ) -> None:
@@ -200,17 +211,19 @@ class Loop:
         trainer.leave_to_caller()
 
 
-def job_from(arguments: dict[str, Any]) -> tuple[Settings, PyTree, Batches]:
-    """From `train`'s arguments by name. It takes the state out, so that it can be freed."""
+def job_from(arguments: dict[str, Any]) -> tuple[Settings, PyTree, Batches, Fork | None]:
+    """From `train`'s arguments by name. It takes the states out, so that they can be freed."""
     workdir, hooks = resolve_workdir(arguments["workdir"]), checked_hooks(arguments["hooks"])
     if arguments["default_hooks"]:
-        has_writers = bool(arguments["writers"])
-        hooks = with_defaults(hooks, has_workdir=workdir is not None, has_writers=has_writers)
+        hooks = with_defaults(hooks, has_workdir=workdir is not None)
     elif is_debugging_nans():
         hooks = with_guard(hooks)
     given = {field.name: arguments[field.name] for field in dataclasses.fields(Settings)}
     given.update(workdir=workdir, hooks=hooks, clock=arguments["clock"] or time.monotonic)
-    return Settings(**given), arguments.pop("state"), arguments["batches"]
+    given.update(config=plain_config(arguments["config"]))
+    settings = Settings(**given)
+    fork = fork_of(arguments.pop("start_from"), workdir)
+    return settings, arguments.pop("state"), arguments["batches"], fork
 
 
 class _Moved(ModuleType):

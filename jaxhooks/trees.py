@@ -11,9 +11,10 @@ import numpy as np
 from jax.extend.core.primitives import convert_element_type_p
 from jax.tree_util import keystr
 
+from jaxhooks.ties import KeyPath as KeyPath, Ties, tied, ties_in, untied
+
 PyTree = Any  # a structure that the user chooses
 Leaves = list[jax.Array]
-KeyPath = tuple[Any, ...]
 TreeDef = Any  # mypy cannot read jax.tree_util.PyTreeDef
 
 
@@ -42,6 +43,15 @@ def as_numbers(x: jax.Array) -> jax.Array:
 def slash_name(path: KeyPath) -> str:
     """A leaf's name in rules, watches and summaries, such as `params/Dense_0/kernel`."""
     return keystr(path, simple=True, separator="/")
+
+
+def leaf_names(tree: PyTree) -> dict[str, str]:
+    """From each leaf's `slash_name` to itself, or for a tied leaf to that of its first place."""
+    firsts = dict(ties_in(tree))
+    return {
+        slash_name(path): slash_name(firsts.get(path[:-1], path[:-1]) + path[-1:])
+        for path, _ in jax.tree.leaves_with_path(tree)
+    }
 
 
 def children(node: PyTree) -> list[tuple[Any, PyTree]] | None:
@@ -107,19 +117,24 @@ def with_weak_type(array: jax.Array, weak_type: bool) -> jax.Array:
 
 @dataclass(frozen=True)
 class Skeleton:
-    """All of a pytree but its traced leaves: the structure and the static leaves."""
+    """All of a pytree but its traced leaves: the structure and the static leaves.
+
+    An NNX variable that lies at several places is traced at the first alone.
+    """
 
     treedef: TreeDef
     static: dict[int, Any]  # by position among all leaves
     paths: tuple[KeyPath, ...]  # of all leaves
+    ties: Ties
 
     @classmethod
     def split(cls, tree: PyTree) -> tuple[Self, list[Any]]:
         """The skeleton of `tree`, and its traced leaves."""
-        entries, treedef = jax.tree.flatten_with_path(tree)
+        ties = ties_in(tree)
+        entries, treedef = jax.tree.flatten_with_path(untied(tree, ties))
         static = {i: leaf for i, (_, leaf) in enumerate(entries) if not is_traced(leaf)}
         traced = [leaf for i, (_, leaf) in enumerate(entries) if i not in static]
-        return cls(treedef, static, tuple(path for path, _ in entries)), traced
+        return cls(treedef, static, tuple(path for path, _ in entries), ties), traced
 
     def names(self, root: str) -> list[str]:
         """Of the traced leaves, as messages and halts have them, such as `state['w']`."""
@@ -131,7 +146,7 @@ class Skeleton:
         leaves = (
             self.static[i] if i in self.static else next(traced) for i in range(len(self.paths))
         )
-        return self.treedef.unflatten(leaves)
+        return tied(self.treedef.unflatten(leaves), self.ties)
 
     @property
     def traced_paths(self) -> Sequence[KeyPath]:

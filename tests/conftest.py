@@ -2,13 +2,19 @@ import os
 import signal
 
 # Set before JAX starts, and inherited by the processes that tests start. They keep libtpu and
-# Google's and Amazon's clients from asking a cloud metadata address.
+# Google's and Amazon's clients from asking a cloud metadata address, and trackers from reporting.
 os.environ.update(
     TPU_SKIP_MDS_QUERY="1",
     NO_GCE_CHECK="true",
     CLOUDSDK_CORE_CHECK_GCE_METADATA="false",
     GCSFS_NO_TELEMETRY="1",
     AWS_EC2_METADATA_DISABLED="true",
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+    MLFLOW_DISABLE_TELEMETRY="true",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    DO_NOT_TRACK="true",
+    MPLBACKEND="agg",
 )
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.pop("JAXHOOKS_WORKDIR", None)

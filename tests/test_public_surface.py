@@ -39,7 +39,7 @@ def signature(function):
     parameters = [
         parameter.replace(annotation=parameter.empty)
         for parameter in inspect.signature(function).parameters.values()
-        if parameter.name != "self"
+        if parameter.name != "self" and not parameter.name.startswith("_")
     ]
     return str(inspect.Signature(parameters)).replace("<factory>", "...")
 
@@ -62,7 +62,8 @@ def describe(name, value):
         members -= set(dir(jh.Hook))
     for member in sorted(member for member in members if not member.startswith("_")):
         found = getattr(value, member, None)
-        yield f"{name}.{member}" + (signature(found) if inspect.isroutine(found) else "")
+        is_method = inspect.isroutine(found) and callable(found)
+        yield f"{name}.{member}" + (signature(found) if is_method else "")
 
 
 def commands(name, command):

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from etils import epath
 from jax.sharding import Sharding
 
@@ -23,6 +24,7 @@ from jaxhooks.log import root_logger_held
 from jaxhooks.narrowing import is_narrowed
 from jaxhooks.trees import PyTree, Skeleton, describe, promoted, some_lines, spec_of
 
+HOW_TO_WIDEN = " For 64 bits, call jax.config.update('jax_enable_x64', True) first."
 _FEW_ELEMENTS = 2**22
 
 
@@ -30,43 +32,46 @@ def leaf_name(address: Address) -> str:
     return "/".join(address) or "the state"
 
 
-def match_leaves(manifest: Manifest, like: PyTree, below: Address | None = None) -> list[int]:
-    """For each traced leaf of `like`, its number in the checkpoint. Raises if the two differ.
-
-    With `below`, `like` is any part of what lies at that address, instead of the whole state.
-    """
-    saved = addresses(manifest.outline)
-    leaves = Skeleton.split(like)[1]
-    wanted = {(below or ()) + at: leaves[i] for at, i in addresses(outline_of(like)).items()}
+def match_leaves(manifest: Manifest, like: PyTree) -> list[int]:
+    """For each traced leaf of a state, its number in the checkpoint. Raises if the two differ."""
+    saved, leaves = addresses(manifest.outline), Skeleton.split(like)[1]
+    wanted = {address: leaves[index] for address, index in addresses(outline_of(like)).items()}
     differences, narrowed = [], False
-    for address in wanted if below is not None else saved | wanted:
+    for address in saved | wanted:
         there = manifest.leaves[saved[address]] if address in saved else None
-        if there and there.shape == () and type(wanted.get(address)) in (int, float):
-            continue  # a Python number has no dtype to keep
-        was = describe(there) if there else "absent"
-        now = describe(spec_of(wanted[address])) if address in wanted else "absent"
-        if was != now and not (there and _was_promoted(wanted.get(address), there)):
-            differences.append(f"{leaf_name(address)}: {was} in the checkpoint, {now} here")
+        if line := misfit(leaf_name(address), there, wanted.get(address), "checkpoint"):
+            differences.append(line)
             narrowed |= bool(there and address in wanted and is_narrowed(there.dtype))
     if differences:
-        fix = (
-            "Give the state that was saved, or start in a new workdir and take over the parts "
-            "that fit with jh.restore(old_workdir, like=part)."
-            if below is None
-            else "Give `like` the saved names, shapes and dtypes; without `like` you get them all."
+        raise ValueError(
+            f"The state does not match the checkpoint of step {manifest.step}:\n"
+            f"{some_lines(differences)}\n"
+            "Give the state that was saved, or start in a new workdir and take over the parts that "
+            "fit, with start_from=jh.Fork(old_workdir) or jh.restore(old_workdir, like=part)."
+            + (HOW_TO_WIDEN if narrowed else "")
         )
-        if narrowed:
-            fix += " For 64 bits, call jax.config.update('jax_enable_x64', True) first."
-        heading = f"The state does not match the checkpoint of step {manifest.step}:"
-        raise ValueError("\n".join([heading, some_lines(differences), fix]))
     return [saved[address] for address in wanted]
 
 
-def _was_promoted(leaf: Any, saved: SavedLeaf) -> bool:
-    """Whether the job that saved may have begun with this weakly typed leaf."""
-    if leaf is None or saved.weak_type or saved.key_impl or not spec_of(leaf).weak_type:
+def misfit(name: str, there: Any, leaf: Any, place: str) -> str | None:
+    """How a stored array differs from the leaf that is to take it. Either may be None."""
+    if there is not None and not there.shape and type(leaf) in (int, float):
+        return None  # a Python number has no dtype to keep
+    was = "absent" if there is None else describe(there)
+    now = "absent" if leaf is None else describe(spec_of(leaf))
+    if was == now or (there is not None and leaf is not None and _may_take(spec_of(leaf), there)):
+        return None
+    return f"{name}: {was} in the {place}, {now} here"
+
+
+def _may_take(spec: jax.ShapeDtypeStruct, there: Any) -> bool:
+    """Whether JAX narrows it to `spec`, or a job that began with `spec` may have promoted it."""
+    if tuple(there.shape) != spec.shape or str(there.dtype) not in np.sctypeDict:
         return False
-    return describe(promoted(spec_of(leaf), jnp.dtype(saved.dtype))) == describe(saved)
+    dtype = jnp.dtype(there.dtype)
+    if not hasattr(there, "weak_type"):  # it comes from the host
+        return bool(jax.dtypes.canonicalize_dtype(dtype) == spec.dtype)
+    return spec.weak_type and not there.weak_type and promoted(spec, dtype).dtype == dtype
 
 
 def read_leaves(

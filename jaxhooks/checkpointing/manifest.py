@@ -19,6 +19,7 @@ from jax.tree_util import SequenceKey, keystr
 from jaxhooks import exact_json
 from jaxhooks.errors import CheckpointError, DamagedCheckpointError
 from jaxhooks.exact_json import Json
+from jaxhooks.ties import untied
 from jaxhooks.trees import PyTree, children, is_traced
 from jaxhooks.workdir import documents, files
 from jaxhooks.workdir.documents import DamagedDocument, Format
@@ -44,7 +45,7 @@ _SMALL_FILE_BYTES = 2**20
 
 def outline_of(tree: PyTree) -> Outline:
     """The outline of `tree`, with its traced leaves numbered in the order of flattening."""
-    return _outline(tree, count())
+    return _outline(untied(tree), count())
 
 
 def addresses(outline: Outline) -> dict[Address, int]:

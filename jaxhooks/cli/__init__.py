@@ -2,9 +2,20 @@
 
 import click
 
-from jaxhooks.cli import bench, check, debug, demo, doctor, launch, profile, status, tensorboard
+from jaxhooks.cli import (
+    bench,
+    check,
+    compare,
+    debug,
+    demo,
+    doctor,
+    launch,
+    profile,
+    status,
+    tensorboard,
+)
 
-_MODULES = (demo, status, tensorboard, profile, debug, bench, launch, check, doctor)
+_MODULES = (demo, status, compare, tensorboard, profile, debug, bench, launch, check, doctor)
 
 
 @click.group(

@@ -35,7 +35,7 @@ class CheckedJob:
     def __init__(self, job: Mapping[str, Any], devices: tuple[Device, ...]) -> None:
         arguments = inspect.signature(train).bind(**job)
         arguments.apply_defaults()
-        settings, state, batches = job_from(arguments.arguments)
+        settings, state, batches, _ = job_from(arguments.arguments)
         settings = replace(settings, mesh=_mesh_on(devices, settings.mesh))
         self.blueprint = blueprint = Blueprint.of(settings, state, batches)[0]
         assert blueprint.source is not None

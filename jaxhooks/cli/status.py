@@ -1,8 +1,6 @@
 """`jaxhooks status`: how a job is doing, from its workdir alone."""
 
 import contextlib
-import json
-import math
 import sys
 import time
 from collections.abc import Iterable
@@ -10,6 +8,8 @@ from dataclasses import asdict
 from typing import Any
 
 import click
+
+from jaxhooks.cli.terminal import printable, strict_json
 
 _REASONS = {
     "steps": "it reached its last step",
@@ -43,9 +43,9 @@ def command(workdir: str, verify: bool, as_json: bool) -> None:
     except (OSError, ValueError, ImportError, RuntimeError) as error:
         raise click.ClickException(str(error)) from None
     if as_json:
-        click.echo(json.dumps(_strict(report), indent=2))
+        click.echo(strict_json(report))
     else:
-        click.echo("\n".join(map(_printable, _describe(report))))
+        click.echo("\n".join(map(printable, _describe(report))))
     if verify and any(row["health"] in ("damaged", "unreadable") for row in report["checkpoints"]):
         sys.exit(1)
 
@@ -170,17 +170,3 @@ def _size(count: int) -> str:
 
 def _time(seconds: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(seconds))
-
-
-def _printable(line: str) -> str:
-    """`line` with its control characters spelt out, so that a name cannot drive the terminal."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line)
-
-
-def _strict(value: Any) -> Any:
-    """`value` with "NaN" and "Infinity" as strings, since JSON has no such numbers."""
-    if isinstance(value, dict):
-        return {key: _strict(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_strict(item) for item in value]
-    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 from jax.tree_util import keystr
 
 from jaxhooks import checks
+from jaxhooks.data.foreign import plain_arrays
 from jaxhooks.data.rows import local_rows, uneven_share
 from jaxhooks.devices.transfers import HostOrDevice, is_offloaded, is_on_cpu
 from jaxhooks.trees import PyTree
@@ -43,6 +44,11 @@ class Cut:
         epochs, last = divmod(beyond - 1, max(1, self.length // size))
         return self.epoch + 1 + epochs, (last + 1) * size
 
+    def end_of_epochs(self, count: int) -> int:
+        """The first number of batches, since it began, that ends a multiple of `count` epochs."""
+        more = -(self.epoch + 1) % count * (self.length // self.batch_size)
+        return self.batches + (self.length - self.row) // self.batch_size + more
+
     def changed(self, done: int, length: int, batch_size: int) -> "Cut":
         """The cut that goes on after `done` batches with these sizes."""
         if (length, batch_size) == (self.length, self.batch_size):
@@ -70,11 +76,16 @@ class Epochs:
         self._shuffle = shuffle
         self._seed = checks.whole_number("seed", seed, minimum=0)
         self.treedef: Any
-        entries, self.treedef = jax.tree.flatten_with_path(arrays)
+        entries, self.treedef = jax.tree.flatten_with_path(plain_arrays(arrays))
         self.on_host = [np.asarray(leaf) for _, leaf in entries]
         self._on_devices = [leaf if _is_on_devices(leaf) else None for _, leaf in entries]
         self.jax_bytes = sum(leaf.nbytes for _, leaf in entries if isinstance(leaf, jax.Array))
         self._rows = _common_rows([keystr(path) for path, _ in entries], self.on_host)
+
+    @property
+    def steps_per_epoch(self) -> int:
+        """The number of batches that training takes from one epoch."""
+        return self._rows // self.batch_size
 
     @property
     def leaves(self) -> list[HostOrDevice]:
@@ -167,6 +178,9 @@ def epochs(
     batch; `evaluate` and `predict` get them as a short batch. With several processes, each passes
     all rows and the global batch size. A job that resumes with another batch size continues at the
     same row.
+
+    A tokenizer's output, a Hugging Face `Dataset` and PyTorch's tensors count as arrays. A
+    `DataFrame` is one matrix: for its columns by name, pass `dict(frame)`.
 
     In one process, training keeps the arrays on the devices if they are there already, or if with
     the state and the constants they take at most 256 MiB a device.

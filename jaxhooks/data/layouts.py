@@ -20,6 +20,8 @@ from jaxhooks.trees import PyTree, TreeDef, describe, is_key, total_bytes
 
 BLOCK_BYTES = 8 << 20
 _MOST_BATCHES = 1024
+_MATRIX = " jh.epochs takes a DataFrame as one matrix: for its columns, give it dict(frame)."
+_MOST_NUMBERS = 64  # Python's in one batch, each of which is an argument of the program
 _FEWEST_WHEN_FIXED = 64  # short runs need no long blocks, and reading less far ahead is kinder
 
 
@@ -102,6 +104,7 @@ class Layouts:
                 raise TypeError(
                     f"{split.name} is of type {type(given).__name__} with dtype {leaf.dtype}, but "
                     "a batch may hold only arrays of numbers. Encode it, or leave it out."
+                    + (_MATRIX if leaf.ndim == 2 and leaf.dtype == object else "")
                 )
             placed.append((spec := self._spec(leaf, split, unequal), split))
             shares = 1 if split.dim is None else data_shard(self._mesh).count
@@ -109,6 +112,7 @@ class Layouts:
         is_guess = bool(unequal) and not all(split.is_asked for _, split in entries)
         if is_guess:
             self._tell_of_guess(unequal)
+        self._tell_of_lists(entries)
         stack = self._stack and all(type(leaf) is np.ndarray for leaf in leaves)
         return Layout(
             name=", ".join(f"{split.name}: {describe(spec)}" for spec, split in placed),
@@ -148,6 +152,16 @@ class Layouts:
                 WHOLE,
             )
         self._tells_of_guess = False
+
+    def _tell_of_lists(self, entries: list[tuple[Any, Split]]) -> None:
+        numbers = [split.name for given, split in entries if type(given) in (int, float)]
+        if len(numbers) > _MOST_NUMBERS and not self._known and jax.process_index() == 0:
+            logger.warning(
+                "A batch holds %d separate Python numbers, such as %s: a list is a node of a "
+                "pytree, and no array. If it is meant as one, use np.asarray, or have a Hugging "
+                "Face dataset make arrays with with_format('numpy').",
+                *(len(numbers), numbers[0]),
+            )
 
     def _capacity(self, nbytes: int) -> int:
         capacity = max(1, min(BLOCK_BYTES // max(nbytes, 1), _MOST_BATCHES))

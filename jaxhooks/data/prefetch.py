@@ -9,7 +9,8 @@ import jax
 
 from jaxhooks.data.blocks import Block, HostBlock
 from jaxhooks.data.layouts import BLOCK_BYTES, Layout, Layouts
-from jaxhooks.data.sources import Bookmark, Position, Reader, warn_of_short_source
+from jaxhooks.data.readers import Reader
+from jaxhooks.data.sources import Bookmark, Position, warn_of_short_source
 from jaxhooks.log import warn
 
 _BLOCKS_AHEAD = 2
@@ -37,6 +38,7 @@ class Prefetcher:
         self._layouts = layouts
         self._opened_at = position
         self._rows: set[int] = set()
+        self._rows_before = position.bookmark and position.bookmark.rows  # until it is compared
         self._filling: HostBlock | None = None
         self._queue: deque[Block] = deque()
         self._changed = threading.Condition()
@@ -126,6 +128,7 @@ class Prefetcher:
             if block.end - block.start == layout.capacity:
                 self._seal()
             position = block.end
+            self._compare_rows(layout.rows, position)
 
     def _may_read(self, position: int) -> bool:
         """Waits at the limit, which a rollback can raise."""
@@ -162,13 +165,19 @@ class Prefetcher:
             self.progress.set()
 
     def _steady_rows(self, layout: Layout) -> int | None:
+        self._rows.add(layout.rows)
+        may_be_short = layout.rows < (self._rows_before or 0)
+        return layout.rows if len(self._rows) == 1 and not may_be_short else None
+
+    def _compare_rows(self, rows: int, position: int) -> None:
         # Grain's state is only an index, which a pipeline with another batch size takes silently.
-        before = self._opened_at.bookmark
-        if layout.rows and not self._rows and before and before.rows not in (None, 0, layout.rows):
+        before, is_first = self._rows_before, position == self._opened_at.batches + 1
+        if not before or (rows < before and is_first and position < self.limit):
+            return  # an epoch's last batch may be short, which the next will tell
+        self._rows_before = None
+        if rows and rows != before and self._rows == {rows}:
             warn(
-                f"The checkpoint's batches had {before.rows} rows, and these have {layout.rows}. "
+                f"The checkpoint's batches had {before} rows, and these have {rows}. "
                 "If the batch size was changed, the iterator's saved position now points at other "
                 "examples. Change it back to resume exactly."
             )
-        self._rows.add(layout.rows)
-        return layout.rows if len(self._rows) == 1 else None

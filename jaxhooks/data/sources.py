@@ -3,7 +3,6 @@
 import functools
 import itertools
 import operator
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, Self
@@ -14,9 +13,13 @@ from jax.sharding import Mesh
 
 from jaxhooks import checks, exact_json
 from jaxhooks.data.epochs import Cut, Epochs
+from jaxhooks.data.foreign import is_dataset, why_inexact
+from jaxhooks.data.readers import Passes, Reader
+from jaxhooks.data.repeating import Repeated, epoch_length, is_function
 from jaxhooks.data.splitting import Splitting
 from jaxhooks.exact_json import Json
-from jaxhooks.log import warn
+from jaxhooks.extras import loaded
+from jaxhooks.log import logger, warn
 from jaxhooks.trees import PyTree
 
 _STATE_METHODS = (("get_state", "set_state"), ("state_dict", "load_state_dict"))
@@ -64,20 +67,6 @@ class Position:
         return cls(entry["batches"], bookmark and Bookmark(**bookmark), cut and Cut(**cut))
 
 
-@dataclass
-class Reader:
-    """An open source. It reaches the wanted position after `skip` batches."""
-
-    iterator: Iterator[Any]
-    skip: int = 0
-    get_state: Callable[[], Any] | None = None
-    owned: bool = True  # a caller's own iterator is left open
-
-    def close(self) -> None:
-        if self.owned and hasattr(self.iterator, "close"):
-            self.iterator.close()
-
-
 class Source:
     """The `batches` of a job.
 
@@ -86,6 +75,11 @@ class Source:
     """
 
     def __init__(self, batches: Any, splitting: Splitting) -> None:
+        if isinstance(batches, loaded("pandas", "DataFrame")):
+            raise TypeError(
+                "batches is a DataFrame, which yields the names of its columns. To cut it into "
+                "batches, pass jh.epochs(dict(frame), batch_size)."
+            )
         one_thing = isinstance(batches, str | bytes | Mapping)
         usable = batches is None or callable(batches) or hasattr(batches, "__getitem__")
         if one_thing or not (usable or isinstance(batches, Iterable)):
@@ -111,14 +105,7 @@ class Source:
     @property
     def endless(self) -> bool:
         """Whether the batches are known never to end."""
-        batches = self._batches
-        if isinstance(batches, Epochs):
-            return batches.endless
-        if isinstance(batches, itertools.repeat):
-            return operator.length_hint(batches, -1) < 0
-        if isinstance(batches, _grain_datasets()):
-            return len(batches) >= 1 << 40  # sys.maxsize, divided by any batch size
-        return batches is None or isinstance(batches, itertools.cycle | itertools.count)
+        return _is_endless(self._batches)
 
     @property
     def in_memory(self) -> bool:
@@ -137,25 +124,34 @@ class Source:
         batches = self._batches
         if isinstance(batches, Epochs):
             return self._share(batches, batches.open_all)
-        if isinstance(batches, Iterable) and not self.in_memory:
-            return Reader(iter(batches), owned=not isinstance(batches, Iterator))
-        return self.open(Position())
+        if isinstance(batches, Iterable) and not (self.in_memory or isinstance(batches, Repeated)):
+            return Reader(iter(batches), batches)
+        return self._open(batches, Position())
 
     def open(self, position: Position) -> Reader:
-        batches, done = self._batches, position.batches
+        bookmark = position.bookmark or self._origin
+        reader = self._open(self._batches, replace(position, bookmark=bookmark))
+        if reader.get_state:
+            self._origin = self._origin or bookmark or Bookmark(0, reader.get_state())
+        return reader
+
+    def _open(self, batches: Any, position: Position) -> Reader:
+        done = position.batches
         if batches is None:
             return Reader(itertools.repeat(None))
         if isinstance(batches, Epochs):
             return self._share(batches, functools.partial(batches.open, done, cut=position.cut))
+        if isinstance(batches, Repeated):
+            return self._open_repeated(batches, position)
         indexed = hasattr(batches, "__len__") and not isinstance(batches, Iterable)
-        if indexed or isinstance(batches, Sequence | np.ndarray | jax.Array):
+        if indexed or is_dataset(batches) or isinstance(batches, Sequence | np.ndarray | jax.Array):
             if done > len(batches):
                 warn_of_short_source(len(batches), done)
-            return Reader(map(batches.__getitem__, range(done, len(batches))))
-        if callable(batches) and not isinstance(batches, Iterable):
+            return Reader(map(batches.__getitem__, range(done, len(batches))), batches)
+        if is_function(batches):
             checks.callable_with("batches", batches, "the number of batches done", done)
             iterable = batches(done)
-            return Reader(_iterate(iterable, done), owned=not isinstance(iterable, Iterator))
+            return Reader(_iterate(iterable, done), iterable)
         return self._open_iterable(batches, position)
 
     def _share(self, epochs: Epochs, open_on: Callable[[Mesh | None], Iterator[Any]]) -> Reader:
@@ -165,26 +161,53 @@ class Source:
         return Reader(map(self._splitting.share_of, open_on(None)))
 
     def _open_iterable(self, batches: Iterable[Any], position: Position) -> Reader:
-        bookmark = position.bookmark or self._origin
+        bookmark = position.bookmark
         # Loaders that keep their state themselves must get it before they are iterated.
         if methods := _state_methods(batches):
             _restore(methods, bookmark)
-        reader = Reader(iter(batches), position.batches, owned=not isinstance(batches, Iterator))
-        if not methods and (methods := _state_methods(reader.iterator)):
+        reader = Reader(iterator := iter(batches), batches, skip=position.batches)
+        if not methods and (methods := _state_methods(iterator)):
             _restore(methods, bookmark)
 
         if methods:
             reader.get_state = lambda: _encoded_state(methods[0])
-            self._origin = self._origin or bookmark or Bookmark(0, reader.get_state())
             reader.skip -= bookmark.batches if bookmark else 0
-        self.seekable = bool(methods)
-        if reader.skip and not (methods and bookmark):
+        flaw = why_inexact(batches)
+        self.seekable = bool(methods) and not flaw
+        if flaw and position.batches:
+            logger.warning("`batches` cannot resume exactly: %s.", flaw)
+        elif reader.skip and not (methods and bookmark):
             warn(
                 f"Resuming by reading and dropping the first {reader.skip} batches, which is right "
                 "only if `batches` repeats itself. To resume at once, pass a sequence, jh.epochs, "
-                "a Grain dataset, or a function from the number of batches done to an iterable."
+                "a Grain dataset, a StatefulDataLoader, or a function from the number of batches "
+                "done to an iterable."
             )
         return reader
+
+    def _open_repeated(self, repeated: Repeated, position: Position) -> Reader:
+        def open_loader(done: int, state: Json) -> Reader:
+            bookmark = None if state is None else Bookmark(done, state)
+            return self._open(repeated.loader, Position(done, bookmark))
+
+        bookmark = position.bookmark or Bookmark(position.batches, None)
+        passes = Passes(repeated, open_loader, bookmark.batches, bookmark.state)
+        reader = Reader(passes, skip=passes.skip + position.batches - bookmark.batches)
+        reader.get_state = passes.get_state
+        return reader
+
+
+def _is_endless(batches: Any) -> bool:
+    if isinstance(batches, Epochs):
+        return batches.endless
+    if isinstance(batches, Repeated):
+        return batches.epochs is None or _is_endless(batches.loader)
+    if isinstance(batches, itertools.repeat):
+        return operator.length_hint(batches, -1) < 0
+    # Others are not asked for their length, which may be unknown or cost a whole pass.
+    if isinstance(batches, loaded("grain", "MapDataset") + loaded("grain.python", "MapDataset")):
+        return epoch_length(batches) is None
+    return batches is None or isinstance(batches, itertools.cycle | itertools.count)
 
 
 def warn_of_short_source(length: int, done: int) -> None:
@@ -192,12 +215,6 @@ def warn_of_short_source(length: int, done: int) -> None:
         f"The checkpoint has trained on {done} batches, but `batches` has only {length}, so there "
         "is nothing to train on. Pass the batches from their beginning, or use a new workdir."
     )
-
-
-def _grain_datasets() -> tuple[Any, ...]:
-    """Others are not asked for their length, which may be unknown or cost a whole pass."""
-    modules: list[Any] = [sys.modules.get(name) for name in ("grain", "grain.python")]
-    return tuple(module.MapDataset for module in modules if hasattr(module, "MapDataset"))
 
 
 def _iterate(iterable: Any, done: int) -> Iterator[Any]:

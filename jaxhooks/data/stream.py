@@ -14,10 +14,13 @@ import numpy as np
 
 from jaxhooks.cluster.peers import Peers, Span
 from jaxhooks.data.blocks import Block, HostBlock
+from jaxhooks.data.foreign import plain
 from jaxhooks.data.gathering import Gatherer
 from jaxhooks.data.layouts import Layout, Layouts
 from jaxhooks.data.prefetch import Prefetcher
-from jaxhooks.data.sources import Position, Reader, Source
+from jaxhooks.data.readers import Reader
+from jaxhooks.data.repeating import epoch_length
+from jaxhooks.data.sources import Position, Source
 from jaxhooks.data.splitting import require_same_values
 from jaxhooks.errors import ReplayError
 from jaxhooks.log import logger
@@ -102,6 +105,10 @@ class BatchStream(abc.ABC):
     def received(self) -> int:
         return self._blocks[-1].end if self._blocks else self._base.batches
 
+    def epoch_ends(self, count: int) -> tuple[int, int] | None:
+        """The first step that ends a multiple of `count` epochs, and the steps to the next."""
+        return None
+
     def start_at(self, position: Position) -> None:
         self._base, self.position = position, position.batches
 
@@ -169,6 +176,12 @@ class PrefetchedStream(BatchStream):
     @property
     def is_seekable(self) -> bool:
         return self._source.seekable
+
+    def epoch_ends(self, count: int) -> tuple[int, int] | None:
+        if not (length := epoch_length(self._source.given)):
+            return None
+        cut = self._base.cut
+        return cut.end_of_epochs(count) if cut else count * length, count * length
 
     def start_at(self, position: Position) -> None:
         super().start_at(self._source.taking_over(position))
@@ -250,7 +263,7 @@ class PushedStream(BatchStream):
         roomy = last if last and last.end - last.start < last.room else None
         if roomy and not roomy.fill([batch]):
             return roomy
-        leaves, layout = self._layouts.inspect(batch)
+        leaves, layout = self._layouts.inspect(plain(batch))
         on_host = set(map(type, leaves)) <= {np.ndarray}
         if roomy and on_host and roomy.layout is layout:
             roomy.add(leaves)

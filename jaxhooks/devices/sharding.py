@@ -13,6 +13,7 @@ from jax.tree_util import KeyPath
 from jaxhooks.devices.mesh import DATA
 from jaxhooks.devices.transfers import HOST_MEMORY
 from jaxhooks.log import logger, warn
+from jaxhooks.ties import untied
 from jaxhooks.trees import PyTree, Skeleton, describe, slash_name, some_lines, some_of
 
 _LARGE_BYTES = 64 << 20  # a leaf of this size that "fsdp" cannot split is worth a warning
@@ -30,7 +31,8 @@ def state_shardings(
     `NamedSharding`. With `notify`, a notice names the leaves that their annotation cannot split.
     """
     skeleton, leaves = Skeleton.split(state)
-    annotations = [s for i, s in enumerate(annotated_specs(state)) if i not in skeleton.static]
+    annotated = annotated_specs(untied(state, skeleton.ties))
+    annotations = [spec for i, spec in enumerate(annotated) if i not in skeleton.static]
     choices = choices_for(state, sharding)
     shardings, uneven = [], list[str]()
     for path, leaf, choice, annotation in zip(

@@ -20,6 +20,7 @@ from jaxhooks.programs.runner import Runner
 from jaxhooks.programs.strategies import Fuse
 from jaxhooks.protocol.views import Stopwatch
 from jaxhooks.summaries.fan_out import Summaries
+from jaxhooks.summaries.memory import MemoryWriter
 from jaxhooks.workdir.lock import WorkdirLock
 
 _MANY_PROGRAMS = 4
@@ -45,7 +46,8 @@ class Parts:
         buffers = len(signature.specs) * signature.mesh.size // peers.count
         self.pace = Pace(buffers if signature.platform == "cpu" else 0)
         logs, trackers = (workdir, settings.writers) if peers.is_chief else (None, ())
-        self.summaries = Summaries(logs, trackers, lock.may_write)
+        memory = MemoryWriter() if workdir is None and peers.is_chief else None
+        self.summaries = Summaries(logs, trackers, lock.may_write, memory)
         layouts = blueprint.layouts
         self.batches = (
             PrefetchedStream(source, layouts, blueprint.gatherer)

@@ -10,6 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxhooks import exact_json
 from jaxhooks.cluster.peers import Peers
+from jaxhooks.config import flattened
 from jaxhooks.data.blocks import Block
 from jaxhooks.data.epochs import Epochs
 from jaxhooks.data.layouts import Layout
@@ -50,16 +51,28 @@ class Changes:
         self._differing: set[str] = set()  # the parts of the initial state
         self._waiting: tuple[Runner, LeafDigests] | None = None  # until the comparison
 
-    def begin(self, initial: InitialState, runner: Runner, saved: Json) -> None:
-        """The runner has the state. `saved` is None for a fresh job, and for an old checkpoint."""
+    def begin(
+        self, initial: InitialState, runner: Runner, saved: Json, *, is_built: bool = False
+    ) -> None:
+        """The runner has the state, which `is_built` from `initial` or else is another's.
+
+        `saved` is None for a fresh job, a fork and an old checkpoint.
+        """
         if self._blueprint.settings.workdir is None:
             return
         self._stored, self._last = saved, Description.from_json(saved)
         with _undisturbed():
             data = describe_data(self._batches, self._peers.count)
-            self._now = self._with_state(
-                Description(self._signature.seed, {}, data), initial, runner
-            )
+            config = self._blueprint.settings.config
+            last_config = self._last.config if self._last else None
+            config = last_config if config is None else flattened(config)
+            now = Description(self._signature.seed, {}, data, config=config)
+            if is_built and isinstance(initial.origin, list):
+                self._now = replace(
+                    now, initial=StateDigests.of_leaves(runner.leaves, self._signature)
+                )
+            else:
+                self._now = self._with_state(now, initial, runner)
             constants = Skeleton.split(runner.constants())[1]
             self._waiting = runner, LeafDigests(constants, self._signature.constant_specs)
 
@@ -84,8 +97,6 @@ class Changes:
 
     def _with_state(self, now: Description, initial: InitialState, runner: Runner) -> Description:
         signature, last = self._signature, self._last
-        if isinstance(initial.origin, list) and not last and runner.step == 0:  # just built
-            return replace(now, initial=StateDigests.of_leaves(runner.leaves, signature))
         given = StateDigests.of_initial(initial, signature)
         if last:
             now = replace(now, initial=last.initial, handed_back=last.handed_back)
@@ -146,6 +157,7 @@ class Changes:
                 has_many_forms = not data
         with _undisturbed():
             lines = [
+                *differences.of_config(last.config, now.config),
                 *(differences.of_step(last.step, step) if last.step and step else ()),
                 *differences.of_seed(last.seed, now.seed),
                 *self._state_lines(last, now, runner),

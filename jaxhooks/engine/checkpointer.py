@@ -10,7 +10,6 @@ from dataclasses import replace
 import jax
 from etils import epath
 
-from jaxhooks import exact_json
 from jaxhooks.checkpointing.store import CheckpointInfo, CheckpointStore, Restored, Retention
 from jaxhooks.devices.transfers import copy_to_devices
 from jaxhooks.engine.bests import Bests, scalars_of
@@ -123,9 +122,7 @@ class Checkpointer:
         found = self._store and self._store.resume(self._skeleton.fill(self._specs), at_most)
         if not isinstance(found, Restored):
             return None
-        record = Record(**found.record)
-        metrics = {name: exact_json.decode(value) for name, value in record.metrics.items()}
-        return Snapshot(found.step, found.leaves, metrics, record)
+        return Snapshot.of(found.step, found.leaves, Record(**found.record))
 
     # Saving
 

@@ -10,7 +10,7 @@ from typing import get_args
 
 from jaxhooks.cluster.peers import Peers, Span
 from jaxhooks.cluster.stragglers import Stragglers
-from jaxhooks.errors import PeerError, summary_of
+from jaxhooks.errors import NanLossDuringTrainingError, PeerError, summary_of
 from jaxhooks.exact_json import Json
 from jaxhooks.protocol.requests import (
     AttentionRequest,
@@ -170,6 +170,12 @@ class Control:
         if has_raised := self.decision.has_raised:
             self.decision = replace(self.decision, has_raised=False)
         return has_raised
+
+    def reason_for(self, error: BaseException) -> str:
+        """How a job has ended that raises `error`."""
+        if self.is_abandoned:
+            return "SIGINT"
+        return "nan" if isinstance(error, NanLossDuringTrainingError) else "error"
 
     def take_attention(self) -> bool:
         if is_needed := self.decision.needs_attention:

@@ -1,4 +1,4 @@
-"""What a checkpoint says of its job: a few kilobytes, whatever the job's size.
+"""What a checkpoint says of its job: its config and a few kilobytes, whatever its size.
 
 The fields of these classes are stored. A description of another `FORMAT` is not compared, so raise
 that whenever a field or a digest comes to mean something else.
@@ -15,7 +15,9 @@ import numpy as np
 from jax.tree_util import DictKey, keystr
 
 from jaxhooks import exact_json
+from jaxhooks.config import Config
 from jaxhooks.data.epochs import Epochs
+from jaxhooks.data.foreign import plain
 from jaxhooks.data.layouts import Layout
 from jaxhooks.exact_json import Json
 from jaxhooks.programs.digests import LeafDigests, is_number, local_digest, text_digest
@@ -167,6 +169,7 @@ class Description:
         data: see `describe_data`.
         batch, step: the first batch of the last start, and the program for it.
         has_many_forms: batches have come in other forms too.
+        config: the last that it was given, flattened.
     """
 
     seed: int | None
@@ -178,6 +181,7 @@ class Description:
     batch: BatchForm | None = None
     step: StepDigest | None = None
     has_many_forms: bool = False
+    config: Config | None = None
 
     def to_json(self) -> Json:
         return {"format": FORMAT, **asdict(self)}
@@ -226,7 +230,7 @@ def describe_data(batches: Any, processes: int) -> dict[str, Json]:
         options = batches.options | {"rows": len(batches.on_host[0])}
         return {"epochs": options, "arrays": _in_groups("arrays", arrays, depth=1)}
     if type(batches) in (list, tuple, np.ndarray) and len(batches):
-        entries = jax.tree.leaves_with_path(batches[0])
+        entries = jax.tree.leaves_with_path(plain(batches[0]))
         leaves = [(slash_name(path), local_digest(leaf)) for path, leaf in entries]
         return {"first": text_digest(*sorted(leaves)), "processes": processes}
     return {}

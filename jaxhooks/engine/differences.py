@@ -2,11 +2,25 @@
 
 from collections.abc import Collection, Iterator, Mapping
 
+from jaxhooks.config import Config, are_same
 from jaxhooks.engine.description import BatchForm, Digests, StateDigests, StepDigest
 from jaxhooks.exact_json import Json
 from jaxhooks.programs.digests import is_number
 
-_MOST_NAMED = 4
+_MOST_NAMED, _MOST_SETTINGS = 4, 50
+
+
+def of_config(old: Config | None, new: Config | None) -> Iterator[str]:
+    if old is None or new is None:
+        return
+    parts = [f"{name} is gone" for name in old if name not in new]
+    for name, value in new.items():
+        if name not in old:
+            parts.append(f"{name} is new")
+        elif not are_same(old[name], value):
+            parts.append(f"{name} was {old[name]!r:.80} and is {value!r:.80}")
+    if parts:
+        yield f"The config differs: {_listed(parts, _MOST_SETTINGS)}. The new config is recorded."
 
 
 def of_step(old: StepDigest, new: StepDigest) -> Iterator[str]:
@@ -89,6 +103,6 @@ def _became(name: str, old: str, new: str) -> str:
     return f"{name} was {old} and is {new}" if is_number(old + new) else f"{name} has changed"
 
 
-def _listed(parts: list[str]) -> str:
-    more = f" and {len(parts) - _MOST_NAMED} more" if len(parts) > _MOST_NAMED else ""
-    return ", ".join(parts[:_MOST_NAMED]) + more
+def _listed(parts: list[str], most: int = _MOST_NAMED) -> str:
+    more = f" and {len(parts) - most} more" if len(parts) > most else ""
+    return ", ".join(parts[:most]) + more

@@ -183,13 +183,20 @@ class HookSet:
             else:
                 self._return_to(index, vars(hook)[_PRISTINE])
 
-    def get_states(self) -> dict[str, Json]:
+    def get_states(self, *, may_raise: bool = False) -> dict[str, Json]:
         """By key. A hook that fails here fails the job, and its last good state stands in."""
         for index in self.overriding["get_state"]:
             try:
                 self._states[self.keys[index]] = self._encoded_state(index)
             except BaseException as error:
+                if may_raise:
+                    raise
                 self._control.fail(error)
+        return dict(self._states)
+
+    @property
+    def saved_states(self) -> dict[str, Json]:
+        """Those of the checkpoint that was last taken or loaded."""
         return dict(self._states)
 
     def set_states(self, states: Mapping[str, Json], *, but: int | None = None) -> None:

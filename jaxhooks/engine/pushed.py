@@ -5,7 +5,8 @@ import jax
 from jaxhooks.data.blocks import Block
 from jaxhooks.data.stream import PushedStream
 from jaxhooks.engine.assembly import Parts
-from jaxhooks.engine.trainer import Phase, Result, Trainer
+from jaxhooks.engine.result import Result
+from jaxhooks.engine.trainer import Phase, Trainer
 from jaxhooks.protocol.requests import AttentionRequest, SaveRequest
 from jaxhooks.trees import PyTree
 

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from jaxhooks import exact_json
 from jaxhooks.data.stream import BatchStream
@@ -11,6 +11,7 @@ from jaxhooks.engine.changes import Changes
 from jaxhooks.engine.control import Control
 from jaxhooks.engine.hook_set import HookSet
 from jaxhooks.engine.planner import Planner
+from jaxhooks.errors import summary_of
 from jaxhooks.exact_json import Json
 from jaxhooks.programs.runner import Runner
 from jaxhooks.protocol.requests import LastStepRequest, SaveRequest, StopRequest
@@ -57,6 +58,12 @@ class Snapshot:
     metrics: dict[str, Any]
     record: Record
 
+    @classmethod
+    def of(cls, step: int, leaves: Leaves, record: Record) -> Self:
+        """With the metrics that the record holds."""
+        metrics = {name: exact_json.decode(value) for name, value in record.metrics.items()}
+        return cls(step, leaves, metrics, record)
+
 
 @dataclass(frozen=True)
 class Records:
@@ -70,6 +77,20 @@ class Records:
 
     def take(self, step: int, metrics: Mapping[str, Any], *, is_finished: bool) -> Record:
         """With this process's position alone. The checkpointer adds its own fields."""
+        return self._record(step, metrics, self._hooks.get_states(), is_finished)
+
+    def take_for_result(self, step: int, *, is_finished: bool, is_saved: bool) -> Record | str:
+        """Or why there is none. That must not fail a job, whose result may never be forked."""
+        hooks = self._hooks
+        try:
+            states = hooks.saved_states if is_saved else hooks.get_states(may_raise=True)
+            return self._record(step, {}, states, is_finished)
+        except Exception as error:
+            return summary_of(error)
+
+    def _record(
+        self, step: int, metrics: Mapping[str, Any], states: dict[str, Json], is_finished: bool
+    ) -> Record:
         hooks, planner, spoiled = self._hooks, self._planner, self._runner.spoiled_at_first
         names = self._runner.signature.leaf_names if spoiled else []
         # A job that is interrupted more often than it saves would have nothing to roll back to.
@@ -79,7 +100,7 @@ class Records:
         stop_at = planner.lasting_stop
         return Record(
             data=[asdict(self._batches.resume_point())],
-            hooks=hooks.get_states(),
+            hooks=states,
             pauses={key: state for key, state in zip(hooks.keys, pauses, strict=True) if state},
             metrics=_encoded(metrics),
             unwatched=[names[index] for index in sorted(spoiled)],

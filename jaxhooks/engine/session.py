@@ -11,14 +11,17 @@ from etils import epath
 
 from jaxhooks.cluster import slurm
 from jaxhooks.cluster.peers import Peers, joined, require_alike, require_shared
+from jaxhooks.data.repeating import epoch_length
 from jaxhooks.engine.assembly import Parts
 from jaxhooks.engine.blueprint import Blueprint
 from jaxhooks.engine.control import Control
+from jaxhooks.engine.forks import Fork
 from jaxhooks.engine.hook_set import close_all
+from jaxhooks.engine.result import Result
 from jaxhooks.engine.shield import without_mesh
 from jaxhooks.engine.signals import Signals
-from jaxhooks.engine.trainer import Phase, Result, Trainer
-from jaxhooks.errors import NanLossDuringTrainingError, summary_of
+from jaxhooks.engine.trainer import Phase, Trainer
+from jaxhooks.errors import summary_of
 from jaxhooks.log import root_logger_held, warn
 from jaxhooks.protocol.hook import Settings
 from jaxhooks.trees import PyTree
@@ -35,7 +38,7 @@ class Session(Generic[TrainerT]):
 
 @contextlib.contextmanager
 def running(
-    kind: type[TrainerT], settings: Settings, state: PyTree, batches: Any
+    kind: type[TrainerT], settings: Settings, state: PyTree, batches: Any, fork: Fork | None
 ) -> Iterator[Session[TrainerT]]:
     """A job that has started, and that holds the workdir's lock and the signals.
 
@@ -45,7 +48,7 @@ def running(
         stack.enter_context(root_logger_held())
         peers = stack.enter_context(joined())
         try:
-            require_alike(peers, _shared(settings))
+            require_alike(peers, _shared(settings, batches))
             workdir = _workdir(settings, peers)
             with without_mesh():
                 blueprint, initial = Blueprint.of(settings, state, batches)
@@ -62,9 +65,8 @@ def running(
             raise
         try:
             with trainer.shielded():
-                record = trainer.restore_or_build(initial)
-                del initial  # a checkpoint may stand in for it
-                lock.record_start(trainer.step, is_resumed=trainer.is_resumed)
+                record = trainer.restore_or_build(initial, fork)
+                del initial, fork  # a checkpoint may stand in for them
                 trainer.begin(record)
             try:
                 yield (session := Session(trainer))
@@ -80,6 +82,8 @@ def running(
             trainer.close()
         if failure := control.error or control.decision.failure:
             raise failure
+        if peers.is_chief and control.decision.signal in (None, signal.SIGINT):
+            _read_history(session.result)
     if signals.deferred is not None:
         raise signals.deferred
     number = control.decision.signal or signals.received
@@ -93,8 +97,15 @@ def running(
         raise SystemExit(128 + number)
 
 
-def _shared(settings: Settings) -> dict[str, object]:
+def _read_history(result: Result | None) -> None:
+    """Now, before the workdir can change or go. If this fails, the first use tries again."""
+    with contextlib.suppress(Exception):
+        _ = result and result.history
+
+
+def _shared(settings: Settings, batches: Any) -> dict[str, object]:
     """What must be the same on every process."""
+    counts_epochs = any(getattr(hook.schedule, "every_epochs", None) for hook in settings.hooks)
     return {
         "steps": settings.steps,
         "steps_per_run": settings.steps_per_run,
@@ -105,6 +116,7 @@ def _shared(settings: Settings) -> dict[str, object]:
         "workdir": settings.workdir,
         "mesh": None if settings.mesh is None else dict(settings.mesh.shape),
         "hooks": [(type(hook).__name__, hook.schedule) for hook in settings.hooks],
+        "the length of an epoch": epoch_length(batches) if counts_epochs else None,
     }
 
 
@@ -126,8 +138,6 @@ def _recording_the_stop(trainer: Trainer, control: Control) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        reason = "nan" if isinstance(error, NanLossDuringTrainingError) else "error"
-        reason = "SIGINT" if control.is_abandoned else reason
-        trainer.lock.record_stop(trainer.step, reason, summary_of(error))
+        trainer.lock.record_stop(trainer.step, control.reason_for(error), summary_of(error))
         raise
     trainer.lock.record_stop(trainer.step, trainer.stop_reason or "error")

@@ -9,7 +9,7 @@ import enum
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -24,9 +24,11 @@ from jaxhooks.engine.assembly import Parts, warn_of_likely_mistakes
 from jaxhooks.engine.bests import scalars_of
 from jaxhooks.engine.checkpointer import SaveOutcome
 from jaxhooks.engine.failed_step import keep_failed_step
+from jaxhooks.engine.forks import Fork, take_over
 from jaxhooks.engine.planner import NEVER
 from jaxhooks.engine.records import Record, Snapshot
 from jaxhooks.engine.replay import Replay
+from jaxhooks.engine.result import Ending, Result
 from jaxhooks.engine.shield import shield_for
 from jaxhooks.engine.step_errors import StepError
 from jaxhooks.errors import NanLossDuringTrainingError, ReplayError
@@ -44,6 +46,7 @@ from jaxhooks.protocol.requests import (
     SaveRequest,
     UndoableRequest,
 )
+from jaxhooks.protocol.schedule import Schedule, in_steps
 from jaxhooks.protocol.views import Activity, Halt, Program
 from jaxhooks.summaries.curves import write_metrics
 from jaxhooks.trees import PyTree
@@ -53,22 +56,15 @@ T = TypeVar("T")
 _AUTO_RUN_BYTES = 32 << 20  # of batches: two runs are in flight, and hold theirs
 _FIXED_RUN_BYTES = 256 << 20
 _RUN_METRIC_BYTES = 16 << 20
-
-
-@dataclass(frozen=True)
-class Result:
-    """How training ended.
-
-    Attributes:
-        state: the state after `step` steps.
-        metrics: those of that step, on the host, with what hooks added there.
-        stop_reason: "steps", "data", "nan", or the reason that a hook gave.
-    """
-
-    state: PyTree
-    step: int
-    metrics: dict[str, Any]
-    stop_reason: str
+_RESUME_DID_NO_STEP = (
+    "The job in %(workdir)s had already stopped at step %(step)d, for the reason %(reason)r, so "
+    "this start did no step, and its result is the checkpoint's. To train on, %(more)s. To start "
+    "again, use a new workdir."
+)
+_FORK_DID_NO_STEP = (
+    "This job starts from step %(step)d, and stops there for the reason %(reason)r. Its parent's "
+    "steps count, and its hooks have the parent's state. To train on, %(more)s."
+)
 
 
 class Phase(enum.IntEnum):
@@ -86,6 +82,7 @@ class Trainer:
     Attributes:
         step, metrics: the last step that hooks have been told of. The runner may be ahead of it.
         delivered: the run that ends there.
+        is_resumed: it goes on from an earlier start, its own or a parent's.
         shielded: gives the context in which the trainer must work.
     """
 
@@ -94,7 +91,7 @@ class Trainer:
         self.step = 0
         self.metrics: dict[str, Any] = {}
         self.delivered: FinishedRun | None = None
-        self.is_resumed = self._has_trained = False
+        self.is_resumed = self._is_fork = self._has_trained = False
         self.settings, self.workdir = parts.blueprint.settings, parts.workdir
         self.runner, self.summaries = parts.runner, parts.summaries
         self.is_chief, self.activity = parts.control.is_chief, Activity(parts.stopwatch)
@@ -206,6 +203,11 @@ class Trainer:
         """Whether a stop is saved where the next start will look."""
         return self.settings.workdir is not None and self._checkpointer.saves_at_ends
 
+    @property
+    def _has_checkpoint(self) -> bool:
+        """Whether this start began from one of its own."""
+        return self.is_resumed and not self._is_fork
+
     # Agreement
 
     def _agree(self, *numbers: int) -> Span:
@@ -282,7 +284,7 @@ class Trainer:
                     guards = self._hooks.checked_guards(traced.metrics, runner.unwatched)
                     runner.programs.compile(self._blueprint.program(traced, strategy, guards))
                     warn_of_likely_mistakes([*runner.programs.ready.values()], self.settings.fuse)
-            if self._checkpointer.saves_at_ends and not (self.is_resumed or self._has_trained):
+            if self._checkpointer.saves_at_ends and not (self._has_checkpoint or self._has_trained):
                 control.request(SaveRequest())  # only now, so a wrong state leaves no checkpoint
             self._agree()
 
@@ -427,6 +429,7 @@ class Trainer:
         with self.summaries.noting_scalars() as logged:
             for hook in self._hooks.pause(due, self._contexts, can_resume=self.can_resume):
                 planner.pause_at(hook, self.step, cause=self.step)  # for the resume
+        self._hooks.call_all("after_pause", self._contexts)
         added = scalars_of({k: v for k, v in self.metrics.items() if v is not before.get(k)})
         if unlogged := {k: v for k, v in added.items() if k not in logged and k not in before}:
             write_metrics(self.summaries.writer("train"), self.step, unlogged)
@@ -452,7 +455,9 @@ class Trainer:
         while stopping and self._checkpointer.unsaved and not self._wait_for_storage():
             self._save_unsaved()
             self._learn_of_save()
-        if self._may_save() and self._take_checkpoint() and self._hooks.overriding["after_save"]:
+        frees_from_parent = self._is_fork and not self._has_trained
+        must_wait = frees_from_parent or self._hooks.overriding["after_save"]
+        if self._may_save() and self._take_checkpoint() and must_wait:
             self._insist_on_save()
             if self._control.decision.may_save and self.phase is Phase.TRAINING:
                 self._call_all("after_save")
@@ -549,7 +554,6 @@ class Trainer:
         """Goes on from the checkpoint that the runner has. The hook `but` keeps its state."""
         self.step, self.metrics = snapshot.step, snapshot.metrics
         self._records.give_back(snapshot, but=but)
-        self._mark_checkpoint()
 
     def _mark_checkpoint(self) -> None:
         reload = functools.partial(self._checkpointer.reload, self.step)
@@ -636,6 +640,7 @@ class Trainer:
         snapshot = self._checkpointer.roll_back(before=halted_at)
         self._recovery.roll_back_to(snapshot.leaves, snapshot.step)
         self._take_over(snapshot, but=requester)
+        self._mark_checkpoint()
         self.summaries.rewind(self.step)
         if snapshot.step < self._checkpointer.newest:  # or a resume would take the later one
             self._control.request(SaveRequest())
@@ -746,19 +751,25 @@ class Trainer:
     def keep_checkpoints(self, retention: Retention) -> None:
         self._checkpointer.add_retention(retention)
 
+    def in_steps(self, schedule: Schedule) -> Schedule:
+        count = schedule.every_epochs
+        return schedule if count is None else in_steps(schedule, self._batches.epoch_ends(count))
+
     def state(self) -> PyTree:
         self._bring_back_halted_state()
         return self.runner.state()
 
     # The start and the end
 
-    def restore_or_build(self, initial: InitialState) -> Record | None:
+    def restore_or_build(self, initial: InitialState, fork: Fork | None) -> Record | None:
         self._hooks.start_afresh()
         runner, snapshot = self.runner, self._checkpointer.resume()
+        if snapshot is None and fork is not None:
+            snapshot, self._is_fork = take_over(fork, initial, self._peers), True
         if snapshot is None:
             runner.load(initial.build(), 0)
             self._recovery.set_point(initial.build, {})
-            self._changes.begin(initial, runner, None)
+            self._changes.begin(initial, runner, None, is_built=True)
             return None
         record = snapshot.record
         position = Position.of_process(record.data, jax.process_index(), jax.process_count())
@@ -766,25 +777,34 @@ class Trainer:
         self._promote(runner.signature.promoted_by(snapshot.leaves))
         runner.load(snapshot.leaves, snapshot.step)
         names = enumerate(runner.signature.leaf_names)
-        runner.unwatch([i for i, name in names if name in record.unwatched], spoiled_at_first=True)
-        runner.check_finite()  # compiled now, and not in the middle of training
+        unwatched = [i for i, name in names if name in record.unwatched]
+        runner.unwatch(unwatched, spoiled_at_first=True)
+        finite = runner.check_finite()  # compiled now, and not in the middle of training
+        if self._is_fork:  # whose new leaves may begin non-finite too
+            runner.unwatch([*unwatched, *finite.spoiled()], spoiled_at_first=True)
         self._take_over(snapshot)
-        self._changes.begin(initial, runner, record.job)
+        self._changes.begin(initial, runner, None if self._is_fork else record.job)
         self.is_resumed = True
-        if self.is_chief:
-            logger.info("Resuming from step %d in %s.", self.step, self.workdir)
+        if not self._is_fork:
+            self._mark_checkpoint()
+            if self.is_chief:
+                logger.info("Resuming from step %d in %s.", self.step, self.workdir)
+        elif self._recovery.keeps_points:  # the parent may be gone before a replay
+            self._recovery.set_point_on_host(self.metrics)
         return record
 
     def begin(self, record: Record | None) -> None:
         """Begins the hooks, with the record that `restore_or_build` has returned."""
-        self.summaries.rewind(self.step if self.is_resumed else -1)
+        self.lock.record_start(self.step, is_resumed=self._has_checkpoint)
+        self.summaries.begin(self.step, self.settings.config)
+        self.summaries.rewind(self.step if self._has_checkpoint else -1)
         for hook in self._hooks.overriding["begin"]:
             self._hooks.call(hook, "begin", self._contexts)
             self._agree()
             if self._control.decision.failure:
                 raise self._control.decision.failure
 
-        self._planner.set_schedules(self._hooks.schedules())
+        self._planner.set_schedules([s and self.in_steps(s) for s in self._hooks.schedules()])
         if record is None:
             self.runner.unwatch(self.runner.check_finite().spoiled(), spoiled_at_first=True)
         else:
@@ -806,20 +826,22 @@ class Trainer:
         self._changes.report()
         if self.ends_in_order and self.is_resumed and not self._has_trained:
             self._tell_of_no_step(reason)
+        record = self._records.take_for_result(
+            self.step, is_finished=self.ends_in_order, is_saved=not self._checkpointer.is_behind
+        )
         if self.ends_in_order:
             self._call_all("end")
         if reason is None or self.phase is Phase.BROKEN:
             return None
-        return Result(self.runner.state(), self.step, self.metrics, reason)
+        ending = Ending(record, self.workdir or self.summaries.history(self.settings.config))
+        return Result(self.runner.state(), self.step, self.metrics, reason, _ending=ending)
 
     def _tell_of_no_step(self, reason: str | None) -> None:
         if self.is_chief and reason != "data":  # of which the batches tell
             more = "raise `steps`" if reason == "steps" else "change the hook that stops it"
             logger.warning(
-                "The job in %s had already stopped at step %d, for the reason %r, so this start "
-                "did no step, and its result is the checkpoint's. To train on, %s. To start "
-                "again, use a new workdir.",
-                *(self.workdir, self.step, reason, more),
+                _FORK_DID_NO_STEP if self._is_fork else _RESUME_DID_NO_STEP,
+                {"workdir": self.workdir, "step": self.step, "reason": reason, "more": more},
             )
 
     def close(self) -> None:
@@ -828,13 +850,20 @@ class Trainer:
         with contextlib.ExitStack() as stack:  # each runs, last first, whatever the others raise
             stack.callback(self._let_go)
             stack.callback(self._batches.close, patience)
-            stack.callback(self.summaries.close)
+            stack.callback(self._close_summaries)
             stack.callback(self._hooks.close)
             stack.callback(self._checkpointer.close)
             if not control.is_abandoned:
                 waiting = self._doing("saving", "waiting for a checkpoint to be committed")
                 with waiting, control.failing_on_error(may_save=False):
                     self._checkpointer.wait_for_last()
+
+    def _close_summaries(self) -> None:
+        control = self._control
+        failure = control.error or control.decision.failure
+        self.summaries.close(
+            control.reason_for(failure) if failure else self.stop_reason or "error"
+        )
 
     def _let_go(self) -> None:
         self.phase = Phase.CLOSED

@@ -23,6 +23,7 @@ from jaxhooks.data.uneven import Ragged, shares
 from jaxhooks.devices.mesh import choose_mesh
 from jaxhooks.errors import Interrupted
 from jaxhooks.evaluation.dispatching import Dispatcher
+from jaxhooks.evaluation.metric_objects import MetricForm, as_columns
 from jaxhooks.evaluation.totals import EvalFunction, Reduce, Scores, Totals, check_reduce
 from jaxhooks.log import logger
 from jaxhooks.programs.metrics import Tables, flatten_metrics
@@ -56,6 +57,9 @@ def evaluate(
 
     Batches may have any number of rows, and `eval_fn` never sees padding. With several processes
     each gives its own share, however long, and all get the same result. `state` is left as it is.
+
+    A metric may be an object that is made from the batch: one of `nnx.metrics`, or any with
+    `merge(other)` and `compute()`. Those of all batches are merged and computed on the host.
 
     Args:
         steps: evaluate at most this many batches.
@@ -133,8 +137,9 @@ class Evaluator:
                 "`batches` never ends, so neither would the evaluation. Give steps=, or batches "
                 "that end, such as jh.epochs(arrays, batch_size, epochs=1)."
             )
-        self._fn = functools.partial(_step, evaluation.eval_fn, splitting)
-        self._new_totals = functools.partial(Totals, evaluation.reduce, evaluation.weight)
+        forms: list[MetricForm] = []
+        self._fn = functools.partial(_step, evaluation.eval_fn, splitting, forms)
+        self._new_totals = functools.partial(Totals, evaluation.reduce, evaluation.weight, forms)
         self._steps, self._mesh = evaluation.steps, mesh
         block = _SHARED_BLOCK if mesh.is_multi_process else None
         self._layouts = Layouts(splitting, block, any_size=True)
@@ -262,6 +267,7 @@ def _program(signature: StepSignature, layout: Layout) -> StepProgram:
 def _step(
     eval_fn: EvalFunction,
     splitting: Splitting,
+    forms: list[MetricForm],
     _: None,
     batch: PyTree,
     *,
@@ -271,16 +277,16 @@ def _step(
     if isinstance(batch, Ragged):
         batch = batch.real_rows(splitting)
     rows = next(iter(row_counts(splitting.of(batch)).values()), 0) or 1
-    returned = eval_fn(state, batch, **constants)
+    returned, columns = as_columns(eval_fn(state, batch, **constants), forms)
     if isinstance(returned, tuple):
         raise TypeError(
             f"eval_fn must return only a dict of metrics, but returned a tuple of {len(returned)}. "
             "End it with: return {'loss': loss}"
         )
     metrics = flatten_metrics(returned)
-    if not metrics:
+    if not (metrics or columns):
         raise ValueError("eval_fn returned no metrics. End it with: return {'loss': loss}")
     for name, value in metrics.items():
         if jnp.iscomplexobj(value):
             raise TypeError(f"The metric {name!r} is complex. Return its parts, or its magnitude.")
-    return None, metrics | {_ROWS: rows}
+    return None, metrics | columns | {_ROWS: rows}

@@ -14,7 +14,7 @@ from jax.sharding import Mesh
 from jaxhooks import checks
 from jaxhooks.checkpointing.folders import CheckpointFolders
 from jaxhooks.checkpointing.manifest import Manifest
-from jaxhooks.checkpointing.reading import restore
+from jaxhooks.checkpointing.restoring import restore
 from jaxhooks.cluster.peers import Peers, joined
 from jaxhooks.data.sources import Batches
 from jaxhooks.devices.mesh import choose_mesh

@@ -1,14 +1,15 @@
 """Reduces the metrics of any number of batches on the host: in float64, and integers exactly."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxhooks import checks
+from jaxhooks.evaluation.metric_objects import COLUMN, MergedMetrics, MetricForm
 
-EvalFunction = Callable[..., Mapping[str, Any]]
+EvalFunction = Callable[..., Any]  # gives a dict of metrics, or an object that computes one
 Scores = dict[str, Any]
 """By name, a float, or an array of float64 for a metric that is an array.
 
@@ -33,7 +34,8 @@ def check_reduce(reduce: Reduce) -> None:
 class Totals:
     """The running totals of one evaluation, of `batches` batches so far."""
 
-    def __init__(self, reduce: Reduce, weight: str | None) -> None:
+    def __init__(self, reduce: Reduce, weight: str | None, forms: Sequence[MetricForm]) -> None:
+        self._objects = MergedMetrics(forms)
         self.batches, self._examples = 0, np.float64(0)
         self._reduce, self._weight = reduce, weight
         self._shapes: dict[str, tuple[int, ...]] | None = None
@@ -43,12 +45,13 @@ class Totals:
 
     def expect(self, shapes: dict[str, tuple[int, ...]]) -> None:
         """Checks the names and shapes of the metrics that one form of batch gives."""
+        shapes = _without_objects(shapes)
         if isinstance(self._reduce, Mapping):
             for name, rule in self._reduce.items():
                 if not callable(rule) and name not in shapes:
                     raise ValueError(
                         f"reduce names the metric {name!r}, but eval_fn returns {sorted(shapes)}. "
-                        "Name one of those."
+                        "Name one of those. A metric object needs no rule."
                     )
         if self._weight is not None:
             checks.known_metrics("weight", [self._weight], shapes)
@@ -67,11 +70,12 @@ class Totals:
     def add(self, metrics: Mapping[str, np.ndarray], rows: np.ndarray) -> None:
         """`metrics` and `rows` have an entry a batch."""
         self.batches += len(rows)
+        self._objects.add(metrics)
         weights = (rows if self._weight is None else metrics[self._weight]).astype(np.float64)
         with np.errstate(invalid="ignore", over="ignore"):  # a NaN is a result like any other
             self._examples += weights.sum()
             self._least_weight = min(self._least_weight, weights.min())
-            for name, column in metrics.items():
+            for name, column in _without_objects(metrics).items():
                 some = max(1, _VALUES_AT_ONCE // max(1, column[0].size))
                 for first in range(0, len(column), some):
                     self._add(name, column[first : first + some], weights[first : first + some])
@@ -103,6 +107,12 @@ class Totals:
         )
 
     def scores(self) -> Scores:
+        reduced, computed = self._reduced(), self._objects.scores()
+        if twice := reduced.keys() & computed.keys():
+            raise ValueError(f"Two metrics are named {min(twice)!r}. Rename one of them.")
+        return reduced | {name: _score(name, x, "compute") for name, x in computed.items()}
+
+    def _reduced(self) -> Scores:
         sums = {name: _plain(np.asarray(total.value())) for name, total in self._sums.items()}
         reduce, scores = self._reduce, sums | self._by_rule
         if callable(reduce):
@@ -158,6 +168,10 @@ class _Sum:
         return high * 2**32 + low
 
 
+def _without_objects(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in metrics.items() if not name.startswith(COLUMN)}
+
+
 def _plain(array: np.ndarray) -> Any:
     """In float64, unless that would round a whole number."""
     is_whole = array.dtype.kind in "iuO"
@@ -166,10 +180,10 @@ def _plain(array: np.ndarray) -> Any:
     return array.astype(np.float64)[()]
 
 
-def _score(name: str, value: Any) -> Any:
+def _score(name: str, value: Any, giver: str = "reduce") -> Any:
     array = np.asarray(value)
     is_huge = array.dtype == object and all(type(number) is int for number in array.flat)
     if not (is_huge or np.can_cast(array.dtype, np.float64, "same_kind")):
-        raise TypeError(f"reduce gives {name!r} as {value!r}, but must give a number or an array.")
+        raise TypeError(f"{giver} gives {name!r} as {value!r}, but must give a number or an array.")
     score = _plain(array)
     return float(score) if isinstance(score, float) else score

@@ -30,11 +30,11 @@ def checked_hooks(hooks: Iterable[Hook]) -> list[Hook]:
     return listed
 
 
-def with_defaults(hooks: list[Hook], *, has_workdir: bool, has_writers: bool) -> list[Hook]:
+def with_defaults(hooks: list[Hook], *, has_workdir: bool) -> list[Hook]:
     """`hooks`, then each default for which they have no hook of the same class or a subclass."""
-    defaults: list[Hook] = [NanTensorHook(), ProgressBarHook(), StepCounterHook(every_steps=100)]
-    if has_workdir or has_writers:
-        defaults.append(SummarySaverHook(every_steps=100, at_end=True))
+    saver = SummarySaverHook(every_steps=100, at_end=True)
+    saver.needs_workdir = False  # the result's history will do
+    defaults = [NanTensorHook(), ProgressBarHook(), StepCounterHook(every_steps=100), saver]
     if has_workdir:
         defaults += [
             CheckpointSaverHook(every_secs=600),

@@ -14,12 +14,13 @@ from jaxhooks.evaluation.evaluator import Evaluation, Evaluator, check_series, r
 from jaxhooks.evaluation.totals import EvalFunction, Reduce
 from jaxhooks.goal import Goal
 from jaxhooks.hooks.checkpoint_saver import savers_of
-from jaxhooks.hooks.scorers import ScoringHook, check_score, scorer_of
+from jaxhooks.hooks.scorers import ScoringHook, check_score, metric_adders, scorer_of
 from jaxhooks.log import logger
 from jaxhooks.programs.program import StepProgram
 from jaxhooks.programs.tracing import StepSignature
 from jaxhooks.protocol.hook import Context, Hook
-from jaxhooks.protocol.schedule import Schedule, ScheduleKeywords
+from jaxhooks.protocol.schedule import Schedule, ScheduleKeywords, recurs
+from jaxhooks.protocol.views import Program
 
 
 class EvalHook(ScoringHook):
@@ -46,8 +47,7 @@ class EvalHook(ScoringHook):
     ) -> None:
         self._evaluation = Evaluation(eval_fn, batches, steps, reduce, weight, batch_sharding)
         self.schedule = Schedule(**schedule)
-        recurs = bool(self.schedule.every_steps or self.schedule.every_secs)
-        check_series(name, batches, steps, recurs)
+        check_series(name, batches, steps, recurs(self.schedule))
         self.name = name
         self._eval_fn = eval_fn
 
@@ -90,9 +90,10 @@ def _named_by(fn: EvalFunction, constants: Mapping[str, Any]) -> Mapping[str, An
 class EarlyStoppingHook(Hook):
     """Stops, for the reason "early_stopping", after `patience` evaluations with no improvement.
 
-    List it after the `EvalHook` whose metric it names, and it follows that hook's schedule. For any
-    other metric, give it a schedule. A job that has stopped so stays stopped when it is run again,
-    unless `patience` is raised. If the job has a `CheckpointSaverHook`, the best step is kept.
+    List it after the `EvalHook` whose metric it names, or after the one callback that adds it, and
+    it follows that hook's schedule. For any other metric, give it a schedule. A job that has
+    stopped so stays stopped when it is run again, unless `patience` is raised. If the job has a
+    `CheckpointSaverHook`, the best step is kept.
 
     Args:
         best: "min" or "max", whichever is better. NaN is never better.
@@ -130,6 +131,10 @@ class EarlyStoppingHook(Hook):
             ctx.keep_checkpoints(lambda _: [] if self.best_step is None else [self.best_step])
         self._stop_if_out_of_patience(ctx)
 
+    def on_compile(self, ctx: Context, program: Program) -> None:
+        if self._is_guess and self._goal.metric in program.metrics:
+            raise self._lack_of_schedule()
+
     def at_pause(self, ctx: Context) -> None:
         check_score("EarlyStoppingHook", self._goal.metric, ctx)
         value = float(ctx.metrics[self._goal.metric])
@@ -160,20 +165,26 @@ class EarlyStoppingHook(Hook):
                 f"EarlyStoppingHook is listed before the {type(scorer).__name__} that computes "
                 f"{self._goal.metric!r}, so it would never see that metric. List it after."
             )
-        schedule = self._own_schedule or (scorer.schedule if scorer else None)
+        # A function of the user's may add any metric, but only a lone one is sure to be meant.
+        sources = [scorer] if scorer else metric_adders(hooks[: hooks.index(self)])
+        self._is_guess = not (scorer or self._own_schedule)
+        schedule = self._own_schedule or (sources[0].schedule if len(sources) == 1 else None)
         if schedule is None:
-            raise ValueError(
-                f"EarlyStoppingHook asks for the metric {self._goal.metric!r}, but no EvalHook has "
-                "the name that it begins with. Add one before it, or for a metric of the step or "
-                "of another hook, say when to look at it with every_steps=."
-            )
-        if schedule.every_steps is None and schedule.every_secs is None:
+            raise self._lack_of_schedule()
+        if not recurs(schedule):
             raise ValueError(
                 f"EarlyStoppingHook would see {self._goal.metric!r} only at the end, when it is "
-                "too late to stop. Evaluate with every_steps= or every_secs=."
+                "too late to stop. Evaluate with every_steps=, every_epochs= or every_secs=."
             )
         # An evaluation at the end of one start is one that an uninterrupted job would not have.
         return dataclasses.replace(schedule, at_end=False)
+
+    def _lack_of_schedule(self) -> ValueError:
+        return ValueError(
+            f"EarlyStoppingHook asks for the metric {self._goal.metric!r}, but no EvalHook has "
+            "the name that it begins with. Add one before it, or for a metric of the step or "
+            "of another hook, say when to look at it with every_steps=."
+        )
 
     def _stop_if_out_of_patience(self, ctx: Context) -> None:
         if self._misses < self._patience:

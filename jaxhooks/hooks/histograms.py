@@ -16,6 +16,7 @@ from jaxhooks.protocol.hook import Context, Hook
 from jaxhooks.protocol.schedule import Schedule, ScheduleKeywords
 from jaxhooks.protocol.views import Program
 from jaxhooks.summaries.writer import BUCKETS, Histogram, Writer, bucket_edges
+from jaxhooks.ties import untied
 from jaxhooks.trees import PyTree, slash_name
 
 
@@ -116,7 +117,7 @@ class HistogramHook(Hook):
 def _floating_leaves(state: PyTree) -> dict[str, jax.Array]:
     return {
         slash_name(path) or "state": leaf
-        for path, leaf in jax.tree.leaves_with_path(state)
+        for path, leaf in jax.tree.leaves_with_path(untied(state))
         if isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jnp.floating)
     }
 

@@ -11,10 +11,10 @@ from jaxhooks import checks
 from jaxhooks.errors import NanLossDuringTrainingError, ReplayError
 from jaxhooks.hooks.checkpoint_saver import savers_of
 from jaxhooks.log import logger, warn
+from jaxhooks.patterns import LeafChoice, Patterns
 from jaxhooks.protocol.hook import Context, Hook
 from jaxhooks.protocol.schedule import Schedule
 from jaxhooks.protocol.views import Program, Run
-from jaxhooks.steps.patterns import LeafChoice, Patterns
 from jaxhooks.trees import PyTree, Skeleton, slash_name
 
 WINDOW = 50

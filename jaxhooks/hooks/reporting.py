@@ -1,4 +1,4 @@
-"""The hooks that report metrics on a schedule: to the log, to the summaries, and in memory."""
+"""The hooks that report metrics on a schedule: to the log, and to the summaries."""
 
 import abc
 from collections.abc import Callable, Iterable, Mapping
@@ -139,8 +139,8 @@ class ReportingHook(Hook, abc.ABC):
         values = self._chosen(self._window.result() if self._seen == step else last)
         if step <= self._started_at:  # no checkpoint can tell, since this follows the last save
             values = self._unreported(ctx, values)
-        elif step == self._reported_at or self.schedule.steps_in(step, step):  # as after a rewind
-            return
+        elif step == self._reported_at or ctx.in_steps(self.schedule).steps_in(step, step):
+            return  # it was due there, perhaps before a rewind
         if values:
             self._report(ctx, step, values)
 
@@ -195,7 +195,7 @@ class SummarySaverHook(ReportingHook):
         reduce: over the steps since the last point: "last", "mean", or a function of the rows.
     """
 
-    needs_workdir = "or_writers"
+    needs_workdir: bool | Literal["or_writers"] = "or_writers"
 
     def __init__(
         self,
@@ -213,51 +213,3 @@ class SummarySaverHook(ReportingHook):
         """A signal or a kill can come between the last step and its point, so the log is asked."""
         logged = scalars_at(ctx.workdir / "logs/train", ctx.step).keys() if ctx.workdir else set()
         return {name: v for name, v in values.items() if curve_names({name: v}) - logged}
-
-
-class HistoryHook(Hook):
-    """Keeps this start's metrics in memory, for every step unless it is given a schedule.
-
-    Attributes:
-        steps: a list of step numbers.
-        metrics: by name, a list with the value at each of `steps`.
-    """
-
-    schedule: Schedule
-
-    def __init__(
-        self, metrics: str | Iterable[str] | None = None, **schedule: Unpack[ScheduleKeywords]
-    ) -> None:
-        self.schedule = Schedule(**schedule) if schedule else Schedule(every_steps=1)
-        self._names = None if metrics is None else checks.names("metrics", metrics)
-        self.steps: list[int] = []
-        self.metrics: dict[str, list[Any]] = {}
-
-    def begin(self, ctx: Context) -> None:
-        self.steps, self.metrics = [], {}
-
-    def on_compile(self, ctx: Context, program: Program) -> None:
-        checks.known_metrics(type(self).__name__, self._names or (), program.metrics)
-        for name in program.metrics if self._names is None else self._names:
-            self.metrics.setdefault(name, [np.nan] * len(self.steps))
-
-    def after_run(self, ctx: Context, run: Run) -> None:
-        self.steps += run.due.tolist()
-        picked = run.due - run.steps[0]
-        for name, values in self.metrics.items():
-            missing = name not in run.metrics  # a batch of another shape may give other metrics
-            rows = np.full(len(run.due), np.nan) if missing else run.metrics[name][picked]
-            values += rows.tolist() if rows.ndim == 1 else list(rows)
-
-    def end(self, ctx: Context) -> None:
-        if self.schedule.at_end and self.metrics and self.steps[-1:] != [ctx.step]:
-            self.steps.append(ctx.step)
-            for name, values in self.metrics.items():
-                value = ctx.metrics.get(name, np.nan)
-                values.append(value if np.ndim(value) else np.asarray(value).item())
-
-    def after_rewind(self, ctx: Context) -> None:
-        while self.steps and self.steps[-1] > ctx.step:
-            self.steps.pop()
-            for values in self.metrics.values():
-                values.pop()

@@ -1,7 +1,10 @@
 """How a hook that acts on a score finds the hook that computes it."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
+from jaxhooks.hooks.basic import CallbackHook
 from jaxhooks.protocol.hook import Context, Hook
 from jaxhooks.protocol.schedule import Schedule
 
@@ -21,6 +24,15 @@ def scorer_of(ctx: Context, metric: str | None) -> ScoringHook | None:
         if isinstance(hook, ScoringHook) and metric and metric.startswith(f"{hook.name}/")
     ]
     return max(scorers, key=lambda hook: len(hook.name), default=None)
+
+
+def metric_adders(hooks: Sequence[Hook]) -> list[Hook]:
+    """Those that run the user's own code at a pause, and so may add a metric of any name."""
+    return [
+        hook
+        for hook in hooks
+        if isinstance(hook, CallbackHook) or not hook.at_pause.__module__.startswith("jaxhooks.")
+    ]
 
 
 def check_score(asker: str, metric: str, ctx: Context) -> None:

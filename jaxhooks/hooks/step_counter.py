@@ -39,12 +39,12 @@ class StepCounterHook(Hook):
                 f"StepCounterHook cannot take first_step={self.schedule.first_step}, since it "
                 "counts from the end of its first run. Give every_steps alone."
             )
-        self._every_steps = self.schedule.every_steps or math.inf
         self._every_secs = self.schedule.every_secs or math.inf
         self._flops_per_step = _positive("flops_per_step", flops_per_step)
         self._peak_flops = _positive("peak_flops", peak_flops)
 
     def begin(self, ctx: Context) -> None:
+        self._every_steps = ctx.in_steps(self.schedule).every_steps or math.inf
         peak = self._peak_flops or chips.peak_flops(ctx.mesh.devices.flat[0])
         self._capacity = peak * ctx.mesh.size if peak and ctx.is_chief else None
         self._flop_count = FlopCount(ctx.mesh.size)

@@ -1,14 +1,14 @@
 """Refuses a step that needs an NNX model in its constants to change, as dropout does."""
 
-import sys
 import traceback
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 from jax.tree_util import keystr
 
+from jaxhooks.extras import loaded
+from jaxhooks.ties import variables_in
 from jaxhooks.trees import KeyPath, PyTree, Skeleton
 
 # What a value is computed from: the paths of NNX keys in the constants, and `_VARYING`.
@@ -52,11 +52,8 @@ def explain_mutation(error: Exception, constants: Mapping[str, PyTree]) -> None:
 
 
 def _variables(tree: PyTree, kind: str) -> dict[KeyPath, Any]:
-    if "flax.nnx" not in sys.modules:  # then the tree has none, and it is slow to import
-        return {}
-    cls = getattr(sys.modules["flax.nnx"], kind)
-    nodes = jax.tree.leaves_with_path(tree, is_leaf=lambda node: isinstance(node, cls))
-    return {path: node for path, node in nodes if isinstance(node, cls)}
+    nodes = variables_in(tree).items()
+    return {path: v for path, v in nodes if isinstance(v, loaded("flax.nnx", kind))}
 
 
 def _cure(path: KeyPath, variable: Any) -> str:

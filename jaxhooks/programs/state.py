@@ -1,9 +1,8 @@
 """The form of the user's state and constants, the check that it stays so, and their arrays."""
 
-import sys
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -18,6 +17,7 @@ from jaxhooks.devices.sharding import state_shardings
 from jaxhooks.devices.transfers import to_devices
 from jaxhooks.narrowing import NarrowingNotices, is_narrowed
 from jaxhooks.programs.reuse import compile_once
+from jaxhooks.ties import Ties, ties_in, untied
 from jaxhooks.trees import (
     KeyPath,
     Leaves,
@@ -56,6 +56,15 @@ class InitialState:
         skeleton, leaves = _split(state)
         specs = _specs(skeleton, list(map(_as_it_is, leaves)), sharding, mesh)
         return cls(skeleton, specs, _GivenLeaves(leaves, specs).copy, leaves)
+
+    def build_only(self, indices: Collection[int]) -> dict[int, jax.Array]:
+        """Those leaves, in the place of a call of `build`."""
+        if isinstance(self.origin, list):
+            return {
+                i: to_devices(self.origin[i], self.specs[i], copy=True) for i in sorted(indices)
+            }
+        leaves = self.build() if indices else []
+        return {index: leaves[index] for index in indices}
 
     @classmethod
     def _of_builder(cls, builder: Callable[[], PyTree], sharding: Any, mesh: Mesh) -> Self:
@@ -157,10 +166,6 @@ def _specs(
 
 
 def _split(state: PyTree) -> tuple[Skeleton, list[Any]]:
-    if "flax.nnx" in sys.modules:  # otherwise the state has none of it, and it is slow to import
-        from flax import nnx
-
-        _refuse_shared_variables(state, nnx.Variable)
     skeleton, leaves = Skeleton.split(state)
     for path, leaf in zip(skeleton.traced_paths, leaves, strict=True):
         concrete = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
@@ -173,17 +178,6 @@ def _split(state: PyTree) -> tuple[Skeleton, list[Any]]:
     return skeleton, leaves
 
 
-def _refuse_shared_variables(state: PyTree, variable: type) -> None:
-    seen: dict[int, str] = {}
-    for path, leaf in jax.tree.leaves_with_path(state, lambda node: isinstance(node, variable)):
-        name = f"state{keystr(path)}"
-        if isinstance(leaf, variable) and seen.setdefault(id(leaf), name) != name:
-            raise ValueError(
-                f"{seen[id(leaf)]} and {name} are one NNX variable, which a pytree would silently "
-                "turn into two. Train the state that nnx.split gives, and nnx.merge it in the step."
-            )
-
-
 def conforming_leaves(
     state: PyTree,
     skeleton: Skeleton,
@@ -193,8 +187,9 @@ def conforming_leaves(
 ) -> list[Any]:
     """The traced leaves of `state`, or an error that starts with `complaint` and lists changes."""
     narrowing.admit("state", state)
+    _require_same_ties(skeleton.ties, ties_in(state), complaint)
+    state, old = untied(state, skeleton.ties), untied(skeleton.fill(specs), skeleton.ties)
     leaves, treedef = jax.tree.flatten(state)
-    old = skeleton.fill(specs)
     if treedef == skeleton.treedef:
         pairs = zip(skeleton.paths, jax.tree.leaves(old), leaves, strict=True)
         changes = [change for pair in pairs if (change := _leaf_change(*pair))]
@@ -207,6 +202,21 @@ def conforming_leaves(
         "A state keeps its structure, shapes, dtypes and static leaves. Start each leaf in the "
         "form that it will have (an array for a flag), or cast it back."
     )
+
+
+def _require_same_ties(old: Ties, new: Ties, complaint: str) -> None:
+    changes = [
+        f"state{keystr(first)} and state{keystr(path)} {how}"
+        for ties, others, how in ((old, new, "are no longer"), (new, old, "have become"))
+        for path, first in ties
+        if (path, first) not in others
+    ]
+    if changes:
+        raise TypeError(
+            f"{complaint}: {changes[0]} one NNX variable. jax.tree.map and JAX's transforms make "
+            "two of one. Update tied weights in place, as nnx.Optimizer and nnx.update do, or use "
+            "jh.make_step. For a copy that is meant to differ, use nnx.clone."
+        )
 
 
 def _leaf_change(path: KeyPath, old: Any, new: Any) -> str | None:

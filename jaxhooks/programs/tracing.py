@@ -25,8 +25,8 @@ from jaxhooks.trees import (
     PyTree,
     Skeleton,
     TreeDef,
+    describe,
     is_key,
-    is_traced,
     promoted,
     spec_of,
     with_weak_type,
@@ -235,9 +235,8 @@ class _Promotion(Exception):
 
 
 def _require_settled(signature: StepSignature, returned: PyTree) -> None:
-    leaves, treedef = jax.tree.flatten(returned)
-    leaves = [leaf for leaf in leaves if is_traced(leaf)]
-    is_alike = treedef == signature.skeleton.treedef and len(leaves) == len(signature.specs)
+    skeleton, leaves = Skeleton.split(returned)
+    is_alike = (skeleton.treedef, len(leaves)) == (signature.skeleton.treedef, len(signature.specs))
     if is_alike and (settled := signature.promoted_by(leaves)) is not signature:
         raise _Promotion(settled)
 
@@ -253,12 +252,22 @@ def _call(call: StepCall) -> object:
             "whole batch, and the compiler shares out the work: remove pmean, psum and axis_name, "
             "or wrap that part in jax.shard_map."
         ) from error
-    except TypeError:
-        _check_signature(call)
-        raise
     except Exception as error:
+        if isinstance(error, TypeError):
+            _check_signature(call)
+        _explain_columns(error, call.batch)
         explain_mutation(error, call.keywords)
         raise
+
+
+def _explain_columns(error: Exception, batch: PyTree) -> None:
+    by_name = isinstance(error, TypeError | IndexError) and "string index" in str(error)
+    by_attribute = isinstance(error, AttributeError) and error.obj is batch
+    if isinstance(batch, jax.Array) and (by_name or by_attribute):
+        error.add_note(
+            f"The batch is one array, a {describe(batch)}, and has no named parts. jh.epochs takes "
+            "a DataFrame as one matrix: for its columns by name, give it dict(frame)."
+        )
 
 
 def _check_signature(call: StepCall) -> None:

@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 
 from jaxhooks import checks
 from jaxhooks.checkpointing.store import Retention
+from jaxhooks.config import Config
 from jaxhooks.goal import Goal
 from jaxhooks.programs.reuse import CompilerOptions
 from jaxhooks.programs.runner import FinishedRun, Runner
@@ -84,6 +85,9 @@ class Hook:
         on the resume.
         """
 
+    def after_pause(self, ctx: Context) -> None:
+        """Other hooks have paused at `ctx.step`, and `ctx.metrics` has all that they added."""
+
     def on_halt(self, ctx: Context) -> None:
         """Training halted, for the reason in `ctx.halt`.
 
@@ -137,6 +141,7 @@ class JobAccess(Protocol):
     def request(self, request: Request) -> None: ...
     def keep_checkpoints(self, retention: Retention) -> None: ...
     def keep_best(self, goal: Goal) -> None: ...
+    def in_steps(self, schedule: Schedule) -> Schedule: ...
     def state(self) -> PyTree: ...
     def replace_state(self, state: PyTree) -> None: ...
     def rewind(self, time_limit: float | None) -> StepCall: ...
@@ -212,6 +217,10 @@ class Context:
     def activity(self) -> Activity:
         """What the training thread is doing, and where its time has gone."""
         return self._job.activity
+
+    def in_steps(self, schedule: Schedule) -> Schedule:
+        """`schedule`, with `every_steps` in the place of any `every_epochs`."""
+        return self._job.in_steps(schedule)
 
     def now(self) -> float:
         """The time in seconds on the job's clock."""
@@ -370,6 +379,7 @@ class Settings:
     compiler_options: CompilerOptions | None
     seed: int | None
     constants: Mapping[str, PyTree] | None
+    config: Config | None = None  # in plain form
     writers: Sequence[Writer]
     clock: Callable[[], float]
 

@@ -1,13 +1,16 @@
 """When a periodic hook fires."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypedDict
 
 from jaxhooks import checks
 
+_INTERVALS = ("every_steps", "every_epochs", "every_secs")
+
 
 class ScheduleKeywords(TypedDict, total=False):
     every_steps: int | None
+    every_epochs: int | None
     every_secs: float | None
     first_step: int | None
     at_end: bool
@@ -15,30 +18,32 @@ class ScheduleKeywords(TypedDict, total=False):
 
 @dataclass(frozen=True, kw_only=True)
 class Schedule:
-    """When a hook fires. Give one of `every_steps` and `every_secs`, or `at_end` alone.
+    """When a hook fires. Give one of the `every_` keywords, or `at_end` alone.
 
     Attributes:
         every_steps: fire at steps N, 2N, 3N, whatever the run length and wherever a job resumes.
+        every_epochs: fire at the end of every Nth epoch. The batches must tell how long one is.
         every_secs: fire at the first end of a run this long after the start or the last firing.
         first_step: fire at F, F+N, F+2N instead. With 0, a fresh job pauses before it trains.
         at_end: also fire at an orderly stop, unless it has just fired there.
     """
 
     every_steps: int | None = None
+    every_epochs: int | None = None
     every_secs: float | None = None
     first_step: int | None = None
     at_end: bool = False
 
     def __post_init__(self) -> None:
-        if self.every_steps is not None and self.every_secs is not None:
+        given = [f"{name}={value!r}" for name, value in self._intervals.items()]
+        if len(given) > 1:
             raise ValueError(
-                f"Both every_steps={self.every_steps!r} and every_secs={self.every_secs!r} are "
-                "given. Give one of them, or use two hooks."
+                f"Both {given[0]} and {given[1]} are given. Give one of them, or use two hooks."
             )
-        if self.every_steps is None and self.every_secs is None and not self.at_end:
+        if not (given or self.at_end):
             raise ValueError(
-                "Neither every_steps nor every_secs is given, so the hook would never fire. "
-                "Give one of them, or at_end=True."
+                "Neither every_steps nor every_secs nor every_epochs is given, so the hook would "
+                "never fire. Give one of them, or at_end=True."
             )
         if not isinstance(self.at_end, bool):
             raise TypeError(f"at_end must be True or False, but is {self.at_end!r}.")
@@ -46,13 +51,26 @@ class Schedule:
             checks.seconds("every_secs", self.every_secs)
         if self.every_steps is not None:
             checks.whole_number("every_steps", self.every_steps)
+        if self.every_epochs is not None:
+            checks.whole_number("every_epochs", self.every_epochs)
         if self.first_step is not None:
             checks.whole_number("first_step", self.first_step, minimum=0)
-            if self.every_steps is None:
+            if self.every_steps is None and self.every_epochs is None:
                 raise ValueError(
                     f"first_step={self.first_step} has no every_steps to count from it. "
                     "Give every_steps, or leave first_step out."
                 )
+
+    def __repr__(self) -> str:
+        """Checkpoints hold it, so it names `every_epochs` only if that is given."""
+        names = ["every_steps", "every_secs", "first_step", "at_end"]
+        names += ["every_epochs"] if self.every_epochs else []
+        return f"Schedule({', '.join(f'{name}={getattr(self, name)!r}' for name in names)})"
+
+    @property
+    def _intervals(self) -> dict[str, float]:
+        values = {name: getattr(self, name) for name in _INTERVALS}
+        return {name: value for name, value in values.items() if value is not None}
 
     def steps_in(self, first: int, last: int) -> range:
         """The steps from `first` to `last`, both included, that `every_steps` picks."""
@@ -61,3 +79,21 @@ class Schedule:
         origin = self.every_steps if self.first_step is None else self.first_step
         start = max(origin, first + (origin - first) % self.every_steps)
         return range(start, last + 1, self.every_steps)
+
+
+def recurs(schedule: Schedule) -> bool:
+    """Whether it fires before the end."""
+    return bool(schedule._intervals)
+
+
+def in_steps(schedule: Schedule, epoch_ends: tuple[int, int] | None) -> Schedule:
+    """`epoch_ends` has the first step that its `every_epochs` picks, and the steps to the next."""
+    if epoch_ends is None:
+        raise ValueError(
+            f"A hook has every_epochs={schedule.every_epochs}, but the batches do not tell how "
+            "many make an epoch. Use jh.epochs, or a loader that has a len(), alone or in "
+            "jh.repeat. Otherwise, and in a Loop, give every_steps."
+        )
+    first, every = epoch_ends
+    first = first if schedule.first_step is None else schedule.first_step
+    return replace(schedule, every_epochs=None, every_steps=every, first_step=first)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jaxhooks.log import logger
-from jaxhooks.steps.patterns import LeafChoice, Patterns
+from jaxhooks.patterns import LeafChoice, Patterns
 from jaxhooks.trees import PyTree, is_traced, slash_name, spec_of
 
 

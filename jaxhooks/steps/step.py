@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,17 +11,20 @@ from jax.typing import DTypeLike
 
 from jaxhooks import checks
 from jaxhooks.debug.watch.taps import tap
+from jaxhooks.patterns import Patterns
 from jaxhooks.steps.averaging import next_averages
 from jaxhooks.steps.objective import Aux, Measure, Objective, in_micro_batches
-from jaxhooks.steps.patterns import Patterns
 from jaxhooks.steps.precision import Precision, widen
+from jaxhooks.steps.rates import learning_rates
 from jaxhooks.steps.train_state import (
     AveragedState,
     TrainState,
     check_optimizer,
     named_leaves,
     with_leaves,
+    with_own_variables,
 )
+from jaxhooks.ties import tied, ties_in
 from jaxhooks.trees import PyTree, describe
 
 
@@ -36,6 +39,8 @@ def make_step(
     grad_norm: bool = False,
 ) -> Callable[..., tuple[TrainState, dict[str, jax.Array]]]:
     """A pure step function that trains a state from `make_state`, and reports `loss`.
+
+    It also reports `learning_rate`, if the optimizer was made with `optax.inject_hyperparams`.
 
     Args:
         loss_fn: `loss_fn(params, batch)` returns the batch's mean loss, `(loss, metrics)` or
@@ -65,7 +70,7 @@ def make_step(
     ) -> tuple[TrainState, dict[str, jax.Array]]:
         trained = _trained_part(state, optimizer)
         keywords = _keywords_for(loss_fn, keywords)
-        objective = Objective(loss_fn, state.params, state._roles, precision)
+        objective = Objective(loss_fn, _tied(state).params, state._roles, precision)
 
         def measure(at: Any, *, with_grads: bool) -> tuple[Any, Aux]:
             def once(*inputs: Any) -> tuple[Any, Aux]:
@@ -96,7 +101,7 @@ def make_step(
         updates, opt_state = optimizer.update(grads, state.opt_state, trained, **extras)
         state = _updated(state.replace(opt_state=opt_state), trained, updates, aux.mutable)
 
-        metrics = {"loss": loss, **aux.metrics}
+        metrics = {"loss": loss, **learning_rates(opt_state), **aux.metrics}
         if grad_norm:
             metrics["grad_norm"] = optax.tree.norm(jax.tree.map(widen, grads))
         return state, metrics
@@ -107,13 +112,20 @@ def make_step(
 def _updated(
     state: TrainState, trained: PyTree, updates: PyTree, mutable: dict[str, Any]
 ) -> TrainState:
-    weights = named_leaves(optax.apply_updates(trained, updates))
-    state = state.replace(params=with_leaves(state.params, weights | mutable))
-    if not isinstance(state, AveragedState):
-        return state
-    old = named_leaves(state.ema)
-    averages = next_averages(old, weights, state._decay, updates, state.opt_state)
-    return state.replace(ema=with_leaves(state.ema, named_leaves(state.params) | averages))
+    weights, new = named_leaves(optax.apply_updates(trained, updates)), _tied(state)
+    new = new.replace(params=with_leaves(new.params, weights | mutable))
+    if isinstance(new, AveragedState):
+        old = named_leaves(new.ema)
+        averages = next_averages(old, weights, new._decay, updates, new.opt_state)
+        new = new.replace(ema=with_leaves(new.ema, named_leaves(new.params) | averages))
+    keeps_form = ties_in(state.params) == state._roles.ties
+    return new if keeps_form else cast(TrainState, with_own_variables(new))
+
+
+def _tied(state: TrainState) -> TrainState:
+    """With its weights tied as `make_state` got them, even if `jax.jit` has untied them since."""
+    parts = ("params", "ema") if isinstance(state, AveragedState) else ("params",)
+    return state.replace(**{part: tied(getattr(state, part), state._roles.ties) for part in parts})
 
 
 def _takes(fn: Callable[..., Any], name: str) -> bool:

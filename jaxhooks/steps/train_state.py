@@ -10,9 +10,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxhooks.extras import loaded
+from jaxhooks.patterns import LeafChoice
 from jaxhooks.steps.averaging import checked_decay, first_average
-from jaxhooks.steps.patterns import LeafChoice, Patterns
-from jaxhooks.trees import PyTree, is_traced, slash_name
+from jaxhooks.steps.nnx_filters import Frozen, names_matching, patterns_and_filters
+from jaxhooks.ties import Ties, tied, ties_in, untied
+from jaxhooks.trees import PyTree, is_traced, leaf_names, slash_name
 
 
 @dataclass(frozen=True, repr=False)
@@ -22,12 +25,12 @@ class Roles:
     trained: frozenset[str]
     frozen: frozenset[str]  # parameters that stay as they are
     collections: frozenset[str]  # floats beside a "params" entry, which loss_fn should update
+    ties: Ties = ()  # kept here too, since `jax.jit` and `jax.tree.map` undo them
 
     @classmethod
-    def of(cls, params: PyTree, frozen: Patterns) -> Self:
+    def of(cls, params: PyTree, frozen: Frozen) -> Self:
         floats = {name for name, leaf in named_leaves(params).items() if _is_float(leaf)}
-        leaves = [("params", name) for name in floats]
-        chosen = {name for _, name in LeafChoice("frozen", frozen).among(leaves, "parameter")}
+        chosen = _chosen(params, floats, frozen)
         parameters = floats & named_leaves(_parameters(params)).keys()
         parameters -= _equinox_settings(params)
         if not parameters:
@@ -38,9 +41,10 @@ class Roles:
             )
         if parameters <= chosen:
             raise ValueError(f"frozen={frozen!r} matches every parameter. Leave some to train.")
-        in_nnx = _names_within(params, _class("flax.nnx", "Pytree", "Variable"))
+        in_nnx = _names_within(params, loaded("flax.nnx", "Pytree", "Variable"))
         collections = floats - named_leaves(_parameters(params)).keys() - in_nnx - chosen
-        return cls(*map(frozenset, (parameters - chosen, parameters & chosen, collections)))
+        trained, kept = frozenset(parameters - chosen), frozenset(parameters & chosen)
+        return cls(trained, kept, frozenset(collections), ties_in(params))
 
     def trained_part(self, params: PyTree) -> Any:
         """What the optimizer sees: the parameters, with None for those that are frozen."""
@@ -56,9 +60,24 @@ class Roles:
         return f"<{len(self.trained)} trained, {len(self.frozen)} frozen>"
 
 
+def _chosen(params: PyTree, floats: set[str], frozen: Frozen) -> set[str]:
+    """The leaves that `frozen` names. Any name of a tied one stands for its first."""
+    firsts = {name: first for name, first in leaf_names(params).items() if first in floats}
+    patterns, filters = patterns_and_filters(frozen)
+    leaves = [("params", name) for name in firsts]
+    names = {name for _, name in LeafChoice("frozen", patterns).among(leaves, "parameter")}
+    for nnx_filter in filters:
+        if not (matches := names_matching(nnx_filter, params) & firsts.keys()):
+            raise ValueError(
+                f"frozen={nnx_filter!r} matches no parameter. Try it with nnx.state(model, filter)."
+            )
+        names |= matches
+    return {firsts[name] for name in names}
+
+
 def named_leaves(tree: PyTree) -> dict[str, Any]:
-    """The traced leaves of `tree` by name."""
-    entries = [(slash_name(p), leaf) for p, leaf in jax.tree.leaves_with_path(tree)]
+    """The traced leaves of `tree` by name. A tied one has only its first."""
+    entries = [(slash_name(p), leaf) for p, leaf in jax.tree.leaves_with_path(untied(tree))]
     named: dict[str, Any] = {}
     for name, leaf in entries:
         if name in named:
@@ -69,12 +88,18 @@ def named_leaves(tree: PyTree) -> dict[str, Any]:
 
 def with_leaves(tree: PyTree, leaves: Mapping[str, Any]) -> Any:
     """A new `tree`, with `leaves` in the places that they name."""
-    return jax.tree.map_with_path(lambda path, leaf: leaves.get(slash_name(path), leaf), tree)
+    new = jax.tree.map_with_path(lambda path, leaf: leaves.get(slash_name(path), leaf), tree)
+    return tied(new, ties_in(tree))
+
+
+def with_own_variables(tree: PyTree) -> Any:
+    """`tree` as any transform of JAX gives it back: with an NNX variable for each place."""
+    return jax.tree.map(lambda leaf: leaf, tree)
 
 
 def _parameters(tree: PyTree) -> Any:
     """`tree` less what Flax does not count as a parameter. The leaves keep their names."""
-    module, variable, param = (_class("flax.nnx", name) for name in ("Pytree", "Variable", "Param"))
+    module, variable, param = (loaded("flax.nnx", name) for name in ("Pytree", "Variable", "Param"))
 
     def is_variables(node: Any) -> bool:
         return isinstance(node, Mapping) and "params" in node
@@ -87,15 +112,16 @@ def _parameters(tree: PyTree) -> Any:
             return node if isinstance(node, param) else None
         return {"params": _parameters(node["params"])} if is_variables(node) else node
 
+    copy = with_own_variables(tree)  # or NNX would choose which name of a tied one to keep
     return jax.tree.map(
-        keep, tree, is_leaf=lambda node: is_variables(node) or isinstance(node, module + variable)
+        keep, copy, is_leaf=lambda node: is_variables(node) or isinstance(node, module + variable)
     )
 
 
 def _equinox_settings(params: PyTree) -> set[str]:
     """Equinox keeps settings, such as a dropout rate, as leaves that are Python floats."""
     numbers = {name for name, leaf in named_leaves(params).items() if type(leaf) is float}
-    return numbers & _names_within(params, _class("equinox", "Module"))
+    return numbers & _names_within(params, loaded("equinox", "Module"))
 
 
 def _names_within(tree: PyTree, classes: tuple[type, ...]) -> set[str]:
@@ -106,12 +132,6 @@ def _names_within(tree: PyTree, classes: tuple[type, ...]) -> set[str]:
         if isinstance(node, classes)
         for inner, _ in jax.tree.leaves_with_path(node)
     }
-
-
-def _class(library: str, *names: str) -> tuple[type, ...]:
-    """Classes for `isinstance`. A library that nobody has imported has no instances."""
-    module = sys.modules.get(library)
-    return tuple(getattr(module, name) for name in names) if module else ()
 
 
 def _is_float(leaf: Any) -> bool:
@@ -152,7 +172,7 @@ def make_state(
     params: PyTree,
     optimizer: optax.GradientTransformation,
     *,
-    frozen: Patterns = (),
+    frozen: Frozen = (),
     ema: float | None = None,
 ) -> TrainState:
     """The state for `make_step(loss_fn, optimizer)`. It may be made in a state builder.
@@ -163,8 +183,8 @@ def make_state(
             entry is, and of an NNX model only its `nnx.Param`s.
         optimizer: Any Optax optimizer.
         frozen: Parameters that get no gradient, optimizer state or weight decay: one or more
-            regular expressions, searched for in names such as `encoder/Dense_0/kernel`, or a
-            function from a name to a bool.
+            regular expressions, searched for in names such as `encoder/Dense_0/kernel`; a
+            function from a name to a bool; or NNX filters, such as `nnx.Not(nnx.LoRAParam)`.
         ema: A decay, such as 0.999. `state.ema` is then a moving average of the weights, in the
             form of `state.params`. What is not trained is the same in both.
     """
@@ -174,7 +194,7 @@ def make_state(
     opt_state = _shard_as(trained, optimizer.init(trained))
     if ema is None:
         return TrainState(params, opt_state, roles)
-    average = first_average(params, roles.trained)
+    average = tied(first_average(params, roles.trained), roles.ties)
     return AveragedState(params, opt_state, roles, ema=average, _decay=checked_decay(ema))
 
 

@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from jaxhooks.log import logger
+from jaxhooks.summaries.fan_out import HistoryWriter
 from jaxhooks.summaries.writer import Writer, is_name
 
 MOST_CURVES = 64  # of one metric
@@ -24,6 +25,8 @@ def write_metrics(writer: Writer, step: int, metrics: Mapping[str, Any]) -> None
         return
     series = _Series(dict(_flattened(metrics)))
     writer.scalars(step, series.curves)
+    if isinstance(writer, HistoryWriter):
+        return
     if series.histograms:
         writer.histograms(step, series.histograms)
     for name, problem in series.problems.items():

@@ -1,6 +1,7 @@
 """Sends what hooks write to the workdir's logs and to the user's trackers."""
 
 import contextlib
+import copy
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from operator import itemgetter
@@ -9,12 +10,16 @@ from typing import Any
 from etils import epath
 
 from jaxhooks import checks
-from jaxhooks.log import warn
+from jaxhooks.config import Config
+from jaxhooks.log import logger, warn
 from jaxhooks.periodic import PeriodicThread
 from jaxhooks.summaries.buffers import FileWriter
-from jaxhooks.summaries.json_lines import JsonLinesWriter, scalars_at
-from jaxhooks.summaries.writer import Writer, in_plain_form
+from jaxhooks.summaries.json_lines import JsonLinesWriter, prefix_of, scalars_at
+from jaxhooks.summaries.memory import MemoryWriter
+from jaxhooks.summaries.series import History
+from jaxhooks.summaries.writer import JobInfo, Writer, in_plain_form
 from jaxhooks.workdir import files
+from jaxhooks.workdir.identity import Identity
 
 
 class Summaries:
@@ -29,14 +34,16 @@ class Summaries:
         workdir: epath.Path | None,
         trackers: Sequence[Writer],
         may_write: Callable[[], bool] = lambda: True,
+        memory: MemoryWriter | None = None,
     ) -> None:
-        self.furthest = -1
+        self.furthest, self._memory = -1, memory
+        self._workdir, self._has_begun = workdir, False
         self._may_write = may_write
         self._held: list[tuple[str, int, dict[str, Any]]] = []
         self._holder: int | None = None  # the thread
         self._noted: set[str] | None = None
         self._rewound_to = -1
-        self._standing: dict[str, dict[str, float]] = {}  # by log, its scalars of that step
+        self._at_rewind: dict[str, dict[str, float]] = {}  # by log, its scalars of that step
         self._logs = None if workdir is None else workdir / "logs"
         self._file_kinds = () if workdir is None else _file_kinds()
         self._trackers = tuple(trackers)
@@ -47,14 +54,34 @@ class Summaries:
         self._failed: set[object] = set()
         self._unreported: list[str] = []
 
+    def begin(self, step: int, config: Config | None) -> None:
+        """Records the job's id and config, and tells the trackers. No config keeps the last."""
+        if config is None and not self._trackers:
+            return
+        workdir = self._workdir
+        last = (workdir and Identity.read(workdir)) or None
+        identity = Identity(
+            (last or Identity()).id, last.config if last and config is None else config or {}
+        )
+        if workdir and self._may_write():
+            _record(identity, workdir)
+        self._has_begun = True
+        info = JobInfo(
+            id=identity.id, workdir=workdir, config=copy.deepcopy(identity.config), step=step
+        )
+        self._tell_trackers("begin", info)
+        self._report()
+
     def writer(self, name: str) -> Writer:
         """The writer of `logs/<name>`. Trackers get names other than "train" as a prefix."""
         check_log_name(name)
         if name not in self._writers:
             if self._logs is not None:
                 self._open_files(self._logs, name)
-            wanted = self._files or self._trackers
-            self._writers[name] = _NamedWriter(self, name) if wanted else Writer()
+            if self._files or self._trackers:
+                self._writers[name] = _NamedWriter(self, name)
+            else:
+                self._writers[name] = HistoryWriter(self, name) if self._memory else Writer()
         return self._writers[name]
 
     def rewind(self, step: int) -> None:
@@ -62,14 +89,20 @@ class Summaries:
 
         With -1 it forgets all. Trackers know no such step, and are told 0.
         """
-        self.furthest, self._rewound_to, self._standing = min(self.furthest, step), step, {}
+        self.furthest, self._rewound_to, self._at_rewind = min(self.furthest, step), step, {}
         self._held = [call for call in self._held if call[1] <= step]
         if self._earliest_rewind is None or step < self._earliest_rewind:
             self._earliest_rewind = step
         for file in self._all_files():
             file.rewind(step)
+        if self._memory:
+            self._memory.rewind(step)
         self._tell_trackers("rewind", max(step, 0))
         self._report()
+
+    def history(self, config: Config | None) -> History:
+        """What it has kept in memory."""
+        return History(self._memory.series() if self._memory else {}, config or {})
 
     def hold(self) -> None:
         """Keeps what this thread writes from the trackers, until `release` gives it by step."""
@@ -99,26 +132,31 @@ class Summaries:
         self._tell_trackers("flush")
         self._report()
 
-    def close(self) -> None:
+    def close(self, reason: str = "error") -> None:
+        """`reason` is how the job has ended."""
         if self._thread and not self._thread.close():
             self._note_storage_failure("storage does not answer")
         self._pass_on_held()
         self._tell_trackers("flush")
+        if self._has_begun:
+            self._tell_trackers("end", reason)
         self._tell_trackers("close")
         self._thread, self._trackers = None, ()
         self._report()
 
     def write(self, name: str, kind: str, step: int, values: dict[str, Any]) -> None:
         """Passes checked values to the method `kind` of the files and of each tracker."""
-        prefix, noted = "" if name == "train" else f"{name}/", self._noted
+        prefix, noted = prefix_of(name), self._noted
         if noted is not None and kind == "scalars":
             noted.update(prefix + key for key in values)
         is_at_rewind = step == self._rewound_to and kind == "scalars"
-        if is_at_rewind and not (values := self._news(name, values)):
+        if is_at_rewind and not (values := self._not_yet_logged(name, values)):
             return
         for file in self._files.get(name, ()):
             getattr(file, kind)(step, values)
         self.furthest = max(self.furthest, step)
+        if self._memory and kind == "scalars":
+            self._memory.scalars(step, {prefix + key: values[key] for key in values})
         if self._trackers:
             named = {prefix + key: values[key] for key in values}
             if self._holder == threading.get_ident():
@@ -128,12 +166,12 @@ class Summaries:
         if self._unreported:
             self._report()
 
-    def _news(self, name: str, values: dict[str, float]) -> dict[str, float]:
+    def _not_yet_logged(self, name: str, values: dict[str, float]) -> dict[str, float]:
         """A rewind leaves its own step, for which a killed start may have written these."""
-        if name not in self._standing and self._logs and self._thread:
+        if name not in self._at_rewind and self._logs and self._thread:
             self._thread.flush()
-            self._standing[name] = scalars_at(self._logs / name, self._rewound_to)
-        old = self._standing.get(name, {})
+            self._at_rewind[name] = scalars_at(self._logs / name, self._rewound_to)
+        old = self._at_rewind.get(name, {})
         return {key: value for key, value in values.items() if repr(old.get(key)) != repr(value)}
 
     def _pass_on_held(self) -> None:
@@ -194,6 +232,17 @@ class Summaries:
             warn(self._unreported.pop(0))
 
 
+def _record(identity: Identity, workdir: epath.Path) -> None:
+    from jaxhooks.summaries.tensorboard import write_hyperparameters
+
+    try:
+        identity.write(workdir)
+        if identity.config:
+            write_hyperparameters(workdir / "logs", identity.config)
+    except Exception as error:
+        logger.warning("Could not record the job's id and config in %s: %s", workdir, error)
+
+
 def _file_kinds() -> tuple[Callable[[epath.Path], FileWriter], ...]:
     # tensorboardX is slow to import: not without a workdir, and not while steps run.
     from jaxhooks.summaries.tensorboard import TensorBoardWriter
@@ -236,3 +285,18 @@ class _NamedWriter(Writer):
             step = checks.whole_number(f"The step given to writer.{kind}", step, minimum=0)
         if converted := in_plain_form(kind, values):
             self._summaries.write(self._name, kind, step, converted)
+
+
+class HistoryWriter(Writer):
+    """For a job with nowhere to write, which must not pay or fail for what it does not keep."""
+
+    def __init__(self, summaries: Summaries, name: str) -> None:
+        self._checking, self._has_told = _NamedWriter(summaries, name), False
+
+    def scalars(self, step: int, values: Mapping[str, Any]) -> None:
+        try:
+            self._checking.scalars(step, values)
+        except (TypeError, ValueError) as error:
+            if not self._has_told:
+                self._has_told = True
+                logger.warning("Some scalars are left out of the job's history. %s", error)

@@ -21,6 +21,7 @@ from jaxhooks.workdir.documents import MOST_BYTES, DamagedDocument, Format
 FORMAT = Format(1, ValueError)
 FILE_NAME = "metrics.jsonl"
 LINE_BYTES = 32 << 20
+TOO_LONG = f"it is longer than the limit of {LINE_BYTES >> 20} MiB"
 
 _PART_NAME = re.compile(r"metrics(?:\.(\d+))?\.jsonl")
 _RECENT_LINES = 1000
@@ -75,6 +76,17 @@ def log_names(workdir: epath.Path) -> list[str]:
     return sorted(names, key=lambda name: (name != "train", name))
 
 
+def prefix_of(name: str) -> str:
+    """What the curves of `logs/<name>` begin with among those of the other logs."""
+    return "" if name == "train" else f"{name}/"
+
+
+def parts_in(folder: epath.Path) -> list[epath.Path]:
+    """A log's files, the oldest first."""
+    parts = _parts(files.sizes(folder))
+    return [folder / parts[number] for number in sorted(parts)]
+
+
 def last_metrics(workdir: epath.Path, name: str = "train") -> dict[str, Point]:
     """The latest point of each scalar that was written to `logs/<name>` lately, by name."""
     latest: dict[str, Point] = {}
@@ -84,13 +96,18 @@ def last_metrics(workdir: epath.Path, name: str = "train") -> dict[str, Point]:
         for metric, value in line.metrics.items():
             if metric not in latest or latest[metric].step < line.step:
                 latest[metric] = Point(line.step, value)
+    tell_of_damage(folder, damage)
+    return dict(sorted(latest.items()))
+
+
+def tell_of_damage(folder: epath.Path, damage: list[str]) -> None:
+    """`damage` says why each line was skipped, the last first."""
     if damage:
         logger.warning(
             "Skipped %s of the metrics in %s, the last because %s. "
             "Each line must be a JSON object in UTF-8, as jaxhooks writes it.",
             *("1 line" if len(damage) == 1 else f"{len(damage):,} lines", folder, damage[0]),
         )
-    return dict(sorted(latest.items()))
 
 
 def scalars_at(folder: epath.Path, step: int) -> dict[str, float]:
@@ -101,7 +118,7 @@ def scalars_at(folder: epath.Path, step: int) -> dict[str, float]:
     return {}
 
 
-class _Line(NamedTuple):
+class LogLine(NamedTuple):
     step: int
     metrics: dict[str, float]
     is_rewind: bool
@@ -109,25 +126,30 @@ class _Line(NamedTuple):
     @classmethod
     def of(cls, fields: dict[str, Any]) -> Self:
         if "rewind" in fields:
-            return cls(operator.index(fields["rewind"]), {}, True)
+            return cls(step_in(fields["rewind"]), {}, True)
         metrics = {name: float(value) for name, value in fields["metrics"].items()}
-        return cls(operator.index(fields["step"]), metrics, False)
+        return cls(step_in(fields["step"]), metrics, False)
+
+
+def step_in(field: Any) -> int:
+    if not -1 <= operator.index(field) < 2**63:
+        raise ValueError(f"there is no step {field}")
+    return int(field)
 
 
 def _standing_lines(
     folder: epath.Path, damage: list[str], limit: float = math.inf
-) -> Iterator[_Line]:
+) -> Iterator[LogLine]:
     """The lines up to the step `limit` that no rewind took back, the last first.
 
     Adds to `damage` why any is skipped.
     """
-    parts = _parts(files.sizes(folder))
-    for path in (folder / parts[number] for number in sorted(parts, reverse=True)):
+    for path in reversed(parts_in(folder)):
         for text, is_ended in _lines_backwards(path):
             try:
                 if len(text) > LINE_BYTES:
-                    raise DamagedDocument(f"it is longer than the limit of {LINE_BYTES >> 20} MiB")
-                line = FORMAT.decode(text, path, _Line.of)
+                    raise DamagedDocument(TOO_LONG)
+                line = FORMAT.decode(text, path, LogLine.of)
             except DamagedDocument as error:
                 if is_ended or len(text) > LINE_BYTES:  # else it is being written, or was torn
                     damage.append(str(error))

@@ -15,18 +15,20 @@ import google_crc32c
 import numpy as np
 from etils import epath
 from tensorboardX.proto.event_pb2 import Event, SessionLog
-from tensorboardX.proto.types_pb2 import DT_STRING
+from tensorboardX.proto.plugin_hparams_pb2 import HParamsPluginData
+from tensorboardX.proto.types_pb2 import DT_FLOAT, DT_STRING
 
+from jaxhooks.config import Config, as_text, flattened
 from jaxhooks.summaries.buffers import FileWriter
 from jaxhooks.summaries.writer import Histogram
+from jaxhooks.workdir import files
 
 _FILE_NAME = re.compile(r"events\.out\.tfevents\.(\d+)\.jaxhooks")
 
 
 class TensorBoardWriter(FileWriter):
     def __init__(self, folder: epath.Path) -> None:
-        header = _record(Event(wall_time=time.time(), file_version="brain.Event:2"))
-        super().__init__(folder, _next_file_name, header)
+        super().__init__(folder, _next_file_name, _header())
 
     def rewind(self, step: int) -> None:
         # A start purges its own step too. TensorBoard ignores the first start that it sees.
@@ -73,6 +75,34 @@ class TensorBoardWriter(FileWriter):
             message.tensor.dtype = DT_STRING
             message.tensor.string_val.append(string.encode(errors="replace"))
         self.buffer.add(_record(event))
+
+
+def write_hyperparameters(logs: epath.Path, config: Config) -> None:
+    """In `logs` itself, so that the table has the curves of every log below it.
+
+    It replaces the last start's, since TensorBoard would keep to the first that it reads.
+    """
+    data = HParamsPluginData(version=0)
+    data.session_start_info.SetInParent()
+    for name, value in flattened(config).items():
+        cell = data.session_start_info.hparams[name]
+        if isinstance(value, bool):
+            cell.bool_value = value
+        elif isinstance(value, int | float) and abs(value) <= 2**53:
+            cell.number_value = value
+        else:
+            cell.string_value = as_text(value)
+    event = Event(wall_time=time.time())
+    message = event.summary.value.add(tag="_hparams_/session_start_info")
+    message.metadata.plugin_data.plugin_name = "hparams"
+    message.metadata.plugin_data.content = data.SerializeToString()
+    message.tensor.dtype = DT_FLOAT  # the fast reader passes over a summary with no value
+    message.tensor.float_val.append(0)
+    files.write(logs / "events.out.tfevents.0.jaxhooks", _header() + _record(event))
+
+
+def _header() -> bytes:
+    return _record(Event(wall_time=time.time(), file_version="brain.Event:2"))
 
 
 def _next_file_name(existing: Iterable[str]) -> str:

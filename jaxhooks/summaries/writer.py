@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from etils import epath
+
+from jaxhooks.config import Config
 
 BUCKETS = 30  # as many as TensorBoard draws
 _EXACT_IN_A_FLOAT = 2**53
@@ -21,12 +24,31 @@ class Histogram:
     sum_squares: float
 
 
+@dataclass(frozen=True, kw_only=True)
+class JobInfo:
+    """What a tracker is told at each start.
+
+    Attributes:
+        id: the same at every start in a workdir. A fork has its own.
+        config: in plain form, and empty if the job has none.
+        step: the one from which this start goes on.
+    """
+
+    id: str
+    workdir: epath.Path | None
+    config: Config
+    step: int
+
+
 class Writer:
     """Takes summaries: hooks write to `ctx.writer`, and a subclass adds a tracker to `train`.
 
     Each method does nothing until it is overridden. `values` maps names to values. Hooks may give
     any kind of array; a tracker gets each value in one plain form, named below, on the chief only.
     """
+
+    def begin(self, info: JobInfo) -> None:
+        """Called first, once the state is restored."""
 
     def scalars(self, step: int, values: Mapping[str, Any]) -> None:
         """Single numbers. A tracker gets floats, and integers beyond 2**53 as they are."""
@@ -49,8 +71,14 @@ class Writer:
     def flush(self) -> None:
         """Stores what was written so far. Called before each save."""
 
+    def end(self, reason: str) -> None:
+        """After `begin`, however the job ends but by a kill.
+
+        `reason` is a result's `stop_reason`, "error", "nan", or a signal's name, such as "SIGTERM".
+        """
+
     def close(self) -> None:
-        """Called once, however training ends."""
+        """Called once and last, however training ends."""
 
 
 def check_writers(writers: object) -> None:

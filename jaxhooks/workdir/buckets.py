@@ -49,6 +49,9 @@ class Bucket(FileSystem):
         with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
             return [*compress(names, pool.map(lambda name: self._holds_any(folder / name), names))]
 
+    def file_names(self, folder: epath.Path) -> list[str]:
+        return self._listed(folder, "file")
+
     def size(self, path: epath.Path) -> int:
         return int(self.client().info(os.fspath(path))["size"])
 

@@ -33,6 +33,11 @@ class LocalDisk(FileSystem):
             return [entry.name for entry in entries if entry.is_dir()]
         return []
 
+    def file_names(self, folder: epath.Path) -> list[str]:
+        with suppress(FileNotFoundError), os.scandir(folder) as entries:
+            return sorted(entry.name for entry in entries if not entry.is_dir())
+        return []
+
     def broken_links(self, folder: epath.Path) -> dict[str, str]:
         links = [path for path in Path(folder).glob("*") if path.is_symlink()]
         return {link.name: os.readlink(link) for link in links if not link.exists()}

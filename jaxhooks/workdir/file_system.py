@@ -26,6 +26,9 @@ class FileSystem(Protocol):
     def subfolders(self, folder: epath.Path) -> list[str]:
         """The names of the folders in `folder`; none if it is missing."""
 
+    def file_names(self, folder: epath.Path) -> list[str]:
+        """The names of the files in `folder`, sorted; none if it is missing."""
+
     def broken_links(self, folder: epath.Path) -> dict[str, str]:
         """By name, the targets of the links in `folder` that lead nowhere."""
         return {}

@@ -29,6 +29,7 @@ def _routed(method: Callable[Concatenate[FileSystem, P], T]) -> Callable[P, T]:
 can_lock = _routed(FileSystem.can_lock)
 exists = _routed(FileSystem.exists)
 subfolders = _routed(FileSystem.subfolders)
+file_names = _routed(FileSystem.file_names)
 broken_links = _routed(FileSystem.broken_links)
 size = _routed(FileSystem.size)
 sizes = _routed(FileSystem.sizes)

@@ -1,11 +1,11 @@
 """Turns what users give as a workdir into an absolute path."""
 
-import importlib.util
 import os
 import re
 
 from etils import epath
 
+from jaxhooks import extras
 from jaxhooks.workdir.buckets import BUCKETS
 from jaxhooks.workdir.mounts import gcsfuse_address
 
@@ -54,6 +54,17 @@ def _fit_for_checkpoints(path: PathLike, name: str) -> epath.Path:
 
 
 def resolve_path(path: PathLike, name: str = "workdir") -> epath.Path:
+    """As `resolve_file`, for a folder."""
+    resolved = resolve_file(path, name)
+    if "://" not in str(resolved) and os.path.isfile(resolved):
+        raise NotADirectoryError(
+            f"{name} must be a folder, but {str(resolved)!r} is a file. Name another, or move the "
+            "file."
+        )
+    return resolved
+
+
+def resolve_file(path: PathLike, name: str) -> epath.Path:
     """`path` made absolute, so that a later change of directory cannot move it."""
     text = os.fspath(path) if isinstance(path, os.PathLike) else path
     if not isinstance(text, str):
@@ -61,11 +72,7 @@ def resolve_path(path: PathLike, name: str = "workdir") -> epath.Path:
     if not text.strip():
         raise ValueError(f"{name} is empty ({text!r}). Name a folder, such as 'runs/a'.")
     if (address := re.match(r"(\w+)://[^/]", text)) and (bucket := BUCKETS.get(address[1])):
-        if importlib.util.find_spec(bucket.package) is None:
-            raise ImportError(
-                f"{name} is {text!r}, and {address[1]}:// needs the {bucket.extra} extra. "
-                f'In the jaxhooks folder, run: pip install ".[{bucket.extra}]"'
-            )
+        extras.require(bucket.package, bucket.extra, f"{name} is {text!r}, and {address[1]}://")
         return epath.Path(text)
     if re.match(r"(gs|s3):/|\w+://", text):
         raise ValueError(
@@ -77,9 +84,5 @@ def resolve_path(path: PathLike, name: str = "workdir") -> epath.Path:
         raise ValueError(
             f"{name} is the local folder {absolute!r}, which Orbax would take for "
             f"{epath.Path(absolute)}. Give the folder through a symbolic link of another name."
-        )
-    if os.path.isfile(absolute):
-        raise NotADirectoryError(
-            f"{name} must be a folder, but {absolute!r} is a file. Name another, or move the file."
         )
     return epath.Path(absolute)

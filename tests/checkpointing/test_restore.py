@@ -14,7 +14,6 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 import jaxhooks as jh
 from jaxhooks.checkpointing.manifest import Manifest
-from jaxhooks.checkpointing.reading import complete_steps
 from jaxhooks.errors import CheckpointError
 from jaxhooks.trees import Skeleton
 from tests.checkpointing.stored import (
@@ -201,7 +200,7 @@ def test_restore_passes_over_damage_with_a_warning_and_moves_nothing(tmp_path):
         assert jh.restore(tmp_path)["count"] == 1
     with pytest.raises(CheckpointError, match="checkpoints/2 is damaged"):
         jh.restore(tmp_path, step=2)
-    assert complete_steps(tmp_path) == [1]
+    assert jh.checkpoints(tmp_path) == [1]
     assert folders(tmp_path) == {"1", "2"}
 
 

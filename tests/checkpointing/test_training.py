@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 
 import jaxhooks as jh
-from jaxhooks.checkpointing.reading import complete_steps
 from jaxhooks.errors import CheckpointError
 from tests import probe
 from tests.checkpointing.stored import flip, folders, largest_file, truncate
@@ -63,7 +62,7 @@ def test_a_workdir_is_resolved_once_at_the_start(tmp_path, monkeypatch, given, p
     monkeypatch.chdir(tmp_path / "here")
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     train(given, 8, jh.CallbackHook(lambda ctx: os.chdir(tmp_path / "there"), every_steps=2))
-    assert complete_steps(tmp_path / place) == [0, 4, 8]
+    assert jh.checkpoints(tmp_path / place) == [0, 4, 8]
     assert not any((tmp_path / "there").iterdir())
     assert int(jh.restore(tmp_path / place)["hash"]) == probe.hash_after(8)
 
@@ -198,7 +197,7 @@ def test_a_misspelt_best_metric_warns_once_and_deletes_nothing(tmp_path, keep):
     with pytest.warns(UserWarning, match="keep_best='los'.* metrics of step . are: 'loss'") as seen:
         train(tmp_path, 3, every_steps=1, keep=keep, keep_best="los")
     assert len(seen) == 1
-    assert complete_steps(tmp_path) == [0, 1, 2, 3]
+    assert jh.checkpoints(tmp_path) == [0, 1, 2, 3]
 
 
 @pytest.mark.parametrize(
@@ -225,7 +224,7 @@ def test_files_that_are_not_ours_are_never_deleted(tmp_path):
     for steps in (8, 12):
         train(tmp_path, steps, keep=1)
     assert [(tmp_path / name).read_text() for name in theirs] == theirs
-    assert complete_steps(tmp_path) == [12]
+    assert jh.checkpoints(tmp_path) == [12]
 
 
 def test_a_job_that_is_killed_again_and_again_ends_in_the_same_bits():
@@ -241,4 +240,4 @@ def test_the_best_evaluated_step_is_kept_although_no_save_is_due_there(tmp_path)
 
     evaluation = jh.EvalHook(distance_from_six, probe.batches(1), every_steps=3)
     train(tmp_path, 10, evaluation, every_steps=2**10, keep=1, keep_best="eval/loss")
-    assert complete_steps(tmp_path) == [6, 10]
+    assert jh.checkpoints(tmp_path) == [6, 10]

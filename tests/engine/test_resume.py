@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import weakref
 
 import grain
 import jax
@@ -235,3 +236,22 @@ def test_a_resume_holds_no_more_device_memory_than_a_fresh_start(tmp_path):
         probe.train(None, step_fn=step, state=build, steps=steps, workdir=tmp_path, hooks=[hook])
     assert live[0] == live[2] == size
     assert live[3] == size
+
+
+@pytest.mark.parametrize("has_workdir", [False, True])
+def test_a_job_that_has_ended_lets_go_of_its_loader_at_once(has_workdir, tmp_path):
+    """Left to the collector, a PyTorch loader waits 5 s for each worker, wherever that strikes."""
+
+    class Loader(list):
+        pass
+
+    probe.train(steps=1, workdir=tmp_path / "imports")  # whose frames the collector must free
+    loader = Loader([np.ones(8)] * 3)
+    alive, workdir = weakref.ref(loader), tmp_path / "job" if has_workdir else None
+    gc.disable()
+    try:
+        jh.train(lambda total, batch: (total + batch.sum(), {}), 0.0, loader, workdir=workdir)
+        del loader
+        assert alive() is None
+    finally:
+        gc.enable()

@@ -66,13 +66,6 @@ def test_an_equinox_model_which_is_callable_and_holds_functions(mesh):
     assert result.state.activation is model.activation
 
 
-def test_shared_nnx_variables_are_refused():
-    first, second = (nnx.Linear(3, 3, rngs=nnx.Rngs(0)) for _ in range(2))
-    second.kernel = first.kernel
-    with pytest.raises(ValueError, match=r"state\[0\]\.kernel and state\[1\]\.kernel.*nnx\.split"):
-        probe.train(state=(first, second), steps=1)
-
-
 def test_the_callers_arrays_stay_usable_even_if_given_twice(mesh):
     weights, host = jnp.ones(4), np.ones(1024, np.float32)
 

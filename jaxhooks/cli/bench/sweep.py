@@ -22,7 +22,7 @@ from jaxhooks.devices.mesh import make_mesh
 from jaxhooks.hooks.defaults import checked_hooks
 from jaxhooks.programs.metrics import flatten_metrics
 from jaxhooks.programs.tracing import StepCall
-from jaxhooks.trees import Skeleton, is_traced
+from jaxhooks.trees import Skeleton
 
 _KINDS = {
     "stepping": "dispatching and waiting for the device",
@@ -163,7 +163,7 @@ def bare_rates(call: StepCall, seconds: float) -> dict[str, float]:
 
     def step(state: Any, batch: Any, keywords: Any) -> Any:
         new, metrics = call.fn(skeleton.fill(state), batch, **others.fill(keywords))
-        return [leaf for leaf in jax.tree.leaves(new) if is_traced(leaf)], flatten_metrics(metrics)
+        return Skeleton.split(new)[1], flatten_metrics(metrics)
 
     def scan(state: Any, batches: Any, keywords: Any) -> Any:
         return jax.lax.scan(lambda s, b: step(s, b, keywords), state, batches, length)

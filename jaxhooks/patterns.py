@@ -1,4 +1,4 @@
-"""The patterns with which `frozen`, `keep_float32` and `ignore` choose leaves by name."""
+"""The patterns with which `frozen`, `keep_float32`, `ignore` and `reset` choose leaves by name."""
 
 import re
 from collections.abc import Callable, Collection, Iterable

@@ -1,0 +1,196 @@
+"""Fills a tree of the user's with stored arrays, by name, wherever they are stored."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, Sharding
+
+from jaxhooks import checks
+from jaxhooks.checkpointing.loading import HOW_TO_WIDEN, leaf_name, misfit
+from jaxhooks.checkpointing.manifest import Address, addresses, outline_of
+from jaxhooks.log import logger
+from jaxhooks.narrowing import NarrowingNotices, is_narrowed
+from jaxhooks.trees import (
+    PyTree,
+    Skeleton,
+    is_key,
+    is_traced,
+    leaf_names,
+    some_lines,
+    some_of,
+    spec_of,
+    with_weak_type,
+)
+
+Rename = Callable[[str], str | None]
+Transform = Callable[[str, np.ndarray], Any]
+Request = Mapping[Address, Sharding | None]
+
+
+@dataclass(frozen=True)
+class Stored:
+    """The arrays of a checkpoint or of a file.
+
+    Attributes:
+        name, kind: in words, such as "the checkpoint of step 5" and "checkpoint".
+        read: gives a few arrays at a time, on the host or already placed as it was asked.
+        holds_keys: whether a random key is stored as one, and not as its bits.
+    """
+
+    name: str
+    kind: str
+    specs: Mapping[Address, Any]
+    read: Callable[[Request], Iterator[tuple[Address, Any]]]
+    holds_keys: bool
+
+
+@dataclass(frozen=True)
+class Options:
+    """Those of `restore`."""
+
+    rename: Rename | None = None
+    transform: Transform | None = None
+    missing: str = "error"
+
+    def __post_init__(self) -> None:
+        for name in ("rename", "transform"):
+            if getattr(self, name) is not None:
+                checks.function(name, getattr(self, name))
+        checks.one_of("missing", self.missing, ("error", "keep"))
+
+    def transformed(self, name: str, array: Any) -> Any:
+        if self.transform is None or is_key(array):
+            return array
+        try:
+            result = self.transform(name, np.asarray(array))
+        except Exception as error:
+            error.add_note(f"transform raised this for {name!r}.")
+            raise
+        if not is_traced(result):
+            raise TypeError(
+                f"transform gives {result!r:.60} for {name!r}. Have it return an array for each."
+            )
+        return np.asarray(result)
+
+
+def renamed(rename: Rename | None, name: str) -> str | None:
+    if not isinstance(new := name if rename is None else rename(name), str | None):
+        raise TypeError(f"rename gives {new!r} for {name!r}, but must give a name, or None.")
+    return new
+
+
+def filled(like: PyTree, stored: Stored, options: Options, below: Address = ()) -> dict[int, Any]:
+    """The arrays for the traced leaves of `like`, by position, but for those that are kept.
+
+    `like` stands for what is stored at the address `below`.
+    """
+    models = Skeleton.split(like)[1]
+    own = {index: address for address, index in addresses(outline_of(like)).items()}
+    found = _sources(like, own, stored, options.rename, below)
+    lacking = [index for index in own if index not in found]
+
+    def problem(index: int, there: Any) -> str | None:
+        name = leaf_name(below + own[index])
+        if options.rename:
+            name += f" (as {renamed(options.rename, name)!r})"
+        model = models[index]
+        if is_key(model) and not stored.holds_keys:
+            model = jax.eval_shape(jax.random.key_data, model)
+        return misfit(name, there, model, stored.kind)
+
+    problems = {i: problem(i, None) for i in lacking if options.missing == "error" or not found}
+    if options.transform is None:  # else only the arrays tell
+        problems |= {index: problem(index, stored.specs[at]) for index, at in found.items()}
+    _refuse(problems, stored, found)
+
+    takers, leaves = defaultdict(list), {}
+    for index, address in found.items():
+        takers[address].append(index)
+    is_direct = options.transform is None
+    request = {at: _sharding_of(models[i]) if is_direct else None for at, (i, *_) in takers.items()}
+    for address, array in stored.read(request):
+        for index in takers[address]:
+            new = options.transformed("/".join(own[index]), array)
+            problems[index] = None if is_direct else problem(index, new)
+            if not problems[index]:
+                leaves[index] = _placed(leaf_name(address), new, models[index])
+    _refuse(problems, stored, found)
+    if lacking:
+        kept = some_of(leaf_name(own[index]) for index in lacking)
+        logger.info("These are not in %s, and keep their values: %s.", stored.name, kept)
+    return leaves
+
+
+def _sources(
+    like: PyTree, own: Mapping[int, Address], stored: Stored, rename: Rename | None, below: Address
+) -> dict[int, Address]:
+    """Where each leaf is stored, if it is. A tied one may be there under any of its names."""
+    by_name = {"/".join(address): address for address in stored.specs}
+    aliases = defaultdict(list)
+    for name, first in leaf_names(like).items():
+        aliases[first].append("/".join([*below, name]))
+    found = {}
+    for index, address in own.items():
+        if rename is None and below + address in stored.specs:
+            found[index] = below + address
+            continue
+        for name in aliases["/".join(address)]:
+            if (there := renamed(rename, name)) in by_name:
+                found[index] = by_name[there]
+                break
+    return found
+
+
+def _refuse(
+    problems: Mapping[int, str | None], stored: Stored, found: Mapping[int, Address]
+) -> None:
+    if not (wrong := {index: line for index, line in sorted(problems.items()) if line}):
+        return
+    fix = "Give `like` the saved names, shapes and dtypes; without `like` you get them all."
+    if wrong.keys() - found.keys():
+        fix += " rename= maps a name to the stored one, and missing='keep' passes over new leaves."
+        used = set(found.values())
+        if not stored.holds_keys and (
+            others := [leaf_name(a) for a in stored.specs if a not in used]
+        ):
+            fix += f" The {stored.kind} also has {some_of(others)}."
+    if misfits := [stored.specs[found[index]] for index in wrong if index in found]:
+        fix += " transform= can transpose or cast an array."
+        if stored.holds_keys and any(is_narrowed(spec.dtype) for spec in misfits):
+            fix += HOW_TO_WIDEN
+    raise ValueError(
+        f"The state does not match {stored.name}:\n{some_lines([*wrong.values()])}\n{fix}"
+    )
+
+
+def _placed(name: str, array: Any, model: Any) -> Any:
+    if type(model) in (int, float):
+        return array.item()
+    sharding = _sharding_of(model)
+    if not isinstance(array, jax.Array):
+        NarrowingNotices().check(name, array)
+        host = array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
+        if sharding is None:
+            array = jax.device_put(host)
+        else:
+            array = jax.make_array_from_callback(host.shape, sharding, host.__getitem__)
+        array.block_until_ready()  # so that the host's copy goes before the next is read
+        if is_key(model):
+            array = jax.random.wrap_key_data(array, impl=jax.random.key_impl(model))
+    elif sharding is not None and not array.sharding.is_equivalent_to(sharding, array.ndim):
+        array = jax.device_put(array, sharding)  # it was read for another leaf
+    return with_weak_type(array, spec_of(model).weak_type)
+
+
+def _sharding_of(leaf: Any) -> Sharding | None:
+    if isinstance(leaf, jax.Array) and not leaf.committed:
+        return None
+    sharding: Sharding | None = getattr(leaf, "sharding", None)
+    if isinstance(sharding, NamedSharding) and not isinstance(sharding.mesh, jax.sharding.Mesh):
+        mesh = jax.sharding.get_mesh()  # `eval_shape` gives shardings on a mesh without devices
+        return None if mesh.empty else NamedSharding(mesh, sharding.spec)
+    return sharding

@@ -1,0 +1,200 @@
+"""`restore`: a state, or part of one, from a workdir or from safetensors."""
+
+import contextlib
+import functools
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+from etils import epath
+
+from jaxhooks import checks
+from jaxhooks.checkpointing import safetensors_files
+from jaxhooks.checkpointing.filling import Options, Rename, Request, Stored, Transform, filled
+from jaxhooks.checkpointing.loading import in_groups, leaf_name, load_checked
+from jaxhooks.checkpointing.manifest import Address, Manifest, addresses, fill, outline_of
+from jaxhooks.checkpointing.reading import ELEMENTS_AT_ONCE, read_newest
+from jaxhooks.log import logger
+from jaxhooks.narrowing import is_narrowed
+from jaxhooks.trees import PyTree, Skeleton, is_builder, some_of, spec_of
+from jaxhooks.workdir.paths import PathLike
+
+
+def restore(
+    workdir: PathLike,
+    like: PyTree = None,
+    step: int | None = None,
+    *,
+    wait_secs: float | None = None,
+    rename: Rename | None = None,
+    transform: Transform | None = None,
+    missing: str = "error",
+) -> Any:
+    """The state saved in `workdir` at `step`, or else the newest good one, checksums verified.
+
+    A leaf's name is its path joined with slashes, such as `params/Dense_0/kernel`.
+
+    Args:
+        workdir: a job's, or a `.safetensors` file, or a folder of such shards with their index.
+        like: gives the result its classes, static leaves and shardings. It is a state, any part of
+            one (such as `{"params": params}`), the same with `jax.ShapeDtypeStruct` leaves, or a
+            function that builds one, which is only traced. Without it the result is nested dicts
+            and lists.
+        rename: a function from the name of a leaf of `like` to the stored name.
+        transform: `transform(name, array)` is applied to each NumPy array that is read, as for a
+            transpose or a cast. `name` is that in the result.
+        missing: "keep" leaves what is not stored as `like` has it.
+
+    Raises FileNotFoundError if there is no such checkpoint within `wait_secs`.
+    """
+    options = Options(rename, transform, missing)
+    step = None if step is None else checks.whole_number("step", step, minimum=0)
+    if wait_secs not in (None, 0, math.inf):
+        checks.seconds("wait_secs", wait_secs)
+    if like is None and (rename or missing != "error"):
+        raise ValueError("rename and missing speak of the leaves of `like`. Give that too.")
+    form = _trace(like) if is_builder(like) else like
+    asks_for_step = step is not None or bool(wait_secs)
+    if asks_for_step and str(workdir).endswith(safetensors_files.SUFFIX):
+        raise ValueError(f"{workdir} is no workdir, so step and wait_secs mean nothing there.")
+    if not asks_for_step and (weights := safetensors_files.weights_at(workdir)):
+        with safetensors_files.opened(weights) as stored:
+            if like is None:
+                return _nested(stored, options)
+            _check_form(form, None)
+            leaves = filled(form, stored, options)
+    elif like is None:
+        return read_newest(workdir, step, functools.partial(_load_all, options), wait_secs)
+    else:
+        leaves = read_newest(workdir, step, functools.partial(_load_like, form, options), wait_secs)
+    return _completed(form, leaves, like)
+
+
+def stored_in(folder: epath.Path, manifest: Manifest, at_once: int | None = None) -> Stored:
+    """A checkpoint's arrays. `at_once` limits how many elements are read together."""
+    numbers = addresses(manifest.outline)
+
+    def read(request: Request) -> Iterator[tuple[Address, jax.Array]]:
+        wanted = {numbers[address]: address for address in request}
+        for group in in_groups(manifest, wanted, at_once) if at_once else [[*wanted]]:
+            leaves = load_checked(folder, manifest, {n: request[wanted[n]] for n in group})
+            yield from ((wanted[number], leaves.pop(number)) for number in group)
+
+    specs = {address: manifest.leaves[number] for address, number in numbers.items()}
+    name = f"the checkpoint of step {manifest.step}"
+    return Stored(name, "checkpoint", specs, read, holds_keys=True)
+
+
+def _load_all(options: Options, folder: epath.Path, manifest: Manifest) -> Any:
+    stored = stored_in(folder, manifest, options.transform and ELEMENTS_AT_ONCE)
+    numbers, leaves = addresses(manifest.outline), {}
+    for address, array in _all_of(stored, options):
+        saved = stored.specs[address]
+        leaves[numbers[address]] = array.item() if saved.weak_type and not array.shape else array
+    return fill(manifest.outline, [leaves[number] for number in range(len(leaves))])
+
+
+def _nested(stored: Stored, options: Options) -> dict[str, Any]:
+    parents = {address[:depth] for address in stored.specs for depth in range(1, len(address))}
+    is_tree = parents.isdisjoint(stored.specs)  # which it is not with both "a" and "a/b"
+    tree: dict[str, Any] = {}
+    for address, array in _all_of(stored, options):
+        *path, last = address if is_tree else ["/".join(address)]
+        functools.reduce(lambda node, key: node.setdefault(key, {}), path, tree)[last] = array
+    return tree
+
+
+def _all_of(stored: Stored, options: Options) -> Iterator[tuple[Address, jax.Array]]:
+    for address, array in stored.read(dict.fromkeys(stored.specs)):
+        array = options.transformed("/".join(address), array)
+        if not isinstance(array, jax.Array):
+            with jax.enable_x64(True) if is_narrowed(array.dtype) else contextlib.nullcontext():
+                array = jax.block_until_ready(jax.device_put(array))
+        yield address, array
+
+
+def _load_like(
+    like: PyTree, options: Options, folder: epath.Path, manifest: Manifest
+) -> dict[int, Any]:
+    _check_form(like, manifest)
+    stored = stored_in(folder, manifest, options.transform and ELEMENTS_AT_ONCE)
+    below = () if options.rename else _locate(manifest, like, options.missing)
+    return filled(like, stored, options, below)
+
+
+def _check_form(like: PyTree, manifest: Manifest | None) -> None:
+    if manifest and type(like) is int and type(manifest.outline) is not int:
+        raise TypeError(f"`like` must be a state, but is {like}. For that step, write step={like}.")
+    if (manifest is None or manifest.leaves) and not Skeleton.split(like)[1]:
+        raise ValueError(
+            f"`like` is {like!r:.200}, which holds no array, so nothing would be restored. Give "
+            "arrays or jax.ShapeDtypeStructs, or leave `like` out to get the whole state."
+        )
+
+
+def _completed(form: PyTree, leaves: dict[int, Any], like: PyTree) -> Any:
+    """`form` with `leaves`, and where one is lacking with the value that `like` has or builds."""
+    skeleton, models = Skeleton.split(form)
+    kept = {index: model for index, model in enumerate(models) if index not in leaves}
+    empty = [index for index, model in kept.items() if isinstance(model, jax.ShapeDtypeStruct)]
+    if empty and not is_builder(like):
+        names = skeleton.names("like")
+        raise ValueError(
+            f"{some_of(names[index] for index in empty)} have shapes but no values to keep. Give "
+            "`like` arrays there, or give the function that builds it."
+        )
+    if empty:  # the compiler leaves out the making of the others
+        build = jax.jit(
+            lambda: [leaf for i, leaf in enumerate(Skeleton.split(like())[1]) if i in empty],
+            out_shardings=[models[index].sharding for index in empty],
+        )
+        kept |= zip(empty, build(), strict=True)
+    return skeleton.fill(leaf for _, leaf in sorted((kept | leaves).items()))
+
+
+def _locate(manifest: Manifest, like: PyTree, missing: str) -> Address:
+    """The address in the checkpoint below which the most names in `like` occur.
+
+    An optimizer's moments repeat the names of the parameters, further down: the highest wins.
+    """
+    saved, wanted = addresses(manifest.outline), addresses(outline_of(like))
+    found = Counter(
+        address[:depth]
+        for address in saved
+        for depth in range(len(address) + 1)
+        if address[depth:] in wanted
+    )
+    if not found:
+        return ()
+    ranks = {place: (-count, len(place)) for place, count in found.items()}
+    best = min(ranks.values())
+    fits = sorted(place for place, rank in ranks.items() if rank == best)
+    if found[fits[0]] == len(wanted) or missing == "keep":  # else `filled` names what is not there
+        if len(fits) > 1:
+            raise ValueError(
+                f"`like` fits several parts of the checkpoint: {', '.join(map(leaf_name, fits))}. "
+                f"Wrap it in the names that lead to one, such as {{{fits[0][-1]!r}: ...}}."
+            )
+        if fits[0]:
+            logger.info("Restoring %s from step %d.", leaf_name(fits[0]), manifest.step)
+    return fits[0]
+
+
+def _trace(build: Callable[[], Any]) -> Any:
+    """What `build` would return, with shapes for arrays. Under `jax.set_mesh` they are sharded."""
+    built: list[Any] = []
+
+    def arrays() -> list[Any]:
+        built.extend(Skeleton.split(build()))
+        return list(built[1])
+
+    traced = jax.jit(arrays).trace()
+    skeleton, leaves = built
+    meshless = jax.sharding.get_mesh().empty
+    shardings = [None] * len(leaves) if meshless else traced.lower().compile().output_shardings
+    return skeleton.fill(
+        leaf if type(leaf) in (int, float) else spec_of(info, sharding)
+        for leaf, info, sharding in zip(leaves, traced.out_info, shardings, strict=True)
+    )

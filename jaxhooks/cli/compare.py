@@ -1,0 +1,179 @@
+"""`jaxhooks compare`: jobs side by side, from their workdirs alone."""
+
+import os
+from typing import Any
+
+import click
+
+from jaxhooks.cli.terminal import printable, strict_json
+
+_MOST_LETTERS = 40  # of a setting in the table
+
+
+@click.command("compare")
+@click.argument("workdirs", nargs=-1, required=True)
+@click.option(
+    "--metric",
+    "metrics",
+    multiple=True,
+    help="A curve to compare. It may be repeated.  [default: eval/loss, or else loss]",
+)
+@click.option(
+    "--best",
+    type=click.Choice(["min", "max"]),
+    help="Which is better.  [default: what the jobs' keep_best or early stopping has, or else min]",
+)
+@click.option("--plot", metavar="FILE", help="Also draw the curves, as a .png, .svg or .pdf.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def command(
+    workdirs: tuple[str, ...],
+    metrics: tuple[str, ...],
+    best: str | None,
+    plot: str | None,
+    as_json: bool,
+) -> None:
+    """Show jobs' settings and scores side by side.
+
+    For each of WORKDIRS, the settings that differ, and the last and best values. The best job comes
+    first. It changes nothing, so it is safe beside running trainers.
+    """
+    try:
+        histories = _histories(workdirs)
+        metrics = _chosen(metrics, histories)
+        report = _report(histories, _goals(metrics, best, [*histories]))
+        if plot:
+            _draw(histories, metrics, plot)
+    except (OSError, ValueError, ImportError, RuntimeError) as error:
+        raise click.ClickException(str(error)) from None
+    click.echo(strict_json(report) if as_json else "\n".join(_table(report)))
+
+
+def _histories(workdirs: tuple[str, ...]) -> dict[str, Any]:
+    from jaxhooks.summaries.reading import history
+
+    histories = {}
+    for workdir in dict.fromkeys(workdirs):
+        try:
+            histories[workdir] = history(workdir)
+        except (FileNotFoundError, NotADirectoryError):
+            if len(workdirs) == 1 or not os.path.exists(workdir):
+                raise
+            click.echo(printable(f"Leaving out {workdir}, where no job has run."), err=True)
+    if not histories:
+        raise FileNotFoundError("No job has run in any of these. Give workdirs, such as runs/*.")
+    return histories
+
+
+def _chosen(metrics: tuple[str, ...], histories: dict[str, Any]) -> tuple[str, ...]:
+    from jaxhooks.trees import some_of
+
+    known = dict.fromkeys(name for history in histories.values() for name in history)
+    metrics = (*dict.fromkeys(metrics),) or ("eval/loss" if "eval/loss" in known else "loss",)
+    for metric in metrics:
+        if metric not in known:
+            raise ValueError(
+                f"No job has a curve {metric!r}. They have: {some_of(known, 30)}. "
+                "Name one of those with --metric."
+            )
+    return metrics
+
+
+def _goals(metrics: tuple[str, ...], best: str | None, workdirs: list[str]) -> list[Any]:
+    from jaxhooks.checkpointing.reading import directions
+    from jaxhooks.goal import Goal
+
+    said = [] if best else list(map(directions, workdirs))
+    goals = []
+    for metric in metrics:
+        if len(found := {each[metric] for each in said if metric in each}) > 1:
+            raise ValueError(f"The jobs differ in whether more {metric} is better. Give --best.")
+        goals.append(Goal(metric, best or min(found, default="min")))
+    return goals
+
+
+def _report(histories: dict[str, Any], goals: list[Any]) -> dict[str, Any]:
+    from jaxhooks.config import are_same, flattened
+
+    configs = {workdir: flattened(history.config) for workdir, history in histories.items()}
+    first = next(iter(configs.values()))
+    settings = [
+        name
+        for name in dict.fromkeys(name for config in configs.values() for name in config)
+        if not all(
+            name in c and name in first and are_same(c[name], first[name]) for c in configs.values()
+        )
+    ]
+    jobs = [
+        {
+            "workdir": workdir,
+            "settings": {name: config[name] for name in settings if name in config},
+            "metrics": {goal.metric: _scores(histories[workdir], goal) for goal in goals},
+        }
+        for workdir, config in configs.items()
+    ]
+
+    def rank(job: dict[str, Any]) -> tuple[bool, float]:
+        best = (job["metrics"][goals[0].metric] or {}).get("best")
+        return best is None, 0 if best is None else goals[0].cost(best)
+
+    best = {goal.metric: goal.best for goal in goals}
+    return {"settings": settings, "best": best, "jobs": sorted(jobs, key=rank)}
+
+
+def _scores(history: Any, goal: Any) -> dict[str, Any] | None:
+    import numpy as np
+
+    if goal.metric not in history:
+        return None
+    steps, values = history[goal.metric].steps, history[goal.metric].values
+    scores = {
+        "last": values[-1].item(),
+        "last_step": steps[-1].item(),
+        "best": None,
+        "best_step": None,
+    }
+    if not np.isnan(values).all():
+        at = np.nanargmin(goal.cost(values))
+        scores |= {"best": values[at].item(), "best_step": steps[at].item()}
+    return scores
+
+
+def _table(report: dict[str, Any]) -> list[str]:
+    from jaxhooks.config import as_text
+
+    head = ["workdir", *report["settings"]]
+    for metric, best in report["best"].items():
+        head += [f"last {metric}", "step", f"best ({best})", "step"]
+    rows = [head]
+    for job in report["jobs"]:
+        settings = {name: as_text(value) for name, value in job["settings"].items()}
+        row = [
+            job["workdir"],
+            *(_shortened(settings.get(name, "-")) for name in report["settings"]),
+        ]
+        for scores in job["metrics"].values():
+            for which in ("last", "best"):
+                is_known = scores and scores[which] is not None
+                row += [f"{scores[which]:.6g}", str(scores[f"{which}_step"])] if is_known else "--"
+        rows.append(row)
+    rows = [list(map(printable, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= _MOST_LETTERS else f"...{text[3 - _MOST_LETTERS :]}"
+
+
+def _draw(histories: dict[str, Any], metrics: tuple[str, ...], path: str) -> None:
+    from jaxhooks.summaries import charts
+
+    if not os.path.splitext(path)[1]:
+        raise ValueError(f"--plot is {path!r}. End it in .png, .svg or .pdf, to say the format.")
+    panels = {
+        metric: {
+            printable(name): each[metric] for name, each in histories.items() if metric in each
+        }
+        for metric in metrics
+    }
+    charts.figure(panels).savefig(path)

@@ -1,0 +1,132 @@
+"""Takes PyTorch's and Hugging Face's data as they come, without importing either."""
+
+import itertools
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import keystr
+
+from jaxhooks.extras import loaded
+from jaxhooks.trees import KeyPath, PyTree
+
+
+def is_dataset(thing: object) -> bool:
+    """Whether it is a Hugging Face table, whose rows can be read by number."""
+    return isinstance(thing, loaded("datasets", "Dataset"))
+
+
+def plain(batch: PyTree, root: str = "batch") -> PyTree:
+    """With NumPy's arrays for PyTorch's, and a dict of arrays for a tokenizer's output."""
+
+    def convert(path: KeyPath, leaf: Any) -> Any:
+        if isinstance(leaf, Mapping):  # and yet no pytree
+            return _columns(leaf, root + keystr(path))
+        return _from_torch(leaf) if isinstance(leaf, loaded("torch", "Tensor")) else leaf
+
+    return jax.tree.map_with_path(convert, batch) if _is_foreign(batch) else batch
+
+
+def plain_batches(iterator: Iterator[Any], source: object) -> Iterator[PyTree]:
+    """The first batch tells whether they need converting, so that plain ones cost nothing."""
+    if _yields_columns(source, iterator):
+        return (_columns(batch, "batch") for batch in iterator)
+
+    def parts() -> Iterator[Any]:
+        for first in iterator:
+            yield [plain(first)]
+            yield map(plain, iterator) if _is_foreign(first) else iterator
+            return
+
+    return itertools.chain.from_iterable(parts())
+
+
+def plain_arrays(arrays: Any) -> PyTree:
+    """What `jh.epochs` takes of a tokenizer's output, or of a whole dataset."""
+    if is_dataset(arrays):
+        if arrays.format["type"] is None:  # Python's lists are slow to make
+            arrays = arrays.with_format("numpy", arrays.format["columns"])
+        return _columns(arrays[:], "arrays")
+    if isinstance(arrays, loaded("torch.utils.data", "TensorDataset")):
+        arrays = arrays.tensors
+    return plain(arrays, "arrays")
+
+
+def why_inexact(loader: Any) -> str | None:
+    """Why a loader cannot go on exactly where it was, if that is known, and the way out."""
+    if isinstance(loader, loaded("torch.utils.data", "DataLoader")):
+        sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+        shufflers = loaded(
+            "torch.utils.data", "RandomSampler", "SubsetRandomSampler", "WeightedRandomSampler"
+        )
+        if isinstance(sampler, shufflers):
+            return (
+                f"its {type(sampler).__name__} does not save its order, so in this epoch some rows "
+                "come twice and others not at all. Use torchdata's StatefulDataLoader with "
+                "shuffle=True, or jh.epochs"
+            )
+        loader = loader.dataset
+    if isinstance(loader, loaded("datasets", "IterableDataset")) and _has_buffer(loader):
+        return (
+            "a shuffled IterableDataset does not save its buffer, so the rows in it are left out "
+            "of this epoch. Shuffle a Dataset before it is made iterable, or use jh.epochs"
+        )
+    return None
+
+
+def tell_epoch(loader: Any, epoch: int) -> None:
+    """Samplers and streamed datasets shuffle alike in every epoch, unless they are told this."""
+    holders = [loader]
+    if isinstance(loader, loaded("torch.utils.data", "DataLoader")):
+        holders += [getattr(loader.batch_sampler, "sampler", loader.sampler), loader.dataset]
+    for holder in holders:
+        if hasattr(holder, "set_epoch"):
+            holder.set_epoch(epoch)
+
+
+def _is_foreign(batch: PyTree) -> bool:
+    kinds: tuple[type, ...] = (Mapping, *loaded("torch", "Tensor"))
+    return any(isinstance(leaf, kinds) for leaf in jax.tree.leaves(batch))
+
+
+def _yields_columns(source: object, iterator: Iterator[Any]) -> bool:
+    """Whether its lists are arrays. In any other batch a list is a node of the pytree."""
+    frame = getattr(iterator, "gi_frame", None)  # `Dataset.iter` gives a bare generator
+    module = frame.f_globals.get("__name__", "") if frame else ""
+    return is_dataset(source) or module.startswith("datasets.")
+
+
+def _columns(batch: Any, name: str) -> Any:
+    if isinstance(batch, Mapping):
+        return {key: _columns(value, f"{name}[{key!r}]") for key, value in batch.items()}
+    is_nested = isinstance(batch, np.ndarray) and batch.dtype == object
+    if not (is_nested or isinstance(batch, list)):
+        return plain(batch, name)
+    try:
+        return np.array(batch.tolist() if is_nested else batch)
+    except ValueError:
+        raise ValueError(
+            f"{name} has rows of different lengths, so it is no array. Pad them to one length, "
+            "as a tokenizer does with padding='max_length' and truncation=True."
+        ) from None
+
+
+def _from_torch(tensor: Any) -> Any:
+    torch = sys.modules["torch"]
+    if tensor.dtype is torch.bfloat16:  # which NumPy knows only through JAX
+        return _from_torch(tensor.detach().view(torch.int16)).view(jnp.bfloat16)
+    return tensor.numpy(force=True)
+
+
+def _has_buffer(dataset: object) -> bool:
+    """Neither its state nor a public attribute tells."""
+    stages = [getattr(dataset, "_ex_iterable", None)]
+    while stages:
+        if type(stage := stages.pop()).__name__ == "BufferShuffledExamplesIterable":
+            return True
+        stages += getattr(stage, "ex_iterables", ())
+        stages += filter(None, [getattr(stage, "ex_iterable", None)])
+    return False

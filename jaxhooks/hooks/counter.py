@@ -1,0 +1,141 @@
+"""Running totals of metrics, such as tokens or episodes."""
+
+import functools
+import operator
+from array import array
+from collections.abc import Iterable
+from typing import Any, Unpack
+
+import numpy as np
+
+from jaxhooks import checks
+from jaxhooks.log import logger
+from jaxhooks.protocol.hook import Context, Hook
+from jaxhooks.protocol.schedule import Schedule, ScheduleKeywords
+from jaxhooks.protocol.views import Program, Run
+
+_RECENT_STEPS = 1 << 20  # whose amounts are kept, so that a rewind can take them back
+
+
+class CounterHook(Hook):
+    """Writes `total/<name>` and `<name>/sec` for each metric, without pausing the device.
+
+    A total covers every step that counts, through resumes, rollbacks and forks. Integers are
+    added exactly, and floats in float64. An array counts with its sum, and a NaN as nothing.
+    By default it writes every 100 steps and at the end.
+    """
+
+    schedule: Schedule
+
+    def __init__(self, *metrics: str, **schedule: Unpack[ScheduleKeywords]) -> None:
+        if not metrics:
+            raise ValueError("CounterHook needs a metric to count, as in CounterHook('tokens').")
+        self.schedule = Schedule(**schedule) if schedule else Schedule(every_steps=100, at_end=True)
+        self._tallies = {name: _Tally(0) for name in checks.names("each metric", metrics)}
+        self._uncounted = set(self._tallies)
+
+    @property
+    def totals(self) -> dict[str, float]:
+        """By metric, up to the last step that hooks have been told of."""
+        return {name: tally.total for name, tally in self._tallies.items()}
+
+    def begin(self, ctx: Context) -> None:
+        self._step, self._written_at = ctx.step, -1
+        self._since: tuple[float, dict[str, float]] | None = None  # a time, and the totals then
+        if ctx.step and self._uncounted and ctx.is_chief:
+            logger.warning(
+                "CounterHook did not count %s in the first %d steps, so its totals leave them out.",
+                *(sorted(self._uncounted), ctx.step),
+            )
+
+    def on_compile(self, ctx: Context, program: Program) -> None:
+        checks.known_metrics(type(self).__name__, self._tallies, program.metrics)
+        for name in self._tallies:
+            if program.metrics[name].dtype.kind == "c":
+                raise TypeError(f"CounterHook cannot count {name!r}, which is complex.")
+
+    def after_run(self, ctx: Context, run: Run) -> None:
+        amounts = {name: _amounts(run.metrics[name]) for name in self._tallies}
+        start, first = 0, ctx.step - len(run.steps)
+        for step in run.due.tolist():
+            self._add(amounts, start, step - first)
+            self._write_totals(ctx, step)
+            start = step - first
+        self._add(amounts, start, len(run.steps))
+        self._step, self._time = ctx.step, run.finished_at
+        if len(run.due) or self._since is None:  # the first run only starts the clock
+            self._write_rates(ctx, self._written_at)
+
+    def after_rewind(self, ctx: Context) -> None:
+        for tally in self._tallies.values():
+            tally.take_back(self._step - ctx.step)
+        self._step, self._since = ctx.step, None
+        if self._written_at > ctx.step:
+            self._written_at = -1
+
+    def end(self, ctx: Context) -> None:
+        was_due = ctx.in_steps(self.schedule).steps_in(ctx.step, ctx.step)
+        if self.schedule.at_end and not was_due and self._written_at != ctx.step:
+            self._write_totals(ctx, ctx.step)
+            if self._since:
+                self._write_rates(ctx, ctx.step)
+
+    def get_state(self) -> Any:
+        return self.totals
+
+    def set_state(self, saved: Any) -> None:
+        self._tallies = {name: _Tally(saved.get(name, 0)) for name in self._tallies}
+        self._uncounted = self._tallies.keys() - saved.keys()
+
+    def _add(self, amounts: dict[str, np.ndarray], start: int, stop: int) -> None:
+        for name, tally in self._tallies.items():
+            tally.add(amounts[name][start:stop])
+
+    def _write_totals(self, ctx: Context, step: int) -> None:
+        ctx.writer.scalars(step, {f"total/{name}": total for name, total in self.totals.items()})
+        self._written_at = step
+
+    def _write_rates(self, ctx: Context, step: int) -> None:
+        now = self.totals
+        if self._since and (secs := self._time - self._since[0]) > 0:
+            before = self._since[1]
+            ctx.writer.scalars(step, {f"{n}/sec": (now[n] - before[n]) / secs for n in now})
+        self._since = self._time, now
+
+
+class _Tally:
+    """A total that does not depend on how steps were grouped into runs."""
+
+    def __init__(self, total: float) -> None:
+        self.total = self._before_recent = total
+        self._recent: array[Any] = array("q")
+
+    def add(self, amounts: np.ndarray) -> None:
+        if amounts.dtype.kind == "f" and self._recent.typecode == "q":
+            self._recent = array("d", self._recent)
+        listed = amounts.tolist()
+        self._recent.fromlist(listed)
+        self.total = _added(self.total, listed)
+        if len(self._recent) > 2 * _RECENT_STEPS:
+            self._before_recent = _added(self._before_recent, self._recent[:_RECENT_STEPS])
+            del self._recent[:_RECENT_STEPS]
+
+    def take_back(self, steps: int) -> None:
+        """After a rollback it has the checkpoint's total already, and no recent amounts."""
+        if 0 < len(self._recent) < steps:
+            logger.warning("CounterHook's totals include steps that a long rewind has undone.")
+        del self._recent[max(0, len(self._recent) - steps) :]
+        self.total = _added(self._before_recent, self._recent)
+
+
+def _amounts(rows: np.ndarray) -> np.ndarray:
+    """What each step adds."""
+    rows = rows.reshape(len(rows), -1)
+    if rows.dtype.kind in "biu":
+        return np.asarray(rows.sum(1, dtype=np.int64))
+    return np.asarray(np.nan_to_num(rows.astype(np.float64), posinf=0, neginf=0).sum(1))
+
+
+def _added(total: float, amounts: Iterable[float]) -> float:
+    # Not `sum`, which since Python 3.12 rounds differently for each grouping.
+    return functools.reduce(operator.add, amounts, total)

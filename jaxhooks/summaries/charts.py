@@ -1,0 +1,100 @@
+"""Draws curves: with Matplotlib, and with no library for a notebook."""
+
+import html
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from jaxhooks import extras
+from jaxhooks.config import Config, as_text, flattened
+from jaxhooks.log import logger
+
+_MOST_PANELS, _COLUMNS = 12, 3
+_MOST_ROWS = 50
+_WIDTH, _HEIGHT = 240, 32
+
+
+class Curve(Protocol):
+    @property
+    def steps(self) -> np.ndarray: ...
+    @property
+    def values(self) -> np.ndarray: ...
+
+
+def of_history(history: Mapping[str, Curve], names: Sequence[str]) -> Any:
+    panels: dict[str, dict[str, Curve]] = {}
+    for name in sorted(names, key=lambda name: "/" in name):
+        metric = name.rpartition("/")[2]  # "eval/loss" joins "loss", but a total has another scale
+        is_kin = metric in panels and not name.startswith("total/")
+        panels.setdefault(metric if is_kin else name, {})[name] = history[name]
+    if len(panels) > _MOST_PANELS:
+        logger.warning(
+            "The plot shows %d of %d metrics. Name those that you want.", _MOST_PANELS, len(panels)
+        )
+    return figure(dict([*panels.items()][:_MOST_PANELS]))
+
+
+def figure(panels: Mapping[str, Mapping[str, Curve]]) -> Any:
+    """Axes for each title, with a line for each label."""
+    extras.require("matplotlib", "plot", "A plot")
+    from matplotlib import pyplot
+
+    if not panels:
+        raise ValueError("There is no curve to plot. A SummarySaverHook writes the step's metrics.")
+    columns = min(len(panels), _COLUMNS)
+    rows = -(-len(panels) // columns)
+    drawn = pyplot.figure(figsize=(1 + 4.5 * columns, 3.5 * rows), layout="constrained")
+    for place, (title, curves) in enumerate(panels.items(), 1):
+        axes = drawn.add_subplot(rows, columns, place, xlabel="step")
+        axes.set_title(title, parse_math=False)
+        axes.grid(alpha=0.3)
+        for label, curve in curves.items():
+            marker = "." if len(curve.steps) <= 50 else ""
+            axes.plot(*_outline(curve, 4000), marker=marker, label=label)
+        if [*curves] != [title]:
+            for text in axes.legend(axes.lines, [*curves], fontsize="small").get_texts():
+                text.set_parse_math(False)
+    return drawn
+
+
+def as_html(history: Mapping[str, Curve], config: Config) -> str:
+    rows = [
+        f"<tr><th>{html.escape(name)}</th><td>{_sparkline(curve)}</td>"
+        f"<td>{curve.values[-1]:.6g}</td><td>{curve.steps[-1]:,}</td></tr>"
+        for name, curve in [*history.items()][:_MOST_ROWS]
+    ]
+    if len(history) > _MOST_ROWS:
+        rows.append(f"<tr><td>and {len(history) - _MOST_ROWS:,} more</td></tr>")
+    settings = ", ".join(f"{name}={as_text(value)}" for name, value in flattened(config).items())
+    head = "<tr><th>curve</th><th></th><th>last</th><th>at step</th></tr>"
+    return f"<p>{html.escape(settings[:2000])}</p><table>{head}{''.join(rows)}</table>"
+
+
+def _outline(curve: Curve, most: int) -> tuple[np.ndarray, np.ndarray]:
+    """At most about that many points, among them the ends and each stretch's extremes."""
+    steps, values = curve.steps, curve.values
+    if len(steps) <= most:
+        return steps, values
+    width = -(-2 * len(steps) // most)
+    rows = np.pad(values, (0, -len(steps) % width), "edge").reshape(-1, width)
+    extremes = np.arange(len(rows)) * width + [rows.argmin(1), rows.argmax(1)]
+    kept = np.unique(np.append(extremes, [0, len(steps) - 1]))
+    return steps[kept], values[kept]
+
+
+def _sparkline(curve: Curve) -> str:
+    steps, values = _outline(curve, _WIDTH)
+    finite = np.isfinite(values)
+    xs, ys = _scaled(steps[finite], _WIDTH), _scaled(-values[finite], _HEIGHT)
+    points = " ".join(f"{x:.1f},{y:.1f}" for x, y in zip(xs, ys, strict=True))
+    return (
+        f'<svg width="{_WIDTH}" height="{_HEIGHT}">'
+        f'<polyline points="{points}" fill="none" stroke="#1f77b4" stroke-width="1.5"/></svg>'
+    )
+
+
+def _scaled(values: np.ndarray, size: int) -> np.ndarray:
+    if not values.size or values.min() == values.max():
+        return np.full(len(values), size / 2)
+    return np.asarray(np.interp(values / 2, (values.min() / 2, values.max() / 2), (1, size - 1)))

@@ -1,0 +1,174 @@
+"""PyTorch's and Hugging Face's data, with the real libraries."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxhooks as jh
+from tests import probe
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.xdist_group("neighbours"),
+    pytest.mark.filterwarnings("ignore:.*(set_vital|os.fork|worker processes)"),
+]
+IDS = np.arange(1, 45, dtype=np.int32)  # five batches of 8, and one of 4
+WORDS = ["[PAD]", "[UNK]", "a", "b", "c"]
+TEXTS = ["a b c", "b", "c c", "a"] * 4
+
+
+def step(seen, batch):
+    """Notes the rows in the order in which they come."""
+    ids = (batch["id"] if isinstance(batch, dict) else batch[0]).astype(jnp.int32).ravel()
+    return jnp.concatenate([seen[len(ids) :], ids]), {"loss": 0.0}
+
+
+def train(data, **settings):
+    result = probe.train(data, step_fn=step, state=np.zeros(200, np.int32), **settings)
+    return [row for row in result.state.tolist() if row]
+
+
+def torch_loader(kind="plain", **options):
+    import torch
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    loader = torch.utils.data.DataLoader if kind == "plain" else StatefulDataLoader
+    return loader(torch.utils.data.TensorDataset(torch.from_numpy(IDS)), 8, **options)
+
+
+def table():
+    import datasets
+
+    return datasets.Dataset.from_dict({"id": IDS[:, None].tolist()})
+
+
+def torch_of(dataset):
+    import torch
+
+    return torch.utils.data.DataLoader(dataset.with_format("torch"), 8)
+
+
+def tokenize(**options):
+    import tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    model = tokenizers.models.WordLevel({word: n for n, word in enumerate(WORDS)}, "[UNK]")
+    tokenizer = tokenizers.Tokenizer(model)
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="[PAD]")(TEXTS, **options)
+
+
+SOURCES = {
+    "DataLoader": torch_loader,
+    "StatefulDataLoader": lambda: torch_loader("stateful"),
+    "DataLoader of a Dataset": lambda: torch_of(table()),
+    "Dataset.iter": lambda: table().iter(8),
+    "Dataset.batch": lambda: table().batch(8),
+    "in NumPy's format": lambda: table().with_format("numpy").iter(8),
+    "in JAX's format": lambda: table().with_format("jax").iter(8),
+    "in PyTorch's format": lambda: table().with_format("torch").iter(8),
+    "a function": lambda: lambda done: table().iter(8),
+    "IterableDataset": lambda: table().to_iterable_dataset().batch(8),
+    "IterableDataset.iter": lambda: table().to_iterable_dataset().iter(8),
+    "repeated": lambda: jh.repeat(table().batch(8), 1),
+}
+
+
+@pytest.mark.parametrize("kind", SOURCES)
+def test_a_source_trains_evaluates_and_predicts_as_it_comes(kind):
+    def ids(_, batch):
+        return (batch["id"] if isinstance(batch, dict) else batch[0]).ravel()
+
+    make = SOURCES[kind]
+    assert train(make()) == IDS.tolist()
+    scores = jh.evaluate(lambda _, batch: {"mean": ids(_, batch).mean()}, None, make())
+    assert scores["mean"] == pytest.approx(IDS.mean())
+    assert [*jh.predict(ids, None, make())] == IDS.tolist()
+
+
+def test_epochs_takes_a_dataset_and_tensors():
+    import torch
+
+    expected = train(jh.epochs({"id": IDS}, 8, epochs=2))
+    tensor = torch.from_numpy(IDS).to(torch.bfloat16).requires_grad_()
+    for arrays in (table(), table().with_format("torch"), {"id": tensor}, torch_loader().dataset):
+        assert train(jh.epochs(arrays, 8, epochs=2)) == expected
+
+
+@pytest.mark.parametrize("tensors", [None, "np", "pt"])
+def test_a_tokenizers_output_is_a_batch_and_a_set_of_arrays(tensors, tmp_path):
+    def count(total, batch):
+        return total + (batch["input_ids"] * batch["attention_mask"]).sum(), {"loss": 0.0}
+
+    encoded, total = tokenize(padding=True, return_tensors=tensors), 4 * (9 + 3 + 8 + 2)
+    assert jh.train(count, 0, [encoded] * 2, workdir=tmp_path).state == 2 * total
+    assert jh.train(count, 0, jh.epochs(encoded, 8, epochs=1)).state == total
+    with jh.Loop(count, 0) as loop:
+        loop.advance(encoded)
+    assert loop.state == total
+    lengths = jh.predict(lambda _, b: b["text"]["attention_mask"].sum(1), None, [{"text": encoded}])
+    assert [*lengths] == [3, 1, 2, 1] * 4
+
+
+def test_text_and_rows_that_are_not_padded_are_named():
+    with pytest.raises(ValueError, match=r"batch\['input_ids'\] has rows of different.*padding="):
+        train([tokenize()])
+    with pytest.raises(TypeError, match=r"batch\['text'\].*leave it out"):
+        train(table().add_column("text", ["a"] * len(IDS)).iter(8))
+
+
+def shuffled(seed, **options):
+    import torch
+
+    torch.manual_seed(seed)
+    return jh.repeat(torch_loader("stateful", shuffle=True, **options), 3)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("stop", [2, 5, 6, 9])
+def test_a_shuffling_stateful_loader_resumes_exactly(stop, workers, tmp_path, caplog):
+    whole = train(shuffled(0, num_workers=workers))
+    epochs = np.reshape(whole, (3, -1))
+    assert (np.sort(epochs) == IDS).all() and len(np.unique(epochs, axis=0)) == 3
+    train(shuffled(0, num_workers=workers), steps=stop, workdir=tmp_path)
+    assert train(shuffled(1, num_workers=workers), workdir=tmp_path) == whole
+    assert "cannot resume" not in caplog.text
+
+
+@pytest.mark.parametrize("stop", [3, 6, 8])
+@pytest.mark.parametrize("kind", ["Dataset.batch", "IterableDataset"])
+def test_a_dataset_resumes_exactly(kind, stop, tmp_path):
+    train(jh.repeat(SOURCES[kind](), 2), steps=stop, workdir=tmp_path)
+    assert train(jh.repeat(SOURCES[kind](), 2), workdir=tmp_path) == 2 * IDS.tolist()
+
+
+def test_a_distributed_sampler_is_told_each_epoch():
+    import torch
+
+    sampler = torch.utils.data.DistributedSampler(IDS, num_replicas=1, rank=0)
+    first, second = np.reshape(train(jh.repeat(torch_loader(sampler=sampler), 2)), (2, -1))
+    assert sorted(first) == sorted(second) and first.tolist() != second.tolist()
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (lambda: torch_loader(shuffle=True), "RandomSampler does not save its order"),
+        (lambda: jh.repeat(torch_loader(shuffle=True)), "StatefulDataLoader"),
+        (
+            lambda: table().to_iterable_dataset().shuffle(seed=0, buffer_size=8).batch(4),
+            "does not save its buffer",
+        ),
+    ],
+)
+def test_a_loader_that_cannot_resume_exactly_says_so(make, words, tmp_path, caplog):
+    train(make(), steps=2, workdir=tmp_path)
+    assert "cannot resume" not in caplog.text
+    train(make(), steps=4, workdir=tmp_path)
+    assert caplog.text.count("cannot resume exactly") == 1 and words in caplog.text
+
+
+def test_a_loaders_length_is_an_epoch():
+    pauser = probe.Recorder(every_epochs=1)
+    train(jh.repeat(torch_loader(), 2), hooks=[pauser])
+    assert pauser.due == [6, 12]
