@@ -39,7 +39,8 @@ def signature(function):
     parameters = [
         parameter.replace(annotation=parameter.empty)
         for parameter in inspect.signature(function).parameters.values()
-        if parameter.name != "self" and not parameter.name.startswith("_")
+        if parameter.name != "self"
+        and not (parameter.name.startswith("_") and parameter.kind is parameter.KEYWORD_ONLY)
     ]
     return str(inspect.Signature(parameters)).replace("<factory>", "...")
 
