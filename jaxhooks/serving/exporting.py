@@ -17,6 +17,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from jax.sharding import AbstractMesh
 
 from jaxhooks import checks
+from jaxhooks.data import foreign
 from jaxhooks.data.rows import count_rows
 from jaxhooks.devices.mesh import mesh_of
 from jaxhooks.narrowing import NarrowingNotices
@@ -50,6 +51,7 @@ def export(
     checks.function("fn", fn)
     target = resolve_path(directory, "directory")
     sources = _asset_sources(() if assets is None else assets)
+    example_batch = foreign.plain(example_batch, "example_batch")
     program, named = portable_program(fn, state, example_batch)
     NarrowingNotices().check("example_batch", example_batch)
     for name, weight in named:

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from etils import epath
 
+from jaxhooks.data.foreign import plain
 from jaxhooks.data.rows import count_rows
 from jaxhooks.narrowing import NarrowingNotices
 from jaxhooks.serving.export_files import ASSETS, fields_of, read_contents
@@ -39,6 +40,7 @@ class ExportedModel:
         self._narrowing = NarrowingNotices(on_every_process=True)
 
     def __call__(self, batch: PyTree) -> Any:
+        batch = plain(batch)
         with jax.enable_x64(self._x64), jax.set_mesh(None):
             arrays = [self._narrowed(*entry) for entry in _arrays(self.inputs, batch, "batch")]
             batch = jax.tree.unflatten(jax.tree.structure(self.inputs), arrays)

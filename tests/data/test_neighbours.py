@@ -110,6 +110,19 @@ def test_a_tokenizers_output_is_a_batch_and_a_set_of_arrays(tensors, tmp_path):
     assert [*lengths] == [3, 1, 2, 1] * 4
 
 
+@pytest.mark.parametrize("tensors", [None, "np", "pt"])
+def test_an_export_takes_a_tokenizers_output_and_tensors(tensors, tmp_path):
+    import torch
+
+    def lengths(_, batch):
+        return batch["text"]["attention_mask"].sum(1) * batch["scale"]
+
+    scale = torch.full((16,), 2, dtype=torch.bfloat16, requires_grad=True)
+    batch = {"text": tokenize(padding=True, return_tensors=tensors), "scale": scale}
+    model = jh.load_export(jh.export(lengths, None, batch, tmp_path))
+    assert model(batch).tolist() == [6, 2, 4, 2] * 4
+
+
 def test_text_and_rows_that_are_not_padded_are_named():
     with pytest.raises(ValueError, match=r"batch\['input_ids'\] has rows of different.*padding="):
         train([tokenize()])
