@@ -90,7 +90,7 @@ def filled(like: PyTree, stored: Stored, options: Options, below: Address = ()) 
     """
     models = Skeleton.split(like)[1]
     own = {index: address for address, index in addresses(outline_of(like)).items()}
-    found = _sources(like, own, stored, options.rename, below)
+    found, names = _sources(like, own, stored, options.rename, below)
     lacking = [index for index in own if index not in found]
 
     def problem(index: int, there: Any) -> str | None:
@@ -114,7 +114,7 @@ def filled(like: PyTree, stored: Stored, options: Options, below: Address = ()) 
     request = {at: _sharding_of(models[i]) if is_direct else None for at, (i, *_) in takers.items()}
     for address, array in stored.read(request):
         for index in takers[address]:
-            new = options.transformed("/".join(own[index]), array)
+            new = options.transformed(names[index], array)
             problems[index] = None if is_direct else problem(index, new)
             if not problems[index]:
                 leaves[index] = _placed(leaf_name(address), new, models[index])
@@ -127,22 +127,22 @@ def filled(like: PyTree, stored: Stored, options: Options, below: Address = ()) 
 
 def _sources(
     like: PyTree, own: Mapping[int, Address], stored: Stored, rename: Rename | None, below: Address
-) -> dict[int, Address]:
-    """Where each leaf is stored, if it is. A tied one may be there under any of its names."""
+) -> tuple[dict[int, Address], dict[int, str]]:
+    """Where each leaf is stored, if it is, and by which of its names, as a tied one has several."""
     by_name = {"/".join(address): address for address in stored.specs}
     aliases = defaultdict(list)
     for name, first in leaf_names(like).items():
-        aliases[first].append("/".join([*below, name]))
-    found = {}
+        aliases[first].append(name)
+    found, names = {}, {index: "/".join(address) for index, address in own.items()}
     for index, address in own.items():
         if rename is None and below + address in stored.specs:
             found[index] = below + address
             continue
-        for name in aliases["/".join(address)]:
-            if (there := renamed(rename, name)) in by_name:
-                found[index] = by_name[there]
+        for name in aliases[names[index]]:
+            if (there := renamed(rename, "/".join([*below, name]))) in by_name:
+                found[index], names[index] = by_name[there], name
                 break
-    return found
+    return found, names
 
 
 def _refuse(

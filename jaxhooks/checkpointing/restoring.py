@@ -44,7 +44,8 @@ def restore(
             and lists.
         rename: a function from the name of a leaf of `like` to the stored name.
         transform: `transform(name, array)` is applied to each NumPy array that is read, as for a
-            transpose or a cast. `name` is that in the result.
+            transpose or a cast. `name` is that in the result: of a tied weight's
+            names, the one that was found.
         missing: "keep" leaves what is not stored as `like` has it.
 
     Raises FileNotFoundError if there is no such checkpoint within `wait_secs`.

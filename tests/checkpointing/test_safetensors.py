@@ -228,3 +228,10 @@ def test_pytorch_loads_what_is_written_and_computes_the_same(tmp_path):
     again = torch.nn.Linear(4, 3, dtype=torch.bfloat16)
     library.load_model(again, path)
     assert torch.equal(again.weight, theirs.weight.to(torch.bfloat16))
+
+
+def test_transform_gets_the_name_under_which_a_tied_weight_was_found(tmp_path):
+    model, path = Tied(1), tmp_path / "model.safetensors"
+    jh.save_safetensors(model, path, rename=lambda name: None if "kernel" in name else name)
+    back = jh.restore(path, Tied, transform=lambda name, x: x.T if "kernel" in name else x)
+    np.testing.assert_array_equal(back.dense.kernel[...], model.embed.embedding[...])
