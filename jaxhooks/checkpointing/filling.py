@@ -114,7 +114,9 @@ def filled(like: PyTree, stored: Stored, options: Options, below: Address = ()) 
     request = {at: _sharding_of(models[i]) if is_direct else None for at, (i, *_) in takers.items()}
     for address, array in stored.read(request):
         for index in takers[address]:
-            new = options.transformed(names[index], array)
+            # `transform` may work in place, and others are still to get the array.
+            is_shared = not is_direct and index != takers[address][-1]
+            new = options.transformed(names[index], array.copy() if is_shared else array)
             problems[index] = None if is_direct else problem(index, new)
             if not problems[index]:
                 leaves[index] = _placed(leaf_name(address), new, models[index])

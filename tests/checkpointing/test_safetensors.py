@@ -235,3 +235,14 @@ def test_transform_gets_the_name_under_which_a_tied_weight_was_found(tmp_path):
     jh.save_safetensors(model, path, rename=lambda name: None if "kernel" in name else name)
     back = jh.restore(path, Tied, transform=lambda name, x: x.T if "kernel" in name else x)
     np.testing.assert_array_equal(back.dense.kernel[...], model.embed.embedding[...])
+
+
+def test_a_fused_tensor_is_split_by_a_transform_that_works_in_place(tmp_path):
+    def doubled_half(name, array):
+        array *= 2
+        return array[:2] if name == "q" else array[2:]
+
+    jh.save_safetensors({"qk": np.arange(4, dtype="f4")}, tmp_path / "model.safetensors")
+    like = {"q": np.zeros(2, "f4"), "k": np.zeros(2, "f4")}
+    back = jh.restore(tmp_path, like, rename=lambda _: "qk", transform=doubled_half)
+    assert (back["q"].tolist(), back["k"].tolist()) == ([0, 2], [4, 6])
