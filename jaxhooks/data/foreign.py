@@ -58,7 +58,7 @@ def plain_arrays(arrays: Any) -> PyTree:
 def why_inexact(loader: Any) -> str | None:
     """Why a loader cannot go on exactly where it was, if that is known, and the way out."""
     if isinstance(loader, loaded("torch.utils.data", "DataLoader")):
-        sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+        sampler = _samplers(loader)[-1]
         shufflers = loaded(
             "torch.utils.data", "RandomSampler", "SubsetRandomSampler", "WeightedRandomSampler"
         )
@@ -81,10 +81,18 @@ def tell_epoch(loader: Any, epoch: int) -> None:
     """Samplers and streamed datasets shuffle alike in every epoch, unless they are told this."""
     holders = [loader]
     if isinstance(loader, loaded("torch.utils.data", "DataLoader")):
-        holders += [getattr(loader.batch_sampler, "sampler", loader.sampler), loader.dataset]
+        holders += [*_samplers(loader), loader.dataset]
     for holder in holders:
         if hasattr(holder, "set_epoch"):
             holder.set_epoch(epoch)
+
+
+def _samplers(loader: Any) -> list[Any]:
+    """A DataLoader's, from the one that it iterates to the one that picks the rows."""
+    samplers = [loader.sampler if loader.batch_sampler is None else loader.batch_sampler]
+    while hasattr(samplers[-1], "sampler"):
+        samplers.append(samplers[-1].sampler)
+    return samplers
 
 
 def _is_foreign(batch: PyTree) -> bool:

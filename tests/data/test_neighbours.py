@@ -163,9 +163,36 @@ def test_a_distributed_sampler_is_told_each_epoch():
     assert sorted(first) == sorted(second) and first.tolist() != second.tolist()
 
 
+def by_batches(sampler):
+    """A loader whose dataset is asked for all rows of a batch at once."""
+    from torch.utils.data import BatchSampler
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    dataset = torch_loader().dataset
+    return StatefulDataLoader(dataset, None, sampler=BatchSampler(sampler, 8, drop_last=False))
+
+
+def test_a_batch_sampler_and_the_sampler_in_one_are_told_each_epoch():
+    from torch.utils.data import DataLoader, DistributedSampler
+
+    class Buckets:
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+        def __iter__(self):
+            yield [self.epoch] * 8
+
+    loader = DataLoader(torch_loader().dataset, batch_sampler=Buckets())
+    assert train(jh.repeat(loader, 2)) == [1] * 8 + [2] * 8
+    loader = by_batches(DistributedSampler(IDS, num_replicas=1, rank=0))
+    first, second = np.reshape(train(jh.repeat(loader, 2)), (2, -1))
+    assert first.tolist() != second.tolist()
+
+
 @pytest.mark.parametrize(
     ("make", "words"),
     [
+        (lambda: by_batches(torch_loader(shuffle=True).sampler), "does not save its order"),
         (lambda: torch_loader(shuffle=True), "RandomSampler does not save its order"),
         (lambda: jh.repeat(torch_loader(shuffle=True)), "StatefulDataLoader"),
         (
