@@ -19,6 +19,10 @@ def is_dataset(thing: object) -> bool:
     return isinstance(thing, loaded("datasets", "Dataset"))
 
 
+def is_stateful_loader(thing: object) -> bool:
+    return isinstance(thing, loaded("torchdata.stateful_dataloader", "StatefulDataLoader"))
+
+
 def plain(batch: PyTree, root: str = "batch") -> PyTree:
     """With NumPy's arrays for PyTorch's, and a dict of arrays for a tokenizer's output."""
 
@@ -75,6 +79,14 @@ def why_inexact(loader: Any) -> str | None:
             "of this epoch. Shuffle a Dataset before it is made iterable, or use jh.epochs"
         )
     return None
+
+
+def shares_generator(loader: Any) -> bool:
+    """Whether it draws a seed from its sampler's generator, which it omits at a resume."""
+    if not is_stateful_loader(loader) or loader.num_workers:
+        return False
+    generator = getattr(_samplers(loader)[-1], "generator", None)
+    return generator is not None and generator is loader.generator
 
 
 def tell_epoch(loader: Any, epoch: int) -> None:

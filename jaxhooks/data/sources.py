@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 
 from jaxhooks import checks, exact_json
 from jaxhooks.data.epochs import Cut, Epochs
-from jaxhooks.data.foreign import is_dataset, why_inexact
+from jaxhooks.data.foreign import is_dataset, shares_generator, why_inexact
 from jaxhooks.data.readers import Passes, Reader
 from jaxhooks.data.repeating import Repeated, epoch_length, is_function
 from jaxhooks.data.splitting import Splitting
@@ -190,6 +190,12 @@ class Source:
             bookmark = None if state is None else Bookmark(done, state)
             return self._open(repeated.loader, Position(done, bookmark))
 
+        if position.batches and shares_generator(repeated.loader):
+            logger.warning(
+                "`batches` cannot resume exactly: a StatefulDataLoader with generator= and no "
+                "workers may shuffle this epoch and later ones in another order than before. Leave "
+                "generator= out, and call torch.manual_seed before you make the loader."
+            )
         bookmark = position.bookmark or Bookmark(position.batches, None)
         passes = Passes(repeated, open_loader, bookmark.batches, bookmark.state)
         reader = Reader(passes, skip=passes.skip + position.batches - bookmark.batches)

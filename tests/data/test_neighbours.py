@@ -163,6 +163,12 @@ def test_a_distributed_sampler_is_told_each_epoch():
     assert sorted(first) == sorted(second) and first.tolist() != second.tolist()
 
 
+def with_generator():
+    import torch
+
+    return shuffled(0, generator=torch.Generator().manual_seed(0))
+
+
 def by_batches(sampler):
     """A loader whose dataset is asked for all rows of a batch at once."""
     from torch.utils.data import BatchSampler
@@ -192,6 +198,7 @@ def test_a_batch_sampler_and_the_sampler_in_one_are_told_each_epoch():
 @pytest.mark.parametrize(
     ("make", "words"),
     [
+        (with_generator, "Leave generator= out"),
         (lambda: by_batches(torch_loader(shuffle=True).sampler), "does not save its order"),
         (lambda: torch_loader(shuffle=True), "RandomSampler does not save its order"),
         (lambda: jh.repeat(torch_loader(shuffle=True)), "StatefulDataLoader"),
