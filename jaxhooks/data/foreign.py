@@ -89,6 +89,20 @@ def shares_generator(loader: Any) -> bool:
     return generator is not None and generator is loader.generator
 
 
+def forgetting_start(batches: Iterator[Any], loader: Any) -> Iterator[Any]:
+    """Or a streamed dataset would begin at its loaded state in every later pass too."""
+    dataset = getattr(loader, "dataset", loader)
+    if not isinstance(dataset, loaded("datasets", "IterableDataset")):
+        return batches
+
+    def parts() -> Iterator[Any]:
+        first = [*itertools.islice(batches, 1)]  # only now does it read that state
+        dataset.load_state_dict({})
+        yield from (first, batches)
+
+    return itertools.chain.from_iterable(parts())
+
+
 def tell_epoch(loader: Any, epoch: int) -> None:
     """Samplers and streamed datasets shuffle alike in every epoch, unless they are told this."""
     holders = [loader]

@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 
 from jaxhooks import checks, exact_json
 from jaxhooks.data.epochs import Cut, Epochs
-from jaxhooks.data.foreign import is_dataset, shares_generator, why_inexact
+from jaxhooks.data.foreign import forgetting_start, is_dataset, shares_generator, why_inexact
 from jaxhooks.data.readers import Passes, Reader
 from jaxhooks.data.repeating import Repeated, epoch_length, is_function
 from jaxhooks.data.splitting import Splitting
@@ -171,7 +171,9 @@ class Source:
 
         if methods:
             reader.get_state = lambda: _encoded_state(methods[0])
-            reader.skip -= bookmark.batches if bookmark else 0
+            if bookmark:
+                reader.skip -= bookmark.batches
+                reader.iterator = forgetting_start(reader.iterator, batches)
         flaw = why_inexact(batches)
         self.seekable = bool(methods) and not flaw
         if flaw and position.batches:

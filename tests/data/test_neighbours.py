@@ -155,6 +155,17 @@ def test_a_dataset_resumes_exactly(kind, stop, tmp_path):
     assert train(jh.repeat(SOURCES[kind](), 2), workdir=tmp_path) == 2 * IDS.tolist()
 
 
+@pytest.mark.parametrize("in_loader", [False, True])
+def test_a_streamed_dataset_has_all_its_rows_again_after_a_resume(in_loader, tmp_path):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    rows = table().to_iterable_dataset()
+    data = StatefulDataLoader(rows.with_format("torch"), 8) if in_loader else rows.batch(8)
+    train(data, steps=3, workdir=tmp_path)
+    assert train(data, workdir=tmp_path) == IDS.tolist()
+    assert [*jh.predict(lambda _, batch: batch["id"][:, 0], None, data)] == IDS.tolist()
+
+
 def test_a_distributed_sampler_is_told_each_epoch():
     import torch
 
