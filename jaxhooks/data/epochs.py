@@ -72,7 +72,6 @@ class Epochs:
     ) -> None:
         self.batch_size = checks.whole_number("batch_size", batch_size)
         self.epochs = None if epochs is None else checks.whole_number("epochs", epochs)
-        self.endless = epochs is None
         self._shuffle = shuffle
         self._seed = checks.whole_number("seed", seed, minimum=0)
         self.treedef: Any
@@ -81,6 +80,10 @@ class Epochs:
         self._on_devices = [leaf if _is_on_devices(leaf) else None for _, leaf in entries]
         self.jax_bytes = sum(leaf.nbytes for _, leaf in entries if isinstance(leaf, jax.Array))
         self._rows = _common_rows([keystr(path) for path, _ in entries], self.on_host)
+
+    @property
+    def endless(self) -> bool:
+        return self.epochs is None
 
     @property
     def steps_per_epoch(self) -> int:

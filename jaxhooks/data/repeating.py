@@ -1,6 +1,7 @@
 """`repeat`: goes through any loader again and again."""
 
 import contextlib
+import copy
 import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -51,13 +52,18 @@ class Repeated:
                 raise empty_epoch(epoch)
 
 
-def repeat(loader: Any, epochs: int | None = None) -> Repeated:
+def repeat(loader: Any, epochs: int | None = None) -> Repeated | Epochs:
     """The batches of `loader`, `epochs` times over, or for ever.
 
     A resumed job goes on in the same epoch, as exactly as the loader itself can. Before each
     epoch, `set_epoch` is called on the loader, its sampler and its dataset, where they have one.
     """
-    return Repeated(loader, epochs)
+    repeated = Repeated(loader, epochs)
+    if not isinstance(loader, Epochs | Repeated):
+        return repeated
+    longer = copy.copy(loader)  # begun anew each time, it would shuffle alike each time
+    longer.epochs = loader.epochs and repeated.epochs and loader.epochs * repeated.epochs
+    return longer
 
 
 def epoch_length(batches: Any) -> int | None:

@@ -70,6 +70,17 @@ def test_a_job_that_has_used_up_its_loader_goes_on_when_that_is_repeated(kind, t
     probe.assert_same_bits(resumed.state, probe.train(jh.repeat(LOADERS[kind]()), steps=12).state)
 
 
+def test_what_counts_its_own_epochs_goes_on_counting():
+    def ids(data):
+        return [*jh.predict(lambda _, batch: batch["id"], None, data)]
+
+    arrays = {"id": np.arange(20)}
+    once = jh.epochs(arrays, 8, epochs=1)
+    assert ids(jh.repeat(once, 3)) == ids(jh.epochs(arrays, 8, epochs=3))
+    assert len(ids(once)) == 20
+    assert ids(jh.repeat(jh.repeat(Reshuffling(), 2), 2)) == ids(jh.repeat(Reshuffling(), 4))
+
+
 def test_what_cannot_be_repeated_is_refused():
     with pytest.raises(TypeError, match=r"an iterator \(map\), which one epoch uses up"):
         jh.repeat(probe.batches_from(0))
