@@ -93,7 +93,13 @@ class MergedMetrics:
 
 def _merge(first: Any, second: Any) -> Any:
     if hasattr(first, "merge"):
-        merged = first.merge(second)
+        try:
+            merged = first.merge(second)
+        except Exception as error:
+            error.add_note(
+                "merge runs on the host, and the metrics that it gets hold NumPy arrays."
+            )
+            raise
         return first if merged is None else merged
     if isinstance(first, _nnx("MultiMetric")):
         for name, part in _parts(first).items():
@@ -110,6 +116,11 @@ def _merge(first: Any, second: Any) -> Any:
 
 def _check(name: str, metric: Any, *, has_arrays: bool) -> None:
     what = f"The metric {name!r}, a {type(metric).__name__}," if name else "The metric"
+    if jax.tree_util.all_leaves([metric]) and not hasattr(metric, "__dict__"):
+        raise TypeError(
+            f"{what} has __slots__ and is no pytree, so its arrays cannot be found. Leave the "
+            "slots out, or register it, as with jax.tree_util.register_dataclass."
+        )
     if not has_arrays:
         raise ValueError(f"{what} holds no JAX array. Make it from the batch, inside eval_fn.")
     if hasattr(metric, "merge") or isinstance(metric, _nnx("Average", "Welford")):

@@ -142,3 +142,30 @@ def test_early_stopping_on_a_metric_of_the_step_does_not_borrow_a_callbacks_sche
     hooks = [jh.CallbackHook(print, every_steps=2), jh.EarlyStoppingHook("loss")]
     with pytest.raises(ValueError, match="say when to look at it"):
         probe.train(steps=4, hooks=hooks)
+
+
+class Indexed:
+    __slots__ = ()
+
+    def __init__(self, total):
+        self.total = total
+
+    def merge(self, other):
+        return type(self)(self.total.at[0].add(other.total[0]))
+
+    def compute(self):
+        return self.total[0]
+
+
+def test_slots_and_a_merge_that_needs_jax_arrays_are_explained():
+    class Slotted(Indexed):
+        __slots__ = ("total",)
+
+    class Plain(Indexed):
+        pass
+
+    batches = [np.ones(8, "f4")] * 2
+    with pytest.raises(TypeError, match="'sum', a Slotted, has __slots__"):
+        jh.evaluate(lambda _, x: {"sum": Slotted(x)}, None, batches)
+    with pytest.raises(AttributeError, match="merge runs on the host"):
+        jh.evaluate(lambda _, x: {"sum": Plain(x)}, None, batches)
