@@ -162,3 +162,18 @@ def test_a_filter_that_cannot_match_is_refused():
         jh.make_state(Tied(), ADAM, frozen=nnx.BatchStat)
     with pytest.raises(ValueError, match="is an NNX filter, but the parameters hold no NNX"):
         jh.make_state({"w": jnp.ones(2)}, ADAM, frozen=nnx.LoRAParam)
+
+
+def test_their_average_is_evaluated_restored_and_exported_as_one(tmp_path):
+    def init():
+        return jh.make_state(Tied(), ADAM, ema=0.9)
+
+    ids = BATCHES[0]
+    hook = jh.EvalHook(lambda state, ids: {"loss": loss_fn(state.ema, ids)}, [ids], every_epochs=1)
+    result = jh.train(jh.make_step(loss_fn, ADAM), init, BATCHES, workdir=tmp_path, hooks=[hook])
+    average = result.state.ema
+    np.testing.assert_allclose(result.history["eval/loss"].values, [loss_fn(average, ids)], 1e-5)
+    for like in (init, init(), nnx.eval_shape(init)):
+        np.testing.assert_array_equal(table_of(jh.restore(tmp_path, like).ema), table_of(average))
+    folder = jh.export(lambda state, ids: state.ema(ids), result.state, ids, tmp_path / "export")
+    np.testing.assert_allclose(jh.load_export(folder)(ids), average(ids), atol=1e-5)
