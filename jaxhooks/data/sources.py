@@ -13,7 +13,13 @@ from jax.sharding import Mesh
 
 from jaxhooks import checks, exact_json
 from jaxhooks.data.epochs import Cut, Epochs
-from jaxhooks.data.foreign import forgetting_start, is_dataset, shares_generator, why_inexact
+from jaxhooks.data.foreign import (
+    forgetting_start,
+    is_dataset,
+    is_stateful_loader,
+    shares_generator,
+    why_inexact,
+)
 from jaxhooks.data.readers import Passes, Reader
 from jaxhooks.data.repeating import Repeated, epoch_length, is_function
 from jaxhooks.data.splitting import Splitting
@@ -160,7 +166,7 @@ class Source:
             return Reader(open_on(self._splitting.mesh))
         return Reader(map(self._splitting.share_of, open_on(None)))
 
-    def _open_iterable(self, batches: Iterable[Any], position: Position) -> Reader:
+    def _open_iterable(self, batches: Any, position: Position) -> Reader:
         bookmark = position.bookmark
         # Loaders that keep their state themselves must get it before they are iterated.
         if methods := _state_methods(batches):
@@ -170,7 +176,9 @@ class Source:
             _restore(methods, bookmark)
 
         if methods:
-            reader.get_state = lambda: _encoded_state(methods[0])
+            # Such a loader tells of its newest iterator, which may be an EvalHook's.
+            get_state = iterator.state_dict if is_stateful_loader(batches) else methods[0]
+            reader.get_state = lambda: _encoded_state(get_state)
             if bookmark:
                 reader.skip -= bookmark.batches
                 reader.iterator = forgetting_start(reader.iterator, batches)

@@ -166,6 +166,19 @@ def test_a_streamed_dataset_has_all_its_rows_again_after_a_resume(in_loader, tmp
     assert [*jh.predict(lambda _, batch: batch["id"][:, 0], None, data)] == IDS.tolist()
 
 
+def test_evaluating_on_the_stateful_loader_of_the_job_does_not_move_its_position(tmp_path):
+    import torch
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    rows = torch.arange(1, 401)
+    wide = torch.zeros(1).expand(len(rows), 1 << 17)  # so that few batches are read ahead
+    for steps in (35, 40):
+        loader = StatefulDataLoader(torch.utils.data.TensorDataset(rows, wide), 8)
+        hook = jh.EvalHook(lambda _, batch: {"loss": 0.0}, loader, steps=1, every_steps=10)
+        seen = train(loader, steps=steps, workdir=tmp_path, hooks=[hook])
+    assert seen == [*range(121, 321)]
+
+
 def test_a_distributed_sampler_is_told_each_epoch():
     import torch
 
