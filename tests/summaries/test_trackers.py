@@ -134,6 +134,7 @@ def test_a_job_that_rolls_back_and_is_killed_stays_one_run_with_every_point(trac
     code = f"import sys; from {__name__} import die_at_step_14; die_at_step_14(*sys.argv[1:])"
     command = [sys.executable, "-c", code, type(tracker).__name__, tmp_path, how]
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
+    environment.pop("WANDB_SERVICE", None)  # ours would outlive the kill, and keep the run open
     assert subprocess.run(command, env=environment, timeout=300).returncode == -signal.SIGKILL
     history = job(tracker.writer(), tmp_path / "job").history
     assert len(tracker.ids()) == 1 and tracker.status() == "FINISHED"
