@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import operator
+import threading
 import time
 import zlib
 from collections import defaultdict, deque
@@ -23,7 +24,8 @@ from jaxhooks.workdir.identity import Identity
 
 FAILURES = ("error", "nan")
 MOST_WAITING = 100_000  # calls
-_MOST_WAITING_MEDIA = 1000  # beyond which only scalars are kept
+_MOST_WAITING_MEDIA = 1000  # of those, since they are large
+_MEDIA = ("histograms", "images", "text")
 _CALLS_AT_ONCE = 200
 _EVERY_SECS, _MOST_PAUSE_SECS = 1.0, 60.0
 _FORMAT = Format(1)
@@ -110,6 +112,8 @@ class _Sender:
         self._name, self._info, self._open_run = name, info, open_run
         self._run: TrackedRun | None = None
         self._waiting: deque[Call] = deque()
+        self._most_waiting = MOST_WAITING
+        self._media_room = threading.Semaphore(_MOST_WAITING_MEDIA)
         self._sent = 0  # calls
         self._sent_up_to: int | None = None  # the step; None until the earlier ones are queued
         self._safe_up_to = -1  # the step up to which a kill would lose none
@@ -119,8 +123,9 @@ class _Sender:
         self._thread = PeriodicThread(self._try_to_send, _EVERY_SECS, "jaxhooks-tracker")
 
     def add(self, call: Call) -> None:
-        is_media = call.kind in ("histograms", "images", "text")
-        if len(self._waiting) < (_MOST_WAITING_MEDIA if is_media else MOST_WAITING):
+        is_media = call.kind in _MEDIA
+        has_room = len(self._waiting) < self._most_waiting
+        if has_room and (not is_media or self._media_room.acquire(blocking=False)):
             self._waiting.append(call)
         else:
             self._has_dropped |= not is_media
@@ -171,6 +176,7 @@ class _Sender:
             self._sent_up_to = min(self._sent_up_to, call.step)
             self._note_progress(run, is_stored=not run.buffers)
         else:
+            self._media_room.release()
             try:
                 run.send_media(call)
             except Exception as error:  # not again, or it could hold up the curves for ever
@@ -189,6 +195,7 @@ class _Sender:
                     series.steps[lacking].tolist(), series.values[lacking].tolist(), strict=True
                 ):
                     points[at][name] = value
+        self._most_waiting += len(points)  # or a long job would drop new points at every start
         for at in sorted(points, reverse=True):
             self._waiting.appendleft(Call("scalars", at, points[at], self._began))
         self._sent_up_to = self._safe_up_to = noted

@@ -233,6 +233,33 @@ def test_a_store_that_fails_for_a_while_loses_nothing(tmp_path, monkeypatch, cap
     assert tracker.curve("loss") == [(step, step) for step in range(1, 6)]
 
 
+def test_a_backlog_of_points_costs_no_new_point_and_no_text(tmp_path, monkeypatch, caplog):
+    from mlflow import MlflowClient
+
+    log_batch, is_sending, may_send = MlflowClient.log_batch, threading.Event(), threading.Event()
+
+    def slow(client, run_id, metrics=(), **options):
+        if metrics:
+            is_sending.set()
+            may_send.wait(120)
+        return log_batch(client, run_id, metrics, **options)
+
+    def write(ctx):
+        wait_until(is_sending.is_set)
+        ctx.writer.scalars(ctx.step, {"new": 1})
+        ctx.writer.text(ctx.step, {"note": "hello"})
+        may_send.set()
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(MlflowClient, "log_batch", slow)
+    monkeypatch.setattr("jaxhooks.summaries.tracker.MOST_WAITING", 50)
+    probe.train(steps=1100, workdir="job", hooks=[jh.SummarySaverHook(every_steps=1)])
+    hooks, tracker = [jh.CallbackHook(write, every_steps=1)], Mlflow(tmp_path)
+    probe.train(steps=1101, workdir="job", hooks=hooks, writers=[tracker.writer()])
+    assert tracker.curve("new") == [(1101, 1)] and len(tracker.curve("loss")) >= 1100
+    assert [*tmp_path.rglob("1101.md")] and "MlflowWriter" not in caplog.text
+
+
 def test_bad_options_are_refused_at_once():
     with pytest.raises(TypeError, match=r"keywords of wandb.init.*'projcet'"):
         jh.WandbWriter(projcet="p")
