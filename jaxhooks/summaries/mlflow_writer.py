@@ -2,6 +2,7 @@
 
 import re
 import signal
+import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -66,7 +67,7 @@ class _MlflowRun:
 
         params = {}
         for name, value in flattened(info.config).items():
-            key, text = _key(name)[: _MOST_LETTERS - 32], as_text(value)[:_MOST_VALUE_LETTERS]
+            key, text = _key(name, _MOST_LETTERS - 32), as_text(value)[:_MOST_VALUE_LETTERS]
             versions = [
                 k for k in logged if re.fullmatch(rf"{re.escape(key)}( from step \d+\.*)?", k)
             ]
@@ -109,7 +110,9 @@ def _experiment_id(client: Any, name: str) -> str:
     return str(found.experiment_id if found else client.create_experiment(name))
 
 
-def _key(name: str) -> str:
+def _key(name: str, most: int = _MOST_LETTERS) -> str:
     """MLflow takes few characters in a name, and only one that is a plain relative path."""
-    parts = re.sub(r"[^/\w.\- :]", "_", name)[:_MOST_LETTERS].split("/")
-    return "/".join(re.sub(r"^\.\.|^\.?$", "_", part) for part in parts)[:_MOST_LETTERS]
+    parts = re.sub(r"[^/\w.\- :]", "_", name).split("/")
+    key = "/".join(re.sub(r"^\.\.|^\.?$", "_", part) for part in parts)
+    # A bare cut could end in a slash, or make two names one.
+    return key if len(key) <= most else f"{key[: most - 8]}{zlib.crc32(key.encode()):08x}"

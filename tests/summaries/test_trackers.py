@@ -193,6 +193,14 @@ def test_every_kind_of_summary_and_any_name_is_taken(tracker, caplog):
         }
 
 
+def test_long_names_stay_apart_in_mlflow_wherever_their_slashes_fall(tmp_path):
+    values = {f"{'x' * length}/{end}": 1 for length in (217, 249) for end in "ab"}
+    hooks = [jh.CallbackHook(lambda ctx: ctx.writer.scalars(1, values), every_steps=1)]
+    writers = [(tracker := Mlflow(tmp_path)).writer()]
+    probe.train(steps=1, hooks=hooks, config=values, writers=writers, default_hooks=False)
+    assert len(tracker.config()) == len(tracker.runs()[0].data.metrics) == 4
+
+
 def test_a_server_that_never_answers_holds_up_no_step(tmp_path, monkeypatch, caplog):
     """The job ends while the client's first request is still open, so no step waited for it."""
     monkeypatch.setattr(periodic, "WAIT_LIMIT_SECS", 2)
