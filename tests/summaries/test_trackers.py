@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
 import struct
@@ -17,7 +18,7 @@ import jaxhooks as jh
 from jaxhooks import periodic
 from tests import probe
 from tests.summaries.readers import wait_until
-from tests.summaries.test_history import evaluation, points, spoiled_at_7
+from tests.summaries.test_history import FIXTURES, evaluation, points, spoiled_at_7
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("trackers")]
 
@@ -153,6 +154,15 @@ def test_it_gets_earlier_curves_once_and_each_change_of_config(tracker, tmp_path
     if isinstance(tracker, Mlflow):
         rates = {"rate": "0.5", "rate from step 5": "0.25", "rate from step 7": "0.5"}
         assert tracker.config() == rates
+
+
+def test_a_note_of_format_1_says_which_points_are_lacking(tracker, tmp_path):
+    job(tracker.writer(), tmp_path / "job", steps=5, step_fn=probe.step)
+    (note,) = (tmp_path / "job/trackers").iterdir()
+    job(None, tmp_path / "job", steps=9, step_fn=probe.step)
+    shutil.copy(FIXTURES / "tracker-1.json", note)  # up to step 7
+    job(tracker.writer(), tmp_path / "job", steps=10, step_fn=probe.step)
+    assert [step for step, _ in tracker.curve("loss")] == [1, 2, 3, 4, 5, 8, 9, 10]
 
 
 @pytest.mark.parametrize(
