@@ -12,6 +12,7 @@ from jaxhooks.log import logger
 
 _MOST_PANELS, _COLUMNS = 12, 3
 _MOST_ROWS = 50
+_COLORS, _DASHES = 10, ("-", "--", ":", "-.")
 _WIDTH, _HEIGHT = 240, 32
 
 
@@ -44,16 +45,22 @@ def figure(panels: Mapping[str, Mapping[str, Curve]]) -> Any:
         raise ValueError("There is no curve to plot. A SummarySaverHook writes the step's metrics.")
     columns = min(len(panels), _COLUMNS)
     rows = -(-len(panels) // columns)
-    drawn = pyplot.figure(figsize=(1 + 4.5 * columns, 3.5 * rows), layout="constrained")
+    most = max(map(len, panels.values()))
+    is_crowded = most > 5  # so that a legend would hide the curves
+    width = 4.5 + is_crowded * (0.7 + 0.07 * max(len(x) for each in panels.values() for x in each))
+    size = 1 + width * columns, max(3.5, 1 + 0.2 * most) * rows
+    drawn = pyplot.figure(figsize=size, layout="constrained")
+    beside: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1)} if is_crowded else {}
     for place, (title, curves) in enumerate(panels.items(), 1):
         axes = drawn.add_subplot(rows, columns, place, xlabel="step")
         axes.set_title(title, parse_math=False)
         axes.grid(alpha=0.3)
-        for label, curve in curves.items():
+        for index, (label, curve) in enumerate(curves.items()):
             marker = "." if len(curve.steps) <= 50 else ""
-            axes.plot(*_outline(curve, 4000), marker=marker, label=label)
+            dashes = _DASHES[index // _COLORS % len(_DASHES)]
+            axes.plot(*_outline(curve, 4000), marker=marker, linestyle=dashes, label=label)
         if [*curves] != [title]:
-            for text in axes.legend(axes.lines, [*curves], fontsize="small").get_texts():
+            for text in axes.legend(axes.lines, [*curves], fontsize="small", **beside).get_texts():
                 text.set_parse_math(False)
     return drawn
 

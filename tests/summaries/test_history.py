@@ -188,6 +188,19 @@ def test_it_plots_training_beside_evaluation(history, tmp_path):
     pyplot.close("all")
 
 
+def test_many_curves_on_one_axes_look_different_and_their_legend_hides_none():
+    values = {"loss": 1} | {f"a long name of a held-out set, {n}/loss": n for n in range(24)}
+    hooks = [jh.CallbackHook(lambda ctx: ctx.writer.scalars(1, values), every_steps=1)]
+    figure = probe.train(steps=1, hooks=hooks).history.plot()
+    figure.draw_without_rendering()
+    (axes,) = figure.axes
+    assert len({(line.get_color(), line.get_linestyle()) for line in axes.lines}) == 25
+    legend = axes.get_legend().get_window_extent()
+    assert not legend.overlaps(axes.bbox) and all(
+        figure.bbox.contains(*p) for p in legend.corners()
+    )
+
+
 def test_a_long_curve_is_drawn_with_its_spikes():
     values = np.zeros(100_001)
     values[[777, 54_321]] = 9, -9
