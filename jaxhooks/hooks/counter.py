@@ -30,6 +30,11 @@ class CounterHook(Hook):
     def __init__(self, *metrics: str, **schedule: Unpack[ScheduleKeywords]) -> None:
         if not metrics:
             raise ValueError("CounterHook needs a metric to count, as in CounterHook('tokens').")
+        if not all(isinstance(name, str) for name in metrics):
+            raise TypeError(
+                f"CounterHook takes names one by one, but got {[*metrics]}. "
+                "Write CounterHook('tokens', 'episodes')."
+            )
         self.schedule = Schedule(**schedule) if schedule else Schedule(every_steps=100, at_end=True)
         self._tallies = {name: _Tally(0) for name in checks.names("each metric", metrics)}
         self._uncounted = set(self._tallies)

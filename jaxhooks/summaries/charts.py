@@ -24,6 +24,8 @@ class Curve(Protocol):
 
 
 def of_history(history: Mapping[str, Curve], names: Sequence[str]) -> Any:
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError(f"plot takes names one by one, but got {[*names]}. Write plot(*names).")
     panels: dict[str, dict[str, Curve]] = {}
     for name in sorted(names, key=lambda name: "/" in name):
         metric = name.rpartition("/")[2]  # "eval/loss" joins "loss", but a total has another scale

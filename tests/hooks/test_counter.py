@@ -82,7 +82,7 @@ def test_a_counter_that_joins_late_says_what_it_missed(tmp_path, caplog):
 def test_bad_metrics_are_refused():
     with pytest.raises(ValueError, match="needs a metric"):
         jh.CounterHook()
-    with pytest.raises(TypeError, match="each metric must be a name"):
+    with pytest.raises(TypeError, match="takes names one by one"):
         jh.CounterHook(["tokens"])
     with pytest.raises(ValueError, match="CounterHook asks for the metric 'tokens'"):
         probe.train(steps=1, hooks=[jh.CounterHook("tokens")])

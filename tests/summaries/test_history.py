@@ -201,6 +201,11 @@ def test_many_curves_on_one_axes_look_different_and_their_legend_hides_none():
     )
 
 
+def test_a_list_of_names_to_plot_is_refused(history):
+    with pytest.raises(TypeError, match=r"Write plot\(\*names\)"):
+        history.plot(["loss"])
+
+
 def test_a_long_curve_is_drawn_with_its_spikes():
     values = np.zeros(100_001)
     values[[777, 54_321]] = 9, -9
