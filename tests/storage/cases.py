@@ -25,6 +25,7 @@ from tests import probe
 from tests.cluster import jobs
 from tests.cluster.processes import note, run_cluster
 from tests.storage import gateway
+from tests.summaries.test_history import evaluation, spoiled_at_7
 
 
 def address(name):
@@ -125,6 +126,30 @@ def status():
     return json.loads(CliRunner().invoke(main, arguments).stdout)
 
 
+def compared():
+    """A job that rolls back and resumes, and a fork of it."""
+    first, second = address("compared/a"), address("compared/b")
+
+    def job(at, steps, rate, **settings):
+        hooks = [jh.NanTensorHook(action="rollback"), jh.CheckpointSaverHook(every_steps=4)]
+        hooks += [jh.SummarySaverHook(every_steps=1), evaluation(4)]
+        settings |= {"step_fn": spoiled_at_7, "config": {"rate": rate}, "hooks": hooks}
+        return probe.train(steps=steps, workdir=at, default_hooks=False, **settings)
+
+    job(first, 8, 0.5)
+    job(first, 10, 0.5)
+    fork = job(second, 12, 0.25, start_from=jh.Fork(first, 8))
+    report = CliRunner().invoke(main, ["compare", str(first), str(second), "--json"]).stdout
+    return {
+        "losses": [each["loss"].values.tolist() for each in (jh.history(first), fork.history)],
+        "checkpoints": jh.checkpoints(second),
+        "jobs": [
+            [job["settings"], job["metrics"]["eval/loss"]["best"]]
+            for job in json.loads(report)["jobs"]
+        ],
+    }
+
+
 def exported():
     target = address("exports/1")
     jh.export(lambda w, x: x * w, 2.0, np.ones(3, "f4"), target, assets={"job.py": __file__})
@@ -171,7 +196,7 @@ def race():
 
 def basic_cases():
     cases = (resumed, replaced, torn, damaged, refused, status, exported, second_trainer, race)
-    return {case.__name__: case() for case in cases}
+    return {case.__name__: case() for case in (*cases, compared)}
 
 
 # Those that take longer

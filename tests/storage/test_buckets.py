@@ -68,6 +68,14 @@ def test_status_reads_a_bucket(notes):
     assert status["metrics"]["train"]["loss"] == {"step": 16, "value": 16}
 
 
+def test_jobs_in_a_bucket_are_read_forked_and_compared(notes):
+    assert notes["compared"] == {
+        "losses": [[1, 2, 3, 4, 8, 9, 10, 11, 12, 13], [12, 13, 14, 15]],
+        "checkpoints": [8, 12],
+        "jobs": [[{"rate": 0.25}, -12], [{"rate": 0.5}, -8]],
+    }
+
+
 def test_an_export_is_written_to_a_bucket_and_never_replaced(notes):
     assert notes["exported"] == {"result": [2.0, 4.0], "asset": '"""Jobs i'}
 
