@@ -49,7 +49,15 @@ class _WandbRun:
             "resume": "allow",
             "reinit": "create_new",  # leaves alone any run of the user's
         }
-        self._run = run = wandb.init(**defaults | options)
+        try:
+            run = wandb.init(**defaults | options)
+        except Exception as error:
+            if f"{info.id} is in use" not in str(error):
+                raise
+            # A launcher that has used W&B lends us its service, which outlives a killed start.
+            wandb.attach(info.id).finish(exit_code=1)
+            run = wandb.init(**defaults | options)
+        self._run = run
         run.config.update(info.config, allow_val_change=True)
         run.define_metric(STEP, hidden=True)
         run.define_metric("*", step_metric=STEP)

@@ -132,10 +132,21 @@ def die_at_step_14(kind, folder, how):
 
 @pytest.mark.parametrize("how", ["at once", "caught up"])
 def test_a_job_that_rolls_back_and_is_killed_stays_one_run_with_every_point(tracker, how, tmp_path):
+    kill_and_resume(tracker, how, tmp_path, WANDB_SERVICE="")
+
+
+@pytest.mark.parametrize("tracker", [Wandb], indirect=True)
+def test_it_stays_one_run_under_a_launcher_whose_service_outlives_the_kill(tracker, tmp_path):
+    import wandb
+
+    wandb.setup()
+    kill_and_resume(tracker, "caught up", tmp_path, WANDB_SERVICE=os.environ["WANDB_SERVICE"])
+
+
+def kill_and_resume(tracker, how, tmp_path, **variables):
     code = f"import sys; from {__name__} import die_at_step_14; die_at_step_14(*sys.argv[1:])"
     command = [sys.executable, "-c", code, type(tracker).__name__, tmp_path, how]
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
-    environment.pop("WANDB_SERVICE", None)  # ours would outlive the kill, and keep the run open
+    environment = os.environ | variables | {"PYTHONPATH": str(Path(__file__).parents[2])}
     assert subprocess.run(command, env=environment, timeout=300).returncode == -signal.SIGKILL
     history = job(tracker.writer(), tmp_path / "job").history
     assert len(tracker.ids()) == 1 and tracker.status() == "FINISHED"
