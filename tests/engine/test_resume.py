@@ -250,7 +250,7 @@ def test_a_job_that_has_ended_lets_go_of_its_loader_at_once(has_workdir, tmp_pat
     alive, workdir = weakref.ref(loader), tmp_path / "job" if has_workdir else None
     gc.disable()
     try:
-        jh.train(lambda total, batch: (total + batch.sum(), {}), 0.0, loader, workdir=workdir)
+        jh.train(lambda n, batch: (n + batch.sum(), {"loss": n}), 0.0, loader, workdir=workdir)
         del loader
         assert alive() is None
     finally:
