@@ -14,7 +14,7 @@ from .data.rows import data_shard as data_shard
 from .devices.assignment import device_assignment as device_assignment
 from .devices.mesh import make_mesh as make_mesh
 from .engine.forks import Fork as Fork
-from .engine.result import Result as Result
+from .engine.result import Member as Member, Result as Result
 from .errors import (
     CheckpointError as CheckpointError,
     NanLossDuringTrainingError as NanLossDuringTrainingError,
@@ -32,7 +32,8 @@ from .hooks.basic import (
 )
 from .hooks.checkpoint_saver import CheckpointSaverHook as CheckpointSaverHook
 from .hooks.counter import CounterHook as CounterHook
-from .hooks.evaluation import EarlyStoppingHook as EarlyStoppingHook, EvalHook as EvalHook
+from .hooks.early_stopping import EarlyStoppingHook as EarlyStoppingHook
+from .hooks.evaluation import EvalHook as EvalHook
 from .hooks.goodput import GoodputHook as GoodputHook
 from .hooks.histograms import GradientHook as GradientHook, HistogramHook as HistogramHook
 from .hooks.metric_history import HistoryHook as HistoryHook
@@ -46,6 +47,7 @@ from .hooks.reporting import (
 )
 from .hooks.step_counter import StepCounterHook as StepCounterHook
 from .hooks.watchdog import WatchdogHook as WatchdogHook
+from .members import Population as Population, grid as grid
 from .programs.tracing import StepCall as StepCall
 from .protocol.hook import Context as Context, Hook as Hook, Settings as Settings
 from .protocol.schedule import Schedule as Schedule

@@ -60,6 +60,11 @@ def callable_with(name: str, value: Any, given: str, *arguments: Any) -> None:
         ) from None
 
 
+def takes(fn: Any, keyword: str) -> bool:
+    parameters = inspect.signature(fn).parameters
+    return keyword in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+
+
 def names(name: str, value: str | Iterable[str]) -> tuple[str, ...]:
     """One name or several, as a tuple."""
     listed = (value,) if isinstance(value, str) or not isinstance(value, Iterable) else tuple(value)

@@ -10,7 +10,7 @@ from types import ModuleType, TracebackType
 from typing import Any, Self
 
 import jax
-from jax.sharding import Mesh
+from jax.sharding import Mesh, PartitionSpec
 
 from jaxhooks.config import plain_config
 from jaxhooks.data.sources import Batches
@@ -22,6 +22,7 @@ from jaxhooks.engine.session import Session, running
 from jaxhooks.engine.shield import is_debugging_nans
 from jaxhooks.engine.trainer import Phase, Trainer
 from jaxhooks.hooks.defaults import checked_hooks, with_defaults, with_guard
+from jaxhooks.members import MemberConfig, checked_members
 from jaxhooks.programs.reuse import CompilerOptions
 from jaxhooks.programs.strategies import Fuse
 from jaxhooks.protocol.hook import Hook, Settings, StepFunction, StepsPerRun
@@ -48,6 +49,7 @@ def train(
     seed: int | None = None,
     constants: Mapping[str, PyTree] | None = None,
     config: Any = None,
+    members: Iterable[MemberConfig] | None = None,
     start_from: Result | Fork | None = None,
     writers: Sequence[Writer] = (),
     clock: Callable[[], float] | None = None,
@@ -76,6 +78,9 @@ def train(
         constants: keywords for `step_fn` that are never donated, copied or saved.
         config: the job's settings, as a mapping or a dataclass. They are only recorded: for
             `history`, TensorBoard and trackers, and so that a resume can say which have changed.
+        members: trains a population, with a member for each of these dicts of numbers, such as
+            `grid` gives. `state` then gets the settings that it names, and `step_fn` gets them as
+            `member` if it takes that. All members see the same batches, whole.
         start_from: another job's result, or a `Fork`. It gives this job its step, its place in the
             data, its hooks' state and the leaves that it has. A checkpoint in `workdir` goes first.
         writers: trackers that get all summaries too.
@@ -117,6 +122,7 @@ class Loop:
         seed: int | None = None,
         constants: Mapping[str, PyTree] | None = None,
         config: Any = None,
+        members: Iterable[MemberConfig] | None = None,
         start_from: Result | Fork | None = None,
         writers: Sequence[Writer] = (),
         clock: Callable[[], float] | None = None,
@@ -221,6 +227,9 @@ def job_from(arguments: dict[str, Any]) -> tuple[Settings, PyTree, Batches, Fork
     given = {field.name: arguments[field.name] for field in dataclasses.fields(Settings)}
     given.update(workdir=workdir, hooks=hooks, clock=arguments["clock"] or time.monotonic)
     given.update(config=plain_config(arguments["config"]))
+    given.update(members=checked_members(arguments["members"]))
+    if given["members"] and given["batch_sharding"] is None:
+        given.update(batch_sharding=PartitionSpec())
     settings = Settings(**given)
     fork = fork_of(arguments.pop("start_from"), workdir)
     return settings, arguments.pop("state"), arguments["batches"], fork

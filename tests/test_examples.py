@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import jaxhooks as jh
-from examples import digits, fine_tuning, language_model, lstm, reinforce
+from examples import digits, fine_tuning, language_model, lstm, ppo, reinforce
 
 
 def test_the_exported_digit_classifier_gets_97_percent_of_held_out_rows(tmp_path):
@@ -43,3 +43,19 @@ def test_the_lstm_has_the_gradients_and_weights_of_a_plain_loop_for_any_run_leng
             assert np.asarray(state[name]) == pytest.approx(params[name], abs=1e-5)
             expected = [row[name] for row in rows]
             np.testing.assert_allclose(metrics[f"grads/{name}"], expected, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_the_best_rates_median_seed_balances_the_pole(tmp_path):
+    medians = ppo.main(tmp_path, seeds=4, rates=ppo.RATES[::3])
+    assert medians[ppo.RATES[3]] >= 400 > medians[ppo.RATES[0]]
+    assert (tmp_path / "episodes.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+def test_optuna_finds_good_settings_a_population_at_a_time(tmp_path):
+    from examples import optuna_study
+
+    study = optuna_study.main(tmp_path, rounds=2, size=8)
+    assert len(study.trials) == 16
+    assert study.best_trial.user_attrs["accuracy"] > 0.95

@@ -19,7 +19,13 @@ from jaxhooks import cli
 
 RECORD = Path(__file__).with_name("public_surface.txt")
 RELEASED = sorted(RECORD.with_name("fixtures").glob("surface-*.txt"))
-MADE_BY_US = {"jh.Activity", "jh.Context", "jh.Program", "jh.debug.Job"}  # from private objects
+MADE_BY_US = {
+    "jh.Activity",
+    "jh.Context",
+    "jh.Member",
+    "jh.Program",
+    "jh.debug.Job",
+}  # from private objects
 # Defaults that gave a wrong result.
 CORRECTED = {
     "best_checkpoint(workdir, metric='eval/loss', *, best='min')": (

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from etils import epath
 
@@ -21,6 +21,7 @@ from jaxhooks.checkpointing.manifest import (
 from jaxhooks.cluster.peers import compile_alike
 from jaxhooks.errors import CheckpointChanging, CheckpointError, DamagedCheckpointError
 from jaxhooks.goal import Goal, directions_in
+from jaxhooks.members import MEDIAN, checked_member, curve_name, population_in, split_curve_name
 from jaxhooks.workdir import files
 from jaxhooks.workdir.paths import PathLike, resolve_path
 
@@ -146,13 +147,18 @@ def _size(folder: epath.Path) -> int:
 
 
 def best_checkpoint(
-    workdir: PathLike, metric: str = "eval/loss", *, best: str | None = None
+    workdir: PathLike,
+    metric: str = "eval/loss",
+    *,
+    best: str | None = None,
+    member: int | None = None,
 ) -> int:
     """The step of the complete checkpoint with the best `metric`.
 
     `best` is "min" or "max". By default it is what the job's `keep_best` or early stopping had for
     that metric, or else "min". The earliest wins a tie, and NaN never wins. Raises if no checkpoint
-    has the metric, since `restore(step=None)` would quietly give the newest.
+    has the metric, since `restore(step=None)` would quietly give the newest. In a population,
+    each `member` has its own.
     """
     if best is not None:
         checks.one_of("best", best, ("min", "max"))
@@ -160,9 +166,18 @@ def best_checkpoint(
     saved = {each.step: each.metrics for each in _complete(folders, folders.steps())}
     if not saved:
         raise FileNotFoundError(f"{folders.root.parent} has no checkpoint. Check the path.")
-    found = Goal(metric, best or directions(workdir).get(metric, "min")).best_step(saved)
+    record = _newest_record(folders)
+    members, name = len(population_in(record) or ()), metric
+    if member is not None:
+        name = curve_name(metric, checked_member(member, members, str(folders.root.parent)))
+    elif any(curve_name(metric, MEDIAN) in metrics for metrics in saved.values()):
+        raise ValueError(
+            f"Each of the {members} members in {folders.root.parent} has its own {metric!r}. "
+            "Say whose best step you want, with member=."
+        )
+    found = Goal(name, best or directions_in(record).get(metric, "min")).best_step(saved)
     if found is None:
-        names = sorted({name for metrics in saved.values() for name in metrics} - {metric})
+        names = sorted({split_curve_name(n)[0] for each in saved.values() for n in each} - {metric})
         raise ValueError(
             f"No checkpoint in {folders.root.parent} has a number for the metric {metric!r}. They "
             f"have: {', '.join(map(repr, names)) or 'none'}. Name one of those, or train with "
@@ -173,9 +188,16 @@ def best_checkpoint(
 
 def directions(workdir: PathLike) -> dict[str, str]:
     """By metric, whether "min" or "max" is best, as far as the job in `workdir` has said."""
-    folders = CheckpointFolders(resolve_path(workdir))
+    return directions_in(_newest_record(CheckpointFolders(resolve_path(workdir))))
+
+
+def _newest_record(folders: CheckpointFolders) -> dict[str, Any]:
     for manifest in _complete(folders, folders.steps()[::-1]):
         with suppress(DamagedCheckpointError):  # a trainer may have deleted it meanwhile
-            record = read_record(folders.folder(manifest.step), manifest.names.record)
-            return directions_in(record if isinstance(record, dict) else {})
+            return record_in(folders.folder(manifest.step), manifest)
     return {}
+
+
+def record_in(folder: epath.Path, manifest: Manifest) -> dict[str, Any]:
+    record = read_record(folder, manifest.names.record)
+    return record if isinstance(record, dict) else {}

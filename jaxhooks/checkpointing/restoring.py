@@ -5,9 +5,11 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import jax
+import numpy as np
 from etils import epath
 
 from jaxhooks import checks
@@ -15,10 +17,11 @@ from jaxhooks.checkpointing import safetensors_files
 from jaxhooks.checkpointing.filling import Options, Rename, Request, Stored, Transform, filled
 from jaxhooks.checkpointing.loading import in_groups, leaf_name, load_checked
 from jaxhooks.checkpointing.manifest import Address, Manifest, addresses, fill, outline_of
-from jaxhooks.checkpointing.reading import ELEMENTS_AT_ONCE, read_newest
+from jaxhooks.checkpointing.reading import ELEMENTS_AT_ONCE, read_newest, record_in
 from jaxhooks.log import logger
+from jaxhooks.members import checked_member, label, population_in
 from jaxhooks.narrowing import is_narrowed
-from jaxhooks.trees import PyTree, Skeleton, is_builder, some_of, spec_of
+from jaxhooks.trees import PyTree, Skeleton, is_builder, is_key, some_of, spec_of
 from jaxhooks.workdir.paths import PathLike
 
 
@@ -31,6 +34,7 @@ def restore(
     rename: Rename | None = None,
     transform: Transform | None = None,
     missing: str = "error",
+    member: int | None = None,
 ) -> Any:
     """The state saved in `workdir` at `step`, or else the newest good one, checksums verified.
 
@@ -44,9 +48,10 @@ def restore(
             and lists.
         rename: a function from the name of a leaf of `like` to the stored name.
         transform: `transform(name, array)` is applied to each NumPy array that is read, as for a
-            transpose or a cast. `name` is that in the result: of a tied weight's
-            names, the one that was found.
+            transpose or a cast. `name` is that in the result, and for a tied weight the one of its
+            names that was found.
         missing: "keep" leaves what is not stored as `like` has it.
+        member: of a population, gives only that member's state. `like` is then one member's.
 
     Raises FileNotFoundError if there is no such checkpoint within `wait_secs`.
     """
@@ -57,9 +62,11 @@ def restore(
     if like is None and (rename or missing != "error"):
         raise ValueError("rename and missing speak of the leaves of `like`. Give that too.")
     form = _trace(like) if is_builder(like) else like
-    asks_for_step = step is not None or bool(wait_secs)
+    asks_for_step = step is not None or bool(wait_secs) or member is not None
     if asks_for_step and str(workdir).endswith(safetensors_files.SUFFIX):
-        raise ValueError(f"{workdir} is no workdir, so step and wait_secs mean nothing there.")
+        raise ValueError(
+            f"{workdir} is no workdir, so step, wait_secs and member mean nothing there."
+        )
     if not asks_for_step and (weights := safetensors_files.weights_at(workdir)):
         with safetensors_files.opened(weights) as stored:
             if like is None:
@@ -67,9 +74,10 @@ def restore(
             _check_form(form, None)
             leaves = filled(form, stored, options)
     elif like is None:
-        return read_newest(workdir, step, functools.partial(_load_all, options), wait_secs)
+        return read_newest(workdir, step, functools.partial(_load_all, options, member), wait_secs)
     else:
-        leaves = read_newest(workdir, step, functools.partial(_load_like, form, options), wait_secs)
+        load = functools.partial(_load_like, form, options, member)
+        leaves = read_newest(workdir, step, load, wait_secs)
     return _completed(form, leaves, like)
 
 
@@ -88,8 +96,28 @@ def stored_in(folder: epath.Path, manifest: Manifest, at_once: int | None = None
     return Stored(name, "checkpoint", specs, read, holds_keys=True)
 
 
-def _load_all(options: Options, folder: epath.Path, manifest: Manifest) -> Any:
-    stored = stored_in(folder, manifest, options.transform and ELEMENTS_AT_ONCE)
+def _stored(options: Options, member: int | None, folder: epath.Path, manifest: Manifest) -> Stored:
+    if member is None:
+        return stored_in(folder, manifest, options.transform and ELEMENTS_AT_ONCE)
+    whole = stored_in(folder, manifest, ELEMENTS_AT_ONCE)
+    population = population_in(record_in(folder, manifest))
+    row = checked_member(member, len(population or ()), whole.name)
+    if population and row in population.failed_at:
+        raise ValueError(
+            f"There is no state of {label(row, population.configs[row])} in {whole.name}, as it "
+            f"failed at step {population.failed_at[row]}. Give an earlier step, or another member."
+        )
+
+    def read(request: Request) -> Iterator[tuple[Address, Any]]:
+        for address, leaf in whole.read(dict.fromkeys(request)):
+            yield address, leaf[row] if is_key(leaf) else np.array(np.asarray(leaf)[row])
+
+    specs = {at: replace(spec, shape=spec.shape[1:]) for at, spec in whole.specs.items()}
+    return replace(whole, specs=specs, read=read)
+
+
+def _load_all(options: Options, member: int | None, folder: epath.Path, manifest: Manifest) -> Any:
+    stored = _stored(options, member, folder, manifest)
     numbers, leaves = addresses(manifest.outline), {}
     for address, array in _all_of(stored, options):
         saved = stored.specs[address]
@@ -117,12 +145,17 @@ def _all_of(stored: Stored, options: Options) -> Iterator[tuple[Address, jax.Arr
 
 
 def _load_like(
-    like: PyTree, options: Options, folder: epath.Path, manifest: Manifest
+    like: PyTree, options: Options, member: int | None, folder: epath.Path, manifest: Manifest
 ) -> dict[int, Any]:
     _check_form(like, manifest)
-    stored = stored_in(folder, manifest, options.transform and ELEMENTS_AT_ONCE)
+    stored = _stored(options, member, folder, manifest)
     below = () if options.rename else _locate(manifest, like, options.missing)
-    return filled(like, stored, options, below)
+    try:
+        return filled(like, stored, options, below)
+    except ValueError as error:
+        if member is None and (population := population_in(record_in(folder, manifest))):
+            error.add_note(f"It holds {len(population)} members. For one of them, give member=.")
+        raise
 
 
 def _check_form(like: PyTree, manifest: Manifest | None) -> None:

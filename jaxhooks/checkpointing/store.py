@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from jaxhooks.checkpointing.saving import Save
 
 T = TypeVar("T")
+RecordCheck = Callable[[Json], None]
 _FINE, _DAMAGED, _FAILED = range(3)
 
 
@@ -129,16 +130,21 @@ class CheckpointStore:
         with closing(Peers()) as peers:
             _together(peers, lambda: files.remove(self._folders.root) if peers.is_chief else None)
 
-    def resume(self, like: PyTree, at_most: int | None = None) -> Restored | None:
+    def resume(
+        self, like: PyTree, at_most: int | None = None, check: RecordCheck = lambda record: None
+    ) -> Restored | None:
         """The newest good checkpoint, placed as `like` says. None if there never was one.
 
-        Damaged ones that are newer are set aside, once a good one is in hand.
+        Damaged ones that are newer are set aside, once a good one is in hand. `check` gets its
+        record before its leaves are compared with `like`.
         """
         self.wait()
         with closing(Peers()) as peers:
-            return self._resume(peers, like, at_most)
+            return self._resume(peers, like, at_most, check)
 
-    def _resume(self, peers: Peers, like: PyTree, at_most: int | None) -> Restored | None:
+    def _resume(
+        self, peers: Peers, like: PyTree, at_most: int | None, check: RecordCheck
+    ) -> Restored | None:
         found = _together(peers, self._recover if peers.is_chief else list)
         steps, gone, has_folder = peers.exchange(found)[0]
         damage: dict[int, str] = {}
@@ -146,7 +152,7 @@ class CheckpointStore:
             if at_most is not None and step > at_most:
                 continue
             try:
-                restored = self._load(peers, step, like)
+                restored = self._load(peers, step, like, check)
             except DamagedCheckpointError as error:
                 damage[step] = str(error)
             else:
@@ -190,15 +196,15 @@ class CheckpointStore:
                 instead = "Starting afresh." if after < 0 else f"Resuming from step {after}."
                 logger.warning("The checkpoint %s %s. %s", self._folders.folder(step), how, instead)
 
-    def _load(self, peers: Peers, step: int, like: PyTree) -> Restored:
+    def _load(self, peers: Peers, step: int, like: PyTree, check: RecordCheck) -> Restored:
         folder, specs = self._folders.folder(step), Skeleton.split(like)[1]
 
         # The chief alone looks at every file. No process reads arrays before it is content.
         read = Manifest.read_complete if peers.is_chief else Manifest.read
         manifest = _together(peers, lambda: read(folder))
+        check(record := _together(peers, lambda: read_record(folder, manifest.names.record)))
         numbers = match_leaves(manifest, like)
         shardings = {number: spec.sharding for number, spec in zip(numbers, specs, strict=True)}
-        record = _together(peers, lambda: read_record(folder, manifest.names.record))
         leaves = _together(peers, lambda: read_leaves(folder, manifest, shardings))
         _together(peers, lambda: check_leaves(manifest, leaves))
         typed = [

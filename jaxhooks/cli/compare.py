@@ -1,13 +1,21 @@
 """`jaxhooks compare`: jobs side by side, from their workdirs alone."""
 
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 
-from jaxhooks.cli.terminal import printable, strict_json
+from jaxhooks.cli.members import fate_in_words, fate_of
+from jaxhooks.cli.terminal import columns, printable, strict_json
 
 _MOST_LETTERS = 40  # of a setting in the table
+
+
+class _Row(NamedTuple):
+    """A job, or one member of it."""
+
+    workdir: str
+    member: int | None
 
 
 @click.command("compare")
@@ -35,12 +43,13 @@ def command(
     """Show jobs' settings and scores side by side.
 
     For each of WORKDIRS, the settings that differ, and the last and best values. The best job comes
-    first. It changes nothing, so it is safe beside running trainers.
+    first. A population has a row for each member. It changes nothing, so it is safe beside
+    running trainers.
     """
     try:
         histories = _histories(workdirs)
         metrics = _chosen(metrics, histories)
-        report = _report(histories, _goals(metrics, best, [*histories]))
+        report = _report(histories, _goals(metrics, best, {row.workdir for row in histories}))
         if plot:
             _draw(histories, metrics, plot)
     except (OSError, ValueError, ImportError, RuntimeError) as error:
@@ -48,23 +57,26 @@ def command(
     click.echo(strict_json(report) if as_json else "\n".join(_table(report)))
 
 
-def _histories(workdirs: tuple[str, ...]) -> dict[str, Any]:
+def _histories(workdirs: tuple[str, ...]) -> dict[_Row, Any]:
     from jaxhooks.summaries.reading import history
 
-    histories = {}
+    histories: dict[_Row, Any] = {}
     for workdir in dict.fromkeys(workdirs):
         try:
-            histories[workdir] = history(workdir)
+            whole = history(workdir)
         except (FileNotFoundError, NotADirectoryError):
             if len(workdirs) == 1 or not os.path.exists(workdir):
                 raise
             click.echo(printable(f"Leaving out {workdir}, where no job has run."), err=True)
+        else:
+            members = {_Row(workdir, i): whole.member(i) for i in range(len(whole.members))}
+            histories |= members or {_Row(workdir, None): whole}
     if not histories:
         raise FileNotFoundError("No job has run in any of these. Give workdirs, such as runs/*.")
     return histories
 
 
-def _chosen(metrics: tuple[str, ...], histories: dict[str, Any]) -> tuple[str, ...]:
+def _chosen(metrics: tuple[str, ...], histories: dict[_Row, Any]) -> tuple[str, ...]:
     from jaxhooks.trees import some_of
 
     known = dict.fromkeys(name for history in histories.values() for name in history)
@@ -78,7 +90,7 @@ def _chosen(metrics: tuple[str, ...], histories: dict[str, Any]) -> tuple[str, .
     return metrics
 
 
-def _goals(metrics: tuple[str, ...], best: str | None, workdirs: list[str]) -> list[Any]:
+def _goals(metrics: tuple[str, ...], best: str | None, workdirs: set[str]) -> list[Any]:
     from jaxhooks.checkpointing.reading import directions
     from jaxhooks.goal import Goal
 
@@ -91,10 +103,10 @@ def _goals(metrics: tuple[str, ...], best: str | None, workdirs: list[str]) -> l
     return goals
 
 
-def _report(histories: dict[str, Any], goals: list[Any]) -> dict[str, Any]:
+def _report(histories: dict[_Row, Any], goals: list[Any]) -> dict[str, Any]:
     from jaxhooks.config import are_same, flattened
 
-    configs = {workdir: flattened(history.config) for workdir, history in histories.items()}
+    configs = {row: flattened(history.config) for row, history in histories.items()}
     first = next(iter(configs.values()))
     settings = [
         name
@@ -105,16 +117,18 @@ def _report(histories: dict[str, Any], goals: list[Any]) -> dict[str, Any]:
     ]
     jobs = [
         {
-            "workdir": workdir,
+            "workdir": row.workdir,
+            **({} if row.member is None else {"member": row.member, **fate_of(histories[row])}),
             "settings": {name: config[name] for name in settings if name in config},
-            "metrics": {goal.metric: _scores(histories[workdir], goal) for goal in goals},
+            "metrics": {goal.metric: _scores(histories[row], goal) for goal in goals},
         }
-        for workdir, config in configs.items()
+        for row, config in configs.items()
     ]
 
-    def rank(job: dict[str, Any]) -> tuple[bool, float]:
+    def rank(job: dict[str, Any]) -> tuple[bool, bool, float]:
         best = (job["metrics"][goals[0].metric] or {}).get("best")
-        return best is None, 0 if best is None else goals[0].cost(best)
+        has_failed = job.get("failed_at") is not None
+        return has_failed, best is None, 0 if best is None else goals[0].cost(best)
 
     best = {goal.metric: goal.best for goal in goals}
     return {"settings": settings, "best": best, "jobs": sorted(jobs, key=rank)}
@@ -141,38 +155,40 @@ def _scores(history: Any, goal: Any) -> dict[str, Any] | None:
 def _table(report: dict[str, Any]) -> list[str]:
     from jaxhooks.config import as_text
 
-    head = ["workdir", *report["settings"]]
+    has_members = any("member" in job for job in report["jobs"])
+    head = ["workdir", *["member"] * has_members, *report["settings"]]
     for metric, best in report["best"].items():
         head += [f"last {metric}", "step", f"best ({best})", "step"]
-    rows = [head]
+    rows = [head + ["ended"] * has_members]
     for job in report["jobs"]:
         settings = {name: as_text(value) for name, value in job["settings"].items()}
         row = [
             job["workdir"],
+            *[str(job.get("member", "-"))] * has_members,
             *(_shortened(settings.get(name, "-")) for name in report["settings"]),
         ]
         for scores in job["metrics"].values():
             for which in ("last", "best"):
                 is_known = scores and scores[which] is not None
                 row += [f"{scores[which]:.6g}", str(scores[f"{which}_step"])] if is_known else "--"
-        rows.append(row)
-    rows = [list(map(printable, row)) for row in rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        rows.append(row + [fate_in_words(job)] * has_members)
+    return columns(rows)
 
 
 def _shortened(text: str) -> str:
     return text if len(text) <= _MOST_LETTERS else f"...{text[3 - _MOST_LETTERS :]}"
 
 
-def _draw(histories: dict[str, Any], metrics: tuple[str, ...], path: str) -> None:
+def _draw(histories: dict[_Row, Any], metrics: tuple[str, ...], path: str) -> None:
     from jaxhooks.summaries import charts
 
     if not os.path.splitext(path)[1]:
         raise ValueError(f"--plot is {path!r}. End it in .png, .svg or .pdf, to say the format.")
     panels = {
         metric: {
-            printable(name): each[metric] for name, each in histories.items() if metric in each
+            printable(workdir + ("" if member is None else f", member {member}")): each[metric]
+            for (workdir, member), each in histories.items()
+            if metric in each
         }
         for metric in metrics
     }

@@ -44,9 +44,7 @@ class CheckedJob:
         guards = guards_of(settings.hooks, traced.metrics, ())
         self.step = blueprint.program(traced, strategy, guards)
         self.evaluations = {
-            f"evaluation {hook.name!r}": first_evaluation(
-                hook, blueprint.signature, settings.batch_sharding
-            )
+            f"evaluation {hook.name!r}": first_evaluation(hook, blueprint)
             for hook in settings.hooks
             if isinstance(hook, EvalHook)
         }

@@ -9,7 +9,8 @@ from typing import Any
 
 import click
 
-from jaxhooks.cli.terminal import printable, strict_json
+from jaxhooks.cli.members import fate_in_words, fate_of
+from jaxhooks.cli.terminal import columns, printable, strict_json
 
 _REASONS = {
     "steps": "it reached its last step",
@@ -20,6 +21,7 @@ _REASONS = {
     "SIGUSR1": "Slurm warned of its time limit",
     "SIGINT": "it was interrupted (SIGINT)",
 }
+_MOST_METRICS = 4  # in the table of members
 _FULL = "Its disk is full, so the job's latest records may be missing."
 
 
@@ -52,6 +54,7 @@ def command(workdir: str, verify: bool, as_json: bool) -> None:
 
 def _gather(path: str, verify: bool) -> dict[str, Any]:
     from jaxhooks.checkpointing.reading import examine
+    from jaxhooks.members import MEDIAN, split_curve_name
     from jaxhooks.summaries.json_lines import last_metrics, log_names
     from jaxhooks.workdir import files
     from jaxhooks.workdir.claims import trainer_is_live
@@ -75,6 +78,7 @@ def _gather(path: str, verify: bool) -> dict[str, Any]:
         example = f", such as {near}" if near else ""
         raise FileNotFoundError(f"No job has run in {workdir}. Give the workdir of a job{example}.")
     hold = read_hold(workdir, start.started_at) if start and start.reason is None else None
+    members = _members(workdir)
     return {
         "workdir": str(workdir),
         "running": running,
@@ -84,13 +88,37 @@ def _gather(path: str, verify: bool) -> dict[str, Any]:
         "latest_checkpoint": max(good, default=None),
         "checkpoints": [asdict(finding) for finding in findings],
         "metrics": {
-            log: {name: {"step": at.step, "value": at.value} for name, at in points.items()}
+            log: {
+                name: {"step": at.step, "value": at.value}
+                for name, at in points.items()
+                if not members or split_curve_name(name)[1] in (None, MEDIAN)
+            }
             for log, points in metrics.items()
             if points
         },
+        **({"members": members} if members else {}),
         "goodput": goodput
         and {"fraction": goodput.fraction, "starts": goodput.starts, "seconds": goodput.seconds},
     }
+
+
+def _members(workdir: Any) -> list[dict[str, Any]]:
+    from jaxhooks.members import FATES
+    from jaxhooks.summaries.reading import history
+    from jaxhooks.workdir.identity import Identity
+
+    if not ((identity := Identity.read(workdir)) and identity.members):
+        return []
+    whole, members = history(workdir), []
+    for index, config in enumerate(whole.members):
+        own = whole.member(index)
+        last = {
+            name: {"step": int(curve.steps[-1]), "value": float(curve.values[-1])}
+            for name, curve in own.items()
+            if name not in FATES
+        }
+        members.append({"member": index, "config": config, **fate_of(own), "metrics": last})
+    return members
 
 
 def _workdir_near(folder: Any) -> Any:
@@ -123,7 +151,23 @@ def _describe(report: dict[str, Any]) -> list[str]:
         lines += _table(
             [name, f"{at['value']:.6g}", f"step {at['step']}"] for name, at in points.items()
         )
+    lines += _describe_members(report["members"]) if "members" in report else []
     return lines + (_describe_goodput(**report["goodput"]) if report["goodput"] else [])
+
+
+def _describe_members(members: list[dict[str, Any]]) -> list[str]:
+    metrics = [*dict.fromkeys(name for each in members for name in each["metrics"])][:_MOST_METRICS]
+    rows = [["member", *members[0]["config"], *metrics, "ended"]]
+    for each in members:
+        last = (each["metrics"].get(name) for name in metrics)
+        values = [f"{at['value']:.6g}" if at else "-" for at in last]
+        settings = map(repr, each["config"].values())
+        rows.append([str(each["member"]), *settings, *values, fate_in_words(each)])
+    failed, stopped = (
+        sum(each[name] is not None for each in members) for name in ("failed_at", "stopped_at")
+    )
+    counts = f"{len(members) - failed - stopped} alive, {stopped} stopped, {failed} failed"
+    return ["", f"Members: {counts}", *(f"  {line}" for line in columns(rows))]
 
 
 def _describe_goodput(fraction: float, starts: int, seconds: dict[str, float]) -> list[str]:

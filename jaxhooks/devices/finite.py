@@ -1,10 +1,12 @@
 """Finds the leaves of a state that are not finite."""
 
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxhooks.devices.transfers import each_queued, fetched, unguarded
 
@@ -16,11 +18,29 @@ def _is_finite(leaf: jax.Array) -> jax.Array:
     return jnp.isfinite(*fetched([leaf])).all()
 
 
-class FiniteCheck:
-    """Starts at once. Only `spoiled` waits, and the leaves must not be donated before it."""
+def _finite_rows(leaf: Any) -> Any:
+    return leaf.__array_namespace__().isfinite(leaf).all(axis=tuple(range(1, leaf.ndim)))
 
-    def __init__(self, leaves: Sequence[jax.Array], unwatched: Collection[int] = ()) -> None:
-        self._small, large = {}, {}
+
+def _finite_rows_everywhere(leaf: jax.Array) -> jax.Array:
+    assert isinstance(leaf.sharding, NamedSharding)
+    everywhere = NamedSharding(leaf.sharding.mesh, PartitionSpec())
+    return jax.jit(_finite_rows, out_shardings=everywhere)(leaf)  # type: ignore[no-any-return]
+
+
+class FiniteCheck:
+    """Starts at once. Only its methods wait, and the leaves must not be donated before them.
+
+    With `rows`, only those of each leaf count.
+    """
+
+    def __init__(
+        self,
+        leaves: Sequence[jax.Array],
+        unwatched: Collection[int] = (),
+        rows: Collection[int] | None = None,
+    ) -> None:
+        self._rows, self._small, large = rows, {}, {}
         with unguarded("device_to_host"):
             for index, leaf in enumerate(leaves):
                 if index in unwatched or not jnp.issubdtype(leaf.dtype, jnp.inexact):
@@ -31,11 +51,28 @@ class FiniteCheck:
                     self._small[index] = one
                 else:
                     large[index] = leaf
-        self._flags = dict(zip(large, each_queued(_is_finite, large.values()), strict=True))
+        reduce = _is_finite if rows is None else _finite_rows_everywhere
+        self._flags = dict(zip(large, each_queued(reduce, large.values()), strict=True))
 
     def spoiled(self) -> list[int]:
         """The indices of the leaves that hold a NaN or an infinity."""
+        rows = ... if self._rows is None else [*self._rows]
+        return [index for index, finite in self._finite() if not finite[rows].all()]
+
+    def spoiled_rows(self) -> dict[int, list[int]]:
+        """The same for each row that has any."""
+        found: dict[int, list[int]] = {}
+        for index, finite in self._finite():
+            for row in np.intersect1d(np.flatnonzero(~finite), [*(self._rows or ())]).tolist():
+                found.setdefault(row, []).append(index)
+        return found
+
+    def _finite(self) -> list[tuple[int, Any]]:
         finite = jax.device_get(self._flags)
         with unguarded("device_to_host"):  # after device_get, a CPU would not donate the leaf
-            finite |= {i: np.isfinite(np.asarray(leaf)).all() for i, leaf in self._small.items()}
-        return sorted(index for index in finite if not finite[index])
+            for index, leaf in self._small.items():
+                host = np.asarray(leaf)
+                finite[index] = (
+                    np.isfinite(host).all() if self._rows is None else _finite_rows(host)
+                )
+        return sorted(finite.items())

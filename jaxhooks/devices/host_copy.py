@@ -1,12 +1,20 @@
 """Keeps an array's values in host memory, for a state that the devices cannot hold twice."""
 
 from collections.abc import Callable
+from typing import cast
 
 import jax
 import numpy as np
 
-from jaxhooks.devices.transfers import is_offloaded, is_on_cpu, send_to_host, to_devices, unguarded
-from jaxhooks.trees import Leaves, is_key, spec_of
+from jaxhooks.devices.transfers import (
+    is_offloaded,
+    is_on_cpu,
+    moving_data,
+    send_to_host,
+    to_devices,
+    unguarded,
+)
+from jaxhooks.trees import Leaves, as_numbers, is_key, spec_of, with_weak_type
 
 
 def kept_on_host(leaves: Leaves) -> Callable[[], Leaves]:
@@ -14,6 +22,15 @@ def kept_on_host(leaves: Leaves) -> Callable[[], Leaves]:
     send_to_host(leaf for leaf in leaves if not is_key(leaf))
     copies = list(map(HostCopy, leaves))
     return lambda: [copy.to_devices() for copy in copies]
+
+
+def row_through_host(leaf: jax.Array, row: int) -> jax.Array:
+    """Bound to no device, so that it can go to any. It compiles nothing, and meets no process."""
+    with moving_data(), unguarded("device_to_host"):
+        found = jax.device_put(np.array(np.asarray(as_numbers(leaf))[row]))
+        if is_key(leaf):
+            return cast(jax.Array, jax.random.wrap_key_data(found, impl=jax.random.key_impl(leaf)))
+        return with_weak_type(found, jax.typeof(leaf).weak_type)
 
 
 class HostCopy:

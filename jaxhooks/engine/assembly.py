@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import jax
 from etils import epath
 
 from jaxhooks.cluster.peers import Peers
@@ -10,17 +11,20 @@ from jaxhooks.engine.blueprint import Blueprint, fixed_run
 from jaxhooks.engine.changes import Changes
 from jaxhooks.engine.checkpointer import Checkpointer
 from jaxhooks.engine.control import Control
+from jaxhooks.engine.fates import Fates
 from jaxhooks.engine.hook_set import HookSet
 from jaxhooks.engine.planner import Agenda, Pace, Planner
 from jaxhooks.engine.records import Records
 from jaxhooks.engine.recovery import Recovery
 from jaxhooks.log import logger, warn
+from jaxhooks.programs.member_runner import PopulationRunner
 from jaxhooks.programs.program import ProgramCache, StepProgram
 from jaxhooks.programs.runner import Runner
-from jaxhooks.programs.strategies import Fuse
+from jaxhooks.programs.vectorised import settings_used_by
 from jaxhooks.protocol.views import Stopwatch
 from jaxhooks.summaries.fan_out import Summaries
 from jaxhooks.summaries.memory import MemoryWriter
+from jaxhooks.trees import some_of
 from jaxhooks.workdir.lock import WorkdirLock
 
 _MANY_PROGRAMS = 4
@@ -46,7 +50,8 @@ class Parts:
         buffers = len(signature.specs) * signature.mesh.size // peers.count
         self.pace = Pace(buffers if signature.platform == "cpu" else 0)
         logs, trackers = (workdir, settings.writers) if peers.is_chief else (None, ())
-        memory = MemoryWriter() if workdir is None and peers.is_chief else None
+        members = len(settings.members or ())
+        memory = MemoryWriter(members) if workdir is None and peers.is_chief else None
         self.summaries = Summaries(logs, trackers, lock.may_write, memory)
         layouts = blueprint.layouts
         self.batches = (
@@ -54,27 +59,41 @@ class Parts:
             if source
             else PushedStream(layouts)
         )
-        self.runner = Runner(signature, blueprint.constants.place(), ProgramCache())
+        running = signature, blueprint.constants.place(), ProgramCache()
+        self.runner, self.fates = Runner(*running), None
+        if blueprint.seats:
+            self.runner = PopulationRunner(*running, blueprint.seats)
+            self.fates = Fates(self.runner, self.summaries, peers.is_chief)
         self.checkpointer = Checkpointer(
-            workdir, lock, signature, settings.clock, may_roll_back=self.hooks.may_roll_back
+            workdir, lock, blueprint, may_roll_back=self.hooks.may_roll_back and not members
         )
         self.changes = Changes(blueprint, peers)
         may_replay = bool(overriding["on_halt"]) or workdir is not None
         self.recovery = Recovery(self.runner, self.batches, keeps_points=may_replay)
         self.records = Records(
             *(self.control, self.hooks, self.planner, self.runner),
-            *(self.batches, self.summaries, self.changes),
+            *(self.batches, self.summaries, self.changes, self.fates),
         )
 
 
-def warn_of_likely_mistakes(programs: Sequence[StepProgram], fuse: Fuse) -> None:
+def warn_of_likely_mistakes(programs: Sequence[StepProgram], blueprint: Blueprint) -> None:
     """`programs` are a job's, of which the last was just compiled."""
     if len(programs) == 1 and not programs[0].traced.changes_state:
         warn(
             "The step function returns its state unchanged, so nothing is trained. "
             "Return the updated state."
         )
-    if fuse is True and not programs[-1].strategy.is_fused:
+    if len(programs) == 1 and blueprint.seats:
+        used = blueprint.built_from | settings_used_by(programs[0].traced)
+        varied = [name for name, column in blueprint.seats.columns.items() if len({*column}) > 1]
+        if (idle := [name for name in varied if name not in used]) and jax.process_index() == 0:
+            logger.warning(
+                "The members differ in %s, but neither the initial state nor the step depends on "
+                "that, so it does not change their training. Read it from `member` in the step. "
+                "For make_step's optimizer, set it in the builder with optax.inject_hyperparams.",
+                some_of(idle),
+            )
+    if blueprint.settings.fuse is True and not programs[-1].strategy.is_fused:
         logger.warning(
             "fuse=True has no effect for (%s). Steps share a program only if `train` can stack "
             "their batches, which must be on the host and take at most 4 MiB each.",

@@ -9,6 +9,7 @@ import numpy as np
 from jaxhooks.checkpointing.store import CheckpointInfo
 from jaxhooks.goal import Goal
 from jaxhooks.log import logger
+from jaxhooks.members import Population, by_member, curve_name
 
 
 class Bests:
@@ -18,7 +19,8 @@ class Bests:
         directions: by metric, "min" or "max". Those of earlier starts stay until they are changed.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, members: int) -> None:
+        self._members = members
         self.directions: dict[str, str] = {}
         self._so_far: dict[Goal, float | None] = {}
 
@@ -27,7 +29,9 @@ class Bests:
 
     def add(self, goal: Goal) -> None:
         is_disputed = any(old.metric == goal.metric and old != goal for old in self._so_far)
-        self._so_far = self._so_far | {goal: None}  # the saving thread may be reading the old one
+        own = [Goal(curve_name(goal.metric, member), goal.best) for member in range(self._members)]
+        # A new dict, as the saving thread may be reading the old one.
+        self._so_far = self._so_far | dict.fromkeys([goal, *own])
         self.directions[goal.metric] = "max" if is_disputed else goal.best
         if is_disputed and jax.process_index() == 0:
             logger.warning(
@@ -56,7 +60,14 @@ class Bests:
         return {step for goal in self._so_far if (step := goal.best_step(metrics)) is not None}
 
 
-def scalars_of(metrics: Mapping[str, Any]) -> dict[str, float]:
+def scalars_of(
+    metrics: Mapping[str, Any], population: Population | None, step: int
+) -> dict[str, float]:
+    """With each member's under names of their own, if it has a state at that step."""
+    if population:
+        present = population.took(step)
+        present[[*population.failed_at]] = False
+        metrics = by_member(metrics, present)
     return {name: float(value) for name, value in metrics.items() if _is_scalar(value)}
 
 

@@ -1,8 +1,9 @@
 """A job's form, which needs no device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from jaxhooks import checks
 from jaxhooks.data.epochs import Epochs
 from jaxhooks.data.gathering import Gatherer
 from jaxhooks.data.layouts import Layout, Layouts
@@ -10,11 +11,14 @@ from jaxhooks.data.sources import Source
 from jaxhooks.data.splitting import Splitting
 from jaxhooks.devices.mesh import make_mesh
 from jaxhooks.engine.hook_set import merged_feed
-from jaxhooks.programs.metrics import ExposingTables, Tables
+from jaxhooks.members import Population
+from jaxhooks.programs.metrics import ExposingTables, MemberTabling, Tables, Tabling
 from jaxhooks.programs.program import Feeds, StepProgram
+from jaxhooks.programs.seats import SEATS, Seats, mesh_for_members
 from jaxhooks.programs.state import Constants, InitialState
 from jaxhooks.programs.strategies import Guards, Strategy, choose_strategy
 from jaxhooks.programs.tracing import StepSignature, TracedStep
+from jaxhooks.programs.vectorised import MembersBuilder, MembersStep, step_number
 from jaxhooks.protocol.hook import Settings
 from jaxhooks.trees import PyTree, bytes_a_device
 
@@ -23,7 +27,12 @@ PUSHED = object()  # in the place of `batches`: the caller pushes them one at a 
 
 @dataclass(frozen=True)
 class Blueprint:
-    """All that a job's programs are made from. `jaxhooks check` needs no more."""
+    """All that a job's programs are made from. `jaxhooks check` needs no more.
+
+    Attributes:
+        seats: those of a population at its start.
+        built_from: the members' settings on which the initial state depends.
+    """
 
     settings: Settings
     signature: StepSignature
@@ -32,28 +41,46 @@ class Blueprint:
     layouts: Layouts
     gatherer: Gatherer | None
     feeds: Feeds
+    seats: Seats | None
+    built_from: frozenset[str]
 
     @classmethod
     def of(cls, settings: Settings, state: PyTree, batches: Any) -> tuple[Self, InitialState]:
         """The initial state comes apart, so that it can be let go of."""
         mesh = make_mesh() if settings.mesh is None else settings.mesh
+        mesh = mesh_for_members(mesh) if settings.members else mesh
         splitting = Splitting(mesh, settings.batch_sharding)
         source = None if batches is PUSHED else Source(batches, splitting)
         layouts = Layouts(splitting, fixed_run(settings), stack=source is not None)
-        initial = InitialState.of(state, settings.sharding, mesh)
-        constants = Constants(settings.constants, mesh)
+        seats, built_from = None, frozenset[str]()
+        if settings.members:
+            seats = Seats(Population(settings.members), mesh)
+            initial = InitialState.of(build := MembersBuilder(state, seats), seats.whole_spec, mesh)
+            constants = Constants({**(settings.constants or {}), SEATS: seats.arrays()}, mesh)
+            built_from = frozenset(build.used)
+        else:
+            initial = InitialState.of(state, settings.sharding, mesh)
+            constants = Constants(settings.constants, mesh)
         forms = initial.skeleton, initial.specs, constants.skeleton, constants.specs
         signature = StepSignature(settings.step_fn, *forms, settings.seed, mesh)
+        signature = _of_members(signature, seats) if seats else signature
         feeds = Feeds(merged_feed(settings.hooks))
         gatherer = None
         if isinstance(batches, Epochs) and Gatherer.can_serve(batches, splitting):
-            taken = bytes_a_device([*initial.specs, *constants.specs])
+            taken = bytes_a_device([*signature.specs, *constants.specs])
             gatherer = Gatherer(batches, layouts, taken)
-        return cls(settings, signature, constants, source, layouts, gatherer, feeds), initial
+        parts = signature, constants, source, layouts, gatherer, feeds, seats, built_from
+        return cls(settings, *parts), initial
 
     @property
     def is_pushed(self) -> bool:
         return self.source is None
+
+    @property
+    def saved_signature(self) -> StepSignature:
+        """With the state as a checkpoint has it."""
+        signature, seats = self.signature, self.seats
+        return replace(signature, specs=seats.whole_specs(signature.specs)) if seats else signature
 
     def trace(self, layout: Layout, step: int) -> tuple[TracedStep, Strategy]:
         fed = self.feeds.specs(step, self.signature.replicated)
@@ -61,8 +88,18 @@ class Blueprint:
         return traced, choose_strategy(traced, self.settings.fuse, fixed_run(self.settings))
 
     def program(self, traced: TracedStep, strategy: Strategy, guards: Guards) -> StepProgram:
-        tables = ExposingTables if self.is_pushed else Tables
+        tables: Tabling = ExposingTables if self.is_pushed else Tables
+        if seats := self.seats:  # the host watches each member, and nothing halts them all
+            tables = MemberTabling(len(seats.population), seats.mesh, exposes=self.is_pushed)
+            guards = Guards()
         return StepProgram(traced, strategy, tables, guards, self.settings.compiler_options)
+
+
+def _of_members(one: StepSignature, seats: Seats) -> StepSignature:
+    has_own_seeds = "seed" in seats.columns and checks.takes(one.fn, "key")
+    step = MembersStep(one.fn, seats, has_own_seeds)
+    signature = replace(one, fn=step, specs=seats.seated_specs(one.specs))
+    return replace(signature, seed=0, key_of=step_number) if has_own_seeds else signature
 
 
 def fixed_run(settings: Settings) -> int | None:

@@ -24,6 +24,7 @@ from jaxhooks.engine.description import (
     StepDigest,
     describe_constants,
     describe_data,
+    given_constants,
     settings_of,
 )
 from jaxhooks.exact_json import Json
@@ -43,7 +44,7 @@ class Changes:
     """
 
     def __init__(self, blueprint: Blueprint, peers: Peers) -> None:
-        self._blueprint, self._signature, self._peers = blueprint, blueprint.signature, peers
+        self._blueprint, self._signature, self._peers = blueprint, blueprint.saved_signature, peers
         self._batches = blueprint.source and blueprint.source.given
         self._stored: Json = None  # what a checkpoint gets
         self._last: Description | None = None
@@ -66,7 +67,7 @@ class Changes:
             config = self._blueprint.settings.config
             last_config = self._last.config if self._last else None
             config = last_config if config is None else flattened(config)
-            now = Description(self._signature.seed, {}, data, config=config)
+            now = Description(self._blueprint.settings.seed, {}, data, config=config)
             if is_built and isinstance(initial.origin, list):
                 self._now = replace(
                     now, initial=StateDigests.of_leaves(runner.leaves, self._signature)
@@ -74,7 +75,8 @@ class Changes:
             else:
                 self._now = self._with_state(now, initial, runner)
             constants = Skeleton.split(runner.constants())[1]
-            self._waiting = runner, LeafDigests(constants, self._signature.constant_specs)
+            specs = [*given_constants(self._signature).values()]
+            self._waiting = runner, LeafDigests(constants, specs)
 
     def on_trace(self, traced: TracedStep, block: Block) -> None:
         """The step was traced for the batches of `block`."""

@@ -4,7 +4,7 @@ import contextlib
 import enum
 import functools
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 import jax
@@ -12,13 +12,15 @@ from etils import epath
 
 from jaxhooks.checkpointing.store import CheckpointInfo, CheckpointStore, Restored, Retention
 from jaxhooks.devices.transfers import copy_to_devices
-from jaxhooks.engine.bests import Bests, scalars_of
+from jaxhooks.engine.bests import Bests
+from jaxhooks.engine.blueprint import Blueprint
 from jaxhooks.engine.outage import Outage
 from jaxhooks.engine.records import Record, Snapshot
 from jaxhooks.errors import CheckpointError, ReplayError
+from jaxhooks.exact_json import Json
 from jaxhooks.goal import directions_in
 from jaxhooks.log import logger
-from jaxhooks.programs.tracing import StepSignature
+from jaxhooks.members import population_in, require_same
 from jaxhooks.trees import Leaves, spec_of
 from jaxhooks.workdir.lock import WorkdirLock
 
@@ -45,13 +47,14 @@ class Checkpointer:
         self,
         workdir: epath.Path | None,
         lock: WorkdirLock,
-        signature: StepSignature,
-        clock: Callable[[], float],
+        blueprint: Blueprint,
         *,
         may_roll_back: bool,
     ) -> None:
         self.is_behind, self.newest = True, -1
-        self.bests = Bests()
+        signature, clock = blueprint.saved_signature, blueprint.settings.clock
+        self._workdir, self._members = workdir, blueprint.settings.members or ()
+        self.bests = Bests(len(self._members))
         self.outage: Outage | None = None
         self.unsaved: Snapshot | None = None
         self._store = None if workdir is None else CheckpointStore(workdir, lock)
@@ -111,7 +114,7 @@ class Checkpointer:
         if self.bests and self._store and jax.process_index() == 0:
             self.bests.start_from(self._store.listed(step))
             if self.unsaved and self.unsaved.step <= step:
-                self.bests.enter(scalars_of(self.unsaved.metrics))
+                self.bests.enter(self.unsaved.scalars)
 
     def _load(self, at_most: int | None) -> Snapshot | None:
         """The newest good one."""
@@ -119,10 +122,15 @@ class Checkpointer:
             specs = [spec_of(leaf, leaf.sharding) for leaf in held.leaves]
             leaves = copy_to_devices(held.leaves, specs)
             return replace(held, leaves=leaves, metrics=dict(held.metrics))
-        found = self._store and self._store.resume(self._skeleton.fill(self._specs), at_most)
+        like = self._skeleton.fill(self._specs)
+        found = self._store and self._store.resume(like, at_most, self._check_members)
         if not isinstance(found, Restored):
             return None
         return Snapshot.of(found.step, found.leaves, Record(**found.record))
+
+    def _check_members(self, record: Json) -> None:
+        saved = population_in(record)
+        require_same(saved.configs if saved else (), self._members, str(self._workdir))
 
     # Saving
 
@@ -135,7 +143,7 @@ class Checkpointer:
                 self.newest,
                 snapshot.step,
             )
-        self.bests.enter(scalars_of(snapshot.metrics))
+        self.bests.enter(snapshot.scalars)
         has_none = self._target is None or (self.outage and self._target == self.newest)
         if is_target or has_none or not self._may_roll_back:
             self._target = snapshot.step
@@ -215,9 +223,7 @@ class Checkpointer:
         keep = functools.partial(self._keep, self._target) if self._retentions else None
         self._is_last_try, self.unsaved = bool(self.outage and self.outage.is_over), None
         try:
-            self._store.save(
-                snapshot.step, state, record, metrics=scalars_of(snapshot.metrics), keep=keep
-            )
+            self._store.save(snapshot.step, state, record, metrics=snapshot.scalars, keep=keep)
         finally:  # a second Ctrl-C may come while the leaves leave the devices
             self._saving = replace(snapshot, leaves=[]) if self._store.in_flight else None
 

@@ -16,6 +16,7 @@ from jaxhooks.protocol.requests import (
     AttentionRequest,
     FailureRequest,
     HaltRequest,
+    MemberStopRequest,
     PlanRequest,
     RaisedRequest,
     Request,
@@ -39,6 +40,7 @@ class Decision:
     """
 
     stops: tuple[StopRequest, ...] = ()
+    member_stops: tuple[MemberStopRequest, ...] = ()
     signal: int | None = None
     save: SaveRequest | None = None
     halt: HaltRequest | None = None
@@ -53,7 +55,7 @@ class Decision:
 
     @property
     def wants_pause(self) -> bool:
-        is_asked = self.stops or self.save or self.halt
+        is_asked = self.stops or self.save or self.halt or self.member_stops
         return bool(is_asked or self.signal or self.needs_attention or self.failure)
 
     @property
@@ -166,6 +168,11 @@ class Control:
             self.decision = replace(self.decision, halt=None)
         return halt
 
+    def take_member_stops(self) -> Sequence[MemberStopRequest]:
+        if stops := self.decision.member_stops:
+            self.decision = replace(self.decision, member_stops=())
+        return stops
+
     def take_raised(self) -> bool:
         if has_raised := self.decision.has_raised:
             self.decision = replace(self.decision, has_raised=False)
@@ -187,7 +194,8 @@ class Control:
 
     def undo_after(self, step: int) -> None:
         stops = tuple(stop for stop in self.decision.stops if stop.cause <= step)
-        self.decision = replace(self.decision, stops=stops)
+        members = tuple(stop for stop in self.decision.member_stops if stop.cause <= step)
+        self.decision = replace(self.decision, stops=stops, member_stops=members)
 
     def _take_requests(self) -> list[Request]:
         return [self._outbox.popleft() for _ in range(len(self._outbox))]
@@ -200,6 +208,8 @@ class Control:
                 case StopRequest():
                     if all(request.cause < stop.cause for stop in old.stops):
                         self.decision = replace(old, stops=(*old.stops, request))
+                case MemberStopRequest():
+                    self.decision = replace(old, member_stops=(*old.member_stops, request))
                 case SignalRequest(number):
                     self.decision = replace(old, signal=old.signal or number)
                 case SaveRequest():

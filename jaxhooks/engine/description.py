@@ -22,6 +22,7 @@ from jaxhooks.data.layouts import Layout
 from jaxhooks.exact_json import Json
 from jaxhooks.programs.digests import LeafDigests, is_number, local_digest, text_digest
 from jaxhooks.programs.fingerprints import Fingerprint, cast_number
+from jaxhooks.programs.seats import SEATS
 from jaxhooks.programs.state import InitialState
 from jaxhooks.programs.tracing import StepSignature, TracedStep
 from jaxhooks.trees import KeyPath, TreeDef, describe, is_key, slash_name
@@ -213,14 +214,20 @@ def settings_of(signature: StepSignature) -> dict[str, int]:
     return {names[index]: index for index in scalars[:_MOST_SETTINGS]}
 
 
+def given_constants(signature: StepSignature) -> dict[KeyPath, jax.ShapeDtypeStruct]:
+    """The user's, without a population's seats."""
+    pairs = zip(signature.constant_skeleton.traced_paths, signature.constant_specs, strict=True)
+    return {path: spec for path, spec in pairs if path[0] != DictKey(SEATS)}
+
+
 def describe_constants(digests: Sequence[str], signature: StepSignature) -> Digests:
     """By keyword."""
-    paths, specs = signature.constant_skeleton.traced_paths, signature.constant_specs
+    given = given_constants(signature)
     shaped = [
         text_digest(digest, describe(spec)) if spec.shape else digest
-        for digest, spec in zip(digests, specs, strict=True)
+        for digest, spec in zip(digests, given.values(), strict=True)
     ]
-    return _in_groups("constants", [*zip(paths, shaped, strict=True)], 1, most=_MOST_SETTINGS)
+    return _in_groups("constants", [*zip(given, shaped, strict=True)], 1, most=_MOST_SETTINGS)
 
 
 def describe_data(batches: Any, processes: int) -> dict[str, Json]:

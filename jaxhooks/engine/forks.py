@@ -19,6 +19,7 @@ from jaxhooks.devices.transfers import fetched, to_devices
 from jaxhooks.engine.records import Record, Snapshot
 from jaxhooks.engine.result import Result
 from jaxhooks.log import logger
+from jaxhooks.members import population_in
 from jaxhooks.patterns import LeafChoice, Patterns
 from jaxhooks.programs.state import InitialState
 from jaxhooks.trees import Skeleton, is_key, some_lines, some_of, spec_of, with_weak_type
@@ -71,14 +72,16 @@ def fork_of(start_from: object, workdir: epath.Path | None) -> Fork | None:
     return fork
 
 
-def take_over(fork: Fork, initial: InitialState, peers: Peers) -> Snapshot:
+def take_over(fork: Fork, initial: InitialState, peers: Peers, members: int) -> Snapshot:
     """The parent's step, with leaves in the form and the places of `initial`."""
     parent, step = fork.workdir, fork.step
     if isinstance(parent, Result):
+        _check_members(len(parent.members), members)
         return _of_result(parent, _Heir(initial, fork.reset, peers.is_chief), peers.count)
 
     def load(folder: epath.Path, manifest: Manifest) -> Snapshot:
         record = Record(**read_record(folder, manifest.names.record))
+        _check_members(len(population_in(vars(record)) or ()), members)
         stored = replace(stored_in(folder, manifest), name=f"step {manifest.step} of {parent}")
         leaves = _Heir(initial, fork.reset, peers.is_chief).take(stored)
         return Snapshot.of(manifest.step, leaves, record)
@@ -89,6 +92,19 @@ def take_over(fork: Fork, initial: InitialState, peers: Peers) -> Snapshot:
         return read_newest(parent, step, load)
     except FileNotFoundError as error:
         raise FileNotFoundError(f"start_from: {error}".replace(", or give wait_secs", "")) from None
+
+
+def _check_members(parents: int, own: int) -> None:
+    if parents != own:
+        fix = "Give it as many, with any settings"
+        if not own:
+            fix = "To train one on, give `result.members[i].state` or jh.restore(..., member=i)"
+        elif not parents:
+            fix = "For all members to start from its weights, give its state"
+        raise ValueError(
+            f"start_from has {parents or 'no'} members, and this job has {own or 'none'}. "
+            f"{fix}{'' if own and parents else ' as the state'}."
+        )
 
 
 def _of_result(result: Result, heir: "_Heir", processes: int) -> Snapshot:

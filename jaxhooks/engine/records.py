@@ -7,12 +7,15 @@ from typing import Any, Self
 
 from jaxhooks import exact_json
 from jaxhooks.data.stream import BatchStream
+from jaxhooks.engine.bests import scalars_of
 from jaxhooks.engine.changes import Changes
 from jaxhooks.engine.control import Control
+from jaxhooks.engine.fates import Fates
 from jaxhooks.engine.hook_set import HookSet
 from jaxhooks.engine.planner import Planner
 from jaxhooks.errors import summary_of
 from jaxhooks.exact_json import Json
+from jaxhooks.members import population_in
 from jaxhooks.programs.runner import Runner
 from jaxhooks.protocol.requests import LastStepRequest, SaveRequest, StopRequest
 from jaxhooks.summaries.fan_out import Summaries
@@ -36,6 +39,7 @@ class Record:
         job: what `Changes` compares at the next start.
         best: by metric, whether "min" or "max" is.
         rollback_to: the step that a rollback returns to from here on. None means this one.
+        members: in a population, what `Fates.to_json` gave.
     """
 
     data: list[Json]
@@ -49,6 +53,7 @@ class Record:
     job: Json = None
     best: dict[str, str] | None = None
     rollback_to: int | None = None
+    members: Json = None
 
 
 @dataclass(frozen=True)
@@ -64,6 +69,11 @@ class Snapshot:
         metrics = {name: exact_json.decode(value) for name, value in record.metrics.items()}
         return cls(step, leaves, metrics, record)
 
+    @property
+    def scalars(self) -> dict[str, float]:
+        """What retention goes by."""
+        return scalars_of(self.metrics, population_in(vars(self.record)), self.step)
+
 
 @dataclass(frozen=True)
 class Records:
@@ -74,6 +84,7 @@ class Records:
     _batches: BatchStream
     _summaries: Summaries
     _changes: Changes
+    _fates: Fates | None
 
     def take(self, step: int, metrics: Mapping[str, Any], *, is_finished: bool) -> Record:
         """With this process's position alone. The checkpointer adds its own fields."""
@@ -108,6 +119,7 @@ class Records:
             stop_reason=None if is_finished else self._control.decision.stop_reason,
             stop_at=None if is_finished and stop_at == step else stop_at,
             job=self._changes.to_json(),
+            members=self._fates.to_json() if self._fates else None,
         )
 
     def give_back(self, snapshot: Snapshot, *, but: int | None = None) -> None:

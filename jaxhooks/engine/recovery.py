@@ -1,8 +1,9 @@
 """Going back: the last state that is known to be good, and the halt."""
 
+import contextlib
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -87,6 +88,10 @@ class Recovery:
         self._good = self._candidate = None
         self._next_copy = -math.inf
 
+    def drop_candidate(self) -> None:
+        """A member has failed, perhaps before the newest copy was made."""
+        self._candidate = None
+
     def before_run(self, now: float, metrics: dict[str, Any]) -> None:
         """Copies a small state, if it is time to."""
         self.served_at = None
@@ -98,7 +103,7 @@ class Recovery:
             specs = self._runner.signature.specs
             copy = copy_to_devices(self._runner.leaves, specs)
             point = self._here(lambda: copy_to_devices(copy, specs), metrics)
-            self._candidate = point, FiniteCheck(copy, self._runner.unwatched)
+            self._candidate = point, self._runner.check_finite(copy)
             self._next_copy = now + self._every_secs
 
     def passed(self, step: int, metrics: dict[str, Any], next_run: FinishedRun) -> None:
@@ -153,6 +158,28 @@ class Recovery:
         self.served_at, self._halt = self.halt.step, None
         self._recent_runs.clear()
 
+    @contextlib.contextmanager
+    def serving_member(self, halt: Halt) -> Iterator[None]:
+        """The failure of one member, at a pause, after which training goes on where it is."""
+        self._halt = halt
+        try:
+            yield
+        finally:
+            self._halt = None
+
+    @contextlib.contextmanager
+    def detour(self) -> Iterator[None]:
+        """Takes the runner and the batches back to where they were before a replay."""
+        runner, step, position = self._runner, self._runner.step, self._batches.resume_point()
+        load = runner.leaves.copy if self._is_small else kept_on_host(runner.leaves)
+        try:
+            yield
+        finally:
+            runner.forget_runs()
+            runner.unload()
+            self._after_halt = position
+            self.go_on_with(load(), step)
+
     def go_on_with(self, leaves: Leaves, step: int) -> None:
         """Has training go on at `step`, with the batch after the halt."""
         self._batches.seek(self._after_halt)
@@ -183,8 +210,10 @@ class Recovery:
             )
         self.is_past_halt = True
         limit = time_limit or math.inf
-        history = (*self.halted_at,), (*self._recent_runs,)
-        return Replay(self._runner, self._batches, self._good, *history, now, limit, is_optional)
+        member = self.halt.member
+        halted_at = (*self.halted_at,) if member is None else (self.halt.step,)
+        history = self._good, halted_at, (*self._recent_runs,)
+        return Replay(self._runner, self._batches, *history, now, limit, is_optional, member)
 
     def keep_replayed_state(self, mismatch: str) -> None:
         """Has training go on where the replay has stopped, with the batch that follows there."""

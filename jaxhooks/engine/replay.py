@@ -38,6 +38,7 @@ class Replay:
 
     Attributes:
         is_optional: it gives way to a signal or a failure, since no save depends on it.
+        _member: the one that it is about, if it is about one.
         metrics: those of the step that it has reached.
         mismatch: the first thing that was seen to differ from the first time, in words.
     """
@@ -50,6 +51,7 @@ class Replay:
     _began: float
     _time_limit: float
     is_optional: bool
+    _member: int | None
     _has_started: bool = False
     metrics: dict[str, Any] = field(default_factory=dict)
     mismatch: str = ""
@@ -64,7 +66,7 @@ class Replay:
         for stride in (math.isqrt(bad - good), 1):
             while (probe := good + stride) < bad:
                 yield probe
-                if self._runner.check_finite().spoiled():
+                if self._is_spoiled():
                     bad = probe
                     continue
                 good = probe
@@ -72,7 +74,7 @@ class Replay:
                     self._move_point_here()
         if bad == halt.step:
             yield bad  # to see whether the same happens again
-            if halt.leaves and not self._runner.check_finite().spoiled():
+            if halt.leaves and not self._is_spoiled():
                 self._note(f"the state of step {bad} is finite")
         yield good
 
@@ -126,6 +128,10 @@ class Replay:
             batches.drop_before(batches.position - 1)
         return None
 
+    def _is_spoiled(self) -> bool:
+        members = None if self._member is None else [self._member]
+        return bool(self._runner.check_finite(members=members).spoiled())
+
     def _move_point_here(self) -> None:
         step, position = self._runner.step, self._batches.resume_point()
         self._point = RewindPoint(step, position, self.metrics, list)  # frees the last copy
@@ -138,6 +144,8 @@ class Replay:
         differences = []
         for name in old.metrics.keys() & new.metrics.keys():
             was, now = (r.metrics[name][first - r.first : last + 1 - r.first] for r in (old, new))
+            if self._member is not None:
+                was, now = was[:, self._member], now[:, self._member]
             unequal = (was != now) & ((was == was) | (now == now))  # a NaN equals a NaN here
             if len(places := np.argwhere(unequal)):
                 place = tuple(places[0])

@@ -1,15 +1,22 @@
 """How training ended."""
 
 import functools
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 from etils import epath
 
+from jaxhooks import checks
+from jaxhooks.devices.host_copy import row_through_host
+from jaxhooks.engine.fates import FinalFates
 from jaxhooks.engine.records import Record
+from jaxhooks.goal import Goal
+from jaxhooks.members import settings_in_words
 from jaxhooks.summaries.reading import history
 from jaxhooks.summaries.series import History
-from jaxhooks.trees import PyTree
+from jaxhooks.trees import PyTree, Skeleton, some_of
 
 
 @dataclass(frozen=True)
@@ -19,10 +26,52 @@ class Ending:
     Attributes:
         record: what a checkpoint would, or why there is none.
         curves: or the workdir that has them.
+        directions: by metric, whether the job took "min" or "max" for the best.
     """
 
     record: Record | str
     curves: History | epath.Path
+    outcome: FinalFates | None = None
+    directions: Mapping[str, str] = field(default_factory=dict)
+
+
+class Member:
+    """How one member of a population ended.
+
+    Attributes:
+        index: its place in `members`.
+        metrics: the last value that it had of each, such as that of its last evaluation.
+        failed_at: the first step at which a watched metric was not finite, or at which a save or
+            a stop found that its state was not.
+        stopped_at: the step after which a hook stopped it, if one did.
+        origin: a `jaxhooks.debug.Origin`, for the first few that have failed.
+    """
+
+    def __init__(self, index: int, whole: "Result", outcome: FinalFates) -> None:
+        population, self._whole = outcome.population, whole
+        self.index, self.config = index, dict(population.configs[index])
+        self.metrics = {name: values[index] for name, values in outcome.latest.items()}
+        self.failed_at = population.failed_at.get(index)
+        self.stopped_at = population.stopped_at.get(index)
+        self.origin = outcome.origins.get(index)
+
+    @functools.cached_property
+    def state(self) -> PyTree:
+        """As a job of its own would have it. None if it has failed."""
+        if self.failed_at is not None:
+            return None
+        skeleton, leaves = Skeleton.split(self._whole.state)
+        return skeleton.fill(row_through_host(leaf, self.index) for leaf in leaves)
+
+    @property
+    def history(self) -> History:
+        """Its own curves, as `jh.history(workdir, member=index)` gives them."""
+        return self._whole.history.member(self.index)
+
+    def __repr__(self) -> str:
+        fates = {"failed": self.failed_at, "stopped": self.stopped_at}
+        fate = "".join(f", {how} at step {at}" for how, at in fates.items() if at is not None)
+        return f"<Member {self.index} ({settings_in_words(self.config)}){fate}>"
 
 
 @dataclass(frozen=True)
@@ -33,6 +82,9 @@ class Result:
         state: the state after `step` steps.
         metrics: those of that step, on the host, with what hooks added there.
         stop_reason: "steps", "data", "nan", or the reason that a hook gave.
+
+    In a population, `state` and `metrics` have a leading axis of members. One that was stopped has
+    its last values there. One that has failed has zeros in `state`, and NaN in `metrics`.
     """
 
     state: PyTree
@@ -46,3 +98,37 @@ class Result:
         """The job's curves, as `jh.history` gives them. With no workdir only the chief has any."""
         curves = self._ending.curves if self._ending else History({}, {})
         return curves if isinstance(curves, History) else history(curves)
+
+    @functools.cached_property
+    def members(self) -> tuple[Member, ...]:
+        """One for each of `train`'s `members`, in their order."""
+        if not (self._ending and (outcome := self._ending.outcome)):
+            return ()
+        # Not this result itself, or its state would wait for the collector.
+        whole = replace(self, _ending=replace(self._ending, outcome=None))
+        if "history" in vars(self):
+            vars(whole)["history"] = self.history
+        return tuple(Member(index, whole, outcome) for index in range(len(outcome.population)))
+
+    def best(self, metric: str = "eval/loss", best: str | None = None) -> Member:
+        """The member with the best last value of `metric`, and never one that has failed.
+
+        `best` is "min" or "max". By default it is what the job's `keep_best` or early stopping had
+        for that metric, or else "min". The first wins a tie, and NaN never wins.
+        """
+        if best is not None:
+            checks.one_of("best", best, ("min", "max"))
+        if not (self._ending and (outcome := self._ending.outcome)):
+            raise ValueError("This job has no members to choose from. Train it with members=.")
+        scalars = {name: values for name, values in outcome.latest.items() if values.ndim == 1}
+        if metric not in scalars:
+            raise ValueError(
+                f"best asks for the metric {metric!r}, but the members' scalar metrics are: "
+                f"{some_of(sorted(scalars), 30)}. Name one of those."
+            )
+        goal = Goal(metric, best or self._ending.directions.get(metric, "min"))
+        costs = goal.cost(1.0) * scalars[metric].astype(np.float64)
+        costs[[*outcome.population.failed_at]] = np.nan
+        if np.isnan(costs).all():
+            raise ValueError(f"No member has a number for the metric {metric!r}: all have NaN.")
+        return self.members[int((costs == np.nanmin(costs)).argmax())]

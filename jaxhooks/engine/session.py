@@ -23,6 +23,7 @@ from jaxhooks.engine.signals import Signals
 from jaxhooks.engine.trainer import Phase, Trainer
 from jaxhooks.errors import summary_of
 from jaxhooks.log import root_logger_held, warn
+from jaxhooks.programs.digests import text_digest
 from jaxhooks.protocol.hook import Settings
 from jaxhooks.trees import PyTree
 from jaxhooks.workdir.lock import WorkdirLock
@@ -105,6 +106,7 @@ def _read_history(result: Result | None) -> None:
 
 def _shared(settings: Settings, batches: Any) -> dict[str, object]:
     """What must be the same on every process."""
+    members = settings.members
     counts_epochs = any(getattr(hook.schedule, "every_epochs", None) for hook in settings.hooks)
     return {
         "steps": settings.steps,
@@ -112,6 +114,7 @@ def _shared(settings: Settings, batches: Any) -> dict[str, object]:
         "fuse": settings.fuse,
         "compiler_options": sorted((settings.compiler_options or {}).items()),
         "seed": settings.seed,
+        "members": members and f"{len(members)} with the digest {text_digest(*map(dict, members))}",
         "batch_sharding": settings.batch_sharding,
         "workdir": settings.workdir,
         "mesh": None if settings.mesh is None else dict(settings.mesh.shape),

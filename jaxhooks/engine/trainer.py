@@ -34,6 +34,7 @@ from jaxhooks.engine.step_errors import StepError
 from jaxhooks.errors import NanLossDuringTrainingError, ReplayError
 from jaxhooks.goal import Goal
 from jaxhooks.log import logger
+from jaxhooks.members import Population
 from jaxhooks.programs.program import StepProgram
 from jaxhooks.programs.runner import FinishedRun, RunInFlight
 from jaxhooks.programs.state import InitialState
@@ -44,6 +45,7 @@ from jaxhooks.protocol.requests import (
     RaisedRequest,
     Request,
     SaveRequest,
+    StopRequest,
     UndoableRequest,
 )
 from jaxhooks.protocol.schedule import Schedule, in_steps
@@ -99,7 +101,7 @@ class Trainer:
         self._control, self._planner, self._pace = parts.control, parts.planner, parts.pace
         self._checkpointer, self._recovery = parts.checkpointer, parts.recovery
         self._changes, self._records, self.lock = parts.changes, parts.records, parts.lock
-        self._peers = parts.peers
+        self._peers, self._fates = parts.peers, parts.fates
         self._step_error: StepError | None = None
         self._doing, self._clock = parts.stopwatch, self.settings.clock
         self._contexts = [Context(self, hook) for hook in range(len(parts.hooks.keys))]
@@ -151,9 +153,12 @@ class Trainer:
                 self._serve_halt()
                 return
             self._look_for_trouble()
+            self._retire_members()
             self._call_due_hooks()
+            self._stop_members()
             if self.ends_in_order:  # perhaps only since one of them asked
                 self._call_due_hooks()
+                self._stop_members()
 
             stopping, checkpointer = self.stop_reason is not None, self._checkpointer
             wanted = self._control.decision.save or (stopping and checkpointer.saves_at_ends)
@@ -278,12 +283,14 @@ class Trainer:
                 if traced.trap:
                     self._recovery.begin_to_keep_points()
                 self._changes.on_trace(traced, block)
-                shown = Program(traced, strategy, runner.programs)
+                shown = Program(traced, strategy, runner.programs, len(self.population or ()))
                 self._hooks.call_all("on_compile", self._contexts, shown)
                 if control.error is None:
                     guards = self._hooks.checked_guards(traced.metrics, runner.unwatched)
+                    if self._fates:
+                        self._fates.watch(guards.halt_on)
                     runner.programs.compile(self._blueprint.program(traced, strategy, guards))
-                    warn_of_likely_mistakes([*runner.programs.ready.values()], self.settings.fuse)
+                    warn_of_likely_mistakes([*runner.programs.ready.values()], self._blueprint)
             if self._checkpointer.saves_at_ends and not (self._has_checkpoint or self._has_trained):
                 control.request(SaveRequest())  # only now, so a wrong state leaves no checkpoint
             self._agree()
@@ -389,6 +396,10 @@ class Trainer:
             self._halt_for(StepError(error, range(previous + 1, runner.step + 1)))
             return
         self._recovery.passed(previous, self.metrics, run)
+        self.summaries.hold()  # each hook goes through the run's steps, and trackers cannot go back
+        if self._fates and self._fates.observe(run):
+            self._recovery.drop_candidate()
+            control.request(AttentionRequest())
         self.delivered, self.metrics = run, run.metrics_at(run.last)
         self._pace.observe(oldest.steps, oldest.began, control.now)
 
@@ -398,7 +409,6 @@ class Trainer:
         newest = later is None and not run.halted_by
         final = newest and self.ends_in_order
         due = self._planner.take_due(run.first, run.last, control.now, newest=newest, final=final)
-        self.summaries.hold()  # each hook goes through the run's steps, and trackers cannot go back
         self._hooks.deliver(self._contexts, run, finished_at, due)
         self.summaries.release()
         if not control.is_alone:
@@ -430,8 +440,10 @@ class Trainer:
             for hook in self._hooks.pause(due, self._contexts, can_resume=self.can_resume):
                 planner.pause_at(hook, self.step, cause=self.step)  # for the resume
         self._hooks.call_all("after_pause", self._contexts)
-        added = scalars_of({k: v for k, v in self.metrics.items() if v is not before.get(k)})
-        if unlogged := {k: v for k, v in added.items() if k not in logged and k not in before}:
+        changed = {k: v for k, v in self.metrics.items() if v is not before.get(k)}
+        new = {k: v for k, v in changed.items() if k not in before}
+        added, new = (scalars_of(each, self.population, self.step) for each in (changed, new))
+        if unlogged := {k: v for k, v in new.items() if k not in logged}:
             write_metrics(self.summaries.writer("train"), self.step, unlogged)
         if self.is_chief and self._checkpointer.is_new_best(added):
             control.request(SaveRequest())
@@ -466,6 +478,7 @@ class Trainer:
         """Whether its save has begun."""
         control = self._control
         self._call_all("before_save")
+        self._stop_members()
         if not self._check_finite(saving=True):
             return False
         with self._doing("saving", f"saving step {self.step}"):
@@ -477,7 +490,7 @@ class Trainer:
             if self.is_chief:  # which alone writes the record
                 record = replace(record, data=self._peers.posts("positions"))
             self.summaries.flush()  # so that no curve is behind the checkpoint
-            snapshot = Snapshot(self.step, self.runner.leaves, self.metrics, record)
+            snapshot = Snapshot(self.step, self.runner.state_leaves(), self.metrics, record)
             asked, is_complete = control.decision.save, self.stop_reason in ("steps", "data")
             is_target = is_complete or (asked is not None and asked.is_target)
             with control.failing_on_error(may_save=False):
@@ -535,6 +548,10 @@ class Trainer:
     def _check_finite(self, *, saving: bool) -> bool:
         """If the state is not, training halts, unless that would tell nobody anything new."""
         with self._doing("saving", "checking that the state is finite"):
+            if self._fates:
+                self._fates.look_at_states()
+                self._retire_members()
+                return self._control.decision.may_save
             spoiled = self.runner.check_finite().spoiled()
         if not spoiled:
             return True
@@ -558,6 +575,35 @@ class Trainer:
     def _mark_checkpoint(self) -> None:
         reload = functools.partial(self._checkpointer.reload, self.step)
         self._recovery.set_point(reload, self.metrics)
+
+    # Members
+
+    def _retire_members(self) -> None:
+        """Lets hooks look at each that has failed, and goes on without them."""
+        fates, control = self._fates, self._control
+        if fates is None or not fates.unserved:
+            return
+        for halt in fates.unserved:
+            with self._recovery.serving_member(halt):
+                self._call_handlers(self._hooks.handlers_of(halt, None))
+        if error := fates.retire():
+            control.fail(error, may_save=False)
+        elif reason := fates.stop_reason:
+            control.request(StopRequest(reason))
+        self._agree()
+
+    def _stop_members(self) -> None:
+        if (fates := self._fates) is None:
+            return
+        fates.note(self.metrics)
+        if stops := self._control.take_member_stops():
+            fates.look_at_states({stop.member for stop in stops})
+            self._retire_members()
+            fates.stop(stops)
+            self._checkpointer.fall_behind()
+            if reason := fates.stop_reason:
+                self._control.request(StopRequest(reason))
+            self._agree()
 
     # Halts
 
@@ -583,10 +629,7 @@ class Trainer:
             return
         handlers = self._hooks.handlers_of(halt, recovery.requester)
         self.summaries.hold()  # so that trackers hear of a rewind first
-        for hook in handlers:
-            if not (recovery.is_rolled_back or control.decision.failure):
-                self._hooks.call(hook, "on_halt", self._contexts)
-                self._agree()
+        self._call_handlers(handlers)
         furthest = max(halt.step, self.delivered.last if self.delivered else 0)
         if self.step < furthest and not (control.decision.failure or recovery.is_rolled_back):
             self.summaries.rewind(self.step)
@@ -607,7 +650,15 @@ class Trainer:
         if self.step < furthest:
             self._call_all("after_rewind")
 
+    def _call_handlers(self, handlers: list[int]) -> None:
+        for hook in handlers:
+            if not (self._recovery.is_rolled_back or self._control.decision.failure):
+                self._hooks.call(hook, "on_halt", self._contexts)
+                self._agree()
+
     def _undo_later_steps(self, halt: Halt) -> None:
+        if self._fates:
+            self._fates.undo_after(self.step)
         self._control.undo_after(self.step)
         self._planner.undo_after(self.step)
         self._step_error = None  # another course of training may not raise it
@@ -625,14 +676,22 @@ class Trainer:
             self._recovery.go_on_with(self.runner.leaves, step)
 
     def rewind(self, time_limit: float | None) -> StepCall:
+        if self._fates and (member := self._recovery.halt.member) is not None:
+            with self._recovery.detour():
+                return self._fates.alone(self._replay_to_last_good(time_limit)[0], member)
+        call, self.metrics = self._replay_to_last_good(time_limit)
+        self.step = self.runner.step
+        return call
+
+    def _replay_to_last_good(self, time_limit: float | None) -> tuple[StepCall, dict[str, Any]]:
+        """The step that follows there, and the metrics of the one before it."""
         with self._doing("hooks", f"replaying the steps before step {self._recovery.halt.step}"):
             replay = self._begin_replay(time_limit, self._recovery.halt.step - 1, is_optional=True)
             for step in replay.search_for_last_good(self._recovery.halt):
                 self._replay_to(replay, step)
             block, _ = self._agree_on_replayed_batches(replay)
         self._recovery.keep_replayed_state(replay.mismatch)
-        self.step, self.metrics = self.runner.step, replay.metrics
-        return self._next_call(block)
+        return self._next_call(block), replay.metrics
 
     def roll_back(self, requester: int) -> None:
         halted_at = self._recovery.halt.step
@@ -711,7 +770,7 @@ class Trainer:
     def _blame_next_step(self, block: Block) -> None:
         assert self._step_error is not None
         outcome = f"Training went back to step {self.step}."
-        if call := self._with_feed(lambda: self._next_call(block)):
+        if not self._fates and (call := self._with_feed(lambda: self._next_call(block))):
             workdir = None if self._is_so_anywhere(not self.lock.may_write()) else self.workdir
             outcome += f" {keep_failed_step(workdir, call, self.runner.constants())}"
         self._fail_with_step_error(outcome)
@@ -731,6 +790,14 @@ class Trainer:
     stop_requested = property(attrgetter("_control.stop_requested"))
     is_signalled = property(attrgetter("_control.is_signalled"))
     is_closed = property(lambda self: self.phase is Phase.CLOSED)
+
+    @property
+    def population(self) -> Population | None:
+        return self._fates.population if self._fates else None
+
+    def keep_origin(self, member: int, origin: Any) -> None:
+        assert self._fates is not None
+        self._fates.keep_origin(member, origin)
 
     def request(self, request: Request) -> None:
         if isinstance(request, UndoableRequest):
@@ -765,7 +832,8 @@ class Trainer:
         self._hooks.start_afresh()
         runner, snapshot = self.runner, self._checkpointer.resume()
         if snapshot is None and fork is not None:
-            snapshot, self._is_fork = take_over(fork, initial, self._peers), True
+            members = len(self.population or ())
+            snapshot, self._is_fork = take_over(fork, initial, self._peers, members), True
         if snapshot is None:
             runner.load(initial.build(), 0)
             self._recovery.set_point(initial.build, {})
@@ -775,6 +843,8 @@ class Trainer:
         position = Position.of_process(record.data, jax.process_index(), jax.process_count())
         self._batches.start_at(position)
         self._promote(runner.signature.promoted_by(snapshot.leaves))
+        if self._fates:
+            self._fates.take_over(record.members, snapshot.leaves)
         runner.load(snapshot.leaves, snapshot.step)
         names = enumerate(runner.signature.leaf_names)
         unwatched = [i for i, name in names if name in record.unwatched]
@@ -796,7 +866,7 @@ class Trainer:
     def begin(self, record: Record | None) -> None:
         """Begins the hooks, with the record that `restore_or_build` has returned."""
         self.lock.record_start(self.step, is_resumed=self._has_checkpoint)
-        self.summaries.begin(self.step, self.settings.config)
+        self.summaries.begin(self.step, self.settings.config, self.settings.members or ())
         self.summaries.rewind(self.step if self._has_checkpoint else -1)
         for hook in self._hooks.overriding["begin"]:
             self._hooks.call(hook, "begin", self._contexts)
@@ -811,6 +881,8 @@ class Trainer:
             self._checkpointer.recall_bests(self.step)
             if self._records.take_up_unfinished(record, self.step):
                 self._checkpointer.fall_behind()
+            if self._fates and (reason := self._fates.stop_reason):
+                self._control.request(StopRequest(reason))
         self._agree()
         self._planner.start_at(self.step, self._control.now, served=self.is_resumed)
         self._doing.switch("stepping", "dispatching steps")
@@ -833,12 +905,20 @@ class Trainer:
             self._call_all("end")
         if reason is None or self.phase is Phase.BROKEN:
             return None
-        ending = Ending(record, self.workdir or self.summaries.history(self.settings.config))
+        ending = Ending(record, self.workdir or self.summaries.history())
+        if self._fates:
+            state, metrics, outcome = self._fates.outcome(self.metrics)
+            ending = replace(
+                ending, outcome=outcome, directions=self._checkpointer.bests.directions
+            )
+            return Result(state, self.step, metrics, reason, _ending=ending)
         return Result(self.runner.state(), self.step, self.metrics, reason, _ending=ending)
 
     def _tell_of_no_step(self, reason: str | None) -> None:
         if self.is_chief and reason != "data":  # of which the batches tell
             more = "raise `steps`" if reason == "steps" else "change the hook that stops it"
+            if self._fates and self._fates.stop_reason:
+                more = "give a member's state to a job of its own, as all have stopped for good"
             logger.warning(
                 _FORK_DID_NO_STEP if self._is_fork else _RESUME_DID_NO_STEP,
                 {"workdir": self.workdir, "step": self.step, "reason": reason, "more": more},

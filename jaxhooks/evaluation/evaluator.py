@@ -24,18 +24,28 @@ from jaxhooks.devices.mesh import choose_mesh
 from jaxhooks.errors import Interrupted
 from jaxhooks.evaluation.dispatching import Dispatcher
 from jaxhooks.evaluation.metric_objects import MetricForm, as_columns
-from jaxhooks.evaluation.totals import EvalFunction, Reduce, Scores, Totals, check_reduce
+from jaxhooks.evaluation.totals import (
+    EvalFunction,
+    MemberTotals,
+    Reduce,
+    Scores,
+    Totals,
+    check_reduce,
+)
 from jaxhooks.log import logger
-from jaxhooks.programs.metrics import Tables, flatten_metrics
+from jaxhooks.members import MEDIAN, by_member, curve_name
+from jaxhooks.programs.metrics import MemberTabling, Tables, flatten_metrics
 from jaxhooks.programs.program import ProgramCache, StepProgram
 from jaxhooks.programs.runner import Runner
+from jaxhooks.programs.seats import Seats
 from jaxhooks.programs.state import Constants
 from jaxhooks.programs.strategies import choose_strategy
 from jaxhooks.programs.tracing import StepSignature, TracedStep
+from jaxhooks.programs.vectorised import over_members, with_member
 from jaxhooks.summaries.curves import write_metrics
 from jaxhooks.summaries.fan_out import check_log_name
 from jaxhooks.summaries.writer import Writer
-from jaxhooks.trees import PyTree
+from jaxhooks.trees import PyTree, Skeleton
 
 _ROWS = "jaxhooks/rows"  # travels with the metrics
 _SHARED_BLOCK = 64  # batches: several processes dispatch only whole blocks
@@ -114,10 +124,17 @@ def check_series(name: str, batches: Batches, steps: int | None, recurs: bool = 
         )
 
 
-def report(writer: Writer, name: str, step: int, scores: Scores) -> None:
-    """Writes the scores as the step's metrics are written, and logs a line with the scalars."""
-    write_metrics(writer, step, scores)
-    scalars = {metric: value for metric, value in scores.items() if np.ndim(value) == 0}
+def report(
+    writer: Writer, name: str, step: int, scores: Scores, alive: np.ndarray | None = None
+) -> None:
+    """Writes the scores as the step's metrics are written, and logs a line with the scalars.
+
+    For a population the line has the medians of the members that are `alive`.
+    """
+    written = scores if alive is None else by_member(scores, alive)
+    write_metrics(writer, step, written)
+    names = scores if alive is None else [curve_name(metric, MEDIAN) for metric in scores]
+    scalars = {each: written[each] for each in names if np.ndim(written.get(each, [])) == 0}
     listed = ", ".join(f"{name}/{metric} = {value:.6g}" for metric, value in scalars.items())
     logger.info("step %d: %s", step, listed or f"evaluated {name}")
 
@@ -126,9 +143,11 @@ class Evaluator:
     """Evaluates states of one form on one source, and compiles once for each layout of batch.
 
     `jobs_batch_sharding` is that of the job in which it runs, for an evaluation that has none.
+    Once it is given `seats`, it takes a population's state, and scores each member that is alive.
     """
 
     def __init__(self, evaluation: Evaluation, mesh: Mesh, jobs_batch_sharding: Any = None) -> None:
+        self._seats: Seats | None = None
         own = evaluation.batch_sharding
         self._splitting = splitting = Splitting(mesh, jobs_batch_sharding if own is None else own)
         self._source = Source(evaluation.batches, splitting)
@@ -139,7 +158,7 @@ class Evaluator:
             )
         forms: list[MetricForm] = []
         self._fn = functools.partial(_step, evaluation.eval_fn, splitting, forms)
-        self._new_totals = functools.partial(Totals, evaluation.reduce, evaluation.weight, forms)
+        self._totals_of_one = functools.partial(Totals, evaluation.reduce, evaluation.weight, forms)
         self._steps, self._mesh = evaluation.steps, mesh
         block = _SHARED_BLOCK if mesh.is_multi_process else None
         self._layouts = Layouts(splitting, block, any_size=True)
@@ -151,6 +170,9 @@ class Evaluator:
         is_shared = isinstance(evaluation.batches, Iterator)
         self._reading = threading.Lock() if is_shared else contextlib.nullcontext()
 
+    def seat(self, seats: Seats | None) -> None:
+        self._seats = seats
+
     def rehearse(self, state: PyTree, constants: Mapping[str, PyTree]) -> None:
         """Compiles for the first batch, if a look at it is free, so that mistakes show now."""
         with joined(self._mesh) as peers:
@@ -161,14 +183,14 @@ class Evaluator:
     def first_program(self, state: PyTree, constants: Mapping[str, PyTree]) -> StepProgram:
         """For the first batch, not compiled. It needs only the shapes of the state."""
         with joined(self._mesh) as peers:
-            return _program(self._signature(state, constants)[0], self._first_layout(peers))
+            return self._program(self._signature(state, constants)[0], self._first_layout(peers))
 
     def run(
         self,
         state: PyTree,
         constants: Mapping[str, PyTree],
         is_interrupted: Callable[[], bool] = lambda: False,
-    ) -> Totals:
+    ) -> Totals | MemberTotals:
         """Raises `Interrupted` on every process soon after `is_interrupted()` is true on any."""
         totals = self._new_totals()
         # The processes' reading threads meet apart from their main threads.
@@ -197,6 +219,11 @@ class Evaluator:
         if doubt := totals.doubt_of_weights():
             self._tell("weights", doubt)
         return totals
+
+    def _new_totals(self) -> Totals | MemberTotals:
+        if self._seats:
+            return MemberTotals(self._totals_of_one, self._seats.population.alive)
+        return self._totals_of_one()
 
     def _tell(self, topic: str, notice: str) -> None:
         is_chief = jax.process_index() == 0 or not self._mesh.is_multi_process
@@ -227,15 +254,23 @@ class Evaluator:
     def _signature(
         self, state: PyTree, constants: Mapping[str, PyTree]
     ) -> tuple[StepSignature, Constants]:
-        given = Constants({"state": state, "constants": dict(constants)}, self._mesh)
+        keywords: dict[str, PyTree] = {"state": state, "constants": dict(constants)}
+        if seats := self._seats:
+            skeleton, leaves = Skeleton.split(state)
+            is_real = all(isinstance(leaf, jax.Array) for leaf in leaves)
+            rows = seats.seated(leaves) if is_real else seats.seated_specs(leaves)
+            keywords |= {"state": skeleton.fill(rows), "seat_arrays": seats.arrays()}
+        given = Constants(keywords, self._mesh)
         dtypes = [spec.dtype for spec in given.specs]
         if dtypes != self._dtypes:  # the job's first step may have promoted a leaf
             self._programs, self._dtypes = ProgramCache(), dtypes
-        return StepSignature.stateless(self._fn, given, self._mesh), given
+        return StepSignature.stateless(functools.partial(self._fn, seats), given, self._mesh), given
 
-    def _prepare(self, signature: StepSignature, totals: Totals, layout: Layout) -> StepProgram:
+    def _prepare(
+        self, signature: StepSignature, totals: Totals | MemberTotals, layout: Layout
+    ) -> StepProgram:
         if layout not in self._programs.ready:
-            self._programs.compile(_program(signature, layout))
+            self._programs.compile(self._program(signature, layout))
         program = self._programs.ready[layout]
         metrics = program.traced.metrics
         totals.expect({name: spec.shape for name, spec in metrics.items() if name != _ROWS})
@@ -248,6 +283,11 @@ class Evaluator:
             )
         return program
 
+    def _program(self, signature: StepSignature, layout: Layout) -> StepProgram:
+        traced, seats = TracedStep(signature, layout, {}), self._seats
+        tables = MemberTabling(len(seats.population), seats.mesh) if seats else Tables
+        return StepProgram(traced, choose_strategy(traced), tables)
+
 
 @dataclass(frozen=True)
 class _Iterable:
@@ -259,25 +299,34 @@ class _Iterable:
         return self.make()
 
 
-def _program(signature: StepSignature, layout: Layout) -> StepProgram:
-    traced = TracedStep(signature, layout, {})
-    return StepProgram(traced, choose_strategy(traced), Tables)
-
-
 def _step(
     eval_fn: EvalFunction,
     splitting: Splitting,
     forms: list[MetricForm],
+    seats: Seats | None,
     _: None,
     batch: PyTree,
     *,
     state: PyTree,
     constants: PyTree,
+    seat_arrays: PyTree = None,
 ) -> tuple[None, dict[str, Any]]:
     if isinstance(batch, Ragged):
         batch = batch.real_rows(splitting)
     rows = next(iter(row_counts(splitting.of(batch)).values()), 0) or 1
-    returned, columns = as_columns(eval_fn(state, batch, **constants), forms)
+
+    def measure(state: PyTree, shared: PyTree, member: Any) -> tuple[None, dict[str, Any]]:
+        batch, keywords = shared
+        keywords = with_member(eval_fn, keywords, member) if seats else keywords
+        return None, _metrics(eval_fn(state, batch, **keywords), forms) | {_ROWS: jnp.asarray(rows)}
+
+    if seats:
+        return over_members(measure, seats, seat_arrays, state, (batch, constants))
+    return measure(state, (batch, constants), None)
+
+
+def _metrics(returned: Any, forms: list[MetricForm]) -> dict[str, Any]:
+    returned, columns = as_columns(returned, forms)
     if isinstance(returned, tuple):
         raise TypeError(
             f"eval_fn must return only a dict of metrics, but returned a tuple of {len(returned)}. "
@@ -289,4 +338,4 @@ def _step(
     for name, value in metrics.items():
         if jnp.iscomplexobj(value):
             raise TypeError(f"The metric {name!r} is complex. Return its parts, or its magnitude.")
-    return None, metrics | columns | {_ROWS: rows}
+    return metrics | columns

@@ -2,12 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 from jaxhooks import checks
 from jaxhooks.evaluation.metric_objects import COLUMN, MergedMetrics, MetricForm
+from jaxhooks.members import blanked
 
 EvalFunction = Callable[..., Any]  # gives a dict of metrics, or an object that computes one
 Scores = dict[str, Any]
@@ -140,6 +142,34 @@ class Totals:
     def _rule(self, name: str) -> str:
         rule = self._reduce.get(name, "mean") if isinstance(self._reduce, Mapping) else self._reduce
         return "sum" if callable(rule) or (rule == "mean" and name == self._weight) else rule
+
+
+class MemberTotals:
+    """As `Totals`, for each member that is `alive`. All arrays have an axis of members."""
+
+    def __init__(self, new_totals: Callable[[], Totals], alive: np.ndarray) -> None:
+        self._members = len(alive)
+        self._each = {member: new_totals() for member in np.flatnonzero(alive).tolist()}
+        self._first, self._alive = next(iter(self._each.values())), alive
+
+    batches = property(attrgetter("_first.batches"))
+    weighs_by_rows = property(attrgetter("_first.weighs_by_rows"))
+
+    def expect(self, shapes: dict[str, tuple[int, ...]]) -> None:
+        self._first.expect({name: shape[1:] for name, shape in shapes.items()})
+
+    def add(self, metrics: Mapping[str, np.ndarray], rows: np.ndarray) -> None:
+        for member, totals in self._each.items():
+            totals.add({name: x[:, member] for name, x in metrics.items()}, rows[:, member])
+
+    def doubt_of_weights(self) -> str | None:
+        return self._first.doubt_of_weights()
+
+    def scores(self) -> Scores:
+        """NaN for the other members."""
+        each = {member: totals.scores() for member, totals in self._each.items()}
+        rows = [each.get(member, next(iter(each.values()))) for member in range(self._members)]
+        return {n: blanked(np.array([row[n] for row in rows]), self._alive) for n in rows[0]}
 
 
 class _Sum:

@@ -7,8 +7,9 @@ import numpy as np
 
 from jaxhooks import checks
 from jaxhooks.checkpointing.store import CheckpointInfo
-from jaxhooks.hooks.scorers import scorer_of
+from jaxhooks.hooks.scorers import scorer_of, scores_in
 from jaxhooks.log import warn
+from jaxhooks.members import MEDIAN, curve_name
 from jaxhooks.protocol.hook import Context, Hook
 from jaxhooks.protocol.schedule import Schedule, ScheduleKeywords
 
@@ -22,7 +23,8 @@ class CheckpointSaverHook(Hook):
         keep: how many of the newest to keep. None keeps all.
         keep_every: also keep those whose step is a multiple of this.
         keep_best: also keep the one with the best value of this metric, which may be one that a
-            hook adds, such as "eval/loss". Each new best of such a metric is saved.
+            hook adds, such as "eval/loss". Each new best of such a metric is saved. In a population
+            it keeps each member's best.
         best: "min" or "max", whichever is better.
     """
 
@@ -62,7 +64,7 @@ class CheckpointSaverHook(Hook):
     def before_save(self, ctx: Context) -> None:
         if self.keep_best is None or self.keep_best == self._metric_seen or not ctx.metrics:
             return
-        if self.keep_best in ctx.metrics and np.ndim(ctx.metrics[self.keep_best]) == 0:
+        if self.keep_best in scores_in(ctx):
             self._metric_seen = self.keep_best
             return
         if scorer_of(ctx, self.keep_best):  # it will come, or that hook will refuse the name
@@ -92,13 +94,14 @@ class CheckpointSaverHook(Hook):
         if self._keep_every is not None:
             kept.update(step for step in steps if step % self._keep_every == 0)
         if self.keep_best is not None:
-            scores = [checkpoint.metrics.get(self.keep_best, np.nan) for checkpoint in checkpoints]
+            names = self.keep_best, curve_name(self.keep_best, MEDIAN)
+            scores = [each.metrics.get(name, np.nan) for each in checkpoints for name in names]
             if np.isnan(scores).all():  # any of them may be the best: the name could be misspelt
                 kept.update(steps)
         return kept
 
     def _warn_of_missing_metric(self, ctx: Context) -> None:
-        scalars = sorted(name for name, value in ctx.metrics.items() if np.ndim(value) == 0)
+        scalars = scores_in(ctx)
         warn(
             f"CheckpointSaverHook(keep_best={self.keep_best!r}) has not seen that metric at any "
             f"save, and deletes nothing until it does. The scalar metrics of step {ctx.step} are: "

@@ -1,7 +1,7 @@
 """Histograms and norms of the state and of the gradients, computed on the devices."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, Unpack
 
 import jax
@@ -11,11 +11,12 @@ import numpy as np
 from jaxhooks.debug.watch.instrument import Instrument
 from jaxhooks.devices.transfers import fetched
 from jaxhooks.log import warn
+from jaxhooks.members import curve_name
 from jaxhooks.programs.tracing import StepCall
 from jaxhooks.protocol.hook import Context, Hook
 from jaxhooks.protocol.schedule import Schedule, ScheduleKeywords
 from jaxhooks.protocol.views import Program
-from jaxhooks.summaries.writer import BUCKETS, Histogram, Writer, bucket_edges
+from jaxhooks.summaries.writer import BUCKETS, Histogram, bucket_edges
 from jaxhooks.ties import untied
 from jaxhooks.trees import PyTree, slash_name
 
@@ -58,9 +59,15 @@ def spread_of(array: jax.Array) -> Spread:
     return Spread(counts, low, high, scaled.sum() * scale, finite_norm, norm)
 
 
-def write_spreads(writer: Writer, step: int, spreads: Mapping[str, Spread]) -> None:
-    """Writes each spread as `histogram/<name>` and `norm/<name>`."""
-    spreads = jax.device_get(dict(spreads))
+def write_spreads(ctx: Context, step: int, spreads: Mapping[str, Spread]) -> None:
+    """Writes each as `histogram/<name>` and `norm/<name>`, in a population for each member."""
+    spreads, writer = jax.device_get(dict(spreads)), ctx.writer
+    if ctx.population:
+        spreads = {
+            curve_name(name, member): Spread(*(part[member] for part in spread))
+            for name, spread in spreads.items()
+            for member in np.flatnonzero(ctx.population.alive).tolist()
+        }
     writer.histograms(step, {f"histogram/{name}": _histogram(s) for name, s in spreads.items()})
     writer.scalars(step, {f"norm/{name}": spread.norm for name, spread in spreads.items()})
 
@@ -110,8 +117,11 @@ class HistogramHook(Hook):
     def at_pause(self, ctx: Context) -> None:
         leaves = _floating_leaves(ctx.state)
         # Every process takes part in the reductions. Leaves of one shape share a compilation.
-        spreads = {name: spread_of(leaves[name]) for name in leaves if self._pattern.search(name)}
-        write_spreads(ctx.writer, ctx.step, spreads)
+        spread: Callable[[jax.Array], Spread] = spread_of
+        if ctx.population:
+            spread = jax.jit(_spread_of_rows, out_shardings=jax.NamedSharding(ctx.mesh, jax.P()))
+        spreads = {name: spread(leaves[name]) for name in leaves if self._pattern.search(name)}
+        write_spreads(ctx, ctx.step, spreads)
 
 
 def _floating_leaves(state: PyTree) -> dict[str, jax.Array]:
@@ -152,9 +162,11 @@ class GradientHook(Hook):
             )
 
     def before_step(self, ctx: Context, call: StepCall) -> None:
-        spreads = self._instrument.read(call, dict.fromkeys(self._gradients(call), _spread))
-        write_spreads(ctx.writer, call.step, spreads)
-        zero = {name for name, s in spreads.items() if s.low == s.high == s.norm == 0} - self._noted
+        spread = _spread_of_seats if ctx.population else _spread
+        spreads = self._instrument.read(call, dict.fromkeys(self._gradients(call), spread))
+        write_spreads(ctx, call.step, spreads)
+        zero = {name for name, s in spreads.items() if not np.any([s.low, s.high, s.norm])}
+        zero -= self._noted
         self._noted |= zero
         if zero and ctx.is_chief:
             warn(
@@ -173,4 +185,13 @@ class GradientHook(Hook):
 
 def _spread(gradient: jax.Array) -> Spread:
     spread: Spread = spread_of(jnp.abs(gradient) if jnp.iscomplexobj(gradient) else gradient)
+    return spread
+
+
+_spread_of_rows = jax.vmap(_spread)
+
+
+def _spread_of_seats(gradient: jax.Array) -> Spread:
+    """A population's taps have an axis of devices, and one of the seats on each."""
+    spread: Spread = _spread_of_rows(jax.lax.collapse(gradient, 0, 2))
     return spread

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -11,14 +11,19 @@ from jaxhooks import checks
 from jaxhooks.errors import NanLossDuringTrainingError, ReplayError
 from jaxhooks.hooks.checkpoint_saver import savers_of
 from jaxhooks.log import logger, warn
+from jaxhooks.members import label
 from jaxhooks.patterns import LeafChoice, Patterns
 from jaxhooks.protocol.hook import Context, Hook
 from jaxhooks.protocol.schedule import Schedule
 from jaxhooks.protocol.views import Program, Run
 from jaxhooks.trees import PyTree, Skeleton, slash_name
 
+if TYPE_CHECKING:
+    from jaxhooks.debug.nan.diagnosis import Findings
+
 WINDOW = 50
 _LEAST_HISTORY = 5
+_MOST_ORIGINS = 3  # of a population's members
 
 
 class _Default(int):
@@ -30,6 +35,8 @@ _SEARCH_SECS = _Default(600)
 
 class NanTensorHook(Hook):
     """Acts at the first step where one of `metrics`, or the state, is NaN or infinite.
+
+    In a population that member is retired, and the origin is looked for in the first three.
 
     Args:
         metrics: The metrics to watch; `"loss"` if none are named.
@@ -82,8 +89,11 @@ class NanTensorHook(Hook):
         self._recent_losses: list[float] = []
         self._rolled_back_to: int | None = None
         self._owes_point = False
+        self._origins: dict[int, Any] = {}  # by member, in plain form, or None if none was found
 
     def begin(self, ctx: Context) -> None:
+        if ctx.population:
+            self._begin_with_members(ctx)
         if self._loss_is_optional:
             self.halt_on = self._metrics  # an earlier job may have had no loss
         if self._choice:
@@ -118,6 +128,9 @@ class NanTensorHook(Hook):
     def on_halt(self, ctx: Context) -> None:
         if ctx.step < ctx.halt.step:
             return  # another guard has dealt with it
+        if ctx.halt.member is not None:
+            self._explain_member(ctx, ctx.halt.member)
+            return
         lead = str(ctx.halt)
         if self._action == "rollback":
             obstacle = self._roll_back(ctx)
@@ -125,22 +138,8 @@ class NanTensorHook(Hook):
                 return
             lead += f" Training is not rolled back, because {obstacle}."
 
-        if ctx.halt.leaves:
-            name = _names_in(ctx.state)[ctx.halt.leaves[0]] or "state"
-            lead += (
-                f" If that is on purpose, give NanTensorHook(ignore={f'^{re.escape(name)}$'!r})."
-            )
-
-        from jaxhooks.debug.nan.diagnosis import (  # a healthy job never loads it
-            Watched,
-            investigate,
-        )
-
-        stops, watched = (
-            self._action == "stop",
-            Watched(self.halt_on or self.skip_on, self._ignored),
-        )
-        findings = investigate(ctx, lead, watched, self._time_limit, self._limits_replay, stops)
+        stops = self._action == "stop"
+        findings = self._investigate(ctx, lead, must_rewind=stops)
         if not (stops and findings.is_rewound):
             raise NanLossDuringTrainingError(findings.report, ctx.halt.step, findings.origin)
         self.stops += 1
@@ -152,12 +151,54 @@ class NanTensorHook(Hook):
     def get_state(self) -> Any:
         counts = {"skips": self.skips, "rollbacks": self.rollbacks, "stops": self.stops}
         recent = {"skips_in_a_row": self._skips_in_a_row, "losses": self._recent_losses}
-        return counts | recent | {"last_rollback": [self._rolled_back_to, self._owes_point]}
+        origins = {"origins": self._origins} if self._origins else {}
+        return (
+            counts | recent | origins | {"last_rollback": [self._rolled_back_to, self._owes_point]}
+        )
 
     def set_state(self, saved: Any) -> None:
         self.skips, self.rollbacks, self.stops = saved["skips"], saved["rollbacks"], saved["stops"]
         self._skips_in_a_row, self._recent_losses = saved["skips_in_a_row"], saved["losses"]
         self._rolled_back_to, self._owes_point = saved.get("last_rollback", (None, False))
+        self._origins = saved.get("origins", {})
+
+    def _investigate(
+        self, ctx: Context, lead: str, *, must_rewind: bool = False, keeps_step: bool = True
+    ) -> "Findings":
+        from jaxhooks.debug.nan.diagnosis import Watched, investigate  # a healthy job never does
+
+        if ctx.halt.leaves:
+            name = _names_in(ctx.state)[ctx.halt.leaves[0]] or "state"
+            lead += (
+                f" If that is on purpose, give NanTensorHook(ignore={f'^{re.escape(name)}$'!r})."
+            )
+        watched = Watched(self.halt_on or self.skip_on, self._ignored)
+        limits = self._time_limit, self._limits_replay
+        return investigate(ctx, lead, watched, *limits, must_rewind, keeps_step)
+
+    def _begin_with_members(self, ctx: Context) -> None:
+        from jaxhooks.debug.nan.origin import from_plain
+
+        if self._action != "raise":
+            raise ValueError(
+                f"NanTensorHook has action={self._action!r}, which would act on all members for "
+                "the sake of one. A member that is not finite is retired: leave action out."
+            )
+        for member, plain in self._origins.items():
+            if plain is not None:
+                ctx.keep_origin(member, from_plain(plain))
+
+    def _explain_member(self, ctx: Context, member: int) -> None:
+        from jaxhooks.debug.nan.origin import as_plain
+
+        assert ctx.population is not None
+        if len(self._origins) < _MOST_ORIGINS and self._time_limit:
+            lead = f"In {label(member, ctx.population.configs[member])}: {ctx.halt}"
+            findings = self._investigate(ctx, lead, keeps_step=not self._origins)
+            self._origins[member] = findings.origin and as_plain(findings.origin)
+            if findings.origin:
+                ctx.keep_origin(member, findings.origin)
+            _announce(ctx, findings.report)
 
     def _save_if_nothing_else_does(self, ctx: Context) -> None:
         """A temporary workdir brings no default hooks, and so no checkpoints to return to."""

@@ -8,6 +8,7 @@ import numpy as np
 from tqdm import tqdm
 
 from jaxhooks import checks
+from jaxhooks.members import Population, is_per_member, median
 from jaxhooks.protocol.hook import Context, Hook
 from jaxhooks.protocol.views import Run
 
@@ -22,7 +23,8 @@ class _Bar(tqdm):  # type: ignore[type-arg]
 class ProgressBarHook(Hook):
     """Shows step, rate, loss and time left on standard error.
 
-    A terminal or a notebook gets a bar. A file gets a plain line every `line_secs`.
+    A terminal or a notebook gets a bar. A file gets a plain line every `line_secs`. Of a population
+    it shows how many members are alive, and their least and median loss.
     """
 
     def __init__(self, *, line_secs: float = 10.0) -> None:
@@ -55,7 +57,8 @@ class ProgressBarHook(Hook):
         self._next_time = now + (_REDRAW_SECS if self._interactive else self._line_secs)
         self._marks.append((now, ctx.step))
         position = f"step {ctx.step}" + (f"/{ctx.last_step}" if ctx.last_step else "")
-        details = [*self._pace(ctx), *_loss(ctx.metrics.get("loss"))]
+        loss, population = ctx.metrics.get("loss"), ctx.population
+        details = self._pace(ctx) + (_members(population, loss) if population else _loss(loss))
         try:
             if self._interactive:
                 self._draw(ctx, position, details)
@@ -90,6 +93,17 @@ def _loss(value: Any) -> list[str]:
     with np.errstate(invalid="ignore"):
         mean = np.asarray(value).astype(complex if np.iscomplexobj(value) else float).mean()
     return [f"loss {mean:.4g}" + (f" (mean of {np.size(value)})" if np.size(value) > 1 else "")]
+
+
+def _members(population: Population, losses: Any) -> list[str]:
+    alive = population.alive
+    details = [f"{alive.sum()}/{len(alive)} alive"]
+    if is_per_member(losses, len(alive)) and alive.any() and not np.iscomplexobj(losses):
+        with np.errstate(invalid="ignore"):
+            rows = losses[alive].astype(float).reshape(alive.sum(), -1)
+            each = rows.sum(axis=1) / rows.shape[1]
+        details.append(f"loss {np.fmin.reduce(each):.4g} best, {median(each):.4g} median")
+    return details
 
 
 def _is_interactive() -> bool:

@@ -152,6 +152,7 @@ def _settings(ctx: Context) -> dict[str, Any]:
         "compiler_options": dict(settings.compiler_options or {}),
         "seed": settings.seed,
         "config": settings.config,
+        "members": len(settings.members or ()),
         "sharding": None if settings.sharding is None else str(settings.sharding)[:_LONGEST_TEXT],
         "constants": list(settings.constants or ()),
         "hooks": [

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxhooks import checks
 from jaxhooks.log import logger
+from jaxhooks.members import Population, by_member
 from jaxhooks.protocol.hook import Context, Hook
 from jaxhooks.protocol.schedule import Schedule, ScheduleKeywords
 from jaxhooks.protocol.views import Program, Run
@@ -190,6 +191,8 @@ class LoggingTensorHook(ReportingHook):
 class SummarySaverHook(ReportingHook):
     """Writes metrics to `ctx.writer`: each number as a curve, and arrays as histograms too.
 
+    In a population each member gets its own, such as `loss/member_3`, beside `loss/member_median`.
+
     Args:
         metrics: their names. By default, all.
         reduce: over the steps since the last point: "last", "mean", or a function of the rows.
@@ -207,9 +210,29 @@ class SummarySaverHook(ReportingHook):
         super().__init__(metrics, reduce, Schedule(**schedule))
 
     def _report(self, ctx: Context, step: int, values: dict[str, Any]) -> None:
+        if population := ctx.population:
+            took = population.took(step)
+            alive = took.sum() - sum(at == step for at in population.failed_at.values())
+            values = by_member(values, took) | {"members/alive": alive}
         write_metrics(ctx.writer, step, values)
+
+    def after_run(self, ctx: Context, run: Run) -> None:
+        population = ctx.population
+        if population and population.stopped_at and self.schedule.at_end and ctx.is_chief:
+            self._report_stopped(ctx, population, int(run.steps[0]) - 1)
+        super().after_run(ctx, run)
+
+    def _report_stopped(self, ctx: Context, population: Population, step: int) -> None:
+        """For the members that have stopped at that step, it is the end."""
+        if step == self._seen and step in population.stopped_at.values():
+            stopped = np.array(
+                [population.stopped_at.get(m) == step for m in range(len(population))]
+            )
+            values = by_member(self._chosen(self._window.result()), stopped, with_median=False)
+            write_metrics(ctx.writer, step, values)
 
     def _unreported(self, ctx: Context, values: dict[str, Any]) -> dict[str, Any]:
         """A signal or a kill can come between the last step and its point, so the log is asked."""
         logged = scalars_at(ctx.workdir / "logs/train", ctx.step).keys() if ctx.workdir else set()
-        return {name: v for name, v in values.items() if curve_names({name: v}) - logged}
+        took = ctx.population.took(ctx.step) if ctx.population else np.zeros(0, bool)
+        return {n: v for n, v in values.items() if curve_names(by_member({n: v}, took)) - logged}

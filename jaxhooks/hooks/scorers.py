@@ -35,9 +35,14 @@ def metric_adders(hooks: Sequence[Hook]) -> list[Hook]:
     ]
 
 
+def scores_in(ctx: Context) -> list[str]:
+    """Those of `ctx.metrics` that are one number, or one for each member."""
+    shapes = [(), (len(ctx.population),)] if ctx.population else [()]
+    return sorted(name for name, value in ctx.metrics.items() if np.shape(value) in shapes)
+
+
 def check_score(asker: str, metric: str, ctx: Context) -> None:
-    """Refuses a metric that is not one number among `ctx.metrics`."""
-    scalars = sorted(name for name, value in ctx.metrics.items() if np.ndim(value) == 0)
+    scalars = scores_in(ctx)
     if metric not in scalars:
         raise ValueError(
             f"{asker} asks for the metric {metric!r}, but the scalar metrics of step {ctx.step} "

@@ -12,7 +12,7 @@ from jax.tree_util import keystr
 from jaxhooks.data.layouts import BLOCK_BYTES, Layout, stacked
 from jaxhooks.devices.transfers import put
 from jaxhooks.narrowing import NarrowingNotices
-from jaxhooks.programs.metrics import Tables
+from jaxhooks.programs.metrics import Tabling
 from jaxhooks.programs.reuse import CompilerOptions, compile_once
 from jaxhooks.programs.strategies import Carry, GuardedStep, Guards, Strategy
 from jaxhooks.programs.tracing import COUNTER, TracedStep
@@ -35,12 +35,12 @@ class StepProgram:
         self,
         traced: TracedStep,
         strategy: Strategy,
-        tables: type[Tables],
+        tables: Tabling,
         guards: Guards = _NO_GUARDS,
         options: CompilerOptions | None = None,
     ) -> None:
         self.traced, self.strategy, self.guards = traced, strategy, guards
-        self.layout = traced.layout
+        self.layout, self._tabling = traced.layout, tables
         self._step = GuardedStep(traced, guards, tables)
         self.tables = self._step.tables
         step_bytes = self.tables.row_bytes + total_bytes(jax.tree.leaves(traced.fed))
@@ -72,7 +72,7 @@ class StepProgram:
         fed, fed_structure = jax.tree.flatten(self.fed_specs)
         inputs = signature.specs, signature.constant_specs, self.layout.block_specs, fed
         steps = self.strategy, self.most_steps, self.guards
-        outputs: tuple[Any, ...] = type(self.tables), self.traced.trap, *self.traced.metrics
+        outputs: tuple[Any, ...] = self._tabling, self.traced.trap, *self.traced.metrics
         return signature.mesh, *map(tuple, inputs), fed_structure, steps, outputs
 
 

@@ -28,12 +28,11 @@ from jaxhooks.programs.callbacks import CallbackError
 from jaxhooks.programs.metrics import SKIPPED, Metrics
 from jaxhooks.programs.program import ProgramCache, StepProgram
 from jaxhooks.programs.strategies import Carry
-from jaxhooks.programs.tracing import COUNTER, StepCall, StepSignature, TracedStep, key_of
+from jaxhooks.programs.tracing import COUNTER, StepCall, StepSignature, TracedStep
 from jaxhooks.trees import Leaves, PyTree, spec_of
 
 _NO_STEPS = np.zeros(0, np.int64)
 _MOST_QUEUED = 12  # dispatches, where more may deadlock
-_key_of = jax.jit(key_of)
 
 
 @dataclass(slots=True)
@@ -193,8 +192,12 @@ class Runner:
         """Hooks may outlive the job, and must not keep its arrays alive."""
         self.leaves, self._constants = [], []
 
+    def state_leaves(self) -> Leaves:
+        """As hooks and checkpoints get them."""
+        return self.leaves
+
     def state(self) -> PyTree:
-        return self.signature.skeleton.fill(self.leaves)
+        return self.signature.skeleton.fill(self.state_leaves())
 
     def constants(self) -> dict[str, PyTree]:
         return dict(self.signature.constant_skeleton.fill(self._constants))
@@ -212,14 +215,17 @@ class Runner:
         if spoiled_at_first:
             self.spoiled_at_first = frozenset(indices)
 
-    def check_finite(self) -> FiniteCheck:
-        return FiniteCheck(self.leaves, self.unwatched)
+    def check_finite(
+        self, leaves: Leaves | None = None, members: Collection[int] | None = None
+    ) -> FiniteCheck:
+        """Of its own leaves or of a copy. In a population, by default of all that are alive."""
+        return FiniteCheck(self.leaves if leaves is None else leaves, self.unwatched, members)
 
     def next_call(self, traced: TracedStep, batch: PyTree, fed: PyTree) -> StepCall:
         """The next step, for a hook to run or examine by itself."""
         number, key = self.step + 1, None
         if self.signature.seed is not None:
-            key = _key_of(self._replicate(self.signature.counter(number)))
+            key = jax.jit(self.signature.key_of)(self._replicate(self.signature.counter(number)))
         state, constants = traced.as_given(self.leaves), traced.as_given(self._constants)
         return self.signature.call(number, state, batch, constants, fed, key)
 

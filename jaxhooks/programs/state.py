@@ -53,7 +53,7 @@ class InitialState:
         if is_builder(state):
             checks.callable_with("state", state, "no arguments")
             return cls._of_builder(state, sharding, mesh)
-        skeleton, leaves = _split(state)
+        skeleton, leaves = split_state(state)
         specs = _specs(skeleton, list(map(_as_it_is, leaves)), sharding, mesh)
         return cls(skeleton, specs, _GivenLeaves(leaves, specs).copy, leaves)
 
@@ -71,7 +71,7 @@ class InitialState:
         skeletons = []
 
         def build_state() -> Leaves:
-            skeleton, leaves = _split(builder())
+            skeleton, leaves = split_state(builder())
             skeletons.append(skeleton)
             return leaves
 
@@ -165,7 +165,7 @@ def _specs(
     return list(map(spec_of, found, state_shardings(skeleton.fill(found), sharding, mesh)))
 
 
-def _split(state: PyTree) -> tuple[Skeleton, list[Any]]:
+def split_state(state: PyTree) -> tuple[Skeleton, list[Any]]:
     skeleton, leaves = Skeleton.split(state)
     for path, leaf in zip(skeleton.traced_paths, leaves, strict=True):
         concrete = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)

@@ -17,7 +17,7 @@ from jax.extend.core import Primitive
 from jaxhooks.data.layouts import Layout
 from jaxhooks.devices.transfers import fetched, stored_like
 from jaxhooks.programs.cost import bytes_written, product_flops
-from jaxhooks.programs.metrics import SKIPPED, Metrics, Tables
+from jaxhooks.programs.metrics import SKIPPED, Metrics, Tabling
 from jaxhooks.programs.reuse import CompilerOptions
 from jaxhooks.programs.tracing import COUNTER, TracedStep, next_counter
 from jaxhooks.trees import Leaves, PyTree, total_bytes
@@ -64,7 +64,7 @@ class Carry(NamedTuple):
 class GuardedStep:
     """The traced step as a function from one `Carry` to the next, with its metrics."""
 
-    def __init__(self, traced: TracedStep, guards: Guards, tables: type[Tables]) -> None:
+    def __init__(self, traced: TracedStep, guards: Guards, tables: Tabling) -> None:
         flag = {SKIPPED: jax.ShapeDtypeStruct((), jnp.bool_)} if guards.skip_on else {}
         self.tables = tables(traced.metrics | flag)
         self._traced, self._guards = traced, guards

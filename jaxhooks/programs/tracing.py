@@ -50,9 +50,17 @@ class StepCall:
     mesh: Mesh
 
 
+def _key_of(counter: Array) -> Array:
+    return jax.random.fold_in(jax.random.wrap_key_data(counter[1:]), counter[0])
+
+
 @dataclass(frozen=True)
 class StepSignature:
-    """A step function, and the form of all that it gets but the batch and what hooks feed."""
+    """A step function, and the form of all that it gets but the batch and what hooks feed.
+
+    Attributes:
+        key_of: makes its `key` from a step's `counter`, if it has a seed.
+    """
 
     fn: Callable[..., Any]
     skeleton: Skeleton
@@ -61,6 +69,7 @@ class StepSignature:
     constant_specs: Sequence[jax.ShapeDtypeStruct]
     seed: int | None
     mesh: Mesh
+    key_of: Callable[[Array], Array] = _key_of
     _narrowing: NarrowingNotices = field(default_factory=NarrowingNotices, compare=False)
 
     @classmethod
@@ -135,11 +144,6 @@ def next_counter(counter: Array) -> Array:
     return jnp.add(counter, (np.arange(len(counter)) == 0).astype(COUNTER))
 
 
-def key_of(counter: Array) -> Array:
-    """The random key of the counter's step."""
-    return jax.random.fold_in(jax.random.wrap_key_data(counter[1:]), counter[0])
-
-
 class TracedStep:
     """The step as a function of flat lists of arrays. Calling it does not run the user's Python.
 
@@ -183,7 +187,8 @@ class TracedStep:
         """The step, with a `ShapeDtypeStruct` in the place of each array."""
         signature, key = self.signature, None
         if signature.seed is not None:
-            key = jax.eval_shape(key_of, signature.counter(0)).update(sharding=signature.replicated)
+            key = jax.eval_shape(signature.key_of, signature.counter(0))
+            key = key.update(sharding=signature.replicated)
         batch = self.layout.treedef.unflatten(self.layout.specs)
         state, constants = self.as_given(signature.specs), self.as_given(signature.constant_specs)
         return signature.call(0, state, batch, constants, self.fed, key)
@@ -206,10 +211,10 @@ class TracedStep:
         def flat(
             state: Leaves, batch: Leaves, constants: Leaves, fed: PyTree, counter: Array | None
         ) -> tuple[Leaves, Metrics]:
-            key = None if counter is None else key_of(counter)
+            key = None if counter is None else signature.key_of(counter)
             given, constants = self.as_given(state), self.as_given(constants)
             call = signature.call(0, given, layout.treedef.unflatten(batch), constants, fed, key)
-            returned, metrics = _state_and_metrics(_call(call))
+            returned, metrics = outputs_of(call)
             _require_settled(signature, returned)
             leaves = signature.leaves_of(
                 returned, "The step function changed the form of the state"
@@ -241,6 +246,11 @@ def _require_settled(signature: StepSignature, returned: PyTree) -> None:
         raise _Promotion(settled)
 
 
+def outputs_of(call: StepCall) -> tuple[PyTree, Metrics]:
+    """Calls the step, and explains the usual mistakes."""
+    return _state_and_metrics(_call(call))
+
+
 def _call(call: StepCall) -> object:
     try:
         return call.fn(call.state, call.batch, **call.keywords)
@@ -263,7 +273,8 @@ def _call(call: StepCall) -> object:
 def _explain_columns(error: Exception, batch: PyTree) -> None:
     by_name = isinstance(error, TypeError | IndexError) and "string index" in str(error)
     by_attribute = isinstance(error, AttributeError) and error.obj is batch
-    if isinstance(batch, jax.Array) and (by_name or by_attribute):
+    is_noted = hasattr(error, "__notes__")  # a population's step calls a member's
+    if isinstance(batch, jax.Array) and (by_name or by_attribute) and not is_noted:
         error.add_note(
             f"The batch is one array, a {describe(batch)}, and has no named parts. jh.epochs takes "
             "a DataFrame as one matrix: for its columns by name, give it dict(frame)."

@@ -13,7 +13,9 @@ from jax.sharding import Mesh
 from jaxhooks import checks
 from jaxhooks.checkpointing.store import Retention
 from jaxhooks.config import Config
+from jaxhooks.errors import ReplayError
 from jaxhooks.goal import Goal
+from jaxhooks.members import MemberConfig, Population, checked_member
 from jaxhooks.programs.reuse import CompilerOptions
 from jaxhooks.programs.runner import FinishedRun, Runner
 from jaxhooks.programs.strategies import Fuse
@@ -21,6 +23,7 @@ from jaxhooks.programs.tracing import StepCall
 from jaxhooks.protocol.requests import (
     HaltRequest,
     LastStepRequest,
+    MemberStopRequest,
     PauseRequest,
     Request,
     SaveRequest,
@@ -44,7 +47,8 @@ class Hook:
 
     Attributes:
         schedule: when the hook is due. Read once, after `begin`.
-        halt_on: metrics that halt training at the first step where one is not finite.
+        halt_on: metrics that halt training at the first step where one is not finite. In a
+            population they retire that member.
         skip_on: metrics that drop a step's update if one of them, or the new state, is not finite.
             Keeping the old state at hand slows every step.
         needs_workdir: the hook writes files, so a job with no workdir gets a temporary one.
@@ -138,9 +142,12 @@ class JobAccess(Protocol):
     summaries: Summaries
     lock: WorkdirLock
 
+    @property
+    def population(self) -> Population | None: ...
     def request(self, request: Request) -> None: ...
     def keep_checkpoints(self, retention: Retention) -> None: ...
     def keep_best(self, goal: Goal) -> None: ...
+    def keep_origin(self, member: int, origin: Any) -> None: ...
     def in_steps(self, schedule: Schedule) -> Schedule: ...
     def state(self) -> PyTree: ...
     def replace_state(self, state: PyTree) -> None: ...
@@ -181,6 +188,11 @@ class Context:
     @property
     def constants(self) -> dict[str, Any]:
         return self._job.runner.constants()
+
+    @property
+    def population(self) -> Population | None:
+        """With `members`, which of them have failed or stopped so far."""
+        return self._job.population
 
     @property
     def workdir(self) -> epath.Path | None:
@@ -236,11 +248,17 @@ class Context:
         """Whether SIGTERM, Ctrl-C or Slurm's SIGUSR1 has come, so the job should save at once."""
         return self._job.is_signalled
 
-    def request_stop(self, reason: str = "hook") -> None:
-        """Stops training: at this step from a pause, within two runs from `after_run`."""
+    def request_stop(self, reason: str = "hook", *, member: int | None = None) -> None:
+        """Stops training: at this step from a pause, within two runs from `after_run`.
+
+        With `member` it stops only that one, for good, and the job once none is alive.
+        """
         if not isinstance(reason, str) or not reason:
             raise TypeError(f"A stop's reason must be some text, but is {reason!r}.")
-        self._job.request(StopRequest(reason))
+        if member is None:
+            self._job.request(StopRequest(reason))
+        else:
+            self._job.request(MemberStopRequest(self._checked(member), reason))
 
     def stop_at(self, step: int) -> None:
         """Lowers `last_step` to `step`."""
@@ -313,7 +331,8 @@ class Context:
         """In `on_halt`, replays to just before the first step that went bad, and returns that step.
 
         `step`, `state` and `metrics` are then the last good ones. Raises `ReplayError`, with the
-        reason, if that cannot be done or takes more than `time_limit` seconds.
+        reason, if that cannot be done or takes more than `time_limit` seconds. When a member has
+        failed, it returns that member's step alone, and the job stays where it is.
         """
         if time_limit is not None:
             checks.seconds("time_limit", time_limit)
@@ -326,7 +345,16 @@ class Context:
         hooks get back the state that they had there, and what later steps asked for is undone.
         """
         self._require_workdir("ctx.roll_back()")
+        if self.population:
+            raise ReplayError("a population never rolls back, as that would set back all members")
         self._job.roll_back(self._hook)
+
+    def keep_origin(self, member: int, origin: Any) -> None:
+        """Gives the result that member's `origin`. It is not saved: give it again in `begin`."""
+        self._job.keep_origin(self._checked(member), origin)
+
+    def _checked(self, member: int) -> int:
+        return checked_member(member, len(self.population or ()), "the job")
 
     def _request_pause(self, kind: str, step: int) -> None:
         step = checks.whole_number("step", step, minimum=0)
@@ -380,6 +408,7 @@ class Settings:
     seed: int | None
     constants: Mapping[str, PyTree] | None
     config: Config | None = None  # in plain form
+    members: Sequence[MemberConfig] | None = None
     writers: Sequence[Writer]
     clock: Callable[[], float]
 
@@ -411,3 +440,24 @@ class Settings:
             wanted = "mesh must be a jax.sharding.Mesh, such as jh.make_mesh() gives"
             raise TypeError(f"{wanted}, but is {self.mesh!r}.")
         checks.constants(self.constants, "the step")
+        if self.members:
+            self._check_population(self.members)
+
+    def _check_population(self, members: Sequence[MemberConfig]) -> None:
+        if self.seed is not None and "seed" in members[0]:
+            raise ValueError(
+                f"seed is {self.seed}, but each member has a seed of its own. Leave seed= out, or "
+                "rename the members' setting if all are to get the same keys."
+            )
+        if self.sharding is not None:
+            raise ValueError(
+                f"sharding is {self.sharding!r:.80}, but a member's state lies whole on one "
+                "device, and the members are spread over the mesh. Leave sharding= out."
+            )
+        for hook in self.hooks:
+            if hook.skip_on:
+                raise ValueError(
+                    f"{type(hook).__name__} skips updates, which a population does not: a member "
+                    "that is not finite is retired. Use NanTensorHook(), or to skip, "
+                    "optax.apply_if_finite with NanTensorHook(metrics=())."
+                )

@@ -12,6 +12,12 @@ class StopRequest(NamedTuple):
     cause: int = 0
 
 
+class MemberStopRequest(NamedTuple):
+    member: int
+    reason: str
+    cause: int = 0
+
+
 class SignalRequest(NamedTuple):
     number: int
 
@@ -54,7 +60,7 @@ class PauseRequest(NamedTuple):
 
 
 PlanRequest = LastStepRequest | PauseRequest
-UndoableRequest = StopRequest | PlanRequest
+UndoableRequest = StopRequest | MemberStopRequest | PlanRequest
 Request = (
     UndoableRequest
     | SignalRequest

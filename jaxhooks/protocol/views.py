@@ -41,15 +41,20 @@ class Run:
 class Program:
     """The step, traced for one shape of batch."""
 
-    __slots__ = ("_cache", "_strategy", "_traced")
+    __slots__ = ("_cache", "_members", "_strategy", "_traced")
 
-    def __init__(self, traced: TracedStep, strategy: Strategy, cache: ProgramCache) -> None:
-        self._traced, self._strategy, self._cache = traced, strategy, cache
+    def __init__(
+        self, traced: TracedStep, strategy: Strategy, cache: ProgramCache, members: int = 0
+    ) -> None:
+        self._traced, self._strategy, self._cache, self._members = traced, strategy, cache, members
 
     @property
     def metrics(self) -> dict[str, jax.ShapeDtypeStruct]:
         """The shape and dtype of each metric, by name."""
-        return dict(self._traced.metrics)
+        return {
+            name: spec.update(shape=(self._members, *spec.shape[1:])) if self._members else spec
+            for name, spec in self._traced.metrics.items()
+        }
 
     @property
     def call(self) -> StepCall:
@@ -97,6 +102,7 @@ class Halt:
             have been so for some steps.
         reason: what a hook gave `ctx.request_halt`.
         mismatch: after `ctx.rewind`, how the replay differed from the first time, if it did.
+        member: in a population, the one that has failed. The others are at `ctx.step` by now.
     """
 
     step: int
@@ -104,6 +110,7 @@ class Halt:
     leaves: tuple[str, ...] = ()
     reason: str = ""
     mismatch: str = ""
+    member: int | None = None
 
     def __str__(self) -> str:
         causes = [f"the metric {name!r} is {value}" for name, value in self.metrics.items()]

@@ -46,7 +46,8 @@ def make_step(
         loss_fn: `loss_fn(params, batch)` returns the batch's mean loss, `(loss, metrics)` or
             `(loss, metrics, updates)`. `updates` holds new values for what is not a parameter,
             as Linen's `apply(..., mutable=...)` returns them; an NNX model is simply mutated.
-            It gets the step's keywords: constants, fed values and, if it takes one, `key`.
+            It gets the step's keywords: constants, fed values and, if it takes them, `key` and
+            a population's `member`.
         optimizer: The Optax optimizer that `make_state` got.
         micro_batches: Accumulates the gradients of this many parts of each batch, each with its
             own key. Float metrics are averaged, integers summed, and bools true if any is.
@@ -97,7 +98,7 @@ def make_step(
             "grad": grads,
             "value_fn": lambda at: measure(at, with_grads=False)[0][0],
         }
-        extras = {name: x for name, x in extras.items() if _takes(optimizer.update, name)}
+        extras = {name: x for name, x in extras.items() if checks.takes(optimizer.update, name)}
         updates, opt_state = optimizer.update(grads, state.opt_state, trained, **extras)
         state = _updated(state.replace(opt_state=opt_state), trained, updates, aux.mutable)
 
@@ -128,14 +129,9 @@ def _tied(state: TrainState) -> TrainState:
     return state.replace(**{part: tied(getattr(state, part), state._roles.ties) for part in parts})
 
 
-def _takes(fn: Callable[..., Any], name: str) -> bool:
-    parameters = inspect.signature(fn).parameters
-    return name in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-
-
 def _keywords_for(loss_fn: Callable[..., Any], keywords: dict[str, Any]) -> dict[str, Any]:
-    if not _takes(loss_fn, "key"):
-        return {name: value for name, value in keywords.items() if name != "key"}
+    unwanted = [name for name in ("key", "member") if not checks.takes(loss_fn, name)]
+    keywords = {name: value for name, value in keywords.items() if name not in unwanted}
     key = inspect.signature(loss_fn).parameters.get("key")
     if key and key.default is key.empty and "key" not in keywords:
         raise TypeError(

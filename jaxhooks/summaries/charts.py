@@ -13,6 +13,7 @@ from jaxhooks.log import logger
 _MOST_PANELS, _COLUMNS = 12, 3
 _MOST_ROWS = 50
 _COLORS, _DASHES = 10, ("-", "--", ":", "-.")
+_MOST_LABELS = _COLORS * len(_DASHES)  # beyond these, lines look alike
 _WIDTH, _HEIGHT = 240, 32
 
 
@@ -24,13 +25,16 @@ class Curve(Protocol):
 
 
 def of_history(history: Mapping[str, Curve], names: Sequence[str]) -> Any:
-    if not all(isinstance(name, str) for name in names):
-        raise TypeError(f"plot takes names one by one, but got {[*names]}. Write plot(*names).")
     panels: dict[str, dict[str, Curve]] = {}
     for name in sorted(names, key=lambda name: "/" in name):
         metric = name.rpartition("/")[2]  # "eval/loss" joins "loss", but a total has another scale
         is_kin = metric in panels and not name.startswith("total/")
         panels.setdefault(metric if is_kin else name, {})[name] = history[name]
+    return of_first(panels)
+
+
+def of_first(panels: Mapping[str, Mapping[str, Curve]]) -> Any:
+    """As `figure`, for as many panels as can be read."""
     if len(panels) > _MOST_PANELS:
         logger.warning(
             "The plot shows %d of %d metrics. Name those that you want.", _MOST_PANELS, len(panels)
@@ -47,7 +51,7 @@ def figure(panels: Mapping[str, Mapping[str, Curve]]) -> Any:
         raise ValueError("There is no curve to plot. A SummarySaverHook writes the step's metrics.")
     columns = min(len(panels), _COLUMNS)
     rows = -(-len(panels) // columns)
-    most = max(map(len, panels.values()))
+    most = max(len(each) if len(each) <= _MOST_LABELS else 0 for each in panels.values())
     is_crowded = most > 5  # so that a legend would hide the curves
     width = 4.5 + is_crowded * (0.7 + 0.07 * max(len(x) for each in panels.values() for x in each))
     size = 1 + width * columns, max(3.5, 1 + 0.2 * most) * rows
@@ -61,7 +65,7 @@ def figure(panels: Mapping[str, Mapping[str, Curve]]) -> Any:
             marker = "." if len(curve.steps) <= 50 else ""
             dashes = _DASHES[index // _COLORS % len(_DASHES)]
             axes.plot(*_outline(curve, 4000), marker=marker, linestyle=dashes, label=label)
-        if [*curves] != [title]:
+        if [*curves] != [title] and len(curves) <= _MOST_LABELS:
             for text in axes.legend(axes.lines, [*curves], fontsize="small", **beside).get_texts():
                 text.set_parse_math(False)
     return drawn

@@ -68,6 +68,9 @@ class _Series:
         self.problems: dict[str, str] = {}
         self._taken = set(metrics)
         for metric, value in metrics.items():
+            if type(value) is float and is_name(metric):  # a population has thousands
+                self.curves[metric] = value
+                continue
             array = _numbers(value)
             if not is_name(metric):
                 self.problems[metric] = "is not logged, since a curve needs a name. Give it one."

@@ -12,6 +12,7 @@ from etils import epath
 from jaxhooks import checks
 from jaxhooks.config import Config
 from jaxhooks.log import logger, warn
+from jaxhooks.members import MemberConfig
 from jaxhooks.periodic import PeriodicThread
 from jaxhooks.summaries.buffers import FileWriter
 from jaxhooks.summaries.json_lines import JsonLinesWriter, prefix_of, scalars_at
@@ -37,7 +38,7 @@ class Summaries:
         memory: MemoryWriter | None = None,
     ) -> None:
         self.furthest, self._memory = -1, memory
-        self._workdir, self._has_begun = workdir, False
+        self._workdir, self._identity = workdir, Identity(id="")
         self._may_write = may_write
         self._held: list[tuple[str, int, dict[str, Any]]] = []
         self._holder: int | None = None  # the thread
@@ -54,21 +55,17 @@ class Summaries:
         self._failed: set[object] = set()
         self._unreported: list[str] = []
 
-    def begin(self, step: int, config: Config | None) -> None:
-        """Records the job's id and config, and tells the trackers. No config keeps the last."""
-        if config is None and not self._trackers:
-            return
+    def begin(self, step: int, config: Config | None, members: Sequence[MemberConfig]) -> None:
+        """Records the job's identity, and tells the trackers. No config keeps the last."""
         workdir = self._workdir
         last = (workdir and Identity.read(workdir)) or None
-        identity = Identity(
-            (last or Identity()).id, last.config if last and config is None else config or {}
-        )
+        if config is None and not (self._trackers or members or (last and last.members)):
+            return
+        config = last.config if last and config is None else config or {}
+        self._identity = identity = Identity((last or Identity()).id, config, [*map(dict, members)])
         if workdir and self._may_write():
             _record(identity, workdir)
-        self._has_begun = True
-        info = JobInfo(
-            id=identity.id, workdir=workdir, config=copy.deepcopy(identity.config), step=step
-        )
+        info = JobInfo(workdir=workdir, step=step, **copy.deepcopy(vars(identity)))
         self._tell_trackers("begin", info)
         self._report()
 
@@ -100,9 +97,10 @@ class Summaries:
         self._tell_trackers("rewind", max(step, 0))
         self._report()
 
-    def history(self, config: Config | None) -> History:
+    def history(self) -> History:
         """What it has kept in memory."""
-        return History(self._memory.series() if self._memory else {}, config or {})
+        series = self._memory.series() if self._memory else {}
+        return History(series, self._identity.config, self._identity.members)
 
     def hold(self) -> None:
         """Keeps what this thread writes from the trackers, until `release` gives it by step."""
@@ -138,7 +136,7 @@ class Summaries:
             self._note_storage_failure("storage does not answer")
         self._pass_on_held()
         self._tell_trackers("flush")
-        if self._has_begun:
+        if self._identity.id:  # it has begun
             self._tell_trackers("end", reason)
         self._tell_trackers("close")
         self._thread, self._trackers = None, ()

@@ -7,11 +7,13 @@ from jaxhooks.summaries.series import Series, series_of
 from jaxhooks.summaries.writer import Writer
 
 MOST_POINTS = 10_000  # of one curve
+_MANY_MEMBERS = 64  # with more, a curve keeps a tenth of that
 
 
 class MemoryWriter(Writer):
-    def __init__(self) -> None:
-        self._curves: dict[str, _ThinnedCurve] = defaultdict(_ThinnedCurve)
+    def __init__(self, members: int) -> None:
+        most = MOST_POINTS // 10 if members > _MANY_MEMBERS else MOST_POINTS
+        self._curves: dict[str, _ThinnedCurve] = defaultdict(lambda: _ThinnedCurve(most))
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
         for name, value in values.items():
@@ -29,15 +31,15 @@ class MemoryWriter(Writer):
 class _ThinnedCurve:
     """Keeps the newest point, and of the others every first, second or fourth, and so on."""
 
-    def __init__(self) -> None:
+    def __init__(self, most: int) -> None:
         self.points: list[tuple[int, float]] = []
-        self._stride, self._count = 1, 0
+        self._most, self._stride, self._count = most, 1, 0
         self._passing: tuple[int, float] | None = None  # kept only while it is the newest
 
     def add(self, step: int, value: float) -> None:
         if self.points and self.points[-1] is self._passing:
             self.points.pop()
-        if len(self.points) == MOST_POINTS:
+        if len(self.points) == self._most:
             self.points, self._stride = self.points[::2], 2 * self._stride
         self.points.append((step, value))
         self._passing = self.points[-1] if self._count % self._stride else None

@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxhooks import extras
 from jaxhooks.config import as_text, flattened
-from jaxhooks.summaries.tracker import FAILURES, Call, TrackedRun, TrackerWriter
+from jaxhooks.summaries.tracker import FAILURES, Call, TrackedRun, TrackerWriter, settings_of
 from jaxhooks.summaries.writer import JobInfo
 
 _ID = "jaxhooks.id"  # a tag, since MLflow chooses a run's id itself
@@ -66,7 +66,7 @@ class _MlflowRun:
         from mlflow.entities import Param
 
         params = {}
-        for name, value in flattened(info.config).items():
+        for name, value in flattened(settings_of(info)).items():
             key, text = _key(name, _MOST_LETTERS - 32), as_text(value)[:_MOST_VALUE_LETTERS]
             versions = [
                 k for k in logged if re.fullmatch(rf"{re.escape(key)}( from step \d+\.*)?", k)

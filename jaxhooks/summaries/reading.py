@@ -22,10 +22,11 @@ _LINES_AT_ONCE = documents.MOST_DEPTH // 2 - 1  # so few brackets need no check 
 _MOST_DAMAGE = 100_000  # lines, after which a file is taken for something else
 
 
-def history(workdir: PathLike) -> History:
+def history(workdir: PathLike, *, member: int | None = None) -> History:
     """The curves of the job in `workdir`, through all its resumes and without what was undone.
 
     Those of logs/train have the metrics' names, and the others a prefix, as in "eval/loss".
+    With `member` they are that member's own, as a job of its own would have them.
     It changes nothing, so it is safe beside a running job.
     """
     folder = resolve_path(workdir)
@@ -33,7 +34,8 @@ def history(workdir: PathLike) -> History:
     if not (series or identity or last_start(folder)):
         why = "No job has run in" if files.exists(folder) else "There is no folder"
         raise FileNotFoundError(f"{why} {folder}. Give the workdir of a job.")
-    return History(series, identity.config if identity else {})
+    whole = History(series, identity.config, identity.members) if identity else History(series, {})
+    return whole if member is None else whole.member(member)
 
 
 def read_series(workdir: epath.Path) -> dict[str, Series]:

@@ -1,6 +1,8 @@
 """A job's curves, as arrays."""
 
-from collections.abc import Iterator, Mapping
+import functools
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +10,15 @@ import numpy as np
 
 from jaxhooks import extras
 from jaxhooks.config import Config
+from jaxhooks.members import (
+    FATES,
+    MEDIAN,
+    MemberConfig,
+    checked_member,
+    curve_name,
+    label,
+    split_curve_name,
+)
 from jaxhooks.trees import some_of
 
 
@@ -40,13 +51,34 @@ class History(Mapping[str, Series]):
 
     Attributes:
         config: the job's, as it was last given. Empty if it never was.
+        members: a population's configs. Its curves have names such as "loss/member_3".
     """
 
-    def __init__(self, series: Mapping[str, Series], config: Config) -> None:
+    def __init__(
+        self, series: Mapping[str, Series], config: Config, members: Sequence[MemberConfig] = ()
+    ) -> None:
         self._series = {name: series[name] for name in sorted(series, key=_rank) if series[name]}
-        self.config = config
+        self.config, self.members = config, list(map(dict, members))
+
+    def member(self, member: int) -> "History":
+        """Its curves under their plain names, and the job's config with its settings."""
+        index = checked_member(member, len(self.members), "the job")
+        return History(self._by_member.get(str(index), {}), {**self.config, **self.members[index]})
+
+    @functools.cached_property
+    def _by_member(self) -> dict[str | None, dict[str, Series]]:
+        curves: dict[str | None, dict[str, Series]] = defaultdict(dict)
+        for name, series in self._series.items():
+            own_name, member = split_curve_name(name)
+            curves[member][own_name] = series
+        return curves
 
     def __getitem__(self, name: str) -> Series:
+        if name not in self._series and self.members and name in self._by_member[MEDIAN]:
+            raise KeyError(
+                f"Each member has its own curve {name!r}. Ask for history.member(0)[{name!r}], or "
+                f"for their median, {curve_name(name, MEDIAN)!r}."
+            )
         if name not in self._series:
             raise KeyError(f"There is no curve {name!r}. The curves are: {some_of(self, 30)}.")
         return self._series[name]
@@ -63,11 +95,23 @@ class History(Mapping[str, Series]):
     def plot(self, *names: str) -> Any:
         """A Matplotlib figure of those curves, by default of all but the job's timings.
 
-        Curves such as "loss" and "eval/loss" share their axes.
+        Curves such as "loss" and "eval/loss" share their axes. In a population a name stands for
+        the curves of all members.
         """
         from jaxhooks.summaries import charts
 
-        return charts.of_history(self, names or [n for n in self if not is_timing(n)] or [*self])
+        if not all(isinstance(name, str) for name in names):
+            raise TypeError(f"plot takes names one by one, but got {[*names]}. Write plot(*names).")
+        if not self.members:
+            return charts.of_history(
+                self, names or [n for n in self if not is_timing(n)] or [*self]
+            )
+        panels: dict[str, dict[str, Series]] = defaultdict(dict)
+        for index, config in enumerate(self.members):
+            for name, series in self._by_member[str(index)].items():
+                panels[name][label(index, config)] = series
+        names = names or tuple(name for name in panels if name not in FATES)
+        return charts.of_first({name: panels.get(name) or {name: self[name]} for name in names})
 
     def to_pandas(self) -> Any:
         """A `DataFrame` with a row a step and a column a curve, and NaN where one has no point."""
@@ -91,5 +135,7 @@ def is_timing(name: str) -> bool:
     return name.startswith(("goodput/", "hosts/")) or name.endswith("/sec") or name == "utilisation"
 
 
-def _rank(name: str) -> tuple[bool, bool, bool, str]:
-    return is_timing(name), name != "loss", not name.endswith("/loss"), name
+def _rank(name: str) -> tuple[int, bool, bool, bool, str]:
+    name, member = split_curve_name(name)
+    place = -1 if member in (None, MEDIAN) else int(member or 0)
+    return place, is_timing(name), name != "loss", not name.endswith("/loss"), name

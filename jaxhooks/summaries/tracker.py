@@ -13,8 +13,10 @@ from typing import Any, NamedTuple, Protocol
 
 from etils import epath
 
+from jaxhooks.config import Config
 from jaxhooks.errors import summary_of
 from jaxhooks.log import logger
+from jaxhooks.members import settings_in_words
 from jaxhooks.periodic import PeriodicThread
 from jaxhooks.summaries.reading import read_series
 from jaxhooks.summaries.writer import JobInfo, Writer
@@ -223,3 +225,9 @@ class _Sender:
 
 def _step_in(fields: dict[str, Any]) -> int:
     return operator.index(fields["step"])
+
+
+def settings_of(info: JobInfo) -> Config:
+    """The job's config, and a line for each member, which tells what its curves are of."""
+    lines = {f"member_{index}": settings_in_words(each) for index, each in enumerate(info.members)}
+    return lines | info.config

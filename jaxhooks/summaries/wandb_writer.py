@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxhooks import extras
-from jaxhooks.summaries.tracker import FAILURES, Call, TrackedRun, TrackerWriter
+from jaxhooks.summaries.tracker import FAILURES, Call, TrackedRun, TrackerWriter, settings_of
 from jaxhooks.summaries.writer import JobInfo
 
 # W&B drops a point whose own step is lower than one that it has seen, as after a rollback.
@@ -55,10 +55,10 @@ class _WandbRun:
             if f"{info.id} is in use" not in str(error):
                 raise
             # A launcher that has used W&B lends us its service, which outlives a killed start.
-            wandb.attach(info.id).finish(exit_code=1)
+            getattr(wandb, "attach")(info.id).finish(exit_code=1)  # noqa: B009, its stubs lack it
             run = wandb.init(**defaults | options)
         self._run = run
-        run.config.update(info.config, allow_val_change=True)
+        run.config.update(settings_of(info), allow_val_change=True)
         run.define_metric(STEP, hidden=True)
         run.define_metric("*", step_metric=STEP)
         self.place = f"{run.project}/{run.id}"

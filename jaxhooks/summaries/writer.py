@@ -9,6 +9,7 @@ import numpy as np
 from etils import epath
 
 from jaxhooks.config import Config
+from jaxhooks.members import MemberConfig
 
 BUCKETS = 30  # as many as TensorBoard draws
 _EXACT_IN_A_FLOAT = 2**53
@@ -32,12 +33,14 @@ class JobInfo:
         id: the same at every start in a workdir. A fork has its own.
         config: in plain form, and empty if the job has none.
         step: the one from which this start goes on.
+        members: a population's configs. Member 3's loss comes as `loss/member_3`.
     """
 
     id: str
     workdir: epath.Path | None
     config: Config
     step: int
+    members: Sequence[MemberConfig] = ()
 
 
 class Writer:

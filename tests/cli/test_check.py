@@ -13,7 +13,7 @@ from jaxhooks.cli.dry_run import CheckedJob, host_callbacks, operations
 from jaxhooks.cli.target import load_job
 from jaxhooks.devices.topology import Topology
 from jaxhooks.log import logger
-from tests import probe
+from tests import members, probe
 
 JOBS = """
 def good():
@@ -137,3 +137,13 @@ def test_host_callbacks_are_found_inside_loops():
     ).step
     (site,) = host_callbacks(operations(program.traced.jaxpr.jaxpr))
     assert site.frames()[0].function_name.endswith("body")
+
+
+def test_a_population_and_its_evaluation_are_checked_with_a_row_for_each_seat():
+    hook = jh.EvalHook(members.score, members.HELD_OUT, every_steps=5)
+    job = {"step_fn": members.step, "state": members.init, "batches": members.batches_from}
+    job |= {"members": members.configs(5), "hooks": [hook]}
+    checked = CheckedJob(job, tuple(jax.devices()[:4]))
+    for program in (checked.step, *checked.evaluations.values()):
+        assert program.traced.metrics["loss"].shape == (8,)
+        assert "all-" not in program.lower().compile().as_text()

@@ -167,6 +167,17 @@ def test_it_gets_earlier_curves_once_and_each_change_of_config(tracker, tmp_path
         assert tracker.config() == rates
 
 
+def test_it_gets_each_members_settings_and_curves(tracker, tmp_path):
+    def step(state, batch, member):
+        return state + member["rate"], {"loss": state}
+
+    given = {"state": 0.0, "step_fn": step, "members": jh.grid(rate=[0.5, 2.0])}
+    hooks = [jh.SummarySaverHook(every_steps=1)]
+    probe.train(steps=3, hooks=hooks, writers=[tracker.writer()], **given)
+    assert tracker.curve("loss/member_1") == [(1, 0), (2, 2), (3, 4)]
+    assert tracker.config().items() >= {"member_0": "rate=0.5", "member_1": "rate=2.0"}.items()
+
+
 def test_a_note_of_format_1_says_which_points_are_lacking(tracker, tmp_path):
     job(tracker.writer(), tmp_path / "job", steps=5, step_fn=probe.step)
     (note,) = (tmp_path / "job/trackers").iterdir()

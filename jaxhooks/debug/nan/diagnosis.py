@@ -60,10 +60,12 @@ def investigate(
     time_limit: float,
     limits_replay: bool,
     must_rewind: bool,
+    keeps_step: bool = True,
 ) -> Findings:
     """In `on_halt`, finds out what it can. No failure here hides the NaN: the report tells of it.
 
-    `time_limit` is for the search, and for the replay too if it `limits_replay`.
+    `time_limit` is for the search, and for the replay too if it `limits_replay`. The workdir has
+    room for one failed step, which is replaced if it `keeps_step`.
     """
     if time_limit == 0 and not must_rewind:
         return Findings(lead)
@@ -78,7 +80,7 @@ def investigate(
         )
     seconds = time_limit - (time.monotonic() - began) * limits_replay
     with contextlib.closing(Peers()) as peers:
-        workdir = ctx.workdir if all(peers.exchange(ctx.owns_workdir)) else None
+        workdir = ctx.workdir if all(peers.exchange(ctx.owns_workdir)) and keeps_step else None
     kept = keep_failed_step(workdir, call, ctx.constants)  # a search may run out of memory
     origin, found = (None, "") if time_limit == 0 else _search(ctx, call, watched, seconds)
     differs = ctx.halt.mismatch and f"The replay shows that {ctx.halt.mismatch}. {_REPRODUCE}"

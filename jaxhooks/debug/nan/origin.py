@@ -1,7 +1,9 @@
 """Where a NaN or an infinity came from, and how that is told."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import jax.numpy as jnp
 
 from jaxhooks.debug.summary import NumericSummary
 
@@ -71,3 +73,16 @@ class Origin:
         listed = ", ".join(map(str, self.rows[:_MOST_LISTED]))
         more = f" and {len(self.rows) - _MOST_LISTED} more" if self.rows[_MOST_LISTED:] else ""
         return f", in row{'s' if self.rows[1:] else ''} {listed}{more}"
+
+
+def as_plain(origin: Origin) -> dict[str, Any]:
+    """For a hook's state, so its keys are a stored format."""
+    inputs = [vars(each) | {"dtype": str(each.dtype)} for each in origin.inputs]
+    return vars(origin) | {"inputs": inputs}
+
+
+def from_plain(plain: dict[str, Any]) -> Origin:
+    inputs = (
+        NumericSummary(**each | {"dtype": jnp.dtype(each["dtype"])}) for each in plain["inputs"]
+    )
+    return replace(Origin(**plain), inputs=tuple(inputs))
