@@ -6,6 +6,8 @@ from typing import Any
 
 import jax
 
+from jaxhooks.extras import loaded
+
 KeyPath = tuple[Any, ...]
 Ties = tuple[tuple[KeyPath, KeyPath], ...]  # each later place of a variable, with its first
 
@@ -15,7 +17,7 @@ class _Place(enum.Enum):
 
 
 def ties_in(tree: Any) -> Ties:
-    if "flax.nnx" not in sys.modules:  # then the tree has none, and it is slow to import
+    if not _has_nnx():
         return ()
     found = [id(node) for node in jax.tree.leaves(tree, _is_variable) if _is_variable(node)]
     if len(set(found)) == len(found):
@@ -29,7 +31,7 @@ def ties_in(tree: Any) -> Ties:
 
 
 def variables_in(tree: Any) -> dict[KeyPath, Any]:
-    if "flax.nnx" not in sys.modules:
+    if not _has_nnx():
         return {}
     nodes = jax.tree.leaves_with_path(tree, _is_variable)
     return {path: node for path, node in nodes if _is_variable(node)}
@@ -51,6 +53,11 @@ def tied(tree: Any, ties: Ties) -> Any:
 
 def _with(tree: Any, nodes: dict[KeyPath, Any]) -> Any:
     return jax.tree.map_with_path(nodes.get, tree, is_leaf=_is_variable)
+
+
+def _has_nnx() -> bool:
+    """If not, no tree has its variables. It is slow to import, and another thread may be at it."""
+    return bool(loaded("flax.nnx", "Variable"))
 
 
 def _is_variable(node: object) -> bool:

@@ -62,7 +62,7 @@ def test_two_processes_train_a_population_as_one_does_and_one_can_resume_it(tmp_
     expected = job(tmp_path / "alone", 20)
     for found, wanted in zip(first.notes["members"], summary(expected), strict=True):
         assert found[:3] == wanted[:3]
-        assert found[3] == pytest.approx(wanted[3], rel=1e-5)
+        assert (found[3] or []) == pytest.approx(wanted[3] or [], rel=1e-5)
     assert [found[:3] for found in first.notes["members"][5:]] == [
         [None, 6, None],
         [13, None, "sqrt"],
