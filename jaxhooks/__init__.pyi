@@ -20,6 +20,7 @@ from .errors import (
     NanLossDuringTrainingError as NanLossDuringTrainingError,
     PeerError as PeerError,
     ReplayError as ReplayError,
+    SpikeError as SpikeError,
 )
 from .evaluation.evaluator import evaluate as evaluate
 from .evaluation.following import evaluate_checkpoints as evaluate_checkpoints
@@ -45,6 +46,7 @@ from .hooks.reporting import (
     LoggingTensorHook as LoggingTensorHook,
     SummarySaverHook as SummarySaverHook,
 )
+from .hooks.spike import Spike as Spike, SpikeHook as SpikeHook
 from .hooks.step_counter import StepCounterHook as StepCounterHook
 from .hooks.watchdog import WatchdogHook as WatchdogHook
 from .members import Population as Population, grid as grid

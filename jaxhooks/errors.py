@@ -20,6 +20,10 @@ class NanLossDuringTrainingError(FloatingPointError):
         return str(self.args[0])
 
 
+class SpikeError(NanLossDuringTrainingError):
+    """A `SpikeHook` has ended the job. Code that handles a diverged job catches this too."""
+
+
 class ReplayError(RuntimeError):
     """Training cannot be taken back to an earlier step. The message says why."""
 

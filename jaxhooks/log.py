@@ -1,12 +1,16 @@
 """The `jaxhooks` logger, which is visible without any set-up, and warnings."""
 
 import contextlib
+import inspect
 import logging
 import sys
+import traceback
 import warnings
 from collections.abc import Iterator
 
 from tqdm import tqdm
+
+_told: set[tuple[str, str]] = set()
 
 
 class _Console(logging.Handler):
@@ -26,6 +30,16 @@ def _no_other_handler(_: logging.LogRecord) -> bool:
 
 def warn(message: str) -> None:
     warnings.warn(message, stacklevel=3)
+
+
+def deprecated(old: str, instead: str) -> None:
+    """Gives one notice for each line of the user's that uses `old`."""
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    caller = next(f for f in frames if not f.f_globals.get("__name__", "").startswith("jaxhooks."))
+    place = f"{caller.f_code.co_filename}:{caller.f_lineno}"
+    if (old, place) not in _told:
+        _told.add((old, place))
+        logger.warning("%s: %s is deprecated, and will keep working. Use %s.", place, old, instead)
 
 
 @contextlib.contextmanager

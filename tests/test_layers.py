@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[1]
 SOURCE = ROOT / "jaxhooks"
 # Each imports only from those before it, and from the small modules at the top.
 LAYERS = """devices cluster workdir summaries checkpointing data programs protocol engine debug
-    steps evaluation serving hooks training cli""".split()  # noqa: SIM905
+    steps evaluation serving hooks training debug.past cli""".split()  # noqa: SIM905
 
 
 def nodes(path, kind):
@@ -46,7 +46,10 @@ def sources():
 def test_a_folder_imports_only_from_those_before_it():
     assert {path.parent.name for path in SOURCE.glob("*/__init__.py")} <= set(LAYERS)
     for place, layer in enumerate(LAYERS):
-        users = {path.split("/")[0].removesuffix(".py") for path in importers(f"jaxhooks.{layer}")}
+        paths = (
+            path.replace("debug/past", "debug.past") for path in importers(f"jaxhooks.{layer}")
+        )
+        users = {path.split("/")[0].removesuffix(".py") for path in paths}
         assert users <= {*LAYERS[place:], "__main__"}, layer
 
 
@@ -76,10 +79,11 @@ def test_only_the_trainer_makes_processes_agree_and_no_part_holds_it():
         for path in sources()
         if any(node.attr in ("agree", "_agree") for node in nodes(path, ast.Attribute))
     }
-    assert agreeing == {"trainer.py", "pushed.py"}
+    assert agreeing == {"trainer.py", "pushed.py", "steered.py"}
     assert importers("jaxhooks.engine.trainer") == {
         "engine/pushed.py",
         "engine/session.py",
+        "engine/steered.py",
         "training.py",
     }
 

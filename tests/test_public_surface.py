@@ -25,6 +25,7 @@ MADE_BY_US = {
     "jh.Member",
     "jh.Program",
     "jh.debug.Job",
+    "jh.debug.PastStep",
 }  # from private objects
 # Defaults that gave a wrong result.
 CORRECTED = {

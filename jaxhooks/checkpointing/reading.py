@@ -43,8 +43,12 @@ def latest_checkpoint(workdir: PathLike) -> int | None:
 
 def checkpoints(workdir: PathLike) -> list[int]:
     """The steps of the complete checkpoints in `workdir`, ascending."""
-    folders = CheckpointFolders(resolve_path(workdir))
-    return [manifest.step for manifest in _complete(folders, folders.steps())]
+    return [manifest.step for manifest in complete_manifests(resolve_path(workdir))]
+
+
+def complete_manifests(workdir: epath.Path) -> Iterator[Manifest]:
+    folders = CheckpointFolders(workdir)
+    return _complete(folders, folders.steps())
 
 
 def read_newest(

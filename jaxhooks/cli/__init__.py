@@ -8,6 +8,7 @@ from jaxhooks.cli import (
     compare,
     debug,
     demo,
+    diff,
     doctor,
     launch,
     profile,
@@ -15,7 +16,7 @@ from jaxhooks.cli import (
     tensorboard,
 )
 
-_MODULES = (demo, status, compare, tensorboard, profile, debug, bench, launch, check, doctor)
+_MODULES = (demo, status, compare, tensorboard, profile, debug, diff, bench, launch, check, doctor)
 
 
 @click.group(

@@ -1,11 +1,13 @@
-"""`jaxhooks debug`: watch and hold running jobs from a terminal."""
+"""`jaxhooks debug`: watch and hold jobs from a terminal, live or replayed."""
 
 import click
+
+from jaxhooks.cli.target import load_job, plain_refusals
 
 
 @click.group("debug")
 def command() -> None:
-    """Look inside running jobs."""
+    """Look inside running jobs, and past steps."""
 
 
 @command.command()
@@ -31,6 +33,31 @@ def serve(port: int, host: str, token: str | None, hold: bool, max_bytes: int) -
     except (ImportError, OSError, ValueError) as error:
         raise click.ClickException(str(error)) from error
     try:
+        address = console.server.address
+        console.say(
+            f"Listening on {address}. Give a job hooks=[jh.debug.GrpcDebugHook({address!r})]."
+        )
         console.run()
     finally:
         console.server.stop()
+
+
+@command.command()
+@click.argument("target", metavar="MODULE:FUNCTION")
+@click.argument("workdir")
+@click.option(
+    "--at", metavar="N", type=click.IntRange(1), required=True, help="The step to look at."
+)
+def replay(target: str, workdir: str, at: int) -> None:
+    """Open the debugger at a past step of the job in WORKDIR.
+
+    FUNCTION returns the keyword arguments of jh.train. The job is replayed from its nearest
+    checkpoint, and held before step N. WORKDIR is only read, so the job may be running.
+    """
+    try:
+        from jaxhooks.debug.past.console_replay import open_console
+    except ImportError as error:
+        raise click.ClickException(str(error)) from error
+    job = load_job(target)
+    with plain_refusals(target):
+        open_console(job | {"workdir": workdir}, at)

@@ -29,7 +29,7 @@ class CheckedJob:
     Attributes:
         evaluations: by the name of each, in words.
         given: the state's leaves that came as JAX arrays, and so lie on a device.
-        may_replay: whether the job keeps rewind points.
+        may_replay, looks_back: whether the job keeps rewind points, and earlier ones too.
     """
 
     def __init__(self, job: Mapping[str, Any], devices: tuple[Device, ...]) -> None:
@@ -50,7 +50,8 @@ class CheckedJob:
         }
         arrays = {id(x): x for x in jax.tree.leaves(state) if isinstance(x, jax.Array)}
         self.given = list(map(spec_of, arrays.values()))
-        self.may_replay = any(overrides(hook, "on_halt") for hook in settings.hooks)
+        self.looks_back = any(hook.looks_back for hook in settings.hooks)
+        self.may_replay = self.looks_back or any(overrides(h, "on_halt") for h in settings.hooks)
 
 
 def _mesh_on(devices: tuple[Device, ...], given: Mesh | None) -> Mesh:

@@ -36,7 +36,10 @@ def peak_parts(
         f"the working memory of the {hungriest}": working(programs[hungriest]),
         "code": sum(memory.generated_code_size_in_bytes for memory in analyses.values()),
         "the state as you gave it, on the first device, if you keep it": total_bytes(job.given),
-        "copies of the state to replay from": bytes_of_copies(signature) * job.may_replay,
+        "copies of the state to replay from": bytes_of_copies(
+            looks_back=job.looks_back, signature=signature
+        )
+        * job.may_replay,
         "the arrays of jh.epochs": gatherer.device_bytes if gatherer else 0,
     }
     return {purpose: count for purpose, count in parts.items() if count}

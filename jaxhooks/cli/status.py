@@ -16,6 +16,7 @@ _REASONS = {
     "steps": "it reached its last step",
     "data": "its data ran out",
     "nan": "a metric was not finite",
+    "spike": "a metric spiked",
     "error": "it raised an error",
     "SIGTERM": "it was sent SIGTERM",
     "SIGUSR1": "Slurm warned of its time limit",

@@ -12,6 +12,8 @@ from typing import Any
 
 import click
 
+from jaxhooks.errors import ReplayError
+
 _CONTRACT = (
     "It must take no arguments and return the keyword arguments of jh.train, such as "
     "dict(step_fn=step, state=init, batches=data)."
@@ -46,7 +48,7 @@ def plain_refusals(target: str) -> Iterator[None]:
     """Shows what jaxhooks refuses in a job with no traceback, unless the user's code is in it."""
     try:
         yield
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, FileNotFoundError, ReplayError) as error:
         frames = traceback.walk_tb(error.__traceback__)
         packages = {frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in frames}
         if error.__cause__ or packages - {"jaxhooks", "contextlib"}:
@@ -55,7 +57,24 @@ def plain_refusals(target: str) -> Iterator[None]:
         raise click.ClickException(text) from None
 
 
-def _find_function(text: str) -> Any:
+@contextlib.contextmanager
+def forgetting_modules(target: str, *, unless_beside: str) -> Iterator[None]:
+    """Forgets what is imported from that target's folder, as another's may have the same names."""
+    folder, known = Path(_place_of(target)[0]), set(sys.modules)
+    yield
+    if folder != Path(_place_of(unless_beside)[0]):
+        sys.path.remove(str(folder))
+        for name in sys.modules.keys() - known:
+            file, top = getattr(sys.modules[name], "__file__", None), name.partition(".")[0]
+            places = getattr(sys.modules[name], "__path__", None) if name == top else None
+            path = Path(file or next(iter(places or ()), ""))
+            is_own = path == folder / f"{top}.py" or path.is_relative_to(folder / top)
+            if is_own and top != "jaxhooks":
+                del sys.modules[name]
+
+
+def _place_of(text: str) -> tuple[str, str, str]:
+    """The folder to look in, and the names of the module and the function."""
     module_name, _, name = text.rpartition(":")
     folder = os.getcwd()
     if module_name.endswith(".py"):
@@ -63,6 +82,11 @@ def _find_function(text: str) -> Any:
         folder, module_name = str(path.parent), path.stem
     if not module_name or module_name.startswith(".") or not name:
         raise click.UsageError(f"Name the job as MODULE:FUNCTION, such as train:job, not {text!r}.")
+    return folder, module_name, name
+
+
+def _find_function(text: str) -> Any:
+    folder, module_name, name = _place_of(text)
     sys.path.insert(0, folder)
     try:
         module = importlib.import_module(module_name)

@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ajaxhooks/debug/debug.proto\x12\x11jaxhooks.debug.v1\"\xdc\x01\n\x06Report\x12)\n\x05hello\x18\x01 \x01(\x0b\x32\x18.jaxhooks.debug.v1.HelloH\x00\x12-\n\x07listing\x18\x02 \x01(\x0b\x32\x1a.jaxhooks.debug.v1.ListingH\x00\x12)\n\x05value\x18\x03 \x01(\x0b\x32\x18.jaxhooks.debug.v1.ValueH\x00\x12\x14\n\nsteps_done\x18\x04 \x01(\x04H\x00\x12/\n\x08\x64\x65livery\x18\x05 \x01(\x0b\x32\x1b.jaxhooks.debug.v1.DeliveryH\x00\x42\x06\n\x04kind\"t\n\x05Order\x12\'\n\x04plan\x18\x01 \x01(\x0b\x32\x17.jaxhooks.debug.v1.PlanH\x00\x12\'\n\x04read\x18\x02 \x01(\x0b\x32\x17.jaxhooks.debug.v1.ReadH\x00\x12\x11\n\x07release\x18\x03 \x01(\x08H\x00\x42\x06\n\x04kind\")\n\x05Hello\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nsteps_done\x18\x02 \x01(\x04\"\xa5\x01\n\x07Listing\x12\x30\n\nwatchables\x18\x01 \x03(\x0b\x32\x1c.jaxhooks.debug.v1.Watchable\x12\x38\n\x07sources\x18\x02 \x03(\x0b\x32\'.jaxhooks.debug.v1.Listing.SourcesEntry\x1a.\n\x0cSourcesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"r\n\tWatchable\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\r\n\x05shape\x18\x04 \x03(\x04\x12+\n\ttraceback\x18\x05 \x03(\x0b\x32\x18.jaxhooks.debug.v1.Frame\"5\n\x05\x46rame\x12\x0c\n\x04\x66ile\x18\x01 \x01(\t\x12\x0c\n\x04line\x18\x02 \x01(\r\x12\x10\n\x08\x66unction\x18\x03 \x01(\t\"R\n\x05Value\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x04\x12\x0f\n\x07summary\x18\x04 \x01(\x08\x12\x0c\n\x04\x64\x61ta\x18\x05 \x01(\x0c\"G\n\x08\x44\x65livery\x12\x0c\n\x04step\x18\x01 \x01(\x04\x12\x0e\n\x06\x61nswer\x18\x02 \x01(\x08\x12\x0c\n\x04held\x18\x03 \x01(\x08\x12\x0f\n\x07\x66\x61ilure\x18\x04 \x01(\t\"q\n\x04Plan\x12)\n\x07watches\x18\x01 \x03(\x0b\x32\x18.jaxhooks.debug.v1.Watch\x12\x13\n\x0b\x62reak_steps\x18\x02 \x03(\x04\x12\x16\n\x0e\x62reak_patterns\x18\x03 \x03(\t\x12\x11\n\tmax_bytes\x18\x04 \x01(\x04\">\n\x05Watch\x12\x0f\n\x07pattern\x18\x01 \x01(\t\x12\x0f\n\x07summary\x18\x02 \x01(\x08\x12\x13\n\x0b\x65very_steps\x18\x03 \x01(\x04\"&\n\x04Read\x12\r\n\x05names\x18\x01 \x03(\t\x12\x0f\n\x07summary\x18\x02 \x01(\x08\x32M\n\x08\x44\x65\x62ugger\x12\x41\n\x06\x41ttach\x12\x19.jaxhooks.debug.v1.Report\x1a\x18.jaxhooks.debug.v1.Order(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ajaxhooks/debug/debug.proto\x12\x11jaxhooks.debug.v1\"\xdc\x01\n\x06Report\x12)\n\x05hello\x18\x01 \x01(\x0b\x32\x18.jaxhooks.debug.v1.HelloH\x00\x12-\n\x07listing\x18\x02 \x01(\x0b\x32\x1a.jaxhooks.debug.v1.ListingH\x00\x12)\n\x05value\x18\x03 \x01(\x0b\x32\x18.jaxhooks.debug.v1.ValueH\x00\x12\x14\n\nsteps_done\x18\x04 \x01(\x04H\x00\x12/\n\x08\x64\x65livery\x18\x05 \x01(\x0b\x32\x1b.jaxhooks.debug.v1.DeliveryH\x00\x42\x06\n\x04kind\"t\n\x05Order\x12\'\n\x04plan\x18\x01 \x01(\x0b\x32\x17.jaxhooks.debug.v1.PlanH\x00\x12\'\n\x04read\x18\x02 \x01(\x0b\x32\x17.jaxhooks.debug.v1.ReadH\x00\x12\x11\n\x07release\x18\x03 \x01(\x08H\x00\x42\x06\n\x04kind\")\n\x05Hello\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nsteps_done\x18\x02 \x01(\x04\"\xd7\x01\n\x07Listing\x12\x30\n\nwatchables\x18\x01 \x03(\x0b\x32\x1c.jaxhooks.debug.v1.Watchable\x12\x38\n\x07sources\x18\x02 \x03(\x0b\x32\'.jaxhooks.debug.v1.Listing.SourcesEntry\x12\x30\n\noperations\x18\x03 \x03(\x0b\x32\x1c.jaxhooks.debug.v1.Watchable\x1a.\n\x0cSourcesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x94\x01\n\tWatchable\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04kind\x18\x02 \x01(\t\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\r\n\x05shape\x18\x04 \x03(\x04\x12+\n\ttraceback\x18\x05 \x03(\x0b\x32\x18.jaxhooks.debug.v1.Frame\x12\x11\n\toperation\x18\x06 \x01(\t\x12\r\n\x05phase\x18\x07 \x01(\t\"5\n\x05\x46rame\x12\x0c\n\x04\x66ile\x18\x01 \x01(\t\x12\x0c\n\x04line\x18\x02 \x01(\r\x12\x10\n\x08\x66unction\x18\x03 \x01(\t\"R\n\x05Value\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x04\x12\x0f\n\x07summary\x18\x04 \x01(\x08\x12\x0c\n\x04\x64\x61ta\x18\x05 \x01(\x0c\"G\n\x08\x44\x65livery\x12\x0c\n\x04step\x18\x01 \x01(\x04\x12\x0e\n\x06\x61nswer\x18\x02 \x01(\x08\x12\x0c\n\x04held\x18\x03 \x01(\x08\x12\x0f\n\x07\x66\x61ilure\x18\x04 \x01(\t\"q\n\x04Plan\x12)\n\x07watches\x18\x01 \x03(\x0b\x32\x18.jaxhooks.debug.v1.Watch\x12\x13\n\x0b\x62reak_steps\x18\x02 \x03(\x04\x12\x16\n\x0e\x62reak_patterns\x18\x03 \x03(\t\x12\x11\n\tmax_bytes\x18\x04 \x01(\x04\">\n\x05Watch\x12\x0f\n\x07pattern\x18\x01 \x01(\t\x12\x0f\n\x07summary\x18\x02 \x01(\x08\x12\x13\n\x0b\x65very_steps\x18\x03 \x01(\x04\"&\n\x04Read\x12\r\n\x05names\x18\x01 \x03(\t\x12\x0f\n\x07summary\x18\x02 \x01(\x08\x32M\n\x08\x44\x65\x62ugger\x12\x41\n\x06\x41ttach\x12\x19.jaxhooks.debug.v1.Report\x1a\x18.jaxhooks.debug.v1.Order(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -30,23 +30,23 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_HELLO']._serialized_start=390
   _globals['_HELLO']._serialized_end=431
   _globals['_LISTING']._serialized_start=434
-  _globals['_LISTING']._serialized_end=599
-  _globals['_LISTING_SOURCESENTRY']._serialized_start=553
-  _globals['_LISTING_SOURCESENTRY']._serialized_end=599
-  _globals['_WATCHABLE']._serialized_start=601
-  _globals['_WATCHABLE']._serialized_end=715
-  _globals['_FRAME']._serialized_start=717
-  _globals['_FRAME']._serialized_end=770
-  _globals['_VALUE']._serialized_start=772
-  _globals['_VALUE']._serialized_end=854
-  _globals['_DELIVERY']._serialized_start=856
-  _globals['_DELIVERY']._serialized_end=927
-  _globals['_PLAN']._serialized_start=929
-  _globals['_PLAN']._serialized_end=1042
-  _globals['_WATCH']._serialized_start=1044
-  _globals['_WATCH']._serialized_end=1106
-  _globals['_READ']._serialized_start=1108
-  _globals['_READ']._serialized_end=1146
-  _globals['_DEBUGGER']._serialized_start=1148
-  _globals['_DEBUGGER']._serialized_end=1225
+  _globals['_LISTING']._serialized_end=649
+  _globals['_LISTING_SOURCESENTRY']._serialized_start=603
+  _globals['_LISTING_SOURCESENTRY']._serialized_end=649
+  _globals['_WATCHABLE']._serialized_start=652
+  _globals['_WATCHABLE']._serialized_end=800
+  _globals['_FRAME']._serialized_start=802
+  _globals['_FRAME']._serialized_end=855
+  _globals['_VALUE']._serialized_start=857
+  _globals['_VALUE']._serialized_end=939
+  _globals['_DELIVERY']._serialized_start=941
+  _globals['_DELIVERY']._serialized_end=1012
+  _globals['_PLAN']._serialized_start=1014
+  _globals['_PLAN']._serialized_end=1127
+  _globals['_WATCH']._serialized_start=1129
+  _globals['_WATCH']._serialized_end=1191
+  _globals['_READ']._serialized_start=1193
+  _globals['_READ']._serialized_end=1231
+  _globals['_DEBUGGER']._serialized_start=1233
+  _globals['_DEBUGGER']._serialized_end=1310
 # @@protoc_insertion_point(module_scope)

@@ -38,7 +38,7 @@ class Hello(_message.Message):
     def __init__(self, name: _Optional[str] = ..., steps_done: _Optional[int] = ...) -> None: ...
 
 class Listing(_message.Message):
-    __slots__ = ("watchables", "sources")
+    __slots__ = ("watchables", "sources", "operations")
     class SourcesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -48,23 +48,29 @@ class Listing(_message.Message):
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     WATCHABLES_FIELD_NUMBER: _ClassVar[int]
     SOURCES_FIELD_NUMBER: _ClassVar[int]
+    OPERATIONS_FIELD_NUMBER: _ClassVar[int]
     watchables: _containers.RepeatedCompositeFieldContainer[Watchable]
     sources: _containers.ScalarMap[str, str]
-    def __init__(self, watchables: _Optional[_Iterable[_Union[Watchable, _Mapping]]] = ..., sources: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    operations: _containers.RepeatedCompositeFieldContainer[Watchable]
+    def __init__(self, watchables: _Optional[_Iterable[_Union[Watchable, _Mapping]]] = ..., sources: _Optional[_Mapping[str, str]] = ..., operations: _Optional[_Iterable[_Union[Watchable, _Mapping]]] = ...) -> None: ...
 
 class Watchable(_message.Message):
-    __slots__ = ("name", "kind", "dtype", "shape", "traceback")
+    __slots__ = ("name", "kind", "dtype", "shape", "traceback", "operation", "phase")
     NAME_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     TRACEBACK_FIELD_NUMBER: _ClassVar[int]
+    OPERATION_FIELD_NUMBER: _ClassVar[int]
+    PHASE_FIELD_NUMBER: _ClassVar[int]
     name: str
     kind: str
     dtype: str
     shape: _containers.RepeatedScalarFieldContainer[int]
     traceback: _containers.RepeatedCompositeFieldContainer[Frame]
-    def __init__(self, name: _Optional[str] = ..., kind: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., traceback: _Optional[_Iterable[_Union[Frame, _Mapping]]] = ...) -> None: ...
+    operation: str
+    phase: str
+    def __init__(self, name: _Optional[str] = ..., kind: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., traceback: _Optional[_Iterable[_Union[Frame, _Mapping]]] = ..., operation: _Optional[str] = ..., phase: _Optional[str] = ...) -> None: ...
 
 class Frame(_message.Message):
     __slots__ = ("file", "line", "function")

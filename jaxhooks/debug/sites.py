@@ -16,6 +16,7 @@ from jax.extend.core import JaxprEqn
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "equinox", "jaxtyping", "jaxhooks")
 _INSTALLED = "an installed package"
+_DEMO = Path(__file__).parents[1] / "cli" / "demo"  # whose model stands for a user's
 _PLUMBING = ("jax", "jaxlib", "python")
 _LAYERS = ("/flax/nnx/nn/", "/equinox/nn/")
 # What transformations and einsum put among the names of modules.
@@ -94,6 +95,7 @@ def a_users_line(sites: Iterable[Site]) -> list[Any]:
     return next(in_step, None) or [line for line in callers if _owner(line.file_name) is None][:1]
 
 
+@functools.cache
 def _is_model_code(file: str) -> bool:
     is_layer = any(folder in Path(file).as_posix() for folder in _LAYERS)
     return is_layer or _owner(file) in (None, _INSTALLED)
@@ -103,6 +105,8 @@ def _is_model_code(file: str) -> bool:
 def _owner(file: str) -> str | None:
     """The library that a file belongs to, "python" for the standard one, None for the user."""
     path = Path(file)
+    if path.is_relative_to(_DEMO):
+        return None
     for name in _LIBRARIES:
         if any(
             path.is_relative_to(root) for root in getattr(sys.modules.get(name), "__path__", ())

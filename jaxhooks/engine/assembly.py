@@ -11,6 +11,7 @@ from jaxhooks.engine.blueprint import Blueprint, fixed_run
 from jaxhooks.engine.changes import Changes
 from jaxhooks.engine.checkpointer import Checkpointer
 from jaxhooks.engine.control import Control
+from jaxhooks.engine.course import Course
 from jaxhooks.engine.fates import Fates
 from jaxhooks.engine.hook_set import HookSet
 from jaxhooks.engine.planner import Agenda, Pace, Planner
@@ -67,12 +68,22 @@ class Parts:
         self.checkpointer = Checkpointer(
             workdir, lock, blueprint, may_roll_back=self.hooks.may_roll_back and not members
         )
-        self.changes = Changes(blueprint, peers)
+        self.changes, self.course = Changes(blueprint, peers), Course()
         may_replay = bool(overriding["on_halt"]) or workdir is not None
-        self.recovery = Recovery(self.runner, self.batches, keeps_points=may_replay)
+        looks_back = any(hook.looks_back for hook in settings.hooks)
+        self.recovery = Recovery(
+            self.runner, self.batches, keeps_points=may_replay or looks_back, looks_back=looks_back
+        )
         self.records = Records(
-            *(self.control, self.hooks, self.planner, self.runner),
-            *(self.batches, self.summaries, self.changes, self.fates),
+            self.control,
+            self.hooks,
+            self.planner,
+            self.runner,
+            self.batches,
+            self.summaries,
+            self.changes,
+            self.fates,
+            self.course,
         )
 
 

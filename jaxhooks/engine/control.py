@@ -10,7 +10,7 @@ from typing import get_args
 
 from jaxhooks.cluster.peers import Peers, Span
 from jaxhooks.cluster.stragglers import Stragglers
-from jaxhooks.errors import NanLossDuringTrainingError, PeerError, summary_of
+from jaxhooks.errors import NanLossDuringTrainingError, PeerError, SpikeError, summary_of
 from jaxhooks.exact_json import Json
 from jaxhooks.protocol.requests import (
     AttentionRequest,
@@ -182,6 +182,8 @@ class Control:
         """How a job has ended that raises `error`."""
         if self.is_abandoned:
             return "SIGINT"
+        if isinstance(error, SpikeError):
+            return "spike"
         return "nan" if isinstance(error, NanLossDuringTrainingError) else "error"
 
     def take_attention(self) -> bool:

@@ -2,6 +2,7 @@
 
 nan/report.txt            the error's message
 nan/checkpoints/<step>/   a checkpoint of {"state": ..., "batch": ..., "keywords": ...}
+spikes/<step>/            the same two, for each of the last few loss spikes
 """
 
 import contextlib
@@ -17,26 +18,39 @@ from jaxhooks.workdir import files
 from jaxhooks.workdir.documents import Format
 
 FORMAT = Format(1, CheckpointError)
-FOLDER = "nan"
+FOLDER, SPIKES = "nan", "spikes"
 
 
-def keep_failed_step(workdir: epath.Path | None, call: StepCall, constants: Collection[str]) -> str:
-    """Replaces the workdir's failed step, and says how that went. Every process must call it."""
+def keep_failed_step(
+    workdir: epath.Path | None, call: StepCall, constants: Collection[str], folder: str = FOLDER
+) -> str:
+    """Replaces the step in that folder, and says how that went. Every process must call it."""
     if workdir is None:
         return ""
     keywords = {name: value for name, value in call.keywords.items() if name not in constants}
     parts = {"state": call.state, "batch": call.batch, "keywords": keywords}
     try:
-        checkpoints = CheckpointStore(workdir / FOLDER)
+        checkpoints = CheckpointStore(workdir / folder)
         checkpoints.clear()
         checkpoints.save(call.step, parts, {"format": FORMAT.version}, metrics={}, keep=None)
         checkpoints.wait()
     except Exception as error:
         return f"Step {call.step} could not be kept in the workdir: {error}"
-    return f"To run step {call.step} alone, use jh.debug.load_failed_step({str(workdir)!r})."
+    arguments = repr(str(workdir)) + ("" if folder == FOLDER else f", step={call.step}")
+    return f"To run step {call.step} alone, use jh.debug.load_failed_step({arguments})."
 
 
-def keep_report(workdir: epath.Path | None, report: str) -> None:
+def keep_report(workdir: epath.Path | None, report: str, folder: str = FOLDER) -> None:
     if workdir is not None and jax.process_index() == 0:
         with contextlib.suppress(OSError):  # `keep_failed_step` has met the same fault, and says so
-            files.write(workdir / FOLDER / "report.txt", f"{report}\n".encode())
+            files.write(workdir / folder / "report.txt", f"{report}\n".encode())
+
+
+def spike_folder(step: int) -> str:
+    return f"{SPIKES}/{step}"
+
+
+def kept_spikes(workdir: epath.Path) -> list[int]:
+    """Their steps, ascending."""
+    names = {path.partition("/")[0] for path in files.sizes(workdir / SPIKES)}
+    return sorted(int(name) for name in names if name.isascii() and name.isdecimal())

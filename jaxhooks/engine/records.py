@@ -10,6 +10,7 @@ from jaxhooks.data.stream import BatchStream
 from jaxhooks.engine.bests import scalars_of
 from jaxhooks.engine.changes import Changes
 from jaxhooks.engine.control import Control
+from jaxhooks.engine.course import Course
 from jaxhooks.engine.fates import Fates
 from jaxhooks.engine.hook_set import HookSet
 from jaxhooks.engine.planner import Planner
@@ -40,6 +41,7 @@ class Record:
         best: by metric, whether "min" or "max" is.
         rollback_to: the step that a rollback returns to from here on. None means this one.
         members: in a population, what `Fates.to_json` gave.
+        course: what `Course.to_json` gave.
     """
 
     data: list[Json]
@@ -54,6 +56,7 @@ class Record:
     best: dict[str, str] | None = None
     rollback_to: int | None = None
     members: Json = None
+    course: Json = None
 
 
 @dataclass(frozen=True)
@@ -85,6 +88,7 @@ class Records:
     _summaries: Summaries
     _changes: Changes
     _fates: Fates | None
+    _course: Course
 
     def take(self, step: int, metrics: Mapping[str, Any], *, is_finished: bool) -> Record:
         """With this process's position alone. The checkpointer adds its own fields."""
@@ -120,11 +124,13 @@ class Records:
             stop_at=None if is_finished and stop_at == step else stop_at,
             job=self._changes.to_json(),
             members=self._fates.to_json() if self._fates else None,
+            course=self._course.to_json(),
         )
 
     def give_back(self, snapshot: Snapshot, *, but: int | None = None) -> None:
         """The hook `but` keeps its state."""
         step, record = snapshot.step, snapshot.record
+        self._course.take_over(record.course)
         self._hooks.set_states(record.hooks, but=but)
         self._planner.set_states(step, [record.pauses.get(key, {}) for key in self._hooks.keys])
         if record.stop_at is not None:

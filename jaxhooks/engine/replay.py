@@ -46,7 +46,7 @@ class Replay:
     _runner: Runner
     _batches: BatchStream
     _point: RewindPoint
-    _halted_at: Sequence[int]  # the last is the halt to reach
+    _halted_at: Sequence[int]  # the last is the furthest step to reach
     _first_runs: Sequence[FinishedRun]
     _began: float
     _time_limit: float
@@ -71,12 +71,17 @@ class Replay:
                     continue
                 good = probe
                 if stride > 1:
-                    self._move_point_here()
+                    self.move_point_here()
         if bad == halt.step:
             yield bad  # to see whether the same happens again
             if halt.leaves and not self._is_spoiled():
                 self._note(f"the state of step {bad} is finite")
         yield good
+
+    @property
+    def first_step(self) -> int:
+        """The first that it can take."""
+        return self._point.step + 1
 
     def start_over_if_past(self, step: int) -> None:
         if not self._has_started or self._runner.step > step:
@@ -132,7 +137,7 @@ class Replay:
         members = None if self._member is None else [self._member]
         return bool(self._runner.check_finite(members=members).spoiled())
 
-    def _move_point_here(self) -> None:
+    def move_point_here(self) -> None:
         step, position = self._runner.step, self._batches.resume_point()
         self._point = RewindPoint(step, position, self.metrics, list)  # frees the last copy
         self._point = replace(self._point, load=kept_on_host(self._runner.leaves))

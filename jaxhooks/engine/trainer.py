@@ -1,14 +1,14 @@
 """The order of events in a job. Start at `Trainer.advance`.
 
 Every process makes the same calls of `_agree` in the same order, and acts only on what they return.
-All of those calls are in this class, and in that of a `Loop` in pushed.py.
+All of those calls are in this class, and in its subclasses in pushed.py and steered.py.
 """
 
 import contextlib
 import enum
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from operator import attrgetter
 from typing import Any, TypeVar
@@ -38,6 +38,7 @@ from jaxhooks.members import Population
 from jaxhooks.programs.program import StepProgram
 from jaxhooks.programs.runner import FinishedRun, RunInFlight
 from jaxhooks.programs.state import InitialState
+from jaxhooks.programs.strategies import Guards
 from jaxhooks.programs.tracing import StepCall, StepSignature
 from jaxhooks.protocol.hook import Context
 from jaxhooks.protocol.requests import (
@@ -101,7 +102,7 @@ class Trainer:
         self._control, self._planner, self._pace = parts.control, parts.planner, parts.pace
         self._checkpointer, self._recovery = parts.checkpointer, parts.recovery
         self._changes, self._records, self.lock = parts.changes, parts.records, parts.lock
-        self._peers, self._fates = parts.peers, parts.fates
+        self._peers, self._fates, self._course = parts.peers, parts.fates, parts.course
         self._step_error: StepError | None = None
         self._doing, self._clock = parts.stopwatch, self.settings.clock
         self._contexts = [Context(self, hook) for hook in range(len(parts.hooks.keys))]
@@ -287,13 +288,19 @@ class Trainer:
                 self._hooks.call_all("on_compile", self._contexts, shown)
                 if control.error is None:
                     guards = self._hooks.checked_guards(traced.metrics, runner.unwatched)
-                    if self._fates:
-                        self._fates.watch(guards.halt_on)
+                    self._note_guards(guards)
                     runner.programs.compile(self._blueprint.program(traced, strategy, guards))
                     warn_of_likely_mistakes([*runner.programs.ready.values()], self._blueprint)
             if self._checkpointer.saves_at_ends and not (self._has_checkpoint or self._has_trained):
                 control.request(SaveRequest())  # only now, so a wrong state leaves no checkpoint
             self._agree()
+
+    def _note_guards(self, guards: Guards) -> None:
+        if self._fates:
+            self._fates.watch(guards.halt_on)
+        if guards.skip_on:
+            names = self.runner.signature.leaf_names
+            self._course.skip(guards.skip_on, (names[index] for index in guards.unwatched))
 
     def _promote(self, signature: StepSignature) -> None:
         if signature is not self.runner.signature:
@@ -670,28 +677,48 @@ class Trainer:
         """If the device ran past a halt, that takes a replay. So it is done only on demand."""
         if self._recovery.is_past_halt:
             step = self._recovery.halt.step
-            self._replay_to(replay := self._begin_replay(None, step, is_optional=False), step)
+            replay = self._begin_replay(None, range(step + 1, step + 2), is_optional=False)
+            self._replay_to(replay, step)
             if replay.mismatch and self.is_chief:
                 logger.warning("Training goes on from a replay, but %s.", replay.mismatch)
             self._recovery.go_on_with(self.runner.leaves, step)
 
     def rewind(self, time_limit: float | None) -> StepCall:
-        if self._fates and (member := self._recovery.halt.member) is not None:
+        if (member := self._recovery.halt.member) is not None:
             with self._recovery.detour():
-                return self._fates.alone(self._replay_to_last_good(time_limit)[0], member)
+                return self._alone(self._replay_to_last_good(time_limit)[0], member)
         call, self.metrics = self._replay_to_last_good(time_limit)
         self.step = self.runner.step
         return call
 
     def _replay_to_last_good(self, time_limit: float | None) -> tuple[StepCall, dict[str, Any]]:
         """The step that follows there, and the metrics of the one before it."""
-        with self._doing("hooks", f"replaying the steps before step {self._recovery.halt.step}"):
-            replay = self._begin_replay(time_limit, self._recovery.halt.step - 1, is_optional=True)
-            for step in replay.search_for_last_good(self._recovery.halt):
+        halt = self._recovery.halt
+        with self._doing("hooks", f"replaying the steps before step {halt.step}"):
+            replay = self._begin_replay(time_limit, range(halt.step, halt.step + 1))
+            for step in replay.search_for_last_good(halt):
                 self._replay_to(replay, step)
             block, _ = self._agree_on_replayed_batches(replay)
         self._recovery.keep_replayed_state(replay.mismatch)
         return self._next_call(block), replay.metrics
+
+    def _alone(self, call: StepCall, member: int) -> StepCall:
+        assert self._fates is not None
+        return self._fates.alone(call, member)
+
+    def look_back(
+        self, steps: Sequence[int], look: Callable[[StepCall], None], time_limit: float | None
+    ) -> None:
+        self._hooks.let_finish()  # a signal must not keep the state from coming back
+        with self._doing("hooks", f"replaying step {max(steps)}"), self._recovery.detour():
+            replay = self._begin_replay(time_limit, range(min(steps), max(steps) + 1))
+            steps = [step for step in steps if step >= replay.first_step]
+            if steps != sorted(steps):
+                self._replay_to(replay, min(steps) - 1)
+                replay.move_point_here()
+            for step in steps:
+                self._replay_to(replay, step - 1)
+                look(self._next_call(self._agree_on_replayed_batches(replay)[0]))
 
     def roll_back(self, requester: int) -> None:
         halted_at = self._recovery.halt.step
@@ -699,6 +726,7 @@ class Trainer:
         snapshot = self._checkpointer.roll_back(before=halted_at)
         self._recovery.roll_back_to(snapshot.leaves, snapshot.step)
         self._take_over(snapshot, but=requester)
+        self._course.jump(self.step, self._batches.position)
         self._mark_checkpoint()
         self.summaries.rewind(self.step)
         if snapshot.step < self._checkpointer.newest:  # or a resume would take the later one
@@ -708,11 +736,12 @@ class Trainer:
         complaint = "ctx.replace_state was given a state of another form"
         self._hooks.let_finish()
         self._recovery.replace_state(self.runner.leaves_to_donate(state, complaint))
+        self._course.replace_state(self.step)
         self._checkpointer.fall_behind()
 
-    def _begin_replay(self, limit: float | None, from_at_most: int, *, is_optional: bool) -> Replay:
+    def _begin_replay(self, limit: float | None, steps: range, is_optional: bool = True) -> Replay:
         self._agree()  # on the time
-        return self._recovery.begin_replay(self._control.now, limit, from_at_most, is_optional)
+        return self._recovery.begin_replay(self._control.now, limit, steps, is_optional)
 
     def _replay_to(self, replay: Replay, step: int) -> None:
         replay.start_over_if_past(step)
@@ -853,6 +882,8 @@ class Trainer:
         if self._is_fork:  # whose new leaves may begin non-finite too
             runner.unwatch([*unwatched, *finite.spoiled()], spoiled_at_first=True)
         self._take_over(snapshot)
+        if self._is_fork:
+            self._course.fork(self.step)
         self._changes.begin(initial, runner, None if self._is_fork else record.job)
         self.is_resumed = True
         if not self._is_fork:

@@ -175,12 +175,7 @@ class GradientHook(Hook):
             )
 
     def _gradients(self, call: StepCall) -> list[str]:
-        return [
-            tap.name
-            for tap in self._instrument.watchables(call)
-            if tap.name.partition("/")[0].partition("#")[0] == "grads"
-            and jnp.issubdtype(tap.dtype, jnp.inexact)
-        ]
+        return [tap.name for tap in self._instrument.gradients(call)]
 
 
 def _spread(gradient: jax.Array) -> Spread:

@@ -4,25 +4,20 @@ import re
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Literal
 
-import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
-
 from jaxhooks import checks
-from jaxhooks.errors import NanLossDuringTrainingError, ReplayError
-from jaxhooks.hooks.checkpoint_saver import savers_of
-from jaxhooks.log import logger, warn
+from jaxhooks.errors import NanLossDuringTrainingError
+from jaxhooks.hooks.rollbacks import Rollbacks
+from jaxhooks.hooks.spike_detector import SpikeDetector
+from jaxhooks.log import deprecated, logger, warn
 from jaxhooks.members import label
 from jaxhooks.patterns import LeafChoice, Patterns
 from jaxhooks.protocol.hook import Context, Hook
-from jaxhooks.protocol.schedule import Schedule
 from jaxhooks.protocol.views import Program, Run
 from jaxhooks.trees import PyTree, Skeleton, slash_name
 
 if TYPE_CHECKING:
     from jaxhooks.debug.nan.diagnosis import Findings
 
-WINDOW = 50
-_LEAST_HISTORY = 5
 _MOST_ORIGINS = 3  # of a population's members
 
 
@@ -47,8 +42,8 @@ class NanTensorHook(Hook):
             expressions, searched for in names such as `buffer/priority`, or a function of a name.
         max_skips: How many steps in a row may be skipped. The next one raises.
         max_rollbacks: How many times a workdir's job may roll back. The next time it raises.
-        spike_factor: Also roll back when the first of `metrics` is over that many times its median
-            of the last 50 steps.
+        spike_factor: Deprecated: use `SpikeHook`. Also rolls back when the first of `metrics` is
+            over that many times its median of the last 50 steps.
         time_limit: The seconds that finding the origin may take. With 0 it is not looked for.
             Unless it is given, it counts only the search, and not the replay before it.
 
@@ -77,19 +72,24 @@ class NanTensorHook(Hook):
         self._ignored: list[str] = []
         self._loss_is_optional = metrics is None and action == "raise"
         self._max_skips = checks.whole_number("max_skips", max_skips)
-        self._max_rollbacks = checks.whole_number("max_rollbacks", max_rollbacks)
-        self._spike_factor = None if spike_factor is None else _factor(spike_factor, action)
+        self._rollbacks = Rollbacks(max_rollbacks, "nan/rollbacks")
+        self._spikes = None if spike_factor is None else self._detector(spike_factor)
         self._time_limit = 0 if time_limit == 0 else checks.seconds("time_limit", time_limit)
         self._limits_replay = time_limit is not _SEARCH_SECS and action != "stop"
         if action == "skip":
             self.skip_on = self._metrics
         else:
             self.halt_on = self._metrics
-        self.skips = self.rollbacks = self.stops = self._skips_in_a_row = 0
-        self._recent_losses: list[float] = []
-        self._rolled_back_to: int | None = None
-        self._owes_point = False
+        self.skips = self.stops = self._skips_in_a_row = 0
         self._origins: dict[int, Any] = {}  # by member, in plain form, or None if none was found
+
+    @property
+    def rollbacks(self) -> int:
+        return self._rollbacks.count
+
+    @rollbacks.setter
+    def rollbacks(self, count: int) -> None:
+        self._rollbacks.count = count
 
     def begin(self, ctx: Context) -> None:
         if ctx.population:
@@ -102,7 +102,7 @@ class NanTensorHook(Hook):
             self._ignored = [leaf for leaf, name in names.items() if ("state", name) in chosen]
             ctx.allow_non_finite(self._ignored)
         if self._action == "rollback":
-            self._save_if_nothing_else_does(ctx)
+            self.schedule = self._rollbacks.begin(ctx)
 
     def at_pause(self, ctx: Context) -> None:
         ctx.request_save()
@@ -117,13 +117,11 @@ class NanTensorHook(Hook):
             )
 
     def after_run(self, ctx: Context, run: Run) -> None:
-        if self._owes_point:
-            self._owes_point = False
-            ctx.writer.scalars(int(run.steps[0]), {"nan/rollbacks": self.rollbacks})
+        self._rollbacks.after_run(ctx, run)
         if self._action == "skip":
             self._count_skips(ctx, run)
-        elif self._spike_factor:
-            self._look_for_a_spike(ctx, run, self._spike_factor)
+        elif self._spikes and (rises := self._spikes.find(run, self._metrics[0])):
+            ctx.request_halt(rises[0].step, rises[0].in_words(self._metrics[0]))
 
     def on_halt(self, ctx: Context) -> None:
         if ctx.step < ctx.halt.step:
@@ -133,10 +131,10 @@ class NanTensorHook(Hook):
             return
         lead = str(ctx.halt)
         if self._action == "rollback":
-            obstacle = self._roll_back(ctx)
-            if obstacle is None:
+            if (obstacle := self._rollbacks.roll_back(ctx)) is None:
+                self._recall([])  # the checkpoint's higher losses would look like a spike
                 return
-            lead += f" Training is not rolled back, because {obstacle}."
+            lead += f" {obstacle}"
 
         stops = self._action == "stop"
         findings = self._investigate(ctx, lead, must_rewind=stops)
@@ -150,17 +148,31 @@ class NanTensorHook(Hook):
 
     def get_state(self) -> Any:
         counts = {"skips": self.skips, "rollbacks": self.rollbacks, "stops": self.stops}
-        recent = {"skips_in_a_row": self._skips_in_a_row, "losses": self._recent_losses}
+        losses = self._spikes.recent if self._spikes else []
+        recent = {"skips_in_a_row": self._skips_in_a_row, "losses": losses}
         origins = {"origins": self._origins} if self._origins else {}
-        return (
-            counts | recent | origins | {"last_rollback": [self._rolled_back_to, self._owes_point]}
-        )
+        return counts | recent | origins | {"last_rollback": [*self._rollbacks.last]}
 
     def set_state(self, saved: Any) -> None:
         self.skips, self.rollbacks, self.stops = saved["skips"], saved["rollbacks"], saved["stops"]
-        self._skips_in_a_row, self._recent_losses = saved["skips_in_a_row"], saved["losses"]
-        self._rolled_back_to, self._owes_point = saved.get("last_rollback", (None, False))
+        self._skips_in_a_row = saved["skips_in_a_row"]
+        self._recall(saved["losses"])
+        self._rollbacks.last = tuple(saved.get("last_rollback", (None, False)))
         self._origins = saved.get("origins", {})
+
+    def _detector(self, factor: float) -> SpikeDetector:
+        detector = SpikeDetector("spike_factor", factor)
+        if self._action != "rollback":
+            raise ValueError(
+                f"spike_factor needs action='rollback', but action is {self._action!r}."
+            )
+        instead = f"SpikeHook({self._metrics[0]!r}, factor={factor!r}, action='rollback')"
+        deprecated("NanTensorHook(spike_factor=)", f"jh.{instead}, which also says why it spiked")
+        return detector
+
+    def _recall(self, losses: list[float]) -> None:
+        if self._spikes:
+            self._spikes.start_from(losses)
 
     def _investigate(
         self, ctx: Context, lead: str, *, must_rewind: bool = False, keeps_step: bool = True
@@ -200,13 +212,6 @@ class NanTensorHook(Hook):
                 ctx.keep_origin(member, findings.origin)
             _announce(ctx, findings.report)
 
-    def _save_if_nothing_else_does(self, ctx: Context) -> None:
-        """A temporary workdir brings no default hooks, and so no checkpoints to return to."""
-        self.schedule = None
-        if ctx.settings.workdir is None and not savers_of(ctx):
-            self.schedule = Schedule(every_secs=600)
-            ctx.keep_checkpoints(lambda checkpoints: [last.step for last in checkpoints[-1:]])
-
     def _count_skips(self, ctx: Context, run: Run) -> None:
         previous = int(run.steps[0]) - 1
         for step in run.skipped.tolist():
@@ -225,37 +230,6 @@ class NanTensorHook(Hook):
         if previous != run.steps[-1]:
             self._skips_in_a_row = 0
 
-    def _look_for_a_spike(self, ctx: Context, run: Run, factor: float) -> None:
-        name = self._metrics[0]
-        losses = np.asarray(run.metrics[name], float).reshape(len(run.steps), -1).max(axis=1)
-        if spike := first_spike(self._recent_losses, losses, factor):
-            index, median = spike
-            reason = f"the metric {name!r} spiked to {losses[index]:g} from a median of {median:g}"
-            ctx.request_halt(run.steps[index], reason)
-        self._recent_losses = (self._recent_losses + losses.tolist())[-WINDOW:]
-
-    def _roll_back(self, ctx: Context) -> str | None:
-        """What stood in the way, if anything did."""
-        if self.rollbacks >= self._max_rollbacks:
-            return f"max_rollbacks={self._max_rollbacks} is used up"
-        try:
-            ctx.roll_back()
-        except ReplayError as error:
-            return str(error)
-        self.rollbacks += 1
-        self._recent_losses = []  # the checkpoint's higher losses would look like a spike
-        ctx.request_save()  # or a resume would meet the same batches again
-        message = (
-            f"{ctx.halt} Rolled back to step {ctx.step}, to go on with the batch after that one "
-            f"(rollback {self.rollbacks} of at most {self._max_rollbacks})."
-        )
-        # A step has one point. So a further rollback to it is logged at the next.
-        self._owes_point, self._rolled_back_to = self._rolled_back_to == ctx.step, ctx.step
-        if not self._owes_point:
-            ctx.writer.scalars(ctx.step, {"nan/rollbacks": self.rollbacks})
-        _announce(ctx, message)
-        return None
-
 
 def _names_in(state: PyTree) -> dict[str, str]:
     """From each leaf's name as a halt has it, to the one that patterns are searched for in."""
@@ -266,27 +240,3 @@ def _names_in(state: PyTree) -> dict[str, str]:
 def _announce(ctx: Context, message: str) -> None:
     if ctx.is_chief:
         logger.warning("%s", message)
-
-
-def _factor(value: Any, action: str) -> float:
-    factor = checks.positive_number("spike_factor", value, "a number above 1, such as 10", above=1)
-    if action != "rollback":
-        raise ValueError(f"spike_factor needs action='rollback', but action is {action!r}.")
-    return factor
-
-
-def first_spike(recent: list[float], losses: np.ndarray, factor: float) -> tuple[int, float] | None:
-    """The index of the first of `losses` that is a spike, and the median of the window before it.
-
-    `recent` are the losses before them. A spike is over `factor` times that median, or as far above
-    a negative one. NaN and infinity are no spikes.
-    """
-    padded = np.concatenate([np.full(WINDOW, np.inf), recent, losses])
-    windows = np.sort(sliding_window_view(padded[len(recent) : -1], WINDOW))  # the padding is last
-    counts = np.isfinite(windows).sum(axis=1)
-    medians = np.where(counts >= _LEAST_HISTORY, windows[np.arange(len(losses)), counts // 2], 0)
-    is_spike = (
-        np.isfinite(losses) & (medians != 0) & (losses > medians + (factor - 1) * abs(medians))
-    )
-    index = int(is_spike.argmax())
-    return (index, float(medians[index])) if is_spike[index] else None

@@ -5,7 +5,7 @@ Training, replay, evaluation and prediction all go through it."""
 import contextlib
 import itertools
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from jax import Array
 
 from jaxhooks.data.blocks import Block
 from jaxhooks.devices.finite import FiniteCheck
+from jaxhooks.devices.host_copy import kept_on_host
 from jaxhooks.devices.transfers import (
     copy_to_devices,
     may_deadlock,
@@ -187,6 +188,19 @@ class Runner:
     def unload(self) -> None:
         """Frees the state before another is made, as there may be no room for two."""
         self.leaves = []
+
+    @contextlib.contextmanager
+    def set_aside(self, *, on_host: bool) -> Iterator[None]:
+        """Comes back to this state after the block, which may `unload` it and run other steps."""
+        step, exposed = self.step, self.exposed
+        load = kept_on_host(self.leaves) if on_host else self.leaves.copy
+        try:
+            yield
+        finally:
+            self.forget_runs()
+            self.unload()
+            self.load(load(), step)
+            self.exposed = exposed
 
     def release(self) -> None:
         """Hooks may outlive the job, and must not keep its arrays alive."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
@@ -55,6 +55,7 @@ class Hook:
             "or_writers" says that it writes only summaries, for which the job's `writers` will do.
         may_roll_back: its `on_halt`, if it has one, may call `ctx.roll_back`. The job then keeps
             the checkpoint to return to, whatever `keep` says.
+        looks_back: it may call `ctx.look_back`. The job then keeps earlier rewind points too.
     """
 
     schedule: Schedule | None = None
@@ -62,6 +63,7 @@ class Hook:
     skip_on: tuple[str, ...] = ()
     needs_workdir: bool | Literal["or_writers"] = False
     may_roll_back: bool = True
+    looks_back: bool = False
 
     def begin(self, ctx: Context) -> None:
         """The state is restored and placed, and no step has run."""
@@ -152,6 +154,9 @@ class JobAccess(Protocol):
     def state(self) -> PyTree: ...
     def replace_state(self, state: PyTree) -> None: ...
     def rewind(self, time_limit: float | None) -> StepCall: ...
+    def look_back(
+        self, steps: Sequence[int], look: Callable[[StepCall], None], time_limit: float | None
+    ) -> None: ...
     def roll_back(self, requester: int) -> None: ...
 
 
@@ -337,6 +342,28 @@ class Context:
         if time_limit is not None:
             checks.seconds("time_limit", time_limit)
         return self._job.rewind(time_limit)
+
+    def look_back(
+        self,
+        steps: Iterable[int],
+        look: Callable[[StepCall], None],
+        time_limit: float | None = None,
+    ) -> None:
+        """At a pause or in `on_halt`, replays to each of these steps, and calls `look` with it.
+
+        Afterwards the job is where it was. Steps from before the oldest rewind point are left out.
+        Raises `ReplayError`, with the reason, if that is all of them or the time runs out.
+        """
+        self._require_pause("ctx.look_back()")
+        listed = [checks.whole_number("Each of the steps", step) for step in steps]
+        if not listed or max(listed) > self.step:
+            raise ValueError(
+                f"ctx.look_back() is given the steps {listed}, but training is at step "
+                f"{self.step}. Name some that are done."
+            )
+        if time_limit is not None:
+            checks.seconds("time_limit", time_limit)
+        self._job.look_back(listed, look, time_limit)
 
     def roll_back(self) -> None:
         """In `on_halt`, returns to the last checkpoint, and goes on with the batch after the halt.

@@ -5,27 +5,21 @@ import itertools
 import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
-import numpy as np
-from jax.tree_util import keystr
 
 from jaxhooks.cluster.peers import Peers
 from jaxhooks.debug.nan.blame import Blame
 from jaxhooks.debug.nan.culprits import Clue, non_finite_culprits, zero_culprits
 from jaxhooks.debug.nan.elements import NOT_FINITE, Kind, first_of_each_kind
 from jaxhooks.debug.nan.origin import NoOrigin, Origin
-from jaxhooks.debug.nan.tape import Given, Tape, Unroller, Value
-from jaxhooks.debug.workarounds import own_lines_for_custom_vjps
-from jaxhooks.devices.transfers import fetched
+from jaxhooks.debug.nan.tape import Given, Tape, Value, lay_out
 from jaxhooks.engine.failed_step import keep_failed_step, keep_report
 from jaxhooks.errors import ReplayError
 from jaxhooks.log import logger
-from jaxhooks.programs.metrics import flatten_metrics
 from jaxhooks.programs.tracing import StepCall
 from jaxhooks.protocol.hook import Context
-from jaxhooks.trees import Skeleton
 
 # How far a zero is followed in search of the overflow behind it, as in log(1 / exp(1000)).
 _MOST_ZEROS = 8
@@ -133,7 +127,7 @@ def find_origin(
         jax.debug_nans(False),
     ):
         tape = Tape(_deadline(peers, time_limit, is_interrupted))
-        inputs, outputs = _record(call, tape)
+        inputs, outputs = lay_out(call, tape)
         watched = (f"the metric {metric!r}" for metric in metrics)
         leaves = (x for x in inputs if x.name in outputs and x.name not in ignored)
         were_finite = (x.name for x in leaves if x.name and not _first_bad(x, tape))
@@ -144,36 +138,6 @@ def find_origin(
         f"step {call.step} stays finite when it is run one operation at a time; the compiled step "
         "rounds differently, so look for a value at the edge of its range"
     )
-
-
-def _record(call: StepCall, tape: Tape) -> tuple[list[Given], dict[str, Value]]:
-    """Lays the step out on `tape`. Returns its inputs, and its outputs by name."""
-    skeleton, arrays = Skeleton.split((call.state, call.batch, call.keywords))
-    arrays = fetched(arrays)
-    output_names: list[str] = []
-
-    def flat_step(*arrays: Any) -> list[Any]:
-        state, batch, keywords = skeleton.fill(arrays)
-        state, metrics = call.fn(state, batch, **keywords)
-        new, leaves = Skeleton.split(state)
-        metrics = flatten_metrics(metrics)
-        output_names.extend(new.names("state"))
-        output_names.extend(f"the metric {name!r}" for name in metrics)
-        return [*leaves, *metrics.values()]
-
-    with own_lines_for_custom_vjps():
-        jaxpr = jax.make_jaxpr(flat_step)(*arrays)
-    inputs = [
-        Given(array if isinstance(array, jax.Array) else np.asarray(array, aval.dtype), _name(path))
-        for array, aval, path in zip(arrays, jaxpr.in_avals, skeleton.traced_paths, strict=True)
-    ]
-    return inputs, dict(zip(output_names, Unroller(tape).jaxpr(jaxpr, inputs), strict=True))
-
-
-def _name(path: Any) -> str:
-    if path[0].idx == 2:
-        return f"{path[1].key}{keystr(path[2:])}"
-    return ("state", "batch")[path[0].idx] + keystr(path[1:])
 
 
 def _first_bad(value: Value, tape: Tape) -> Clue | None:

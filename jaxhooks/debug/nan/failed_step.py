@@ -5,12 +5,13 @@ from typing import Any
 
 from etils import epath
 
+from jaxhooks import checks
 from jaxhooks.checkpointing.folders import CheckpointFolders
 from jaxhooks.checkpointing.loading import load_checked
 from jaxhooks.checkpointing.manifest import RECORD, Manifest, addresses, fill, read_part
 from jaxhooks.checkpointing.reading import latest_checkpoint
 from jaxhooks.checkpointing.restoring import restore
-from jaxhooks.engine.failed_step import FOLDER, FORMAT
+from jaxhooks.engine.failed_step import FOLDER, FORMAT, kept_spikes, spike_folder
 from jaxhooks.trees import PyTree, is_builder, with_weak_type
 from jaxhooks.workdir.paths import PathLike, resolve_path
 
@@ -33,26 +34,41 @@ class FailedStep:
 
 
 def load_failed_step(
-    workdir: PathLike, like: PyTree = None, *, batch_like: PyTree = None
+    workdir: PathLike, like: PyTree = None, *, batch_like: PyTree = None, step: int | None = None
 ) -> FailedStep:
-    """The step whose NaN or error last ended the job in `workdir`.
+    """The step whose NaN or error last ended the job in `workdir`, or else its last spike.
+
+    `step` names one of the steps that were kept, such as an earlier spike.
 
     `like` gives the state its classes and shardings, as for `jh.restore`, and `batch_like` the
     batch. Without them both are nested dicts, lists and tuples.
     """
-    folder = resolve_path(workdir) / FOLDER
-    step = latest_checkpoint(folder)
-    if step is None:
-        raise FileNotFoundError(
-            f"{folder.parent} holds no failed step. One is kept when a NaN or a step's error ends "
-            "a job, if training can be replayed up to it."
-        )
+    folder, step = _find(resolve_path(workdir), step)
     saved = CheckpointFolders(folder).folder(step)
     FORMAT.decode(read_part(saved, RECORD), f"The failed step in {folder}", dict)
     parts = {}
     for name, model in {"state": like, "batch": batch_like, "keywords": None}.items():
         parts[name] = _plain(saved, name) if model is None else _like(folder, step, name, model)
     return FailedStep(step=step, **parts)
+
+
+def _find(workdir: epath.Path, step: int | None) -> tuple[epath.Path, int]:
+    step = None if step is None else checks.whole_number("step", step)
+    kept = []
+    for name in (FOLDER, *map(spike_folder, kept_spikes(workdir)[::-1])):
+        if (found := latest_checkpoint(workdir / name)) is not None:
+            if step in (None, found):
+                return workdir / name, found
+            kept.append(found)
+    if kept:
+        raise FileNotFoundError(
+            f"{workdir} has kept the steps {sorted(kept)}, and not step {step}. "
+            "jh.debug.replay goes to any step."
+        )
+    raise FileNotFoundError(
+        f"{workdir} holds no failed step. One is kept when a NaN or a step's error ends a job, and "
+        "by a SpikeHook, if training can be replayed up to it."
+    )
 
 
 def _plain(saved: epath.Path, name: str) -> Any:

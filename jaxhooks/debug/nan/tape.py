@@ -14,12 +14,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxprs_in_params
 from jax.sharding import PartitionSpec
+from jax.tree_util import keystr
 
 from jaxhooks.debug import jaxprs
 from jaxhooks.debug.nan.elements import can_be_nan, fetch
 from jaxhooks.debug.nan.origin import NoOrigin
 from jaxhooks.debug.sites import Site
-from jaxhooks.trees import bytes_a_device
+from jaxhooks.debug.workarounds import own_lines_for_custom_vjps
+from jaxhooks.devices.transfers import fetched
+from jaxhooks.programs.metrics import flatten_metrics
+from jaxhooks.programs.tracing import StepCall
+from jaxhooks.trees import Skeleton, bytes_a_device
 
 # Of each device's memory, for values that may be asked for next. Others are computed again.
 SPARE_BYTES = 256 * 2**20
@@ -228,6 +233,36 @@ class Unroller:
             Operation(len(operations), name, fn, inputs, self.site, bool(self.shards))
         )
         return [Computed(operations[-1], position) for position in range(count)]
+
+
+def lay_out(call: StepCall, tape: Tape) -> tuple[list[Given], dict[str, Value]]:
+    """Lays the step out on `tape`. Returns its inputs, and its outputs by name."""
+    skeleton, arrays = Skeleton.split((call.state, call.batch, call.keywords))
+    arrays = fetched(arrays)
+    output_names: list[str] = []
+
+    def flat_step(*arrays: Any) -> list[Any]:
+        state, batch, keywords = skeleton.fill(arrays)
+        state, metrics = call.fn(state, batch, **keywords)
+        new, leaves = Skeleton.split(state)
+        metrics = flatten_metrics(metrics)
+        output_names.extend(new.names("state"))
+        output_names.extend(f"the metric {name!r}" for name in metrics)
+        return [*leaves, *metrics.values()]
+
+    with own_lines_for_custom_vjps():
+        jaxpr = jax.make_jaxpr(flat_step)(*arrays)
+    inputs = [
+        Given(array if isinstance(array, jax.Array) else np.asarray(array, aval.dtype), _name(path))
+        for array, aval, path in zip(arrays, jaxpr.in_avals, skeleton.traced_paths, strict=True)
+    ]
+    return inputs, dict(zip(output_names, Unroller(tape).jaxpr(jaxpr, inputs), strict=True))
+
+
+def _name(path: Any) -> str:
+    if path[0].idx == 2:
+        return f"{path[1].key}{keystr(path[2:])}"
+    return ("state", "batch")[path[0].idx] + keystr(path[1:])
 
 
 def _size(eqn: Any) -> int:

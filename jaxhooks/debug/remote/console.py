@@ -1,4 +1,4 @@
-"""The commands of `jaxhooks debug serve`."""
+"""The commands of `jaxhooks debug serve` and `jaxhooks debug replay`."""
 
 import cmd
 import contextlib
@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxhooks.debug.remote.job import Event, Job
+from jaxhooks.debug.remote.job import Event, Job, reached_by
 from jaxhooks.debug.remote.server import DebugServer
 from jaxhooks.debug.summary import NumericSummary
 from jaxhooks.debug.watch.choice import Watchable, matching
@@ -27,10 +27,15 @@ readline: Any = importlib.util.find_spec("readline") and importlib.import_module
 
 
 class Console(cmd.Cmd):
-    """A prompt over a `DebugServer` with these settings. Each `do_` method is a command."""
+    """A prompt over a `DebugServer` with these settings. Each `do_` method is a command.
 
-    def __init__(self, **settings: Any) -> None:
+    Attributes:
+        has_held: set once a job has been held. Each is, before the step `hold_before`.
+    """
+
+    def __init__(self, hold_before: int | None = None, **settings: Any) -> None:
         super().__init__()
+        self.has_held, self._hold_before = threading.Event(), hold_before
         self.server = DebugServer(on_event=self._on_event, **settings)
         self.prompt = "(debug) " if sys.stdin.isatty() and sys.stdout.isatty() else ""
         self._commands = [name[3:] for name in vars(Console) if name.startswith("do_")]
@@ -40,11 +45,7 @@ class Console(cmd.Cmd):
         self._printing = threading.Lock()
 
     def run(self) -> None:
-        address = self.server.address
-        self.say(
-            f"Listening on {address}. Give a job hooks=[jh.debug.GrpcDebugHook({address!r})].",
-            "Type help for the commands.",
-        )
+        self.say("Type help for the commands.")
         if readline:
             readline.set_completer_delims(" ")  # names have slashes
             if "libedit" in readline.__doc__:  # which `cmd` knows of only from Python 3.13 on
@@ -88,7 +89,7 @@ class Console(cmd.Cmd):
         return False  # and not the last command again
 
     def completedefault(self, *arguments: Any) -> list[str]:
-        names = self._chosen.watchables if self._chosen else ()
+        names = reached_by(arguments[0], self._chosen) if self._chosen else ()
         return [name for name in names if name.startswith(arguments[0])]
 
     def _confirm_quit(self) -> bool:
@@ -102,7 +103,7 @@ class Console(cmd.Cmd):
     def do_list(self, pattern: str) -> None:
         """list [PATTERN]: what can be watched"""
         found = self._matching(pattern or ".*")
-        self.say(*_table([item.name, item.kind, describe(item)] for item in found))
+        self.say(*_table([item.name, item.phase or item.kind, describe(item)] for item in found))
 
     def do_watch(self, words: str) -> None:
         """watch PATTERN [every N]: show summaries as the job runs"""
@@ -156,17 +157,18 @@ class Console(cmd.Cmd):
         summaries = job.read(pattern, summary=True)
         absent = dict.fromkeys(names, "not reached in this step")
         self.say(*_table([name, str(text)] for name, text in (absent | summaries).items()))
-        if len(names) == 1 and job.watchables[names[0]].shape:
+        if len(names) == 1 and reached_by(pattern, job)[names[0]].shape:
             for value in job.read(pattern).values():
                 self.say(_elements(np.asarray(value), most=200))
 
     def do_source(self, pattern: str) -> None:
-        """source PATTERN: where a tap is in the code"""
+        """source PATTERN: where a tap or an operation is in the code"""
         found = self._matching(pattern)
         places = {item.traceback: item for item in reversed(found) if item.traceback}
         if not places:
             raise ValueError(
-                f"{pattern!r} has no source. Only taps do, unless the job has send_source=False."
+                f"{pattern!r} has no source. Only taps and operations do, unless the job has "
+                "send_source=False."
             )
         for item in reversed(places.values()):
             self.say(*_source_lines(item, self._job().sources))
@@ -190,6 +192,7 @@ class Console(cmd.Cmd):
         self.say(
             *_table(rows),
             "A pattern is a regular expression for a whole name, or for all before a slash.",
+            "One that begins with ops reaches the step's operations, as in: list ops/.*dot_general",
             "A command's first letters are enough, and Tab completes names.",
         )
 
@@ -208,7 +211,7 @@ class Console(cmd.Cmd):
     def _matching(self, pattern: str) -> list[Watchable]:
         if not pattern:
             raise ValueError("That needs a name or a pattern. Type list for the names.")
-        if not (watchables := self._job().watchables):
+        if not (watchables := reached_by(pattern, self._job())):
             raise ValueError("The job has not listed its values yet. Try again in a moment.")
         return [watchables[name] for name in matching(pattern, watchables)]
 
@@ -226,9 +229,12 @@ class Console(cmd.Cmd):
         if event.kind == "connected":
             if self._chosen is None or not self._chosen.connected:
                 self._chosen = job
+            if self._hold_before:
+                job.break_at(self._hold_before)
             self.say(f"{label} connected after step {event.step}: {job.name}")
         elif event.kind == "held":
             self.say(f"{label} is held before step {event.step}.", *_rows(event))
+            self.has_held.set()
         elif event.kind == "left":
             self.say(f"{label} left after step {event.step}.")
         elif event.values and job is self._chosen and time.monotonic() >= self._quiet_until:

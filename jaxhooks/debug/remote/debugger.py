@@ -8,13 +8,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxhooks.debug.remote.wire import KEEPALIVE, METHOD, SERVICE, TOKEN_KEY, grpc, pb, to_listing
-from jaxhooks.debug.watch.choice import Form, Selection, Watchable, matches
+from jaxhooks.debug.watch.choice import Form, Selection, Watchable, matches, reaches_operations
 from jaxhooks.debug.watch.packing import Value, pack
 from jaxhooks.log import logger, warn
 
 _RETRY_SECS = 0.5
 _TICK_SECS = 0.2
 _FLUSH_SECS = 30
+_LISTED_AT_ONCE = 5000  # operations, so that a message stays below the server's limit
 _OPTIONS = [
     *KEEPALIVE,
     ("grpc.enable_http_proxy", 0),
@@ -209,7 +210,12 @@ class Debugger:
         self.programs_listed += 1
         self._watchables |= {item.name: item for item in watchables}
         self._resolve()
-        self._send(pb.Report(listing=to_listing(watchables, with_source)))
+        operations = [item for item in watchables if item.operation]
+        while len(operations) > _LISTED_AT_ONCE:
+            self._send(pb.Report(listing=to_listing(operations[:_LISTED_AT_ONCE], with_source)))
+            del operations[:_LISTED_AT_ONCE]
+        others = [item for item in watchables if not item.operation]
+        self._send(pb.Report(listing=to_listing(others + operations, with_source)))
 
     def _resolve(self) -> None:
         """Matches patterns to names, here and not at each step."""
@@ -217,12 +223,17 @@ class Debugger:
         watches = {name: (form, self._every_steps) for name, form in chosen.items()}
         for watch in self._plan.watches:
             form: Form = "summary" if watch.summary else "value"
-            watches |= dict.fromkeys(self._named(watch.pattern), (form, watch.every_steps))
+            names = self._named(watch.pattern)
+            if watch.pattern == ".*" and not watch.every_steps:
+                names = [*watches]  # operations too
+            watches |= dict.fromkeys(names, (form, watch.every_steps))
         self._watches = {name: (form, every) for name, (form, every) in watches.items() if every}
         self._breaks = [name for text in self._plan.break_patterns for name in self._named(text)]
 
     def _named(self, pattern: str) -> list[str]:
-        return [name for name in self._watchables if matches(pattern, name)]
+        items = self._watchables.values()
+        reached = (each for each in items if reaches_operations(pattern) or not each.operation)
+        return [item.name for item in reached if matches(pattern, item.name)]
 
     def next_step(self, first: int) -> int | None:
         """The first step from `first` on that it needs the device to wait before, if any."""

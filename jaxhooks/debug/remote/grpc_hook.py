@@ -10,7 +10,7 @@ from jaxhooks import checks
 from jaxhooks.cluster.peers import Peers
 from jaxhooks.debug.remote.debugger import Debugger, Link, parse_addresses
 from jaxhooks.debug.remote.wire import token_bytes
-from jaxhooks.debug.watch.choice import Form, Selection, WatchFn
+from jaxhooks.debug.watch.choice import Form, Selection, Watchable, WatchFn
 from jaxhooks.debug.watch.instrument import REDUCTIONS, Instrument
 from jaxhooks.log import logger
 from jaxhooks.programs.tracing import StepCall
@@ -29,10 +29,10 @@ class GrpcDebugHook(Hook):
 
     Args:
         addresses: `host:port` or `grpc://host:port`, or a list of them. A server may start later.
-        watch, watch_fn, summary: as for `DumpHook`, what to stream to each server without being
-            asked. By default nothing.
+        watch, watch_fn, summary, operations: as for `DumpHook`, what to stream to each server
+            without being asked. By default nothing.
         every_steps: how often to stream that.
-        send_source: send each tap's traceback, and the text of the files in it.
+        send_source: send the tracebacks of taps and operations, and the text of the files in them.
         token: the servers' token, if they have one.
         name: what the servers call this job. By default its script, process id and host.
     """
@@ -44,6 +44,7 @@ class GrpcDebugHook(Hook):
         watch: str | None = None,
         watch_fn: WatchFn | None = None,
         summary: bool = False,
+        operations: bool = False,
         every_steps: int = 1,
         send_source: bool = True,
         token: str | None = None,
@@ -52,7 +53,7 @@ class GrpcDebugHook(Hook):
         if name is not None and not isinstance(name, str):
             raise TypeError(f"name must be a string, but is {name!r}.")
         self._addresses = parse_addresses(addresses)
-        self._selection = Selection(watch, watch_fn, summary)
+        self._selection = Selection(watch, watch_fn, summary, operations)
         self._every_steps = checks.whole_number("every_steps", every_steps)
         self._send_source, self._token, self._name = send_source, token_bytes(token), name
         self._debuggers: list[Debugger] = []  # on the chief alone
@@ -77,7 +78,8 @@ class GrpcDebugHook(Hook):
 
     def on_compile(self, ctx: Context, program: Program) -> None:
         if self._selection and not self._programs:
-            self._selection.check(self._instrument.watchables(program.call))
+            reaches = self._selection.reaches_operations
+            self._selection.check(self._instrument.watchables(program.call, operations=reaches))
         self._programs.append(program.call)
         self._listen()
 
@@ -112,7 +114,7 @@ class GrpcDebugHook(Hook):
 
     def _stream(self, call: StepCall) -> None:
         self._listen()
-        debuggers, watchables = self._debuggers, self._instrument.watchables(call)
+        debuggers, watchables = self._debuggers, self._watchables(call)
         wanted = self._exchange([each.wanted(call.step, watchables) for each in debuggers])[0]
         results = [self._read(call, forms) for forms in wanted]
         for debugger, result in zip(debuggers, results, strict=False):
@@ -120,7 +122,7 @@ class GrpcDebugHook(Hook):
 
     def _hold(self, ctx: Context, call: StepCall) -> None:
         """Serves reads until no debugger holds the job, or any process is told to stop."""
-        debuggers, watchables = self._debuggers, self._instrument.watchables(call)
+        debuggers, watchables = self._debuggers, self._watchables(call)
         while True:
             holders = [each for each in debuggers if each.holding]
             requests = [each.requested(watchables) for each in holders]
@@ -141,6 +143,9 @@ class GrpcDebugHook(Hook):
         except Exception as error:
             return {}, f"{type(error).__name__}: {error}"
 
+    def _watchables(self, call: StepCall) -> list[Watchable]:
+        return self._instrument.watchables(call, operations=bool(self._debuggers))
+
     def _exchange(self, message: Any) -> list[Any]:
         assert self._peers
         return self._peers.exchange(message)
@@ -149,7 +154,7 @@ class GrpcDebugHook(Hook):
         for debugger in self._debuggers:
             debugger.listen()
             for call in self._programs[debugger.programs_listed :] if debugger.connected else ():
-                debugger.list_program(self._instrument.watchables(call), self._send_source)
+                debugger.list_program(self._watchables(call), self._send_source)
 
     def _ask_for_pause(self, ctx: Context, first: int) -> None:
         if steps := [step for each in self._debuggers if (step := each.next_step(first))]:

@@ -8,7 +8,7 @@ from typing import Literal
 
 from jaxhooks import checks
 from jaxhooks.debug.remote.wire import from_listing, pb
-from jaxhooks.debug.watch.choice import Watchable, check_pattern, matching
+from jaxhooks.debug.watch.choice import Watchable, check_pattern, matching, reaches_operations
 from jaxhooks.debug.watch.packing import Packed, Value, unpack
 from jaxhooks.log import logger
 
@@ -42,6 +42,7 @@ class Job:
         steps_done: as last heard.
         held_before: the step that it is held before, or None.
         watchables: each `Watchable` by name. Empty until the job has traced its step.
+        operations: the same for the step's operations.
         sources: the text of each file in their tracebacks, by path.
         latest: the newest `(step, value)` of each name that has been watched.
     """
@@ -57,8 +58,9 @@ class Job:
         self.name, self.steps_done = hello.name, hello.steps_done
         self.connected = True
         self.held_before: int | None = None
-        # These three are replaced, never changed, so that readers need no lock.
+        # These four are replaced, never changed, so that readers need no lock.
         self.watchables: dict[str, Watchable] = {}
+        self.operations: dict[str, Watchable] = {}
         self.sources: dict[str, str] = {}
         self.latest: dict[str, tuple[int, Value]] = {}
         self._send, self._max_bytes = send, max_bytes
@@ -176,7 +178,10 @@ class Job:
         match report.WhichOneof("kind"):
             case "listing":
                 self.sources = self.sources | dict(report.listing.sources)
-                self.watchables = self.watchables | from_listing(report.listing)
+                self.operations = self.operations | from_listing(report.listing.operations)
+                if not report.listing.watchables and report.listing.operations:
+                    return None  # more are to come
+                self.watchables = self.watchables | from_listing(report.listing.watchables)
                 return Event(self, "listed", self.steps_done)
             case "steps_done":
                 self.steps_done = report.steps_done
@@ -191,7 +196,7 @@ class Job:
 
     def _unpack(self, sent: pb.Value) -> Value:
         data = sent.data
-        if sent.name not in self.watchables:
+        if sent.name not in self.watchables and sent.name not in self.operations:
             raise ValueError(f"{sent.name[:100]!r} was not listed")
         if not sent.summary and len(data) > self._max_bytes:
             raise ValueError(f"{sent.name!r} is above the limit of {self._max_bytes:,} bytes")
@@ -221,11 +226,13 @@ class Job:
 
     def _named(self, pattern: str) -> list[str]:
         check_pattern("The pattern", pattern)
-        return matching(pattern, self.watchables) if self.watchables else []
+        return matching(pattern, reached_by(pattern, self)) if self.watchables else []
 
     def _check_sizes(self, names: Iterable[str]) -> None:
         for name in names:
-            if (size := self.watchables[name].nbytes) > self._max_bytes:
+            if (
+                size := (self.watchables.get(name) or self.operations[name]).nbytes
+            ) > self._max_bytes:
                 raise ValueError(
                     f"{name!r} has {size:,} bytes, and this server takes {self._max_bytes:,} at "
                     "most. Ask for its summary, tap a slice, or raise max_bytes."
@@ -263,3 +270,7 @@ class Job:
             raise RuntimeError(
                 f"The job {self.name!r} is running. Call hold() and wait_until_held() first."
             )
+
+
+def reached_by(pattern: str, job: Job) -> dict[str, Watchable]:
+    return job.watchables | job.operations if reaches_operations(pattern) else job.watchables

@@ -43,8 +43,13 @@ def token_bytes(token: Any) -> bytes:
 def to_listing(watchables: Iterable[Watchable], with_source: bool) -> pb.Listing:
     listing = pb.Listing()
     for item in watchables:
-        entry = listing.watchables.add(
-            name=item.name, kind=item.kind, dtype=item.dtype.name, shape=item.shape
+        entry = (listing.operations if item.operation else listing.watchables).add(
+            name=item.name,
+            kind=item.kind,
+            dtype=item.dtype.name,
+            shape=item.shape,
+            operation=item.operation,
+            phase=item.phase,
         )
         for frame in item.traceback if with_source else ():
             entry.traceback.add(**frame._asdict())
@@ -53,7 +58,7 @@ def to_listing(watchables: Iterable[Watchable], with_source: bool) -> pb.Listing
     return listing
 
 
-def from_listing(listing: pb.Listing) -> dict[str, Watchable]:
+def from_listing(entries: Iterable[pb.Watchable]) -> dict[str, Watchable]:
     return {
         entry.name: Watchable(
             name=entry.name,
@@ -61,6 +66,8 @@ def from_listing(listing: pb.Listing) -> dict[str, Watchable]:
             dtype=dtype_named(entry.dtype),
             shape=tuple(entry.shape),
             traceback=tuple(Frame(at.file, at.line, at.function) for at in entry.traceback),
+            operation=entry.operation or None,
+            phase=entry.phase or None,
         )
-        for entry in listing.watchables
+        for entry in entries
     }

@@ -12,6 +12,7 @@ from jaxhooks import checks
 from jaxhooks.trees import some_of
 
 Form = Literal["value", "summary"]
+OPS = "ops"  # what the names of operations begin with, and any pattern that is to reach them
 
 
 class Frame(NamedTuple):
@@ -22,11 +23,13 @@ class Frame(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Watchable:
-    """A tap, a leaf of the state or the batch that a step is given, or one of its metrics.
+    """A tap, an operation, a leaf of the state or the batch that a step is given, or a metric.
 
     Attributes:
-        kind: "tap", "state", "batch" or "metric".
-        traceback: the calls in your code that led to a tap, the innermost last.
+        kind: "tap", "operation", "state", "batch" or "metric".
+        traceback: the calls in your code that led to a tap or an operation, the innermost last.
+        operation: JAX's name for an operation, such as `dot_general`.
+        phase: an operation's: "forward", "backward", or "update" for what follows the gradient.
     """
 
     name: str
@@ -34,6 +37,8 @@ class Watchable:
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
     traceback: tuple[Frame, ...] = field(default=(), repr=False)
+    operation: str | None = None
+    phase: str | None = None
 
     @property
     def nbytes(self) -> int:
@@ -55,6 +60,10 @@ def check_pattern(name: str, pattern: Any) -> None:
         ) from None
 
 
+def reaches_operations(pattern: str) -> bool:
+    return pattern.startswith(OPS)
+
+
 def matches(pattern: str, name: str) -> bool:
     """Whether `pattern` is the whole of `name`, or all of it before a `/` or a `#`."""
     parts = (name[: end.start()] for end in re.finditer(r"[/#]|\Z", name))
@@ -67,22 +76,26 @@ def matching(pattern: str, names: Iterable[str]) -> list[str]:
     names = list(names)
     if found := [name for name in names if matches(pattern, name)]:
         return found
-    if near := [name for name in names if re.search(pattern, name)]:
+    if reaches_operations(pattern):
+        names = [name for name in names if name.startswith(OPS)] or names
+    elif near := [name for name in names if re.search(pattern, name)]:
         raise ValueError(
             f"Nothing is called {pattern!r}. A pattern must match a whole name, or all of it "
             f"before a slash: write '.*{pattern}.*' for {some_of(near)}."
         )
-    roots = dict.fromkeys(name.partition("/")[0] for name in names)
+    depth = 2 if reaches_operations(pattern) else 1
+    roots = dict.fromkeys("/".join(name.partition("#")[0].split("/")[:depth]) for name in names)
     raise ValueError(f"Nothing is called {pattern!r}. The names start with {some_of(roots)}.")
 
 
 @dataclass(frozen=True)
 class Selection:
-    """A hook's `watch`, `watch_fn` and `summary` arguments."""
+    """A hook's `watch`, `watch_fn`, `summary` and `operations` arguments."""
 
     watch: str | None
     watch_fn: WatchFn | None
     summary: bool
+    operations: bool = False
 
     def __post_init__(self) -> None:
         if self.watch is not None and self.watch_fn is not None:
@@ -91,8 +104,18 @@ class Selection:
             check_pattern("watch", self.watch)
         if self.watch_fn is not None:
             checks.function("watch_fn", self.watch_fn)
-        if not isinstance(self.summary, bool):
-            raise TypeError(f"summary must be True or False, but is {self.summary!r}.")
+        for name in ("summary", "operations"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise TypeError(f"{name} must be True or False, but is {value!r}.")
+        if self.operations and self.watch_fn is None:
+            raise ValueError(
+                "operations=True shows them to a watch_fn, and there is none. Give one, or choose "
+                "them with a pattern, such as watch='ops' for all."
+            )
+
+    @property
+    def reaches_operations(self) -> bool:
+        return self.operations or (self.watch is not None and reaches_operations(self.watch))
 
     def __bool__(self) -> bool:
         return self.watch is not None or self.watch_fn is not None
@@ -109,6 +132,8 @@ class Selection:
         return {item.name: form for item in watchables if (form := self._form(item))}
 
     def _form(self, watchable: Watchable) -> Form | None:
+        if watchable.operation and not self.reaches_operations:
+            return None
         answer: Any = self.watch is not None and matches(self.watch, watchable.name)
         if self.watch_fn is not None:
             answer = self.watch_fn(watchable)

@@ -11,7 +11,7 @@ from zipfile import BadZipFile, ZipFile
 from etils import epath
 
 from jaxhooks import checks
-from jaxhooks.debug.watch.choice import Selection, WatchFn
+from jaxhooks.debug.watch.choice import Selection, Watchable, WatchFn
 from jaxhooks.debug.watch.instrument import REDUCTIONS, Instrument
 from jaxhooks.debug.watch.packing import Packed, Value, pack, unpack
 from jaxhooks.log import logger
@@ -105,10 +105,12 @@ class DumpHook(Hook):
 
     Args:
         folder: local or gs://. By default `dumps` in the workdir.
-        watch: a regular expression for the names. By default all are dumped.
+        watch: a regular expression for the names. By default all but operations are dumped,
+            which only a pattern that begins with `ops` reaches.
         watch_fn: chooses in place of `watch`. It gets each `Watchable`, and returns whether to
             dump it, or "value" or "summary" to say how.
         summary: dump each value's `numeric_summary` in its place.
+        operations: `watch_fn` gets every operation of the step too.
     """
 
     def __init__(
@@ -118,12 +120,14 @@ class DumpHook(Hook):
         watch: str | None = None,
         watch_fn: WatchFn | None = None,
         summary: bool = False,
+        operations: bool = False,
         **schedule: Unpack[ScheduleKeywords],
     ) -> None:
         self.schedule = Schedule(**schedule)
         self._given = None if folder is None else resolve_path(folder, "folder")
         self.needs_workdir = folder is None
-        self._selection = Selection(watch, watch_fn, summary) or Selection(".*", None, summary)
+        given = Selection(watch, watch_fn, summary, operations)
+        self._selection = given or Selection(".*", None, summary)
 
     def begin(self, ctx: Context) -> None:
         folder = self._given or (ctx.workdir and ctx.workdir / "dumps")
@@ -147,10 +151,10 @@ class DumpHook(Hook):
         self._ask_for_last_step(ctx)  # a later hook's `begin` may have set it
         if not self._checked:
             self._checked = True
-            self._selection.check(self._instrument.watchables(program.call))
+            self._selection.check(self._watchables(program.call))
 
     def before_step(self, ctx: Context, call: StepCall) -> None:
-        forms = self._selection.choose(self._instrument.watchables(call))
+        forms = self._selection.choose(self._watchables(call))
         values = self._instrument.read(call, {name: REDUCTIONS[forms[name]] for name in forms})
         if ctx.is_chief and (self._given or ctx.owns_workdir):
             write_dump(self._folder, call.step, values)
@@ -158,6 +162,9 @@ class DumpHook(Hook):
     def close(self) -> None:
         for folder in [folder for folder, writer in _writers.items() if writer is self]:
             del _writers[folder]
+
+    def _watchables(self, call: StepCall) -> list[Watchable]:
+        return self._instrument.watchables(call, operations=self._selection.reaches_operations)
 
     def _ask_for_last_step(self, ctx: Context) -> None:
         """A step can be watched only before it runs, so `at_end` needs to know the last one."""

@@ -1,4 +1,4 @@
-"""Finds the taps in a jaxpr, and evaluates it so that chosen ones come out."""
+"""Finds the taps and the operations in a jaxpr, and evaluates it so that chosen ones come out."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -13,14 +13,15 @@ from jax.interpreters.ad import zeros_like_aval
 from jaxhooks.debug import jaxprs
 from jaxhooks.debug.sites import Site
 from jaxhooks.debug.watch.taps import tap_p
-from jaxhooks.trees import as_numbers
+from jaxhooks.trees import as_numbers, is_key
 
 # The way to a tap: an equation's index, the index of one of its bodies, an equation's index...
+# That to an operation ends with the index of one of its results.
 Place = tuple[int, ...]
 
 
 class Tap(NamedTuple):
-    """A tap in a jaxpr."""
+    """A tap in a jaxpr, or a result of an operation."""
 
     place: Place
     site: Site
@@ -39,37 +40,64 @@ Extracted = tuple[list[Any], dict[str, Tapped]]  # the ordinary outputs, and the
 Body = Callable[..., Extracted]
 
 
-def find_taps(
-    jaxpr: Any, place: Place = (), outer: Site | None = None, stack: tuple[int, ...] = ()
-) -> Iterator[Tap]:
+def find_taps(jaxpr: Any) -> Iterator[Tap]:
     """The taps that `extract_taps` can return, in the order of the program."""
-    for index, eqn in enumerate(jaxpr.eqns):
-        site = Site(eqn, outer)
-        if eqn.primitive is tap_p:
-            aval: Any = eqn.invars[0].aval
-            spec = jax.eval_shape(as_numbers, jax.ShapeDtypeStruct(aval.shape, aval.dtype))
+    for place, site, stack in _innermost(jaxpr):
+        if (eqn := site.eqn).primitive is tap_p:
+            spec = _as_numbers(eqn.invars[0].aval)
             shape = tuple(spec.shape[axis] for axis in _mapped_first(eqn, spec.ndim))
-            yield Tap((*place, index), site, jax.ShapeDtypeStruct(stack + shape, spec.dtype))
-        for number, body in enumerate(jaxprs.bodies_of(eqn)):
-            yield from find_taps(body, (*place, index, number), site, stack + _stacked_axes(eqn))
+            yield Tap(place, site, jax.ShapeDtypeStruct(stack + shape, spec.dtype))
+
+
+def find_operations(jaxpr: Any) -> Iterator[Tap]:
+    """The same for the results of all operations. Calls and loops count by what is in them."""
+    for place, site, stack in _innermost(jaxpr):
+        for index, var in enumerate(site.eqn.outvars):
+            aval: Any = var.aval
+            if isinstance(aval, jax.core.ShapedArray) and aval.dtype != jax.dtypes.float0:
+                spec = _as_numbers(aval)
+                yield Tap((*place, index), site, spec.update(shape=stack + spec.shape))
+
+
+def _innermost(
+    jaxpr: Any, place: Place = (), outer: Site | None = None, stack: tuple[int, ...] = ()
+) -> Iterator[tuple[Place, Site, tuple[int, ...]]]:
+    """The equations that hold no others, each with the axes that the loops around it add."""
+    for index, eqn in enumerate(jaxpr.eqns):
+        site, bodies = Site(eqn, outer), jaxprs.bodies_of(eqn)
+        if not bodies:
+            yield (*place, index), site, stack
+        for number, body in enumerate(bodies):
+            yield from _innermost(body, (*place, index, number), site, stack + _stacked_axes(eqn))
+
+
+def _as_numbers(aval: Any) -> jax.ShapeDtypeStruct:
+    spec = jax.ShapeDtypeStruct(aval.shape, aval.dtype)
+    spec = jax.eval_shape(as_numbers, spec) if is_key(spec) else spec
+    return jax.ShapeDtypeStruct(spec.shape, spec.dtype)
 
 
 def extract_taps(jaxpr: Any, wanted: Wanted, *args: Any) -> Extracted:
     """Traces `jaxpr` on `args`, less its prints and callbacks, and keeps the `wanted` taps."""
     tapped: dict[str, Tapped] = {}
+    by_equation = _by_first_index(wanted)
 
     def equation(index: int, eqn: JaxprEqn, inputs: list[Any]) -> list[Any]:
-        name, inside = eqn.primitive.name, _within(wanted, index)
+        name, inside = eqn.primitive.name, by_equation.get(index, {})
         with source_info_util.user_context(eqn.source_info.traceback), eqn.ctx.manager:
             if name in _ONLY_EFFECTS and not eqn.outvars:
                 tapped.update(
                     {n: Tapped(_tapped_value(eqn, *inputs), None) for n in inside.values()}
                 )
                 return []
-            if not (eqn.effects and jaxprs.bodies_of(eqn)):
-                return jaxprs.bind(eqn.primitive, eqn.params, inputs)
+            if not jaxprs.bodies_of(eqn) or not (eqn.effects or inside):
+                outputs = jaxprs.bind(eqn.primitive, eqn.params, inputs)
+                for (position,), result in inside.items():
+                    tapped[result] = Tapped(as_numbers(jnp.asarray(outputs[position])), None)
+                return outputs
+            by_body = _by_first_index(inside)
             bodies = [
-                partial(extract_taps, body, _within(inside, number))
+                partial(extract_taps, body, by_body.get(number, {}))
                 for number, body in enumerate(jaxprs.bodies_of(eqn))
             ]
             outputs, found = _RULES[name](eqn, bodies, inputs)
@@ -79,8 +107,11 @@ def extract_taps(jaxpr: Any, wanted: Wanted, *args: Any) -> Extracted:
     return jaxprs.interpret(jaxpr, args, equation, lambda array, _: array), tapped
 
 
-def _within(wanted: Wanted, index: int) -> Wanted:
-    return {place[1:]: name for place, name in wanted.items() if place[0] == index}
+def _by_first_index(wanted: Wanted) -> Mapping[int, Wanted]:
+    groups: dict[int, dict[Place, str]] = {}
+    for place, name in wanted.items():
+        groups.setdefault(place[0], {})[place[1:]] = name
+    return groups
 
 
 def _tapped_value(eqn: JaxprEqn, x: Any) -> jax.Array:

@@ -1,6 +1,7 @@
 """Copies of a step that return chosen values in place of the new state."""
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,8 +10,8 @@ import numpy as np
 
 from jaxhooks.debug.sites import Site, a_users_line
 from jaxhooks.debug.summary import numeric_summary
-from jaxhooks.debug.watch.choice import Form, Frame, Watchable
-from jaxhooks.debug.watch.extraction import Place, Tapped, extract_taps, find_taps
+from jaxhooks.debug.watch.choice import OPS, Form, Frame, Watchable, matches
+from jaxhooks.debug.watch.extraction import Place, Tapped, extract_taps, find_operations, find_taps
 from jaxhooks.debug.watch.taps import TapRecorder, leaf_name
 from jaxhooks.programs.metrics import flatten_metrics
 from jaxhooks.programs.tracing import StepCall
@@ -18,7 +19,14 @@ from jaxhooks.trees import PyTree, Skeleton, as_numbers, spec_of
 
 Reduction = Callable[[jax.Array], Any] | None  # None: the whole value
 REDUCTIONS: dict[Form, Reduction] = {"value": None, "summary": numeric_summary}
+# Gives the values that are ready, and those that are still to be reduced.
+_Copy = Callable[[list[Any]], tuple[dict[str, Tapped], dict[str, Tapped]]]
 _COPIES_KEPT = 16  # compiled choices of one step
+
+# XLA would take minutes over a reduction for each of a thousand operations. So beyond a few, they
+# come out whole, some at a time, and those of one shape share a compiled reduction.
+_MOST_REDUCED_INSIDE = 32
+_BYTES_AT_ONCE = 256 << 20
 
 
 class Instrument:
@@ -28,9 +36,15 @@ class Instrument:
         self._recorder = TapRecorder()
         self._traced: list[tuple[Any, _TracedStep]] = []
 
-    def watchables(self, call: StepCall) -> list[Watchable]:
+    def watchables(self, call: StepCall, *, operations: bool = False) -> list[Watchable]:
         """All that `read` can return. It runs nothing, so the call's arrays may be abstract."""
-        return self._trace(call)[0].watchables
+        step = self._trace(call)[0]
+        return step.watchables + step.operations if operations else step.watchables
+
+    def gradients(self, call: StepCall) -> list[Watchable]:
+        """The floats that are tapped as `grads`, as they are by `make_step`."""
+        taps = (item for item in self.watchables(call) if matches("grads", item.name))
+        return [tap for tap in taps if jax.numpy.issubdtype(tap.dtype, jax.numpy.inexact)]
 
     def read(self, call: StepCall, choice: Mapping[str, Reduction]) -> dict[str, Any]:
         """The chosen values of this step, each reduced on the device, as host arrays by name.
@@ -40,16 +54,20 @@ class Instrument:
         if not choice:
             return {}
         step, arrays = self._trace(call)
-        with jax.set_mesh(call.mesh):
-            tapped = jax.device_get(step.copy(tuple(choice.items()))(arrays))
         results = {}
-        for name, reduce in choice.items():
-            value, reached = tapped[name]
-            if np.ndim(reached) and reached.any():
-                results[name] = jax.device_get(_reduced(value[reached], reduce))
-            elif reached is None or reached.any():
-                results[name] = value
-        return results
+        for copy in step.copies(tuple(choice.items())):
+            with jax.set_mesh(call.mesh):
+                tapped, whole = copy(arrays)
+                for name in [*whole]:
+                    value, reached = whole.pop(name)
+                    reduced = jax.block_until_ready(_reduced(value, choice[name]))
+                    tapped[name] = Tapped(reduced, reached)
+            for name, (value, reached) in jax.device_get(tapped).items():
+                if np.ndim(reached) and reached.any():
+                    results[name] = jax.device_get(_reduced(value[reached], choice[name]))
+                elif reached is None or reached.any():
+                    results[name] = value
+        return {name: results[name] for name in choice if name in results}
 
     def _trace(self, call: StepCall) -> tuple["_TracedStep", list[Any]]:
         skeleton, arrays = Skeleton.split((call.state, call.batch, call.keywords))
@@ -82,49 +100,89 @@ class _TracedStep:
             self._jaxpr = jax.make_jaxpr(step)(arrays)
         self._everywhere = jax.NamedSharding(call.mesh, jax.P())
         self._sources: dict[str, int | Place] = {}  # an output's position, or a tap's place
-        self.watchables: list[Watchable] = []
-        for position, aval in enumerate(self._jaxpr.out_avals):
-            self._add(position, *labels[position], aval)
-        elsewhere = None
-        for place, site, spec in find_taps(self._jaxpr):
-            if not (is_users := site.is_users()) and elsewhere is None:  # as make_step's are
-                elsewhere = a_users_line(Site(eqn, None) for eqn in self._jaxpr.eqns)
-            lines = site.frames() if is_users else elsewhere or ()
-            frames = [Frame(at.file_name, at.line_num, at.function_name) for at in lines]
-            self._add(place, site.eqn.params["name"], "tap", spec, frames[::-1])
-        self.copy = functools.lru_cache(_COPIES_KEPT)(self._copy)
-
-    def _add(
-        self, source: int | Place, name: str, kind: str, spec: Any, frames: Sequence[Frame] = ()
-    ) -> None:
-        unique, uses = name, 1
-        while unique in self._sources:
-            uses += 1
-            unique = f"{name}#{uses}"
-        self._sources[unique] = source
-        self.watchables.append(
-            Watchable(
-                name=unique, kind=kind, dtype=spec.dtype, shape=spec.shape, traceback=tuple(frames)
+        self._uses: Counter[str] = Counter()
+        self.watchables = [
+            self._add(position, name, aval, kind=kind)
+            for position, ((name, kind), aval) in enumerate(
+                zip(labels, self._jaxpr.out_avals, strict=True)
             )
-        )
+        ]
+        self.watchables += [
+            self._add(place, site.eqn.params["name"], spec, kind="tap", traceback=self._calls(site))
+            for place, site, spec in find_taps(self._jaxpr)
+        ]
+        self.copies = functools.lru_cache(_COPIES_KEPT)(self._copies)
 
-    def _copy(self, choice: tuple[tuple[str, Reduction], ...]) -> Callable[..., dict[str, Tapped]]:
-        sources = {name: self._sources[name] for name, _ in choice}
+    @functools.cached_property
+    def operations(self) -> list[Watchable]:
+        found, has_gradient = [], False
+        for place, site, spec in find_operations(self._jaxpr):
+            operation, is_backward = site.eqn.primitive.name, site.is_under("transpose")
+            has_gradient |= is_backward
+            is_update = has_gradient and not site.is_under("jvp")
+            phase = "backward" if is_backward else "update" if is_update else "forward"
+            result = [str(place[-1])] if len(site.eqn.outvars) > 1 else []
+            name = "/".join(filter(None, [OPS, site.module(), operation, *result]))
+            facts = {"operation": operation, "phase": phase, "traceback": _frames(site.frames())}
+            found.append(self._add(place, name, spec, kind="operation", **facts))
+        return found
+
+    def _calls(self, site: Site) -> tuple[Frame, ...]:
+        return _frames(site.frames() if site.is_users() else self._elsewhere)
+
+    @functools.cached_property
+    def _elsewhere(self) -> list[Any]:
+        """For a tap that has no line of the user's, as make_step's have not."""
+        return a_users_line(Site(eqn, None) for eqn in self._jaxpr.eqns)
+
+    def _add(self, source: int | Place, name: str, spec: Any, **facts: Any) -> Watchable:
+        unique = name
+        while unique in self._sources:
+            self._uses[name] += 1
+            unique = f"{name}#{self._uses[name] + 1}"
+        self._sources[unique] = source
+        return Watchable(name=unique, dtype=spec.dtype, shape=spec.shape, **facts)
+
+    def _copies(self, choice: tuple[tuple[str, Reduction], ...]) -> list[_Copy]:
+        wanted = dict(choice)
+        are_listed = wanted.keys() <= {item.name for item in self.watchables}
+        many = [] if are_listed else [item for item in self.operations if wanted.get(item.name)]
+        groups: list[dict[str, Reduction]] = []
+        room = -1
+        for item in many if len(many) > _MOST_REDUCED_INSIDE else ():
+            if item.nbytes > room:
+                groups.append({})
+                room = _BYTES_AT_ONCE
+            groups[-1][item.name], room = wanted.pop(item.name), room - item.nbytes
+        copies = [self._copy(group, reduces=False) for group in groups]
+        return [*copies, self._copy(wanted, reduces=True)] if wanted else copies
+
+    def _copy(self, choice: Mapping[str, Reduction], *, reduces: bool) -> _Copy:
+        sources = {name: self._sources[name] for name in choice}
         taps = {place: name for name, place in sources.items() if isinstance(place, tuple)}
 
-        def watched_step(arrays: list[Any]) -> dict[str, Tapped]:
+        def watched_step(arrays: list[Any]) -> tuple[dict[str, Tapped], dict[str, Tapped]]:
             outputs, tapped = extract_taps(self._jaxpr, taps, *arrays)
-            for name, reduce in choice:
+            gathered, in_place = {}, {}
+            for name, reduce in choice.items():
                 source = sources[name]
                 value, reached = (
                     Tapped(outputs[source], None) if type(source) is int else tapped[name]
                 )
                 # How many iterations reached the tap is known only afterwards: `read` goes on.
-                later = reached is not None and reached.ndim
-                tapped[name] = Tapped(value if later else _reduced(value, reduce), reached)
-            return tapped
+                if reached is not None and reached.ndim:
+                    gathered[name] = Tapped(value, reached)
+                elif reduces:
+                    gathered[name] = Tapped(_reduced(value, reduce), reached)
+                else:
+                    in_place[name] = Tapped(value, reached)
+            return gathered, in_place
 
-        return jax.jit(watched_step, out_shardings=self._everywhere)
+        return jax.jit(watched_step, out_shardings=(self._everywhere, None))
+
+
+def _frames(innermost_first: Sequence[Any]) -> tuple[Frame, ...]:
+    return tuple(Frame(at.file_name, at.line_num, at.function_name) for at in innermost_first[::-1])
 
 
 def _leaves(kind: str, tree: PyTree) -> list[tuple[str, str, Any]]:

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, strategies as st
 
 import jaxhooks as jh
-from jaxhooks.hooks.nan_tensor import first_spike
+from jaxhooks.hooks.spike_detector import SpikeDetector
 from jaxhooks.summaries.json_lines import last_metrics
 from jaxhooks.workdir.paths import resolve_path
 from tests import probe
@@ -173,5 +173,8 @@ def test_a_spike_is_judged_by_the_median_of_the_fifty_losses_before_it(losses, c
     cut %= len(losses)
     medians = {i: median_before(i) for i in range(cut, len(losses))}
     spikes = [(i - cut, m) for i, m in medians.items() if m and losses[i] > m + 2 * abs(m)]
-    found = first_spike(losses[:cut][-50:], np.array(losses[cut:], float), 3)
-    assert found == next(iter(spikes), None)
+    detector = SpikeDetector("factor", 3)
+    detector.start_from(losses[:cut][-50:])
+    steps = np.arange(len(losses) - cut)
+    run = jh.Run(steps, {"loss": np.array(losses[cut:], float)}, steps, steps, 0, 0.0)
+    assert [(rise.step, rise.median) for rise in detector.find(run, "loss")] == spikes

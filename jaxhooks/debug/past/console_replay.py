@@ -1,0 +1,72 @@
+"""A replay under the debugger's console, which holds it before a step as it would a live job."""
+
+import secrets
+import sys
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+from jaxhooks.debug.past.replaying import Following
+from jaxhooks.debug.remote.console import Console
+from jaxhooks.debug.remote.grpc_hook import GrpcDebugHook
+from jaxhooks.engine.steered import SteeredTrainer
+from jaxhooks.hooks.progress_bar import ProgressBarHook
+from jaxhooks.protocol.hook import Context, Hook
+from jaxhooks.protocol.views import Run
+
+_NAP_SECS = 0.05
+
+
+class _Progress(ProgressBarHook):
+    """Only up to the step, so that it stays clear of the prompt."""
+
+    def __init__(self, at: int) -> None:
+        super().__init__()
+        self._at = at
+
+    def after_run(self, ctx: Context, run: Run) -> None:
+        if ctx.step < self._at:
+            super().after_run(ctx, run)
+        if ctx.step == self._at - 1:
+            self.close()
+
+
+class _Replayer(threading.Thread):
+    def __init__(self, following: Following, hooks: list[Hook]) -> None:
+        super().__init__(name="jaxhooks-replay", daemon=True)
+        self.error: Exception | None = None
+        self.trainer: SteeredTrainer | None = None
+        self._following, self._hooks = following, hooks
+
+    def run(self) -> None:
+        try:
+            with self._following.started(self._hooks) as self.trainer:
+                self._following.try_to_reach(self._following.last_step or sys.maxsize - 1)
+        except Exception as error:
+            self.error = error
+
+
+def open_console(job: Mapping[str, Any], at: int) -> None:
+    """Returns when the user quits."""
+    if job.get("members") is not None:
+        raise ValueError("The console shows one model. Use jh.debug.replay(..., member=i).")
+    following, token = Following(job, at, None), secrets.token_hex()
+    console = Console(token=token, hold_before=at)
+    with console.server as server:
+        hook = GrpcDebugHook(server.address, token=token, name="the replay")
+        (replayer := _Replayer(following, [_Progress(at), hook])).start()
+        try:
+            while replayer.is_alive() and not console.has_held.wait(_NAP_SECS):
+                pass
+            if console.has_held.is_set():
+                if not following.doubt():
+                    console.say("So far it has matched what the job recorded.")
+                console.run()
+        finally:
+            console.do_quit("")
+            while replayer.is_alive():
+                if replayer.trainer:
+                    replayer.trainer.stop()
+                replayer.join(_NAP_SECS)
+    if replayer.error or not console.has_held.is_set():
+        raise replayer.error or following.lack_of_batches()

@@ -1,0 +1,162 @@
+"""What a job has recorded, and whether a replay gives the same."""
+
+import bisect
+import contextlib
+import math
+from collections.abc import Mapping
+
+import numpy as np
+from etils import epath
+
+from jaxhooks.checkpointing.folders import CheckpointFolders
+from jaxhooks.checkpointing.loading import check_leaves, match_leaves
+from jaxhooks.checkpointing.manifest import Manifest
+from jaxhooks.checkpointing.reading import complete_manifests, record_in
+from jaxhooks.engine.course import Course
+from jaxhooks.errors import DamagedCheckpointError
+from jaxhooks.members import curve_name
+from jaxhooks.protocol.views import Run
+from jaxhooks.summaries.reading import history
+from jaxhooks.summaries.series import Series
+from jaxhooks.trees import PyTree, Skeleton
+from jaxhooks.workdir.lock import Start, last_start
+
+
+class Evidence:
+    """A workdir, as it was when this was made. Without one there is none.
+
+    Attributes:
+        checkpoints: by step.
+        course: that of the newest.
+        windows: how the job's summaries reduce the steps since their last point.
+    """
+
+    def __init__(self, workdir: epath.Path | None, member: int | None) -> None:
+        self.checkpoints: dict[int, Manifest] = {}
+        self.curves: Mapping[str, Series] = {}
+        self.course, self.windows = Course(), {"last", "mean"}
+        self.start: Start | None = None
+        self._workdir = workdir
+        if workdir is not None:
+            self.curves, self.start = history(workdir, member=member), last_start(workdir)
+            self.checkpoints = {each.step: each for each in complete_manifests(workdir)}
+        if record := next(filter(None, map(self._record_of, [*self.checkpoints][::-1])), None):
+            self.course = Course.from_json(record.get("course"))
+            self.windows = {
+                state["window"]["reduce"]
+                for key, state in record["hooks"].items()
+                if isinstance(state, dict) and state.keys() >= {"seen", "window"}
+                if not key.startswith("LoggingTensorHook/")
+            }
+
+    @property
+    def last_step(self) -> int:
+        steps = [*self.checkpoints, *(int(curve.steps[-1]) for curve in self.curves.values())]
+        return max([*steps, (self.start and self.start.last_step) or 0])
+
+    def replacement(self, first: int, last: int) -> int | None:
+        """A step up to `last` after which a hook replaced the state, unknown to `first`'s save."""
+        known = Course.from_json((self._record_of(first) or {}).get("course")).replaced_at
+        steps = [step for step in self.course.replaced_at if first <= step <= last]
+        return next((step for step in steps if step not in known), None)
+
+    def _record_of(self, step: int) -> dict[str, PyTree] | None:
+        if self._workdir is not None and step in self.checkpoints:
+            with contextlib.suppress(DamagedCheckpointError):  # or a trainer has deleted it since
+                folder = CheckpointFolders(self._workdir).folder(step)
+                return record_in(folder, self.checkpoints[step])
+        return None
+
+
+class Verifier:
+    """Compares a replay from the step `first` with the evidence.
+
+    Attributes:
+        confirmed: the last step at which something was the same as in the job, or 0.
+        difference: the first that was found, in words.
+    """
+
+    def __init__(self, evidence: Evidence, first: int, member: int | None) -> None:
+        self.confirmed, self.difference = 0, ""
+        self._evidence, self._first, self._member = evidence, first, member
+        self._names: set[str] = set()
+        self._sums: dict[str, tuple[float, list[tuple[int, float]]]] = {}
+
+    def next_chance(self, step: int) -> int | None:
+        """The first step from that one on for which the job has recorded anything."""
+        curves, skipped = self._evidence.curves, int("mean" in self._evidence.windows)
+        found = [at for at in self._evidence.checkpoints if at >= step]
+        for steps in (curves[name].steps for name in self._names if name in curves):
+            later = steps[bisect.bisect_right(steps, self._first) + skipped :]
+            found += later[later >= step][:1].tolist() or steps[steps >= step][:1].tolist()
+        return min(found, default=None)
+
+    def compare_metrics(self, run: Run) -> None:
+        found: list[tuple[int, str, float, float]] = []
+        for name, rows in run.metrics.items():
+            rows = rows if self._member is None else rows[:, self._member]
+            if rows[0].size == 1 and rows.dtype.kind != "c":
+                self._names.add(name)
+                values = rows.ravel().astype(np.float64)
+                found += self._with_curve(name, run.steps, values)
+                found += self._with_checkpoints(name, run.steps, values)
+        if found and not self.difference:
+            step, name, value, recorded = min(found)
+            self.difference = (
+                f"at step {step} the metric {name!r} is {value:.9g}, and the job recorded "
+                f"{recorded:.9g}"
+            )
+
+    def compare_state(self, step: int, state: PyTree) -> None:
+        manifest = self._evidence.checkpoints.get(step)
+        # A hook may have replaced it there, and the other members do not count.
+        if manifest and step not in self._evidence.course.replaced_at and self._member is None:
+            try:
+                numbers = match_leaves(manifest, state)
+                check_leaves(manifest, dict(zip(numbers, Skeleton.split(state)[1], strict=True)))
+                self.confirmed = step
+            except (DamagedCheckpointError, ValueError) as error:
+                leaf = str(error).removesuffix(" fails its checksum")
+                leaf = leaf if isinstance(error, DamagedCheckpointError) else "the state"
+                self.difference = self.difference or f"at step {step} {leaf} is not as it was saved"
+
+    def _with_checkpoints(
+        self, name: str, steps: np.ndarray, values: np.ndarray
+    ) -> list[tuple[int, str, float, float]]:
+        key, found = name if self._member is None else curve_name(name, self._member), []
+        for step, manifest in self._evidence.checkpoints.items():
+            if steps[0] <= step <= steps[-1] and key in manifest.metrics:
+                value, recorded = float(values[step - steps[0]]), manifest.metrics[key]
+                if _are_same(value, recorded):
+                    self.confirmed = max(self.confirmed, step)
+                else:
+                    found.append((step, name, value, recorded))
+        return found
+
+    def _with_curve(
+        self, name: str, steps: np.ndarray, values: np.ndarray
+    ) -> list[tuple[int, str, float, float]]:
+        """A point is that step's value, or the mean since one of the last two points."""
+        if (curve := self._evidence.curves.get(name)) is None:
+            return []
+        windows, found = self._evidence.windows, []
+        total, marks = self._sums.get(name, (0.0, [(self._first, 0.0)]))
+        with np.errstate(invalid="ignore", over="ignore"):
+            sums = total + values.cumsum()
+        for at in range(*np.searchsorted(curve.steps, [steps[0], steps[-1] + 1])):
+            step, recorded = int(curve.steps[at]), float(curve.values[at])
+            value, so_far = float(values[step - steps[0]]), float(sums[step - steps[0]])
+            means = [(so_far - then) / (step - since) for since, then in marks[::-1]]
+            is_mean = "mean" in windows and any(math.isclose(x, recorded) for x in means)
+            can_tell = "mean" not in windows or (len(marks) > 1 and math.isfinite(so_far))
+            if _are_same(value, recorded) or is_mean:
+                self.confirmed = max(self.confirmed, step)
+            elif can_tell and "function" not in windows:
+                found.append((step, name, value if "last" in windows else means[0], recorded))
+            marks = [marks[-1], (step, so_far)]
+        self._sums[name] = float(sums[-1]), marks
+        return found
+
+
+def _are_same(value: float, recorded: float) -> bool:
+    return value == recorded or (math.isnan(value) and math.isnan(recorded))

@@ -1,0 +1,216 @@
+"""`replay`: any step of a job, after the fact."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from jaxhooks import checks
+from jaxhooks.data.sources import Batches
+from jaxhooks.debug.past.evidence import Evidence, Verifier
+from jaxhooks.debug.past.past_step import PastStep
+from jaxhooks.debug.past.rerunning import Guide, Rerun
+from jaxhooks.devices.host_copy import kept_on_host
+from jaxhooks.engine.forks import Fork
+from jaxhooks.engine.steered import SteeredTrainer
+from jaxhooks.errors import CheckpointError, ReplayError
+from jaxhooks.hooks.progress_bar import ProgressBarHook
+from jaxhooks.log import logger
+from jaxhooks.members import checked_member
+from jaxhooks.programs.tracing import StepCall
+from jaxhooks.protocol.hook import Hook, StepFunction
+from jaxhooks.protocol.views import Run
+from jaxhooks.trees import PyTree, Skeleton
+
+_LEAST_REACH = 1000  # how far it may go on to a recorded step, or as far as it has come
+_CAUSES = (
+    "The code, the data, the seed or the devices are not those of the job, or a GPU's kernels vary"
+)
+
+
+def replay(
+    step_fn: StepFunction,
+    state: PyTree,
+    batches: Batches,
+    *,
+    at: int,
+    member: int | None = None,
+    **arguments: Any,
+) -> PastStep:
+    """Goes back to the step `at` of a finished or running job, and changes nothing in its workdir.
+
+    It starts at the nearest checkpoint before that step, or else at the initial state, and follows
+    the job's rollbacks and skips. It compares what it gets with what the job recorded, up to the
+    first record from `at` on, and warns of a difference.
+
+    Args:
+        step_fn, state, batches, arguments: those that `train` was given, `workdir` among them. Of
+            the hooks only what they feed and guard is used.
+        member: in a population, the one to look at.
+    """
+    job = {"step_fn": step_fn, "state": state, "batches": batches, **arguments}
+    del state
+    following = Following(job, at, member)
+    with following.started([ProgressBarHook()]) as trainer:
+        following.go_to(at - 1)
+        if (call := trainer.next_call(following.member)) is None:
+            raise following.lack_of_batches()
+        restore = _set_aside(call)
+        following.go_to(at)
+        following.look_ahead()
+    batch_sharding = following.rerun.settings.batch_sharding
+    return PastStep(restore(), following.metrics, following.doubt(), batch_sharding)
+
+
+class Following:
+    """Takes a job along the course that its workdir records.
+
+    Attributes:
+        metrics: those of the step `at`, once that is taken.
+        last_step: the job's, if that is known.
+    """
+
+    def __init__(self, job: Mapping[str, Any], at: int, member: int | None) -> None:
+        self.rerun, self._at = Rerun(job, "replay's arguments"), checks.whole_number("at", at)
+        settings = self.rerun.settings
+        if settings.members and member is None:
+            raise ValueError(f"The job has {len(settings.members)} members. Name one with member=.")
+        if member is not None:
+            member = checked_member(member, len(settings.members or ()), "the job")
+        self.member, self._evidence = member, Evidence(settings.workdir, member)
+        self.metrics: dict[str, Any] = {}
+        self.last_step = self._last_step()
+        if self.last_step is not None and at > self.last_step:
+            who = "the job" if member is None else f"member {member}"
+            raise ValueError(f"at is {at}, but the last step of {who} is {self.last_step}.")
+
+    @contextlib.contextmanager
+    def started(self, hooks: Sequence[Hook]) -> Iterator[SteeredTrainer]:
+        evidence, settings = self._evidence, self.rerun.settings
+        guide = Guide(settings.hooks, evidence.course, self._on_run, halts=True)
+        with contextlib.ExitStack() as stack:
+            for fork in self._starts():
+                with contextlib.nullcontext() if fork is None else _passed_over(fork, evidence):
+                    self._trainer = stack.enter_context(self.rerun.started(fork, guide, hooks))
+                    break
+            else:
+                raise self._lack_of_start()
+            self._first = self._trainer.step
+            if self._first >= self._at:
+                raise self._lack_of_start()
+            self._verifier = Verifier(evidence, self._first, self.member)
+            self._jumps = [jump for jump in evidence.course.jumps if jump[0] >= self._first]
+            self._trainer.expect(self._at)
+            yield self._trainer
+
+    def go_to(self, step: int) -> None:
+        if not self.try_to_reach(step):
+            raise self.lack_of_batches()
+
+    def try_to_reach(self, step: int) -> bool:
+        """Returns False if the batches end before. A rollback to that step is made too."""
+        trainer = self._trainer
+        while self._jumps and self._jumps[0][0] <= step:
+            there, position = self._jumps.pop(0)
+            if not trainer.train_to(there):
+                return False
+            trainer.skip_to(position)
+        return trainer.train_to(step)
+
+    def look_ahead(self) -> None:
+        """Goes on to the job's next record, which vouches for the steps before it."""
+        verifier, at = self._verifier, self._at
+        reach = at + max(_LEAST_REACH, at - self._first)
+        step = verifier.next_chance(at)
+        if step is None or step > reach or verifier.difference:
+            return
+        is_replaced = self._evidence.replacement(self._first, step - 1) is not None
+        if not is_replaced and self.try_to_reach(step):
+            with self._trainer.shielded():
+                verifier.compare_state(step, self._trainer.state())
+
+    def doubt(self) -> str:
+        """Why the replay is not verified, if it is not. It is logged too."""
+        verifier, doubt = self._verifier, ""
+        if self.rerun.settings.workdir is None:
+            return "With no workdir there is nothing to compare the replay with."
+        if (step := self._evidence.replacement(self._first, self._at - 1)) is not None:
+            doubt = (
+                f"The replay may not be what the job computed: a hook replaced the state after "
+                f"step {step}, which a replay cannot do, and no checkpoint lies between."
+            )
+        elif verifier.difference:
+            doubt = f"The replay is not what the job computed: {verifier.difference}. {_CAUSES}."
+        elif not verifier.confirmed:
+            doubt = (
+                f"The replay is not verified: the job has recorded nothing to compare it with from "
+                f"step {self._first + 1} to step {self._trainer.step}."
+            )
+        if doubt and self._trainer.is_chief:
+            logger.warning("%s", doubt)
+        return doubt
+
+    def lack_of_batches(self) -> ReplayError:
+        return ReplayError(
+            f"The batches end after step {self._trainer.step}, so step {self._at} cannot be "
+            "reached. Give the job's batches from their beginning: an iterator may be used up."
+        )
+
+    def _on_run(self, run: Run) -> None:
+        self._verifier.compare_metrics(run)
+        if run.steps[0] <= self._at <= run.steps[-1]:
+            own = () if self.member is None else (self.member,)
+            place = self._at - run.steps[0], *own
+            self.metrics = {name: np.array(rows[place])[()] for name, rows in run.metrics.items()}
+
+    def _starts(self) -> Iterator[Fork | None]:
+        """The checkpoints before the step, the nearest first, and then the job's own start."""
+        workdir, evidence = self.rerun.settings.workdir, self._evidence
+        for step in sorted(evidence.checkpoints, reverse=True):
+            if workdir is not None and step < self._at:
+                yield Fork(workdir, step)
+        fork, forked_at = self.rerun.fork, evidence.course.forked_at
+        if forked_at is None:
+            yield None if evidence.checkpoints else fork
+        elif fork is not None:
+            yield replace(fork, step=forked_at)
+
+    def _lack_of_start(self) -> ReplayError:
+        forked_at = self._evidence.course.forked_at
+        if forked_at is None or forked_at >= self._at:
+            return ReplayError(f"Step {self._at} is one of the job's parent. Replay that job.")
+        return ReplayError(
+            f"The job was forked at step {forked_at}, and no longer has a checkpoint before step "
+            f"{self._at}. Give its start_from= too."
+        )
+
+    def _last_step(self) -> int | None:
+        evidence = self._evidence
+        last, start = self.rerun.settings.steps, evidence.start
+        if start:  # a failure's step is later than the last good one
+            is_known = start.stopped_at and start.reason not in ("nan", "spike", "error")
+            last = evidence.last_step if is_known else None
+        for fate in ("failed_at", "stopped_at") if self.member is not None else ():
+            last = int(evidence.curves[fate].steps[-1]) if fate in evidence.curves else last
+        return last
+
+
+@contextlib.contextmanager
+def _passed_over(fork: Fork, evidence: Evidence) -> Iterator[None]:
+    """A running job may delete a checkpoint while it is read."""
+    try:
+        yield
+    except (FileNotFoundError, CheckpointError) as error:
+        if fork.step not in evidence.checkpoints:
+            raise
+        logger.warning("The replay starts before step %d. %s", fork.step, error)
+
+
+def _set_aside(call: StepCall) -> Callable[[], StepCall]:
+    """The next step donates its state, and the devices may have no room for a copy."""
+    skeleton, leaves = Skeleton.split(call.state)
+    load, rest = kept_on_host(leaves), functools.partial(replace, replace(call, state=None))
+    return lambda: rest(state=skeleton.fill(load()))

@@ -1,0 +1,1 @@
+"""Explains a spike of the loss."""
