@@ -181,7 +181,8 @@ class Fates:
         latest = {name: blanked(values, has_state) for name, values in self.latest.items()}
         metrics = {name: latest.get(name, value) for name, value in metrics.items()}
         state = runner.signature.skeleton.fill(leaves)
-        return state, metrics, FinalFates(population, latest, dict(self.origins))
+        plain = replace(population, configs=[*map(dict, population.configs)])  # so that it pickles
+        return state, metrics, FinalFates(plain, latest, dict(self.origins))
 
     def to_json(self) -> Json:
         """Part of the checkpoint format."""

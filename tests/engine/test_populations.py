@@ -1,6 +1,7 @@
 """Many members as one job: each as if it were alone, through failures, stops and resumes."""
 
 import itertools
+import pickle
 import re
 import shutil
 import signal
@@ -282,6 +283,13 @@ def test_a_hook_can_copy_one_members_state_to_another(mesh):
     result = train(own, state=state, steps=9, mesh=mesh, hooks=hooks)
     assert result.state["count"].tolist() == [3, 9, 9]
     assert_same(result.members[1].state, result.members[2].state)
+
+
+def test_a_result_can_be_pickled():
+    result = train(configs(2, m0=2), steps=3, hooks=[no_origins()])
+    copy = pickle.loads(pickle.dumps(result))
+    assert repr(copy.members) == repr(result.members)
+    assert_same(copy.best("loss").state, result.members[1].state)
 
 
 def test_a_loop_takes_members_too(mesh):
