@@ -184,6 +184,12 @@ def _with_traced(
     try:
         return fn(settings)
     except Exception as error:
+        if works_with(*settings):  # the same, but for one member
+            error.add_note(
+                "A population runs one member's function under jax.vmap, and only there does it "
+                "raise this. Change it so that it can be vmapped, or train each member alone."
+            )
+            raise
         if not settings or not works_with():
             raise
         blamed = [name for name in settings if not works_with(name)] or [*settings]

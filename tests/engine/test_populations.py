@@ -387,6 +387,14 @@ def test_bad_input_is_refused_before_step_1(settings, message, tmp_path):
     assert jh.checkpoints(tmp_path) == []
 
 
+def test_a_step_that_cannot_be_vmapped_is_not_blamed_on_a_setting():
+    def step(state, batch):
+        return state | {"w": jax.pure_callback(np.sin, state["w"], state["w"])}, {"loss": 0.0}
+
+    with pytest.raises(NotImplementedError, match=r"(?s)vmap_method.*population .* jax.vmap"):
+        train(configs(2), step_fn=step, steps=1)
+
+
 def test_a_setting_that_changes_nothing_gets_a_notice(caplog):
     train([each | {"idle": i, "same": 1} for i, each in enumerate(configs(2))], steps=1)
     assert "The members differ in 'idle', but neither" in caplog.text
