@@ -20,7 +20,8 @@ MemberConfig = Mapping[str, bool | int | float]
 MOST_MEMBERS = 65_536
 MEDIAN = "median"  # in the place of a member's number, in a curve's name
 FATES = ("failed_at", "stopped_at")  # curves of one point, at the step where a member ended
-_CURVE = re.compile(rf"(.+?)/member_(\d+|{MEDIAN})(/.+)?", re.DOTALL)
+# The last such part, as a metric's own name may have one too.
+_CURVE = re.compile(rf"(.+)/member_(\d+|{MEDIAN})(/.+)?", re.DOTALL)
 
 
 def grid(**settings: Iterable[Any]) -> list[dict[str, Any]]:

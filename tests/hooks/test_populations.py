@@ -163,6 +163,15 @@ def test_without_a_workdir_each_member_has_curves_of_all_that_hooks_add():
     assert result.history["mean"].steps.tolist() == [50, 100]
 
 
+def test_a_metric_may_be_named_like_a_members_curve():
+    def step(state, batch, member):
+        return state | {"count": 1}, {"loss": 0.0, "critic/member_1": member["rate"]}
+
+    for member in train(configs(2), step_fn=step, steps=1).members:
+        assert member.history["critic/member_1"].values.tolist() == [member.config["rate"]]
+        assert "critic/member_0" not in member.history
+
+
 def test_each_member_stops_early_by_itself_and_keeps_its_best_step(tmp_path, mesh):
     def step(state, batch):
         return state + 1, {"loss": state}
