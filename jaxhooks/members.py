@@ -186,6 +186,9 @@ def require_same(old: Sequence[MemberConfig], new: Sequence[MemberConfig], holde
 
 def is_per_member(value: Any, count: int) -> bool:
     """Whether a metric has a row for each member. One that a hook adds may be the whole job's."""
+    if isinstance(value, list | tuple):
+        numbers = (isinstance(each, int | float) or _is_scalar(each) for each in value)
+        return 0 < count == len(value) and all(numbers)
     return bool(count) and getattr(value, "shape", ())[:1] == (count,)
 
 

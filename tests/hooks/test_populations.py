@@ -163,6 +163,17 @@ def test_without_a_workdir_each_member_has_curves_of_all_that_hooks_add():
     assert result.history["mean"].steps.tolist() == [50, 100]
 
 
+def test_a_hook_may_give_the_members_values_as_a_list():
+    def add(ctx):
+        ctx.metrics.update(fit=[1, np.float32(ctx.step)], notes=["a", None])
+
+    hooks = [jh.CallbackHook(add, every_steps=2), jh.EarlyStoppingHook("fit", best="max")]
+    result = train(configs(2), steps=10, hooks=hooks)
+    assert result.members[0].history["fit"].steps.tolist() == [2, 4, 6, 8]
+    assert result.best("fit").metrics["fit"] == 10
+    assert result.metrics["notes"] == ["a", None]
+
+
 def test_a_metric_may_be_named_like_a_members_curve():
     def step(state, batch, member):
         return state | {"count": 1}, {"loss": 0.0, "critic/member_1": member["rate"]}
