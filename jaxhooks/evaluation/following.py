@@ -14,6 +14,7 @@ from jax.sharding import Mesh
 from jaxhooks import checks
 from jaxhooks.checkpointing.folders import CheckpointFolders
 from jaxhooks.checkpointing.manifest import Manifest
+from jaxhooks.checkpointing.reading import read_newest, record_in
 from jaxhooks.checkpointing.restoring import restore
 from jaxhooks.cluster.peers import Peers, joined
 from jaxhooks.data.sources import Batches
@@ -22,6 +23,7 @@ from jaxhooks.errors import CheckpointError, DamagedCheckpointError
 from jaxhooks.evaluation.evaluator import Evaluation, Evaluator, check_series, report
 from jaxhooks.evaluation.totals import EvalFunction, Reduce, Scores
 from jaxhooks.log import logger
+from jaxhooks.members import population_in
 from jaxhooks.programs.state import InitialState
 from jaxhooks.summaries.fan_out import Summaries
 from jaxhooks.trees import PyTree
@@ -199,6 +201,12 @@ def _trainer(workdir: epath.Path) -> str:
 def _restored(workdir: epath.Path, like: PyTree, step: int, peers: Peers) -> Any:
     """The state of `step`, or `_SKIPPED` if any process cannot read it."""
     try:
+        if population := population_in(read_newest(workdir, step, record_in)):
+            raise ValueError(
+                f"{workdir} holds a population of {len(population)}, but evaluate_checkpoints "
+                "scores one model. Give the job an EvalHook, which scores each member, or give "
+                "jh.restore(workdir, like, step, member=i) to jh.evaluate."
+            )
         state = restore(workdir, like, step)
     except (FileNotFoundError, CheckpointError) as error:
         state = _SKIPPED

@@ -146,6 +146,16 @@ def test_one_members_state_goes_into_evaluate_export_and_a_job(job, tmp_path):
         jh.restore(workdir, state)
 
 
+def test_evaluate_checkpoints_gives_no_one_score_for_all_members(job):
+    result, workdir, _ = job
+    for like in (None, result.members[0].state):
+        with pytest.raises(ValueError, match=r"population of 4.*EvalHook"):
+            jh.evaluate_checkpoints(
+                lambda state, batch: {"loss": state["w"].mean()}, like, [0], workdir, name="later"
+            )
+    assert "later/loss" not in jh.history(workdir)
+
+
 def test_the_progress_bar_shows_who_is_alive_and_the_best_and_median_loss(capsys):
     result = train(configs(4, m1=3), steps=9, hooks=[jh.NanTensorHook(time_limit=0)])
     best, median, _ = np.sort(result.metrics["loss"])[:3]
