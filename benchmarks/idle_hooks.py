@@ -28,6 +28,7 @@ def idle_hooks(other_workdir):
         jh.LoggingTensorHook(**never),
         jh.ProfilerHook(every_secs=10**6),
         jh.ProvenanceHook(),
+        jh.SpikeHook(),
         jh.StepCounterHook(**never),
         jh.StopAtStepHook(last_step=10**9),
         jh.WatchdogHook(),
@@ -53,7 +54,7 @@ def step(weights, batch):
     return weights - 0.01 * jh.debug.tap("grads", grads), {"loss": loss}
 
 
-def microseconds(steps_per_run, *, defaults=True, idle=False):
+def microseconds(steps_per_run, *, defaults=True, idle=False, more=()):
     random, steps = np.random.default_rng(0), STEPS[steps_per_run]
     weights = random.standard_normal((2, WIDTH, WIDTH), np.float32) / WIDTH
     batches = [random.standard_normal((16, WIDTH), np.float32)] * (WARM_UP + steps)
@@ -66,7 +67,7 @@ def microseconds(steps_per_run, *, defaults=True, idle=False):
             steps_per_run=steps_per_run,
             workdir=folder,
             default_hooks=defaults,
-            hooks=[watch, *(idle_hooks(folder) if idle else [])],
+            hooks=[watch, *more, *(idle_hooks(folder) if idle else [])],
         )
     return (watch.times[1] - watch.times[0]) / steps * 1e6
 
@@ -77,6 +78,7 @@ def main():
         contenders = {
             "no hooks": functools.partial(job, defaults=False),
             "the defaults": job,
+            "with a SpikeHook": functools.partial(job, more=[jh.SpikeHook()]),
             "all hooks, none due": functools.partial(job, idle=True),
         }
         times = interleave(contenders, ROUNDS)

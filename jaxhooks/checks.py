@@ -14,7 +14,7 @@ def whole_number(name: str, value: Any, minimum: int = 1) -> int:
     if isinstance(value, float):
         fix = f" Write {int(value)}." if value.is_integer() and value >= minimum else ""
         raise ValueError(wanted + fix)
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+    if isinstance(value, bool) or not hasattr(value, "__index__") or getattr(value, "ndim", 0):
         raise TypeError(wanted)
     if operator.index(value) < minimum:
         raise ValueError(wanted)

@@ -21,7 +21,7 @@ class PushedTrainer(Trainer):
 
     @property
     def has_requests(self) -> bool:
-        if (run := self.runner.open_run) and run.has_raised:
+        if (run := self.runner.newest_run) and run.has_raised:
             self._control.request(AttentionRequest())
         return self._control.has_requests
 
@@ -36,10 +36,10 @@ class PushedTrainer(Trainer):
         runner, run = self.runner, self.runner.open_run
         self._doing.switch("stepping", "dispatching steps")
         if (
-            run is None
+            self.has_requests
+            or run is None
             or not self._takes_short_cuts
             or runner.step + 1 >= self._run_ends_at
-            or self.has_requests
             or block.layout is not run.program.layout
             or self._is_long(run, self._clock())
         ):

@@ -207,7 +207,8 @@ class NanTensorHook(Hook):
         if len(self._origins) < _MOST_ORIGINS and self._time_limit:
             lead = f"In {label(member, ctx.population.configs[member])}: {ctx.halt}"
             findings = self._investigate(ctx, lead, keeps_step=not self._origins)
-            self._origins[member] = findings.origin and as_plain(findings.origin)
+            if findings.origin or not ctx.is_signalled:  # or it is left for a later member
+                self._origins[member] = findings.origin and as_plain(findings.origin)
             if findings.origin:
                 ctx.keep_origin(member, findings.origin)
             _announce(ctx, findings.report)

@@ -49,9 +49,13 @@ class SpikeDetector:
 
     def find(self, run: Run, metric: str) -> list[Rise]:
         """Each step of the run at which the metric, or the greatest of its values, is a spike."""
-        values = run.metrics[metric].reshape(len(run.steps), -1).max(axis=1).astype(float)
-        recent, self.recent = self.recent, (self.recent + values[-WINDOW:].tolist())[-WINDOW:]
-        self._last_run = int(run.steps[0]), recent, values
+        rows = run.metrics[metric]
+        values = (rows if rows.ndim == 1 else rows.reshape(len(rows), -1).max(axis=1)).astype(float)
+        recent, newest = self.recent, values[-WINDOW:].tolist()
+        self.recent = (known := recent + newest)[-WINDOW:]
+        self._last_run = run.steps[0], recent, values
+        if len(values) <= WINDOW and 0 < max(newest) <= self._factor * min(known):
+            return []  # as below, without what NumPy costs a run of one step
         padded = np.concatenate([np.full(WINDOW, np.inf), recent, values])
         # Every median lies between these, which spares most runs all further work.
         least, most = np.fmin.reduce(padded), np.fmax.reduce(padded[WINDOW:])

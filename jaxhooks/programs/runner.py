@@ -324,9 +324,12 @@ class Runner:
     def has_runs(self) -> bool:
         return self.open_run is not None or bool(self.ended_runs)
 
+    @property
+    def newest_run(self) -> RunInFlight | None:
+        return self.open_run or (self.ended_runs[-1] if self.ended_runs else None)
+
     def is_busy(self) -> bool:
-        newest = self.open_run or (self.ended_runs[-1] if self.ended_runs else None)
-        return newest is not None and not newest.is_ready()
+        return (newest := self.newest_run) is not None and not newest.is_ready()
 
     def _bound(self, value: int) -> Array:
         """There are few row numbers and run lengths, so each goes to the devices once."""

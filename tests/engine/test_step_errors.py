@@ -100,7 +100,7 @@ def test_any_kind_of_run_time_error_is_traced_to_its_step(kind):
     jax.effects_barrier()
 
 
-@pytest.mark.parametrize("steps_per_run", ["auto", 1000])
+@pytest.mark.parametrize("steps_per_run", ["auto", 30, 1000])
 def test_a_loop_goes_back_too(tmp_path, steps_per_run):
     def train():
         settings = {"workdir": tmp_path, "steps_per_run": steps_per_run}

@@ -4,7 +4,6 @@ import inspect
 import signal
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given, settings, strategies as st
@@ -46,8 +45,12 @@ def test_it_finds_a_mislabelled_row_among_256_and_changes_no_bit(library, tmp_pa
 def test_it_blames_the_earlier_update_once_though_the_loss_stays_high(
     way, tmp_path, monkeypatch, mesh_of
 ):
-    data, settings = jobs.batches(90), {}
-    hooks = [jh.FeedFnHook(lambda step: {"rate": -3e4 if step == 80 else 1.0})]
+    def step(state, batch, sign):
+        state, metrics = jobs.plain_step(state, batch)
+        return state | {"head": sign * state["head"]}, metrics
+
+    data, settings = jobs.batches(90), {"step_fn": step}
+    hooks = [jh.FeedFnHook(lambda step: {"sign": -1.0 if step == 80 else 1.0})]
     if way in ("checkpoints", "large state"):  # the last lies between the update and the spike
         hooks.append(jh.CheckpointSaverHook(every_steps=20))
         settings["workdir"] = tmp_path
@@ -64,7 +67,7 @@ def test_it_blames_the_earlier_update_once_though_the_loss_stays_high(
     )
     [spike] = hook.spikes
     assert (spike.step, spike.update, spike.rows) == (81, 80, ())
-    assert sorted(spike.layers) == ["body", "head"]
+    assert spike.layers == ("head",)
     assert "The update of step 80 has caused it" in str(spike)
 
 
@@ -181,13 +184,11 @@ def test_it_raises_stops_or_rolls_back(steps_per_run, tmp_path):
         )
 
 
-def test_a_spike_that_cannot_be_replayed_is_named_and_training_goes_on(monkeypatch, caplog):
-    monkeypatch.setattr("jaxhooks.engine.recovery.KEPT_BATCH_BYTES", 0)
-    monkeypatch.setattr("jaxhooks.engine.recovery.SMALL_STATE_BYTES", 0)
-    given = {"step_fn": mean_step, "state": 0.0, "steps_per_run": 1}
-    data = (jnp.asarray(batch) for batch in flat(30, at20=1))
-    assert train(data, hook := jh.SpikeHook(), **given).state == 30
-    assert "Its cause is unknown, because the batches are gone" in str(hook.spikes[0])
+def test_a_spike_that_cannot_be_replayed_is_named_and_training_goes_on(caplog):
+    given, hook = {"step_fn": mean_step, "state": 0.0}, jh.SpikeHook()
+    double = jh.CallbackHook(lambda ctx: ctx.replace_state(2 * ctx.state), every_steps=20)
+    assert jh.train(**jobs.job(flat(30, at20=1)) | given, hooks=[double, hook]).state == 50
+    assert "Its cause is unknown, because a hook has changed the state" in str(hook.spikes[0])
     train(flat(30, at20=1), hook := jh.SpikeHook(time_limit=0), **given)
     assert (hook.spikes[0].step, hook.spikes[0].rows) == (20, ())
     assert "spiked to 63.4375 from a median of 1." in caplog.text

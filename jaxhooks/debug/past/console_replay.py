@@ -17,7 +17,7 @@ from jaxhooks.protocol.views import Run
 _NAP_SECS = 0.05
 
 
-class _Progress(ProgressBarHook):
+class _ProgressUpTo(ProgressBarHook):
     """Only up to the step, so that it stays clear of the prompt."""
 
     def __init__(self, at: int) -> None:
@@ -54,7 +54,7 @@ def open_console(job: Mapping[str, Any], at: int) -> None:
     console = Console(token=token, hold_before=at)
     with console.server as server:
         hook = GrpcDebugHook(server.address, token=token, name="the replay")
-        (replayer := _Replayer(following, [_Progress(at), hook])).start()
+        (replayer := _Replayer(following, [_ProgressUpTo(at), hook])).start()
         try:
             while replayer.is_alive() and not console.has_held.wait(_NAP_SECS):
                 pass

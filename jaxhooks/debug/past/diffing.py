@@ -14,7 +14,7 @@ from jaxhooks import checks
 from jaxhooks.debug.nan.origin import NoOrigin
 from jaxhooks.debug.nan.tape import Operation
 from jaxhooks.debug.past.comparing import Unequal, named_leaves, unequal_leaves, unequal_steps
-from jaxhooks.debug.past.lines import parting_operations
+from jaxhooks.debug.past.lines import Line, line_of, parting_operations
 from jaxhooks.debug.past.rerunning import Guide, Rerun
 from jaxhooks.devices.transfers import moving_data, to_devices
 from jaxhooks.engine.course import Course
@@ -26,8 +26,12 @@ from jaxhooks.programs.tracing import StepCall
 from jaxhooks.protocol.views import Run
 from jaxhooks.trees import Skeleton, slash_name, spec_of
 
-Line = tuple[str, int]
 _LONGEST_STRIDE = 16_384
+_DRIFT = "small differences have added up"
+_ROUNDING = (
+    "the compiler has rounded them differently, as it may for other devices, fuse= or "
+    "compiler_options=. To allow that, give rtol="
+)
 
 
 @dataclass(frozen=True)
@@ -232,18 +236,18 @@ class _Comparison:
         except NoOrigin as error:
             return replace(found, report="\n".join([*lines, f"The line is unknown: {error}."]))
         if not any(operations):
-            why = (
-                "small differences have added up"
-                if self._rtol
-                else "the compiler has rounded them "
-                "differently, as it may for other devices, fuse= or compiler_options=. Give rtol="
-            )
+            why = _DRIFT if self._rtol else _ROUNDING
             lines.append(f"Run one operation at a time on the same state they agree, so {why}.")
             return replace(found, report="\n".join(lines))
-        a, b = map(_line_of, operations)
+        a, b = map(line_of, operations)
         lines += ["", "Their values part here:"]
         for name, operation, line in zip("ab", operations, (a, b), strict=True):
             lines += ["", *_in_words(name, operation, line)]
+        if calls[0].mesh.size != calls[1].mesh.size and not self._rtol:
+            lines += [
+                "",
+                "Another number of devices rounds differently. To allow that, give rtol=.",
+            ]
         return replace(found, lines=(a, b), report="\n".join(lines))
 
     def _on_one_state(self, calls: Sequence[StepCall]) -> list[StepCall]:
@@ -271,11 +275,6 @@ def _difference(step: int, cause: Any, unequal: Unequal) -> Difference:
     }
     leaf = unequal.names[0]
     return Difference(step, leaf, cause, report=f"{leads[cause]}, in {leaf}: {unequal.how}.")
-
-
-def _line_of(operation: Operation | None) -> Line | None:
-    frames = operation.site.frames() if operation else []
-    return (frames[0].file_name, frames[0].line_num) if frames else None
 
 
 def _in_words(job: str, operation: Operation | None, line: Line | None) -> list[str]:

@@ -15,11 +15,13 @@ import jax
 import numpy as np
 
 from jaxhooks.debug.nan.elements import fetch
-from jaxhooks.debug.nan.tape import Computed, Operation, Tape, Value, lay_out
+from jaxhooks.debug.nan.tape import Computed, Given, Operation, Tape, Value, lay_out
 from jaxhooks.programs.tracing import StepCall
 from jaxhooks.trees import as_numbers
 
+Line = tuple[str, int]
 _PROJECTIONS = 16
+_PREPARATIONS = ("convert_element_type", "broadcast_in_dim", "reshape")
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class _Print:
 
 
 class _Trace(Tape):
-    """One step, with a print of each value that leads to those of its results that are named."""
+    """One step, with a print of each value. `results` are those that it is given the names of."""
 
     def __init__(self, call: StepCall, names: Collection[str], *, is_exact: bool) -> None:
         super().__init__(lambda: None)
@@ -55,9 +57,9 @@ class _Trace(Tape):
         with jax.set_mesh(call.mesh), jax.transfer_guard("allow"), jax.debug_nans(False):
             inputs, outputs = lay_out(call, self)
             self.results = [outputs[name] for name in names]
-            for value, array in zip(self.results, self.read(self.results), strict=True):
-                self.prints[value] = _Print.of(array, is_exact=is_exact)
-            self.prints |= {given: _Print.of(given.array, is_exact=is_exact) for given in inputs}
+            self.read([*outputs.values()])
+            for given in (value for value in [*inputs, *self.results] if isinstance(value, Given)):
+                self.prints[given] = _Print.of(given.array, is_exact=is_exact)
 
     def run(self, operation: Operation, arrays: Sequence[Any]) -> Sequence[Any]:
         results = super().run(operation, arrays)
@@ -83,8 +85,11 @@ class _Trace(Tape):
                 pending += [
                     x for x in value.operation.inputs if isinstance(x, Computed) and is_new(x)
                 ]
-        named = (operation for operation in reached if operation.name)
-        return min(named, key=lambda operation: operation.number, default=None)
+        named = sorted((each for each in reached if each.name), key=lambda each: each.number)
+        # A changed number is first cast or broadcast, which says less than its use on that line.
+        uses = (each for each in named if each.name not in _PREPARATIONS)
+        first, use = next(iter(named), None), next(uses, None)
+        return use if use and line_of(use) == line_of(first) else first
 
 
 def parting_operations(
@@ -96,6 +101,11 @@ def parting_operations(
     """
     a, b = (_Trace(call, own, is_exact=not rtol) for call, own in zip(calls, names, strict=True))
     return a.first_new(b, rtol), b.first_new(a, rtol)
+
+
+def line_of(operation: Operation | None) -> Line | None:
+    frames = operation.site.frames() if operation else []
+    return (frames[0].file_name, frames[0].line_num) if frames else None
 
 
 def _are_close(one: _Print, other: _Print, rtol: float) -> bool:

@@ -120,7 +120,7 @@ class _Inquiry:
         what = "gradients" if self._are_gradients else "changes of the state"
         lines = [cause]
         if jumps:
-            listed = _some(f"{name} ({times:.3g} times)" for name, times in jumps.items())
+            listed = _some(f"{name} ({times:,.0f} times)" for name, times in jumps.items())
             lines.append(f"The {what} that jumped at step {at}: {listed}.")
         return Explanation("\n".join(lines), rows, update, (*jumps,))
 

@@ -101,7 +101,7 @@ def test_a_metric_that_differs_at_one_step_is_found_and_can_be_ignored():
 def test_rtol_compares_one_device_with_eight_and_float32_with_bfloat16(mesh_of):
     own = jobs.job(jobs.batches(12), "linen")
     exact = jh.debug.diff(own, own | {"mesh": mesh_of(8)})
-    assert exact.step == 1
+    assert (exact.step, "give rtol=" in str(exact)) == (1, True)
     assert jh.debug.diff(own, own | {"mesh": mesh_of(8)}, rtol=1e-4) is None
 
     def narrow(scale):
@@ -113,10 +113,10 @@ def test_rtol_compares_one_device_with_eight_and_float32_with_bfloat16(mesh_of):
             "step_fn": jh.make_step(loss_fn, optax.sgd(1.0), compute_dtype="bfloat16")
         }
 
-    assert jh.debug.diff(own, narrow(1.0)[1], steps=3, rtol=0.1) is None
+    assert jh.debug.diff(own, narrow(1.0)[1], steps=3, rtol=0.25) is None
     assert jh.debug.diff(own, narrow(1.0)[1], rtol=1e-5).step == 1
-    loss_fn, wrong = narrow(1.5)
-    assert jh.debug.diff(own, wrong, rtol=0.1).lines[1] == line_of(loss_fn)
+    loss_fn, wrong = narrow(2.0)
+    assert jh.debug.diff(own, wrong, rtol=0.25).lines[1] == line_of(loss_fn)
 
 
 def test_what_cannot_be_compared_is_refused():

@@ -143,7 +143,12 @@ def test_it_says_when_a_hook_has_replaced_the_state_on_the_way(tmp_path):
 
 def test_it_goes_to_the_step_of_a_nan_and_into_a_running_job(tmp_path):
     own, seen = job(tmp_path, constants={"rate": 2.0}), []
-    look = jh.CallbackHook(lambda ctx: seen.append(jh.debug.replay(**own, at=2)), every_steps=5)
+
+    def replay(ctx):
+        jh.restore(tmp_path, step=3, wait_secs=60)
+        seen.append(jh.debug.replay(**own, at=2))
+
+    look = jh.CallbackHook(replay, every_steps=5)
     with pytest.raises(jh.NanLossDuringTrainingError):
         jh.train(**own, hooks=[look, jh.CheckpointSaverHook(every_steps=3)])
     assert seen[0].verified

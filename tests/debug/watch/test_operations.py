@@ -115,7 +115,7 @@ def test_they_are_watched_and_read_over_grpc(monkeypatch):
     with jh.debug.DebugServer(hold=True) as server:
         hook = jh.debug.GrpcDebugHook(server.address, watch="ops/exp", summary=True)
         (training := threading.Thread(target=lambda: jh.train(**job(hooks=[hook])))).start()
-        remote = server.wait_for_job(60)
+        remote = server.wait_for_job(timeout=60)
         remote.wait_until_held(60)
         assert [*remote.watchables] == [*remote.read(".*")] == ["state", "batch", "metrics/loss"]
         assert remote.operations["ops/layer/sin"].traceback[-1].function == "layer"
