@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import keystr
@@ -55,8 +56,7 @@ def unequal_steps(a: np.ndarray, b: np.ndarray, rtol: float) -> np.ndarray:
 def _how_unequal(one: Any, other: Any, rtol: float) -> str:
     if np.shape(one) != np.shape(other) or is_key(one) != is_key(other):
         return f"it is a {describe(one)} in job a, and a {describe(other)} in job b"
-    with moving_data(), unguarded("device_to_host"):
-        a, b = (fetch(as_numbers(leaf)) for leaf in (one, other))
+    a, b = _on_host(one), _on_host(other)
     if a.dtype == b.dtype and a.tobytes() == b.tobytes():
         return ""
     distance = float(_distances(a.reshape(1, -1), b.reshape(1, -1))[0])
@@ -70,6 +70,13 @@ def _how_unequal(one: Any, other: Any, rtol: float) -> str:
         f"{unequal.sum():,} of its {a.size:,} elements differ, by {distance:.2g} of its norm. "
         f"The first is at {list(map(int, place))}: {a[place].item():.9g} and {b[place].item():.9g}"
     )
+
+
+def _on_host(leaf: Any) -> np.ndarray:
+    # Parts that other processes hold are gathered on the leaf's own mesh.
+    mesh = getattr(getattr(leaf, "sharding", None), "mesh", None)
+    with moving_data(), unguarded("device_to_host"), jax.set_mesh(mesh):
+        return fetch(as_numbers(leaf))
 
 
 def _distances(a: np.ndarray, b: np.ndarray) -> np.ndarray:
