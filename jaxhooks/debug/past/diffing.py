@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxhooks import checks
@@ -260,7 +261,8 @@ class _Comparison:
         )
         with moving_data():
             for index, (path, own) in enumerate(zip(skeleton.traced_paths, leaves, strict=True)):
-                if ("state", key := slash_name(path)) not in self._ignored:
+                is_exact = not jnp.issubdtype(own.dtype, jnp.inexact)  # so it is equal already
+                if not is_exact and ("state", key := slash_name(path)) not in self._ignored:
                     placed = jax.device_put(theirs[key][1].astype(own.dtype), own.sharding)
                     leaves[index] = to_devices(placed, spec_of(own, own.sharding))
         return [calls[0], replace(calls[1], state=skeleton.fill(leaves))]

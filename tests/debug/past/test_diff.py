@@ -1,10 +1,12 @@
 """The first step, leaf and line at which two jobs differ."""
 
+import functools
 import inspect
 import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -117,6 +119,16 @@ def test_rtol_compares_one_device_with_eight_and_float32_with_bfloat16(mesh_of):
     assert jh.debug.diff(own, narrow(1.0)[1], rtol=1e-5).step == 1
     loss_fn, wrong = narrow(2.0)
     assert jh.debug.diff(own, wrong, rtol=0.25).lines[1] == line_of(loss_fn)
+
+
+def test_rtol_finds_the_line_in_a_job_whose_state_has_a_key():
+    def noisy(state, batch, scale):
+        key, own = jax.random.split(state["key"])
+        return {"key": key, "w": scale * jax.random.normal(own)}, {}  # the line
+
+    state = {"key": jax.random.key(0), "w": 0.0}
+    a, b = (job(functools.partial(noisy, scale=scale), state=state) for scale in (2, 3))
+    assert jh.debug.diff(a, b, rtol=1e-3).lines == (line_of(noisy),) * 2
 
 
 def test_what_cannot_be_compared_is_refused():
