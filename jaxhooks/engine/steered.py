@@ -91,8 +91,12 @@ class SteeredTrainer(Trainer):
         self._control.request(StopRequest("steered"))
 
     def finish(self) -> None:
-        """It has nothing to save or to return, and its state may well not be finite."""
+        """It has nothing to save or to return."""
         self._agree()
+
+    def _check_finite(self, *, saving: bool) -> bool:
+        """A state that is not finite may be just what is to be looked at."""
+        return True
 
     def _goes_on(self) -> bool:
         decision = self._control.decision

@@ -131,6 +131,11 @@ def test_rtol_finds_the_line_in_a_job_whose_state_has_a_key():
     assert jh.debug.diff(a, b, rtol=1e-3).lines == (line_of(noisy),) * 2
 
 
+def test_jobs_that_end_with_the_same_nan_agree():
+    spoiled = job(lambda state, batch: (state | {"w": state["w"] / 0}, {}))
+    assert jh.debug.diff(*[spoiled | {"batches": probe.batches(5)}] * 2) is None
+
+
 def test_what_cannot_be_compared_is_refused():
     shared = job(batches=probe.batches_from(0))
     for arguments, message in [
