@@ -168,7 +168,7 @@ class SpikeHook(Hook):
         self._add(spike := Spike(*rise, report=self._lead(rise)))
         if self._secs_left > 0:
             self._unexplained.append(rise)
-            ctx.pause_at(ctx.step)
+            ctx.pause_at(rise.step)  # a NaN may take the job back from later steps
             if ctx.is_chief:
                 logger.info(
                     "Replaying to explain the spike to %g at step %d.", rise.value, rise.step

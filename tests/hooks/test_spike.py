@@ -184,6 +184,14 @@ def test_it_raises_stops_or_rolls_back(steps_per_run, tmp_path):
         )
 
 
+def test_a_spike_is_explained_though_a_nan_in_its_run_stops_the_job():
+    data, hooks = flat(40, at20=3), [jh.NanTensorHook(action="stop")]
+    data[20][0] = np.nan
+    given = {"step_fn": mean_step, "state": 0.0, "steps_per_run": 16}
+    assert train(data, hook := jh.SpikeHook(), hooks=hooks, **given).step == 20
+    assert hook.spikes[0].rows == (3,)
+
+
 def test_a_spike_that_cannot_be_replayed_is_named_and_training_goes_on(caplog):
     given, hook = {"step_fn": mean_step, "state": 0.0}, jh.SpikeHook()
     double = jh.CallbackHook(lambda ctx: ctx.replace_state(2 * ctx.state), every_steps=20)
