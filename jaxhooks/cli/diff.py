@@ -45,6 +45,9 @@ def command(job_a: str, job_b: str, steps: int, rtol: float, ignore: tuple[str, 
     except click.ClickException as error:
         error.show()
         sys.exit(_TROUBLE)
+    except (SystemExit, KeyboardInterrupt) as error:  # whose status would read as a verdict
+        click.echo(f"The jobs have not been compared: {error!r} came first.", err=True)
+        sys.exit(_TROUBLE)
     except Exception:
         traceback.print_exc()
         sys.exit(_TROUBLE)

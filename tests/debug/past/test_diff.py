@@ -11,9 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from click.testing import CliRunner
 from hypothesis import given, settings, strategies as st
 
 import jaxhooks as jh
+from jaxhooks.cli import main
 from jaxhooks.cli.demo import job as demo
 from tests import probe
 from tests.debug.past import jobs
@@ -173,3 +175,11 @@ def test_the_command_traces_a_changed_constant_in_one_layer_of_the_demo(tmp_path
         assert f"{tmp_path}/{name}/model.py:{line}\n" in done.stdout
     assert done.stdout.count("add in Transformer/RMSNorm_3") == 2
     assert (diff("same/train.py:job").returncode, diff("new/train.py:jb").returncode) == (0, 2)
+
+
+@pytest.mark.parametrize("ending", ["SystemExit(0)", "SystemExit('no GPU')", "KeyboardInterrupt"])
+def test_the_command_gives_no_verdict_on_a_script_that_exits(ending, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    (script := tmp_path / "exits.py").write_text(f"raise {ending}")
+    done = CliRunner().invoke(main, ["diff", *[f"{script}:job"] * 2])
+    assert (done.exit_code, "have not been compared" in done.output) == (2, True)
