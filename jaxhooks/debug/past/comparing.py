@@ -63,13 +63,19 @@ def _how_unequal(one: Any, other: Any, rtol: float) -> str:
     if distance <= (rtol if jnp.issubdtype(a.dtype, jnp.inexact) else 0):
         return ""
     if a.size == 1:
-        return f"it is {a.item():.9g} in job a, and {b.item():.9g} in job b"
+        return f"it is {_in_full(a)} in job a, and {_in_full(b)} in job b"
     unequal = (a != b) & ((a == a) | (b == b))
     place = np.unravel_index(unequal.argmax(), a.shape)
     return (
         f"{unequal.sum():,} of its {a.size:,} elements differ, by {distance:.2g} of its norm. "
-        f"The first is at {list(map(int, place))}: {a[place].item():.9g} and {b[place].item():.9g}"
+        f"The first is at {list(map(int, place))}: {_in_full(a[place])} and {_in_full(b[place])}"
     )
+
+
+def _in_full(number: Any) -> str:
+    """Nine digits tell any two float32s apart, but not whole numbers or float64s."""
+    is_narrow = jnp.issubdtype(number.dtype, jnp.floating) and number.dtype.itemsize <= 4
+    return format(number.item(), ".9g" if is_narrow else "")
 
 
 def _on_host(leaf: Any) -> np.ndarray:

@@ -138,6 +138,11 @@ def test_jobs_that_end_with_the_same_nan_agree():
     assert jh.debug.diff(*[spoiled | {"batches": probe.batches(5)}] * 2) is None
 
 
+def test_the_report_shows_numbers_in_full():
+    a, b = (job(state={"w": np.ones(3), "count": 2_000_000_000 + n}) for n in (1, 2))
+    assert "it is 2000000001 in job a, and 2000000002 in job b" in str(jh.debug.diff(a, b))
+
+
 def test_what_cannot_be_compared_is_refused():
     shared = job(batches=probe.batches_from(0))
     for arguments, message in [
