@@ -54,6 +54,10 @@ class Evidence:
         steps = [*self.checkpoints, *(int(curve.steps[-1]) for curve in self.curves.values())]
         return max([*steps, (self.start and self.start.last_step) or 0])
 
+    @property
+    def has_failed(self) -> bool:
+        return self.start is not None and self.start.reason in ("nan", "spike", "error")
+
     def replacement(self, first: int, last: int) -> int | None:
         """A step up to `last` after which a hook replaced the state, unknown to `first`'s save."""
         known = Course.from_json((self._record_of(first) or {}).get("course")).replaced_at

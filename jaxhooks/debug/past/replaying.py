@@ -144,6 +144,11 @@ class Following:
             )
         elif verifier.difference:
             doubt = f"The replay is not what the job computed: {verifier.difference}. {_CAUSES}."
+        elif self._evidence.has_failed and self._at > (last := self._evidence.last_step) + 1:
+            doubt = (
+                f"The replay is not verified: the job failed after step {last}, and may never have "
+                f"taken step {self._at}."
+            )
         elif not verifier.confirmed:
             doubt = (
                 f"The replay is not verified: the job has recorded nothing to compare it with from "
@@ -191,7 +196,7 @@ class Following:
         evidence = self._evidence
         last, start = self.rerun.settings.steps, evidence.start
         if start:  # a failure's step is later than the last good one
-            is_known = start.stopped_at and start.reason not in ("nan", "spike", "error")
+            is_known = start.stopped_at and not evidence.has_failed
             last = evidence.last_step if is_known else None
         for fate in ("failed_at", "stopped_at") if self.member is not None else ():
             last = int(evidence.curves[fate].steps[-1]) if fate in evidence.curves else last

@@ -155,6 +155,7 @@ def test_it_goes_to_the_step_of_a_nan_and_into_a_running_job(tmp_path):
     past = jh.debug.replay(**own, at=7)
     assert np.isnan(past.metrics["loss"])
     assert past.state["hash"] == probe.hash_after(6)
+    assert "failed after step 6, and may never have taken" in jh.debug.replay(**own, at=9).doubt
 
 
 def test_a_hook_feeds_with_the_state_that_it_had(tmp_path):
