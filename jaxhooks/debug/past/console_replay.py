@@ -31,6 +31,19 @@ class _ProgressUpTo(ProgressBarHook):
             self.close()
 
 
+class _Doubter(Hook):
+    """The job's next record often lies after the step, so a difference may show only then."""
+
+    def __init__(self, following: Following, at: int) -> None:
+        self._following, self._at, self._has_told = following, at, False
+
+    def after_run(self, ctx: Context, run: Run) -> None:
+        if self._following.differs and not self._has_told:
+            self._has_told = True
+            if ctx.step >= self._at:  # else the console tells of it when it opens
+                self._following.doubt()
+
+
 class _Replayer(threading.Thread):
     def __init__(self, following: Following, hooks: list[Hook]) -> None:
         super().__init__(name="jaxhooks-replay", daemon=True)
@@ -54,7 +67,8 @@ def open_console(job: Mapping[str, Any], at: int) -> None:
     console = Console(token=token, hold_before=at)
     with console.server as server:
         hook = GrpcDebugHook(server.address, token=token, name="the replay")
-        (replayer := _Replayer(following, [_ProgressUpTo(at), hook])).start()
+        replayer = _Replayer(following, [_ProgressUpTo(at), _Doubter(following, at), hook])
+        replayer.start()
         try:
             while replayer.is_alive() and not console.has_held.wait(_NAP_SECS):
                 pass

@@ -132,6 +132,10 @@ class Following:
             with self._trainer.shielded():
                 verifier.compare_state(step, self._trainer.state())
 
+    @property
+    def differs(self) -> bool:
+        return bool(self._verifier.difference)
+
     def doubt(self) -> str:
         """Why the replay is not verified, if it is not. It is logged too."""
         verifier, doubt = self._verifier, ""
@@ -149,6 +153,8 @@ class Following:
                 f"The replay is not verified: the job failed after step {last}, and may never have "
                 f"taken step {self._at}."
             )
+        elif self._trainer.step == self._first:
+            doubt = "The replay is not verified yet: it has taken no step."
         elif not verifier.confirmed:
             doubt = (
                 f"The replay is not verified: the job has recorded nothing to compare it with from "

@@ -259,6 +259,10 @@ def test_the_console_opens_at_a_past_step_and_steps_on(tmp_path):
     for text in ("held before step 17", "has matched", "[17 17", "uint32[]: 19", '["id"].max()'):
         assert text in done.stdout
     assert files_of(tmp_path / "run") == before
+    (tmp_path / "train.py").write_text(f"{script} | {{'seed': 2}}")
+    changed = debug("11", "step 2\n").stderr
+    assert "it has taken no step" in changed
+    assert changed.count("not what the job computed: at step 11") == 1
     refused = debug("31")
     assert (refused.returncode, refused.stderr.count("\n")) == (1, 1)
     assert "the last step of the job is 30" in refused.stderr
