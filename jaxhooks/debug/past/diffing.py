@@ -29,6 +29,7 @@ from jaxhooks.trees import Skeleton, slash_name, spec_of
 
 _LONGEST_STRIDE = 16_384
 _DRIFT = "small differences have added up"
+_SKIPPING = "look at their NanTensorHooks: the two jobs' hooks skip updates for different metrics"
 _ROUNDING = (
     "the compiler has rounded them differently, as it may for other devices, fuse= or "
     "compiler_options=. To allow that, give rtol="
@@ -111,7 +112,7 @@ class _Side:
     def __init__(self, rerun: Rerun, stack: contextlib.ExitStack, *, shows_progress: bool) -> None:
         self._runs: list[Run] = []
         guide = Guide(rerun.settings.hooks, Course(), self._runs.append, halts=False)
-        hooks = [ProgressBarHook()] * shows_progress
+        self.guide, hooks = guide, [ProgressBarHook()] * shows_progress
         self.trainer: SteeredTrainer = stack.enter_context(rerun.started(rerun.fork, guide, hooks))
 
     def take_metrics(self) -> dict[str, np.ndarray]:
@@ -237,7 +238,8 @@ class _Comparison:
         except NoOrigin as error:
             return replace(found, report="\n".join([*lines, f"The line is unknown: {error}."]))
         if not any(operations):
-            why = _DRIFT if self._rtol else _ROUNDING
+            a_skips, b_skips = (set(side.guide.skip_on) for side in self._sides)
+            why = _SKIPPING if a_skips != b_skips else _DRIFT if self._rtol else _ROUNDING
             lines.append(f"Run one operation at a time on the same state they agree, so {why}.")
             return replace(found, report="\n".join(lines))
         a, b = map(line_of, operations)

@@ -143,6 +143,15 @@ def test_the_report_shows_numbers_in_full():
     assert "it is 2000000001 in job a, and 2000000002 in job b" in str(jh.debug.diff(a, b))
 
 
+def test_an_update_that_only_one_job_skips_is_not_blamed_on_rounding():
+    def step(state, batch):
+        return state + 1, {"loss": 1 / (batch["id"].mean() - 3)}
+
+    own = job(step, state=0.0)
+    found = jh.debug.diff(own, own | {"hooks": [jh.NanTensorHook(action="skip")]})
+    assert (found.step, "hooks skip" in str(found), "rounded" in str(found)) == (3, True, False)
+
+
 def test_what_cannot_be_compared_is_refused():
     shared = job(batches=probe.batches_from(0))
     for arguments, message in [
