@@ -21,7 +21,7 @@ from jaxhooks.summaries.writer import Writer
 from jaxhooks.trees import PyTree
 
 _METHODS = [name for name, value in vars(Hook).items() if callable(value)]
-_PRISTINE = "_jaxhooks_pristine_state"
+PRISTINE = "_jaxhooks_pristine_state"
 
 
 class HookSet:
@@ -175,13 +175,13 @@ class HookSet:
         """Gives each hook the state that it had before its first job."""
         for index in self.overriding["get_state"]:
             hook = self._hooks[index]
-            if _PRISTINE not in vars(hook):
+            if PRISTINE not in vars(hook):
                 try:
-                    vars(hook)[_PRISTINE] = [self._encoded_state(index)]
+                    vars(hook)[PRISTINE] = [self._encoded_state(index)]
                 except AttributeError:  # its `begin` makes its state
-                    vars(hook)[_PRISTINE] = []
+                    vars(hook)[PRISTINE] = []
             else:
-                self._return_to(index, vars(hook)[_PRISTINE])
+                self._return_to(index, vars(hook)[PRISTINE])
 
     def get_states(self, *, may_raise: bool = False) -> dict[str, Json]:
         """By key. A hook that fails here fails the job, and its last good state stands in."""
@@ -208,7 +208,7 @@ class HookSet:
                 self._states[key] = states[key]
                 self._return_to(index, [states[key]])
             elif but is not None:
-                self._return_to(index, vars(self._hooks[index]).get(_PRISTINE, []))
+                self._return_to(index, vars(self._hooks[index]).get(PRISTINE, []))
 
     def close(self) -> None:
         for error in close_all(self._hooks):

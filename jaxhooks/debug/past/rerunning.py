@@ -9,7 +9,7 @@ from typing import Any
 
 from jaxhooks.engine.course import Course
 from jaxhooks.engine.forks import Fork
-from jaxhooks.engine.hook_set import guards_of, overrides
+from jaxhooks.engine.hook_set import PRISTINE, guards_of, overrides
 from jaxhooks.engine.session import running
 from jaxhooks.engine.steered import SteeredTrainer, Stopped
 from jaxhooks.protocol.hook import Context, Hook, Settings
@@ -87,6 +87,8 @@ class _Feeder(Hook):
 
     def __init__(self, hook: Hook) -> None:
         self._hook = copy.copy(hook)
+        if PRISTINE in vars(hook):  # it has trained, and must start as it did then
+            vars(self)[PRISTINE] = vars(hook)[PRISTINE]
 
     @classmethod
     def of(cls, hook: Hook) -> Hook:
@@ -95,6 +97,9 @@ class _Feeder(Hook):
 
     def feed(self, step: int) -> Mapping[str, Any] | None:
         return self._hook.feed(step)
+
+    def get_state(self) -> Any:
+        return self._hook.get_state()
 
     def set_state(self, saved: Any) -> None:
         self._hook.set_state(saved)

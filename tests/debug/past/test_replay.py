@@ -178,6 +178,9 @@ def test_a_hook_feeds_with_the_state_that_it_had(tmp_path):
     jh.train(**own, steps=30)
     past = jh.debug.replay(**own, at=15)
     assert (past.keywords["rate"], past.verified, hook.rate) == (0.25, True, 1 / 64)
+    unsaved = own | {"workdir": None}  # so it starts as the hook did before its first job
+    assert (jh.debug.replay(**unsaved, at=5).keywords["rate"], hook.rate) == (1, 1 / 64)
+    assert jh.debug.diff(unsaved, unsaved | {"hooks": [Plateau()]}, steps=5) is None
 
 
 def test_a_fork_goes_back_to_its_parent_only_if_it_is_told_of_it(tmp_path):
