@@ -55,7 +55,11 @@ from .protocol.hook import Context as Context, Hook as Hook, Settings as Setting
 from .protocol.schedule import Schedule as Schedule
 from .protocol.views import Activity as Activity, Halt as Halt, Program as Program, Run as Run
 from .serving.exporting import export as export
-from .serving.loading import ExportedModel as ExportedModel, load_export as load_export
+from .serving.loading import (
+    ExportedModel as ExportedModel,
+    Signature as Signature,
+    load_export as load_export,
+)
 from .serving.prediction import predict as predict
 from .steps.step import make_step as make_step
 from .steps.train_state import TrainState as TrainState, make_state as make_state

@@ -14,7 +14,8 @@ def whole_number(name: str, value: Any, minimum: int = 1) -> int:
     if isinstance(value, float):
         fix = f" Write {int(value)}." if value.is_integer() and value >= minimum else ""
         raise ValueError(wanted + fix)
-    if isinstance(value, bool) or not hasattr(value, "__index__") or getattr(value, "ndim", 0):
+    is_array = getattr(value, "shape", ()) != ()
+    if isinstance(value, bool) or not hasattr(value, "__index__") or is_array:
         raise TypeError(wanted)
     if operator.index(value) < minimum:
         raise ValueError(wanted)
@@ -63,6 +64,14 @@ def callable_with(name: str, value: Any, given: str, *arguments: Any) -> None:
 def takes(fn: Any, keyword: str) -> bool:
     parameters = inspect.signature(fn).parameters
     return keyword in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+
+
+def taken_by(fn: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that `fn(state, batch, ...)` names, or all if it takes any."""
+    parameters = list(inspect.signature(fn).parameters.values())[2:] if keywords else []
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+        return dict(keywords)
+    return {p.name: keywords[p.name] for p in parameters if p.name in keywords}
 
 
 def names(name: str, value: str | Iterable[str]) -> tuple[str, ...]:

@@ -24,6 +24,7 @@ MADE_BY_US = {
     "jh.Context",
     "jh.Member",
     "jh.Program",
+    "jh.Signature",
     "jh.debug.Job",
     "jh.debug.PastStep",
 }  # from private objects

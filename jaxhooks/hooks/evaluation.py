@@ -1,9 +1,8 @@
 """Evaluation at pauses in training."""
 
-import inspect
-from collections.abc import Mapping
 from typing import Any, Unpack
 
+from jaxhooks import checks
 from jaxhooks.data.sources import Batches
 from jaxhooks.engine.blueprint import Blueprint
 from jaxhooks.evaluation.evaluator import Evaluation, Evaluator, check_series, report
@@ -56,12 +55,12 @@ class EvalHook(ScoringHook):
         self._writer = ctx.writer_for(self.name)
         self._evaluator = Evaluator(self._evaluation, ctx.mesh, ctx.settings.batch_sharding)
         if self._seat_members(ctx):
-            self._evaluator.rehearse(ctx.state, _named_by(self._eval_fn, ctx.constants))
+            self._evaluator.rehearse(ctx.state, checks.taken_by(self._eval_fn, ctx.constants))
 
     def at_pause(self, ctx: Context) -> None:
         if not self._seat_members(ctx):
             return
-        constants = _named_by(self._eval_fn, ctx.constants)
+        constants = checks.taken_by(self._eval_fn, ctx.constants)
         scores = self._evaluator.run(ctx.state, constants, lambda: ctx.is_signalled).scores()
         ctx.metrics.update({f"{self.name}/{metric}": value for metric, value in scores.items()})
         if ctx.is_chief:
@@ -86,11 +85,4 @@ def first_evaluation(hook: EvalHook, job: Blueprint) -> StepProgram:
     constants.pop(SEATS, None)
     evaluator = Evaluator(hook._evaluation, signature.mesh, job.settings.batch_sharding)
     evaluator.seat(job.seats)
-    return evaluator.first_program(state, _named_by(hook._eval_fn, constants))
-
-
-def _named_by(fn: EvalFunction, constants: Mapping[str, Any]) -> Mapping[str, Any]:
-    parameters = list(inspect.signature(fn).parameters.values())[2:] if constants else []
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
-        return constants
-    return {p.name: constants[p.name] for p in parameters if p.name in constants}
+    return evaluator.first_program(state, checks.taken_by(hook._eval_fn, constants))

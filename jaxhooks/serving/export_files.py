@@ -1,10 +1,11 @@
 """The files of an export.
 
-export.json     the format, the weights' names, the assets' names, the program's checksum
-program.jax     a serialised `jax.export` program of (weights, batch)
-weights.npz     entry "i" is the program's weight i
+export.json     the format, the names of the weights, assets and signatures, the programs' checksums
+program.jax     the first signature: a serialised `jax.export` program of (weights, batch)
+program-1.jax   the second, and so on. Each takes all the weights.
+weights.npz     entry "i" is weight i
 assets/         copies of the user's files
-program.mlir    if asked for, the program as text"""
+program.mlir    if asked for, each program as text"""
 
 import functools
 import hashlib
@@ -23,21 +24,27 @@ from jaxhooks.workdir.documents import DamagedDocument, Format
 FORMAT = Format(1, ValueError)
 MANIFEST = "export.json"
 ASSETS = "assets"
-TEXT = "program.mlir"
-_PROGRAM = "program.jax"
+ONLY_SIGNATURE = "default"
 _WEIGHTS = "weights.npz"
 
 
 class Contents(NamedTuple):
-    program: jax.export.Exported
+    programs: dict[str, jax.export.Exported]
     weights: list[np.ndarray]
     assets: list[str]
     x64: bool
+    constraints: Sequence[str] = ()
 
 
-def write_contents(folder: epath.Path, contents: Contents, weight_names: Sequence[str]) -> None:
-    serialised = contents.program.serialize()
-    (folder / _PROGRAM).write_bytes(serialised)
+def write_contents(
+    folder: epath.Path, contents: Contents, weight_names: Sequence[str], *, as_text: bool
+) -> None:
+    checksums = {}
+    for number, (name, program) in enumerate(contents.programs.items()):
+        (folder / f"{_stem(number)}.jax").write_bytes(serialised := program.serialize())
+        checksums[name] = hashlib.sha256(serialised).hexdigest()
+        if as_text:
+            (folder / f"{_stem(number)}.mlir").write_text(program.mlir_module())
     # NumPy's format does not know bfloat16 and its kin: their bits go as unsigned integers.
     storable = (w if w.dtype.isbuiltin == 1 else w.view(f"u{w.itemsize}") for w in contents.weights)
     entries: dict[str, Any] = {str(i): weight for i, weight in enumerate(storable)}
@@ -45,7 +52,9 @@ def write_contents(folder: epath.Path, contents: Contents, weight_names: Sequenc
     manifest = {
         "jax": jax.__version__,
         "x64": contents.x64,
-        "program_sha256": hashlib.sha256(serialised).hexdigest(),
+        "program_sha256": next(iter(checksums.values())),
+        "signatures": list(checksums.items()),
+        "constraints": list(contents.constraints),
         "weights": list(weight_names),
         "assets": contents.assets,
     }
@@ -65,25 +74,39 @@ def read_contents(folder: epath.Path) -> Contents:
         raise ValueError(f"{name} is damaged ({error}). Copy or export it again.") from error
 
 
-def _read_format_1(folder: epath.Path, manifest: dict[str, Any]) -> Contents:
-    serialised = files.read(folder / _PROGRAM)
-    if hashlib.sha256(serialised).hexdigest() != manifest["program_sha256"]:
-        raise ValueError(f"{_PROGRAM} does not match its checksum")
+def _stem(number: int) -> str:
+    return f"program-{number}" if number else "program"
+
+
+def _read_program(path: epath.Path, checksum: str, writer: str) -> jax.export.Exported:
+    serialised = files.read(path)
+    if hashlib.sha256(serialised).hexdigest() != checksum:
+        raise ValueError(f"{path.name} does not match its checksum")
     try:
-        program = jax.export.deserialize(bytearray(serialised))
+        return jax.export.deserialize(bytearray(serialised))
     except Exception as error:
         raise RuntimeError(
-            f"JAX {jax.__version__} cannot read the program in {folder}, which JAX "
-            f"{manifest['jax']} wrote. Install that version, or export the model again."
+            f"JAX {jax.__version__} cannot read the program in {path.parent}, which JAX "
+            f"{writer} wrote. Install that version, or export the model again."
         ) from error
-    specs = program.in_avals[: len(manifest["weights"])]
+
+
+def _read_format_1(folder: epath.Path, manifest: dict[str, Any]) -> Contents:
+    # An export may have no list of signatures, and then has one.
+    checksums = manifest.get("signatures") or [(ONLY_SIGNATURE, manifest["program_sha256"])]
+    programs = {
+        name: _read_program(folder / f"{_stem(number)}.jax", checksum, manifest["jax"])
+        for number, (name, checksum) in enumerate(checksums)
+    }
+    specs = next(iter(programs.values())).in_avals[: len(manifest["weights"])]
     # The archive checks each entry against its CRC.
     with (folder / _WEIGHTS).open("rb") as file, np.load(file, allow_pickle=False) as archive:
         weights = [archive[str(i)].view(spec.dtype) for i, spec in enumerate(specs)]
     for name in manifest["assets"]:
         if not files.exists(folder / ASSETS / name):
             raise FileNotFoundError(f"the asset {name!r} is missing")
-    return Contents(program, weights, manifest["assets"], manifest["x64"])
+    constraints = manifest.get("constraints", ())
+    return Contents(programs, weights, manifest["assets"], manifest["x64"], constraints)
 
 
 def plain(tree: PyTree) -> Any:

@@ -5,38 +5,44 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import compress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import jax
-import numpy as np
 from etils import epath
-from jax.experimental import multihost_utils
-from jax.interpreters.partial_eval import dce_jaxpr
-from jax.sharding import AbstractMesh
 
-from jaxhooks import checks
+from jaxhooks import checks, extras
 from jaxhooks.data import foreign
-from jaxhooks.data.rows import count_rows
-from jaxhooks.devices.mesh import mesh_of
-from jaxhooks.narrowing import NarrowingNotices
-from jaxhooks.serving.export_files import ASSETS, MANIFEST, TEXT, Contents, plain, write_contents
-from jaxhooks.trees import PyTree, Skeleton, as_numbers, is_key, slash_name, spec_of
+from jaxhooks.serving.bundle import Bundle
+from jaxhooks.serving.calibration import batches_by_signature
+from jaxhooks.serving.export_files import (
+    ASSETS,
+    MANIFEST,
+    ONLY_SIGNATURE,
+    Contents,
+    plain,
+    write_contents,
+)
+from jaxhooks.serving.shapes import FreeShapes, Shapes
+from jaxhooks.trees import PyTree
 from jaxhooks.workdir import files
 from jaxhooks.workdir.paths import PathLike, resolve_path
 
-PLATFORMS = ("cpu", "cuda", "tpu")
-
 
 def export(
-    fn: Callable[[Any, Any], Any],
+    fn: Callable[..., Any] | Mapping[str, Callable[..., Any]],
     state: PyTree,
     example_batch: PyTree,
     directory: PathLike,
     *,
     assets: Mapping[str, PathLike] | Iterable[PathLike] | None = (),
     as_text: bool = False,
+    examples: Mapping[str, PyTree] | None = None,
+    shapes: Shapes = None,
+    constraints: str | Iterable[str] = (),
+    constants: Mapping[str, PyTree] | None = None,
+    quantize: Literal["int8"] | None = None,
+    calibration: Any = None,
 ) -> epath.Path:
     """Writes `fn(state, batch)` with the weights that it uses, and returns the directory.
 
@@ -44,38 +50,69 @@ def export(
     of rows. With several processes, all of them call this, and the chief writes.
 
     Args:
+        fn: Or a dict of several, called signatures, which share one copy of the weights.
         directory: New or empty. An interrupted export leaves nothing there that loads.
         assets: Local files to copy along, such as a vocabulary: paths, or a dict from name to path.
         as_text: Also writes the program as readable StableHLO.
+        examples: By name, a batch for the signatures that take another than `example_batch`.
+        shapes: By the name of an array of the batch, its dimensions, as in "batch, length, _". A
+            name is free, and `_` is the example's size. For a batch of one array, only the text.
+        constraints: What the functions may assume of free sizes, such as "length <= 1024".
+        constants: Keywords for the functions that name them. They are stored as weights.
+        quantize: "int8" rounds the weights of matrix products and convolutions. It needs the
+            `int8` extra, which loading does not.
+        calibration: Typical batches, or a dict of those by signature. The products then run in
+            int8 too, on the ranges that their inputs have there.
     """
-    checks.function("fn", fn)
     target = resolve_path(directory, "directory")
     sources = _asset_sources(() if assets is None else assets)
-    example_batch = foreign.plain(example_batch, "example_batch")
-    program, named = portable_program(fn, state, example_batch)
-    NarrowingNotices().check("example_batch", example_batch)
-    for name, weight in named:
-        NarrowingNotices().check(f"The state's {name!r}" if name else "state", weight)
-    weights = [
-        _on_host(weight, spec.dtype)
-        for (_, weight), spec in zip(named, program.in_avals, strict=False)
-    ]
+    functions = _named(fn)
+    batches = _examples(functions, example_batch, examples or {})
+    free = FreeShapes(shapes, constraints)
+    free.require_arrays_in(list(map(plain, batches.values())))
+    checks.constants(constants, "fn")
+    _check_quantize(quantize, calibration)
+    typical = None if calibration is None else batches_by_signature(calibration, functions)
+    bundle = Bundle(functions, state, dict(constants or {}), batches, free)
     if jax.process_index() == 0:
+        if quantize:
+            bundle.quantise(typical)
         with _staged(target) as folder:
-            contents = Contents(program, weights, list(sources), jax.enable_x64.value)
-            write_contents(folder, contents, [name for name, _ in named])
-            if as_text:
-                (folder / TEXT).write_text(program.mlir_module())
+            x64 = jax.enable_x64.value
+            contents = Contents(bundle.programs, bundle.weights, [*sources], x64, free.constraints)
+            write_contents(folder, contents, bundle.names, as_text=as_text)
             for name, source in sources.items():
                 (folder / ASSETS).mkdir(exist_ok=True)
                 shutil.copyfile(source, folder / ASSETS / name)
     return target
 
 
-def _on_host(weight: Any, dtype: Any) -> np.ndarray:
-    if isinstance(weight, jax.Array) and not weight.is_fully_addressable:
-        weight = multihost_utils.process_allgather(weight, tiled=True)
-    return np.asarray(weight, dtype)
+def _named(fn: Any) -> dict[str, Callable[..., Any]]:
+    if not isinstance(fn, Mapping):
+        return {ONLY_SIGNATURE: fn}
+    if not fn or not all(isinstance(name, str) for name in fn):
+        raise ValueError(
+            f"fn is a dict with the keys {[*fn]}, but must name at least one function, as in "
+            "{'score': score}. The state comes second."
+        )
+    return dict(fn)
+
+
+def _examples(names: Iterable[str], usual: PyTree, own: Mapping[str, PyTree]) -> dict[str, PyTree]:
+    if not isinstance(own, Mapping) or own.keys() - set(names):
+        found = f"names {[*own]}" if isinstance(own, Mapping) else f"is a {type(own).__name__}"
+        raise ValueError(
+            f"examples {found}, but must be a dict from some of {[*names]} to batches."
+        )
+    return {name: foreign.plain(own.get(name, usual), "example_batch") for name in names}
+
+
+def _check_quantize(quantize: str | None, calibration: Any) -> None:
+    if quantize is not None:
+        checks.one_of("quantize, unless it is None,", quantize, ["int8"])
+        extras.require("qwix", "int8", "quantize='int8'")
+    elif calibration is not None:
+        raise ValueError("calibration is for quantize='int8'. Give that too, or leave it out.")
 
 
 def _asset_sources(assets: Mapping[str, PathLike] | Iterable[PathLike]) -> dict[str, Path]:
@@ -134,87 +171,3 @@ def _upload(folder: epath.Path, target: epath.Path) -> None:
     """A bucket cannot rename a folder: the manifest goes last, and without it nothing loads."""
     for name in sorted(files.sizes(folder), key=lambda name: name == MANIFEST):
         files.write(target / name, files.read(folder / name))
-
-
-def portable_program(
-    fn: Callable[[Any, Any], Any], state: PyTree, batch: PyTree
-) -> tuple[jax.export.Exported, list[tuple[str, Any]]]:
-    """The program `(weights, plain batch) -> plain outputs`, and its weights with their names."""
-    count_rows(batch)
-    skeleton, leaves = Skeleton.split(state)
-    inputs, structure = jax.tree.flatten(batch)
-    # A plain batch may order the leaves differently.
-    order, plain_structure = jax.tree.flatten(
-        plain(jax.tree.unflatten(structure, range(len(inputs))))
-    )
-
-    def flat_fn(leaves: list[Any], inputs: list[Any]) -> Any:
-        by_position = dict(zip(order, inputs, strict=True))
-        batch = jax.tree.unflatten(structure, [by_position[i] for i in range(len(order))])
-        return plain(fn(skeleton.fill(leaves), batch))
-
-    state_specs = [spec_of(leaf) for leaf in leaves]
-    batch_specs = [spec_of(inputs[i]) for i in order]
-    (rows,) = jax.export.symbolic_shape("batch")
-    free_specs = [
-        jax.ShapeDtypeStruct((rows, *spec.shape[1:]) if spec.ndim else (), spec.dtype)
-        for spec in batch_specs
-    ]
-    with _on_one_device(leaves):
-        try:
-            traced, outputs = jax.make_jaxpr(flat_fn, return_shape=True)(state_specs, free_specs)
-        except Exception as error:
-            jax.eval_shape(flat_fn, state_specs, batch_specs)  # raises if the size is not why
-            raise ValueError(
-                "fn works on the example batch, but not on a batch of any size: "
-                f"{str(error).splitlines()[0]} Write x.shape[0] for len(x), and do not branch on "
-                "the number of rows or assume one."
-            ) from error
-    _check_plain_numbers(free_specs, outputs)
-    keep = [False] * len(leaves) + [True] * len(inputs)
-    pruned, used = dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals), instantiate=keep)
-    kept = list(compress(leaves, used))
-
-    def serve(weights: list[Any], batch: PyTree) -> Any:
-        arguments = [*map(_from_numbers, weights, kept), *jax.tree.leaves(batch)]
-        results = jax.core.eval_jaxpr(pruned, traced.consts, *arguments)
-        return jax.tree.unflatten(jax.tree.structure(outputs), results)
-
-    # Lowered under an Explicit mesh, a free dimension could never be fixed at the call.
-    with jax.set_mesh(None):
-        weight_specs = [jax.eval_shape(as_numbers, spec) for spec in compress(state_specs, used)]
-        program = jax.export.export(jax.jit(serve), platforms=PLATFORMS)(
-            weight_specs, jax.tree.unflatten(plain_structure, free_specs)
-        )
-    if program.nr_devices > 1:
-        raise ValueError(
-            f"fn is tied to a mesh of {program.nr_devices} devices, but an export runs on one. "
-            "Give with_sharding_constraint a bare PartitionSpec, and shard_map no mesh."
-        )
-    names = map(slash_name, compress(skeleton.traced_paths, used))
-    return program, list(zip(names, map(as_numbers, kept), strict=True))
-
-
-@contextlib.contextmanager
-def _on_one_device(leaves: list[Any]) -> Iterator[None]:
-    """Shrinks the mesh to one device but keeps its axes, which the model may name."""
-    mesh = mesh_of(leaves) or jax.sharding.get_abstract_mesh()
-    shrunk = AbstractMesh((1,) * len(mesh.axis_names), mesh.axis_names, mesh.axis_types)
-    with jax.set_mesh(None), jax.sharding.use_abstract_mesh(shrunk):
-        yield
-
-
-def _check_plain_numbers(inputs: Any, outputs: Any) -> None:
-    if not jax.tree.leaves(outputs):
-        raise ValueError(f"fn returns {outputs!r}, so there is nothing to export.")
-    if any(map(is_key, jax.tree.leaves((inputs, outputs)))):
-        raise TypeError(
-            "An export takes and returns plain numbers, but the batch or fn's result holds a "
-            "random key. Pass an integer, and call jax.random.key on it in fn."
-        )
-
-
-def _from_numbers(numbers: Any, like: PyTree) -> Any:
-    if is_key(like):
-        return jax.random.wrap_key_data(numbers, impl=jax.random.key_impl(like))
-    return numbers

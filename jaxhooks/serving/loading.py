@@ -1,6 +1,6 @@
 """Runs an export, with none of the model's code."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -8,45 +8,53 @@ import numpy as np
 from etils import epath
 
 from jaxhooks.data.foreign import plain
-from jaxhooks.data.rows import count_rows
 from jaxhooks.narrowing import NarrowingNotices
 from jaxhooks.serving.export_files import ASSETS, fields_of, read_contents
+from jaxhooks.serving.shapes import ROWS, check_free_sizes, has_fixed_sizes
 from jaxhooks.trees import PyTree, describe
 from jaxhooks.workdir.paths import PathLike, resolve_path
 
 
-class ExportedModel:
-    """Call it on a batch to get NumPy arrays. It compiles once for each number of rows.
+class Signature:
+    """One function of an export. Call it on a batch to get NumPy arrays.
+
+    It compiles once for each size of batch.
 
     Attributes:
         inputs: The shapes and dtypes of a batch, as a pytree.
         outputs: Those of the result.
-        assets: The paths of the copied files, by name.
     """
 
-    def __init__(self, directory: epath.Path) -> None:
-        program, weights, assets, self._x64 = read_contents(directory)
-        with jax.enable_x64(self._x64), jax.set_mesh(None):
+    def __init__(
+        self,
+        program: jax.export.Exported,
+        weights: list[jax.Array],
+        x64: bool,
+        constraints: Sequence[str] = (),
+    ) -> None:
+        self._constraints = constraints
+        with jax.enable_x64(x64), jax.set_mesh(None):
             specs = [
                 jax.ShapeDtypeStruct(aval.shape, aval.dtype)
                 for aval in (*program.in_avals, *program.out_avals)
             ]
-            self._weights = jax.device_put(weights)
         count = len(program.in_avals)
         (_, self.inputs), _ = jax.tree.unflatten(program.in_tree, specs[:count])
         self.outputs: Any = jax.tree.unflatten(program.out_tree, specs[count:])
-        self.assets: Mapping[str, epath.Path] = {name: directory / ASSETS / name for name in assets}
-        self._call = jax.jit(program.call)
+        self._call, self._weights, self._x64 = jax.jit(program.call), weights, x64
         self._narrowing = NarrowingNotices(on_every_process=True)
 
     def __call__(self, batch: PyTree) -> Any:
-        batch = plain(batch)
         with jax.enable_x64(self._x64), jax.set_mesh(None):
-            arrays = [self._narrowed(*entry) for entry in _arrays(self.inputs, batch, "batch")]
-            batch = jax.tree.unflatten(jax.tree.structure(self.inputs), arrays)
-            if not count_rows(batch):
-                raise ValueError("The batch has no rows. An export needs at least one.")
-            return jax.device_get(self._call(self._weights, batch))
+            batch = fitted(self, batch)
+            try:
+                return jax.device_get(self._call(self._weights, batch))
+            except ValueError as error:  # of a free size, which JAX checks when it compiles
+                limits = "".join(f", with {constraint}" for constraint in self._constraints)
+                raise ValueError(
+                    f"The batch is {jax.tree.map(describe, batch)}, but the export takes "
+                    f"{jax.tree.map(describe, self.inputs)}{limits}. Cut or pad it."
+                ) from error
 
     def _narrowed(self, name: str, array: np.ndarray, spec: jax.ShapeDtypeStruct) -> np.ndarray:
         """From 64 bits, as JAX does."""
@@ -63,6 +71,37 @@ class ExportedModel:
                 "after jax.config.update('jax_enable_x64', True)."
             )
         return narrowed
+
+
+class ExportedModel(Signature):
+    """An export's first signature, with the others and its assets.
+
+    Attributes:
+        signatures: All of them by name, with one copy of the weights. A lone one is "default".
+        assets: The paths of the copied files, by name.
+    """
+
+    def __init__(self, directory: epath.Path) -> None:
+        programs, weights, assets, x64, constraints = read_contents(directory)
+        with jax.enable_x64(x64), jax.set_mesh(None):
+            placed = jax.device_put(weights)
+        super().__init__(next(iter(programs.values())), placed, x64, constraints)
+        self.signatures: Mapping[str, Signature] = {
+            name: Signature(program, placed, x64, constraints) for name, program in programs.items()
+        }
+        self._call = next(iter(self.signatures.values()))._call  # so that it compiles once
+        self.assets: Mapping[str, epath.Path] = {name: directory / ASSETS / name for name in assets}
+
+
+def fitted(signature: Signature, batch: PyTree) -> PyTree:
+    """`batch` in the form and the dtypes that it takes. Raises if it does not fit."""
+    entries = [*_arrays(signature.inputs, plain(batch), "batch")]
+    for dim, size in check_free_sizes(entries).items():
+        if not size:
+            what = "has no rows" if dim == ROWS else f"has a {dim} of 0"
+            raise ValueError(f"The batch {what}. An export needs at least one.")
+    arrays = [signature._narrowed(*entry) for entry in entries]
+    return jax.tree.unflatten(jax.tree.structure(signature.inputs), arrays)
 
 
 def load_export(directory: PathLike) -> ExportedModel:
@@ -92,7 +131,7 @@ def _array(spec: jax.ShapeDtypeStruct, given: Any, name: str) -> np.ndarray:
         array = np.asarray(given)
     except ValueError:
         raise ValueError(f"{name} is a list of unequal rows, {wanted}. Pad them.") from None
-    if array.ndim != spec.ndim or array.shape[1:] != spec.shape[1:]:
+    if not has_fixed_sizes(array, spec):
         hint = " Add a leading axis for the rows." if array.ndim + 1 == spec.ndim else ""
         raise ValueError(f"{name} is {describe(array)}, {wanted}.{hint}")
     if array.dtype == spec.dtype:

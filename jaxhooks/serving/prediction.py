@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -34,12 +34,13 @@ _STACK = 32  # tiny batches that share a dispatch
 
 
 def predict(
-    fn: Callable[[PyTree, PyTree], PyTree],
+    fn: Callable[..., PyTree],
     state: PyTree,
     batches: Batches,
     *,
     mesh: Mesh | None = None,
     batch_sharding: Any = None,
+    constants: Mapping[str, PyTree] | None = None,
 ) -> Iterator[PyTree]:
     """Lazily yields `fn(state, batch)` one row at a time, in order, as NumPy values.
 
@@ -53,12 +54,15 @@ def predict(
     Args:
         mesh: by default the one that the state is on, or else all devices.
         batch_sharding: as for `train`.
+        constants: further keywords for `fn`.
     """
     checks.function("fn", fn)
     if batches is None:
         raise TypeError("batches is None, so there is nothing to predict. Pass a list of batches.")
-    splitting = Splitting(choose_mesh(mesh, state), batch_sharding)
-    return _Predictor(fn, state, splitting).examples(Source(batches, splitting))
+    checks.constants(constants, "fn")
+    held = {"state": state, "constants": dict(constants or {})}
+    splitting = Splitting(choose_mesh(mesh, (state, held["constants"])), batch_sharding)
+    return _Predictor(fn, held, splitting).examples(Source(batches, splitting))
 
 
 class _WholeTables(ExampleTables):
@@ -71,19 +75,21 @@ class _Predictor:
     """Runs `fn` as a step with no state, whose metrics are the leaves of its result."""
 
     def __init__(
-        self, fn: Callable[[PyTree, PyTree], PyTree], state: PyTree, splitting: Splitting
+        self, fn: Callable[..., PyTree], held: Mapping[str, PyTree], splitting: Splitting
     ) -> None:
         mesh = splitting.mesh
         traces: list[tuple[TreeDef, int | None]] = []  # the result's structure, the batch's rows
 
-        def step(_: None, batch: PyTree, *, state: PyTree) -> tuple[None, Metrics]:
-            rows, result = _checked_rows(batch, splitting), fn(state, batch)
+        def step(
+            _: None, batch: PyTree, *, state: PyTree, constants: PyTree
+        ) -> tuple[None, Metrics]:
+            rows, result = _checked_rows(batch, splitting), fn(state, batch, **constants)
             _check_result(result, rows)
             leaves, structure = jax.tree.flatten(result)
             traces.append((structure, rows))
             return None, {f"{number:09}": leaf for number, leaf in enumerate(leaves)}
 
-        constants = Constants({"state": state}, mesh)
+        constants = Constants(held, mesh)
         signature = StepSignature.stateless(step, constants, mesh)
         self._runner = Runner(signature, constants.place(), ProgramCache())
         self._splitting, self._layouts = splitting, Layouts(splitting, stack=False, any_size=True)

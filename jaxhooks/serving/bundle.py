@@ -1,0 +1,167 @@
+"""An export's programs, and the one list of weights that all of them take."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from itertools import compress
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from jaxhooks import checks
+from jaxhooks.log import logger
+from jaxhooks.narrowing import NarrowingNotices
+from jaxhooks.serving.calibration import movement
+from jaxhooks.serving.export_files import ONLY_SIGNATURE
+from jaxhooks.serving.loading import Signature, fitted
+from jaxhooks.serving.portable import Function
+from jaxhooks.serving.shapes import FreeShapes
+from jaxhooks.trees import PyTree, Skeleton, as_numbers, describe, is_key, slash_name, spec_of
+
+_LARGE_BYTES = 1 << 20  # of an array that a function closes over
+
+
+class Bundle:
+    """Every process must make it, as that gathers the weights.
+
+    Attributes:
+        programs: by the name of each signature.
+        weights, names: what they take, on the host, and what those are called.
+    """
+
+    def __init__(
+        self,
+        functions: Mapping[str, Callable[..., Any]],
+        state: PyTree,
+        constants: dict[str, PyTree],
+        batches: Mapping[str, PyTree],
+        shapes: FreeShapes,
+    ) -> None:
+        labels = {name: "fn" if name == ONLY_SIGNATURE else f"fn[{name!r}]" for name in functions}
+        for name, fn in functions.items():
+            checks.function(labels[name], fn)
+            NarrowingNotices().check("example_batch", batches[name])
+        _require_takers(constants, functions)
+        self._functions = {
+            name: Function(labels[name], fn, (state, constants), batches[name], shapes)
+            for name, fn in functions.items()
+        }
+        self._kept = list(map(any, zip(*(f.used for f in self._functions.values()), strict=True)))
+        skeleton, leaves = Skeleton.split((state, constants))
+        self.names = list(map(_name_of, compress(skeleton.traced_paths, self._kept)))
+        self._leaves = list(compress(leaves, self._kept))
+        for name, leaf in zip(self.names, self._leaves, strict=True):
+            NarrowingNotices().check(f"The state's {name!r}" if name else "state", leaf)
+        with jax.set_mesh(None):
+            self._specs = [jax.eval_shape(as_numbers, spec_of(leaf)) for leaf in self._leaves]
+        self.weights = list(map(_on_host, self._leaves, self._specs))
+        self._jaxprs = {name: each.jaxpr(self._kept) for name, each in self._functions.items()}
+        self.programs = {
+            name: each.exported(functools.partial(self._in_floats, name), self._specs)
+            for name, each in self._functions.items()
+        }
+        for function in self._functions.values() if jax.process_index() == 0 else ():
+            _tell_of_closure(function)
+
+    def quantise(self, calibration: Mapping[str, Sequence[PyTree]] | None) -> None:
+        from jaxhooks.serving.quantising import Int8Weights  # which needs the extra
+
+        with jax.set_mesh(None), jax.transfer_guard("allow"):
+            int8 = Int8Weights(self.weights, self.names, self._jaxprs.values())
+            sizes = [sum(x.nbytes for x in each) for each in (int8.stored, self.weights)]
+            logger.info(
+                "Rounded %d of %d weights to int8. All take %s bytes, which is %.2f of their size.",
+                *(len(int8.rounded), len(self.weights), f"{sizes[0]:,}", sizes[0] / sizes[1]),
+            )
+            specs = [*self._specs, *map(spec_of, int8.stored[len(self._specs) :])]
+            for number in int8.rounded:
+                specs[number] = spec_of(int8.stored[number])
+            for name in self._functions:
+                self._quantise(name, int8, specs, calibration and calibration[name])
+        self.names += [f"{self.names[number]}#scale" for number in int8.rounded]
+        self.weights = int8.stored
+
+    def _quantise(self, name: str, int8: Any, specs: list[Any], batches: Any) -> None:
+        function, x64, ranges = self._functions[name], jax.enable_x64.value, None
+        if batches:
+            weights = jax.device_put(self.weights)
+            before = Signature(self.programs[name], weights, x64)
+            try:
+                batches = [fitted(before, batch) for batch in batches]
+            except (TypeError, ValueError) as error:
+                raise type(error)(f"calibration does not fit {function.name}: {error}") from None
+            ranges = self._ranges(function, self._with_keys(weights), batches)
+
+        def run(stored: list[Any], inputs: list[Any]) -> Any:
+            return int8.run(self._jaxprs[name], ranges, self._with_keys(stored), inputs)
+
+        self.programs[name] = function.exported(run, specs)
+        if batches:
+            after = Signature(self.programs[name], jax.device_put(int8.stored), x64)
+            moved = movement(before, after, batches)
+            logger.info(
+                "With int8 products in %s, on the calibration data %s.", function.name, moved
+            )
+
+    def _ranges(self, function: Function, weights: list[Any], batches: list[PyTree]) -> list[float]:
+        from jaxhooks.serving.quantising import input_ranges
+
+        by_shape = defaultdict(list)
+        for batch in batches:
+            by_shape[tuple(map(np.shape, jax.tree.leaves(batch)))].append(batch)
+        found = [
+            input_ranges(function.jaxpr(self._kept, alike[0]), weights, alike)
+            for alike in by_shape.values()
+        ]
+        if not np.isfinite(ranges := np.max(found, axis=0)).all():
+            raise ValueError(
+                f"On the calibration data, a product in {function.name} gets NaN or infinity, so "
+                "its range is unknown. Leave out the batches that cause that."
+            )
+        return list(map(float, ranges))
+
+    def _in_floats(self, name: str, weights: list[Any], inputs: list[Any]) -> list[Any]:
+        closed = self._jaxprs[name]
+        return jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *self._with_keys(weights), *inputs)
+
+    def _with_keys(self, stored: Sequence[Any]) -> list[Any]:
+        """A random key is stored as its bits."""
+        weights = list(stored)
+        for number, leaf in enumerate(self._leaves):
+            if is_key(leaf):
+                impl = jax.random.key_impl(leaf)
+                weights[number] = jax.random.wrap_key_data(weights[number], impl=impl)
+        return weights
+
+
+def _require_takers(constants: Mapping[str, PyTree], functions: Mapping[str, Any]) -> None:
+    taken = {name for fn in functions.values() for name in checks.taken_by(fn, constants)}
+    if idle := sorted(constants.keys() - taken):
+        raise TypeError(
+            f"constants has {idle[0]!r}, but no function takes that keyword. Write "
+            f"fn(state, batch, {idle[0]}), or leave it out."
+        )
+
+
+def _name_of(path: Any) -> str:
+    return ("constants/" if path[0].idx else "") + slash_name(path[1:])
+
+
+def _on_host(leaf: Any, spec: jax.ShapeDtypeStruct) -> np.ndarray:
+    weight = as_numbers(leaf)
+    if isinstance(weight, jax.Array) and not weight.is_fully_addressable:
+        weight = multihost_utils.process_allgather(weight, tiled=True)
+    return np.asarray(weight, spec.dtype)
+
+
+def _tell_of_closure(function: Function) -> None:
+    large = [x for x in function.closed_over() if getattr(x, "nbytes", 0) >= _LARGE_BYTES]
+    if large:
+        logger.warning(
+            "%s closes over %s, which is compiled into its program. It is then slow to load, and "
+            "is neither shared nor quantised. Pass it in constants= or in the state.",
+            function.name,
+            f"a {describe(large[0])}" + f" and {len(large) - 1} more" * bool(large[1:]),
+        )

@@ -1,0 +1,216 @@
+"""Follows weights through a jaxpr, to the matrix products and convolutions that they enter."""
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn
+
+from jaxhooks.debug import jaxprs
+
+Place = tuple[int, ...]  # an equation's index, the index of one of its bodies, an equation's...
+Axes = tuple[frozenset[int], ...]
+
+_SAME_AXES = {
+    *("slice", "dynamic_slice", "split", "rev"),
+    *("copy", "name", "stop_gradient", "sharding_constraint", "reshard", "convert_element_type"),
+}
+_SAME_PLACES = {
+    "copy",
+    "name",
+    "stop_gradient",
+    "sharding_constraint",
+    "reshard",
+    "convert_element_type",
+}
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Weight:
+    """A weight, or some of its elements in another arrangement.
+
+    Attributes:
+        number: its place among the stored ones.
+        axes: for each axis here, those of the stored weight that it runs along.
+        ints, scale: if it is quantised, what gives `value` when multiplied. `scale` has size 1 but
+            where it runs along one of `channels`.
+    """
+
+    value: jax.Array
+    number: int = field(metadata={"static": True})
+    axes: Axes = field(metadata={"static": True})
+    ints: Any = None
+    scale: Any = None
+    channels: frozenset[int] = field(default=frozenset(), metadata={"static": True})
+
+    @classmethod
+    def of(cls, value: jax.Array, number: int, **quantised: Any) -> "Weight":
+        return cls(value, number, tuple(frozenset([a]) for a in range(value.ndim)), **quantised)
+
+
+@dataclass(frozen=True)
+class Product:
+    """One of whose `operands` at least is a `Weight`."""
+
+    place: Place
+    eqn: JaxprEqn
+    operands: Sequence[Any]
+
+    def summed_axes(self, side: int) -> Sequence[int]:
+        numbers = self.eqn.params["dimension_numbers"]
+        if self.eqn.primitive.name == "dot_general":
+            return tuple(numbers[0][side])
+        return tuple((numbers.lhs_spec, numbers.rhs_spec)[side][1:])
+
+    @property
+    def input_side(self) -> int | None:
+        """That of the operand that is no weight, if there is one."""
+        return next((i for i, x in enumerate(self.operands) if not isinstance(x, Weight)), None)
+
+    def in_floats(self) -> jax.Array:
+        arrays = list(map(_value_of, self.operands))
+        result: jax.Array = jaxprs.bind(self.eqn.primitive, self.eqn.params, arrays)[0]
+        return result
+
+
+def run(
+    jaxpr: Any, inputs: Sequence[Any], compute: Callable[[Product], jax.Array]
+) -> list[jax.Array]:
+    """The outputs of `jaxpr`, some of whose inputs are `Weight`s. `compute` does their products."""
+    return list(map(_value_of, _follow(compute, (), jaxpr, *inputs)))
+
+
+def _follow(compute: Callable[[Product], Any], place: Place, jaxpr: Any, *inputs: Any) -> list[Any]:
+    def equation(index: int, eqn: JaxprEqn, inputs: list[Any]) -> list[Any]:
+        name, here = eqn.primitive.name, (*place, index)
+        bodies = [
+            functools.partial(_follow, compute, (*here, number), body)
+            for number, body in enumerate(jaxprs.bodies_of(eqn))
+        ]
+        with eqn.ctx.manager:
+            if any(isinstance(each, Weight) for each in inputs):
+                if name in ("dot_general", "conv_general_dilated"):
+                    return [compute(Product(here, eqn, inputs))]
+                if name in jaxprs.CALLS:
+                    return bodies[0](*inputs)
+                if name in _CONTROL_FLOW:
+                    return _CONTROL_FLOW[name](eqn, bodies, inputs)
+                if isinstance(inputs[0], Weight) and (axes := _axes_after(eqn, inputs[0].axes)):
+                    return _rearranged(eqn, inputs[0], inputs[1:], axes)
+            return jaxprs.bind(eqn.primitive, eqn.params, _values(inputs))
+
+    return jaxprs.interpret(jaxpr, inputs, equation, lambda array, _: array)
+
+
+def _value_of(x: Any) -> Any:
+    return x.value if isinstance(x, Weight) else x
+
+
+def _values(xs: Sequence[Any]) -> list[Any]:
+    return list(map(_value_of, xs))
+
+
+def _axes_after(eqn: JaxprEqn, axes: Axes) -> Axes | None:
+    """None unless the equation only picks, moves or casts the elements of its first input."""
+    name, params = eqn.primitive.name, eqn.params
+    old: Any = eqn.invars[0].aval
+    new: Any = eqn.outvars[0].aval if eqn.outvars else None
+    if not hasattr(new, "dtype") or not jnp.issubdtype(new.dtype, jnp.floating):
+        return None
+    if name in _SAME_AXES:
+        return axes
+    if name == "transpose":
+        return tuple(axes[axis] for axis in params["permutation"])
+    if name == "squeeze":
+        return tuple(each for axis, each in enumerate(axes) if axis not in params["dimensions"])
+    if name == "broadcast_in_dim":
+        sources = dict(zip(params["broadcast_dimensions"], axes, strict=True))
+        return tuple(sources.get(axis, frozenset()) for axis in range(new.ndim))
+    is_fixed = all(type(size) is int and size for size in (*old.shape, *new.shape))
+    if name == "reshape" and is_fixed and params["dimensions"] is None:
+        return _reshaped(axes, old.shape, new.shape)
+    return None
+
+
+def _reshaped(axes: Axes, old: Sequence[int], new: Sequence[int]) -> Axes:
+    """Axes mix within each stretch that holds the same elements in both shapes."""
+    ends = [list(itertools.accumulate(shape, operator.mul)) for shape in (old, new)]
+    common = sorted({1, *ends[0]} & {1, *ends[1]})
+    old_stretches, new_stretches = (
+        [min(c for c in common if c >= e) for e in each] for each in ends
+    )
+    return tuple(
+        frozenset[int]().union(*(a for a, at in zip(axes, old_stretches, strict=True) if at == own))
+        for own in new_stretches
+    )
+
+
+def _rearranged(eqn: JaxprEqn, weight: Weight, others: Sequence[Any], axes: Axes) -> list[Weight]:
+    def apply(array: Any) -> list[Any]:
+        return jaxprs.bind(eqn.primitive, eqn.params, [array, *_values(others)])
+
+    moved = [replace(weight, value=value, axes=axes) for value in apply(weight.value)]
+    if weight.ints is None or eqn.primitive.name in _SAME_PLACES:
+        return moved
+    # The compiler sees through the broadcast and the slice.
+    scales = apply(jnp.broadcast_to(weight.scale, weight.ints.shape))
+    firsts = tuple(slice(None) if each & weight.channels else slice(1) for each in axes)
+    triples = zip(moved, apply(weight.ints), scales, strict=True)
+    return [replace(each, ints=ints, scale=scale[firsts]) for each, ints, scale in triples]
+
+
+def _scan(
+    eqn: JaxprEqn, bodies: Sequence[Callable[..., list[Any]]], inputs: list[Any]
+) -> list[Any]:
+    consts, first, xs = jaxprs.scan_inputs(eqn, inputs)
+
+    def as_rows(x: Any) -> Any:
+        if not isinstance(x, Weight):
+            return x
+        scale = (
+            None
+            if x.scale is None
+            else jnp.broadcast_to(x.scale, (len(x.ints), *x.scale.shape[1:]))
+        )
+        return replace(x, axes=x.axes[1:], scale=scale)
+
+    def iterate(carry: list[Any], rows: list[Any]) -> tuple[list[Any], list[Any]]:
+        outputs = _values(bodies[0](*consts, *carry, *rows))
+        return outputs[: len(carry)], outputs[len(carry) :]
+
+    options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
+    last, ys = jax.lax.scan(iterate, _values(first), list(map(as_rows, xs)), **options)
+    return last + ys
+
+
+def _while(
+    eqn: JaxprEqn, bodies: Sequence[Callable[..., list[Any]]], inputs: list[Any]
+) -> list[Any]:
+    test_consts, body_consts, first = jaxprs.while_inputs(eqn, inputs)
+    if eqn.params["cond_jaxpr"].out_avals[0].shape:  # under vmap, each lane has its own condition
+        return jaxprs.bind(eqn.primitive, eqn.params, _values(inputs))
+    return jax.lax.while_loop(
+        lambda carry: bodies[0](*test_consts, *carry)[0],
+        lambda carry: _values(bodies[1](*body_consts, *carry)),
+        _values(first),
+    )
+
+
+def _cond(
+    eqn: JaxprEqn, bodies: Sequence[Callable[..., list[Any]]], inputs: list[Any]
+) -> list[Any]:
+    index, *operands = inputs
+    if eqn.params.get("branches_platforms"):  # each branch may be lowered only for its own
+        return jaxprs.bind(eqn.primitive, eqn.params, _values(inputs))
+    branches = [functools.partial(lambda body: _values(body(*operands)), body) for body in bodies]
+    results: list[Any] = jax.lax.switch(index, branches)
+    return results
+
+
+_CONTROL_FLOW = {"scan": _scan, "while": _while, "cond": _cond}

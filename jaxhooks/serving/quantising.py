@@ -1,0 +1,142 @@
+"""Rounds the weights of products to int8 with Qwix, and can do the products in it too."""
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import qwix
+
+from jaxhooks.serving import products
+from jaxhooks.serving.products import Place, Product, Weight
+from jaxhooks.trees import PyTree
+
+
+class Int8Weights:
+    """An export's weights, of which those that enter a product are rounded.
+
+    Each has a scale for every slice along the axes that no product sums over.
+
+    Attributes:
+        stored: each weight or its integers, and then the scales.
+        rounded: the numbers of those that have one.
+    """
+
+    def __init__(
+        self, weights: Sequence[np.ndarray], names: Sequence[str], jaxprs: Iterable[Any]
+    ) -> None:
+        summed: dict[int, set[int]] = {}
+        for jaxpr in jaxprs:
+            for product in _products_in(jaxpr, len(weights)):
+                for side, weight in enumerate(product.operands):
+                    if isinstance(weight, Weight):
+                        axes = (weight.axes[axis] for axis in product.summed_axes(side))
+                        summed.setdefault(weight.number, set()).update(*axes)
+        if not summed:
+            raise ValueError(
+                "quantize='int8' finds nothing to quantise: no matrix product or convolution takes "
+                "a floating-point weight of the state or the constants, or a slice or transpose of "
+                "one. Leave quantize out, or pass the weights in the state and not by closure."
+            )
+        self.rounded, self.stored = sorted(summed), list(weights)
+        self._channels = {n: frozenset(range(weights[n].ndim)) - summed[n] for n in self.rounded}
+        self._dtypes = [weight.dtype for weight in weights]
+        for number in self.rounded:
+            if not np.isfinite(weights[number]).all():
+                raise ValueError(
+                    f"The weight {names[number]!r} holds NaN or infinity, which int8 cannot. "
+                    "Export a checkpoint that is finite."
+                )
+            wide = jnp.asarray(weights[number], jnp.promote_types(weights[number].dtype, "float32"))
+            found = qwix.quantize(wide, jnp.int8, channelwise_axes=self._channels[number])
+            self.stored[number] = np.asarray(found.qvalue)
+            self.stored.append(np.asarray(found.scale))
+
+    def run(
+        self, jaxpr: Any, ranges: Sequence[float] | None, weights: list[Any], inputs: list[Any]
+    ) -> list[jax.Array]:
+        """`weights` stand for `stored`. With the `input_ranges`, products are in int8."""
+        count = len(self._dtypes)
+        weights, scales = weights[:count], weights[count:]
+        for number, scale in zip(self.rounded, scales, strict=True):
+            ints, channels = weights[number], self._channels[number]
+            value = qwix.dequantize(qwix.QArray(ints, scale)).astype(self._dtypes[number])
+            weights[number] = Weight.of(value, number, ints=ints, scale=scale, channels=channels)
+        if ranges is None:
+            return products.run(jaxpr, [*weights, *inputs], Product.in_floats)
+        places = [product.place for product in _products_in(jaxpr, count)]
+        in_int8 = functools.partial(_in_int8, dict(zip(places, ranges, strict=True)))
+        return products.run(jaxpr, [*weights, *inputs], in_int8)
+
+
+def input_ranges(jaxpr: Any, weights: Sequence[Any], batches: Iterable[PyTree]) -> list[float]:
+    """For each product, the greatest magnitude that its other operand has had on those batches."""
+    ranges = {product.place: 0.0 for product in _products_in(jaxpr, len(weights))}
+
+    def note(place: Place, greatest: Any) -> None:
+        ranges[place] = float(np.maximum(ranges[place], greatest))  # which keeps a NaN
+
+    def measure(product: Product) -> jax.Array:
+        if (side := product.input_side) is not None:
+            # A callback gets out of loops and branches of any kind.
+            greatest = jnp.max(abs(product.operands[side]), initial=0).astype(jnp.float32)
+            jax.debug.callback(functools.partial(note, product.place), greatest)
+        return product.in_floats()
+
+    run = jax.jit(lambda held, batch: products.run(jaxpr, [*_followed(held), *batch], measure))
+    for batch in batches:
+        jax.block_until_ready(run(list(weights), jax.tree.leaves(batch)))
+    jax.effects_barrier()
+    return list(ranges.values())
+
+
+def _followed(weights: Sequence[Any]) -> list[Any]:
+    return [
+        Weight.of(x, number) if x.ndim and x.size and jnp.issubdtype(x.dtype, jnp.floating) else x
+        for number, x in enumerate(weights)
+    ]
+
+
+def _products_in(closed: Any, weights: int) -> list[Product]:
+    """In the order of the program. Its first inputs are the weights."""
+    found: dict[Place, Product] = {}
+
+    def note(product: Product) -> jax.Array:
+        found.setdefault(product.place, product)
+        return product.in_floats()
+
+    def run(inputs: list[Any]) -> list[jax.Array]:
+        return products.run(closed, [*_followed(inputs[:weights]), *inputs[weights:]], note)
+
+    avals = [var.aval for var in closed.jaxpr.invars]
+    jax.eval_shape(
+        run, [jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type) for a in avals]
+    )
+    return list(found.values())
+
+
+def _in_int8(ranges: Mapping[Place, float], product: Product) -> Any:
+    """One that calibration has never reached, or only with zeros, stays as it is."""
+    side, eqn, limit = product.input_side, product.eqn, ranges[product.place]
+    is_dot = eqn.primitive.name == "dot_general"
+    if side is None or not limit or (side and not is_dot):
+        return product.in_floats()
+    given, weight = product.operands[side], product.operands[1 - side]
+    if not jnp.issubdtype(given.dtype, jnp.floating):
+        return product.in_floats()
+    fixed = f"fixed,{limit!r}"
+    operands = [qwix.QArray(weight.ints, weight.scale)] * 2
+    operands[side] = qwix.quantize(
+        given.astype(weight.scale.dtype), jnp.int8, calibration_method=fixed
+    )
+    result: Any = eqn.outvars[0].aval
+    if is_dot:
+        return qwix.dot_general(*operands, eqn.params["dimension_numbers"]).astype(result.dtype)
+    names = "window_strides", "padding", "lhs_dilation", "rhs_dilation", "dimension_numbers"
+    options = {n: eqn.params[n] for n in (*names, "feature_group_count", "batch_group_count")}
+    return jax.lax.platform_dependent(
+        cuda=product.in_floats,  # cuDNN does only a few kinds of convolution in integers
+        default=lambda: qwix.conv_general_dilated(*operands, **options).astype(result.dtype),
+    )

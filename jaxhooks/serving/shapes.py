@@ -1,0 +1,114 @@
+"""Which dimensions of an export's batch are free, and whether a batch fits them."""
+
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.tree_util import keystr
+
+from jaxhooks import checks
+from jaxhooks.trees import PyTree, describe, is_traced, slash_name, some_of, spec_of
+
+Shapes = str | Mapping[str, str] | None
+ROWS = "batch"
+
+
+class FreeShapes:
+    """`export`'s `shapes` and `constraints`."""
+
+    def __init__(self, shapes: Shapes, constraints: str | Iterable[str]) -> None:
+        self._shapes = {"": shapes} if isinstance(shapes, str) else shapes or {}
+        if not isinstance(self._shapes, Mapping) or not all(
+            isinstance(text, str) for pair in self._shapes.items() for text in pair
+        ):
+            raise TypeError(
+                "shapes must be a dict from the names of the batch's arrays to their dimensions, "
+                f"such as {{'ids': 'batch, length'}}, but is {shapes!r}."
+            )
+        self.constraints = checks.names("constraints", constraints)
+        known = _dimensions_in([ROWS, *self._shapes.values()])
+        if unknown := _dimensions_in(self.constraints) - known:
+            raise ValueError(
+                f"constraints speaks of {min(unknown)!r}, but the free dimensions are "
+                f"{sorted(known)}. Name it in shapes."
+            )
+
+    def require_arrays_in(self, batches: Collection[PyTree]) -> None:
+        known = {
+            slash_name(path) for each in batches for path, _ in jax.tree.leaves_with_path(each)
+        }
+        for name in self._shapes.keys() - known:
+            if known == {""}:
+                fix = f"The batch is one array, so write shapes={self._shapes[name]!r}"
+            else:
+                fix = f"Give a dict with some of the names {some_of(sorted(known))}"
+            what = f"names {name!r}, which no example batch has" if name else "names no array"
+            raise ValueError(f"shapes {what}. {fix}.")
+
+    def specs_of(self, batch: PyTree) -> list[jax.ShapeDtypeStruct]:
+        """For each array of a batch in plain form. One that is not named has free rows."""
+        entries = jax.tree.leaves_with_path(batch)
+        for path, leaf in entries:
+            if not is_traced(leaf):
+                raise TypeError(
+                    f"batch{keystr(path)} is {leaf!r:.60}, but must be an array of numbers. "
+                    "Encode it as numbers, or leave it out."
+                )
+        given = [(f"batch{keystr(path)}", spec_of(leaf)) for path, leaf in entries]
+        if not any(spec.ndim for _, spec in given):
+            raise ValueError(
+                f"A batch must hold an array with a row for each example, but is {batch!r:.60}."
+            )
+        texts = [
+            self._shapes.get(slash_name(path), f"{ROWS}, ..." if spec.ndim else "")
+            for (path, _), (_, spec) in zip(entries, given, strict=True)
+        ]
+        own = [each for each in self.constraints if _dimensions_in([each]) <= _dimensions_in(texts)]
+        try:
+            scope = jax.export.SymbolicScope(own)
+        except ValueError as error:
+            raise ValueError(
+                f"constraints cannot be read: {error}. Write, for example, ['length <= 1024']."
+            ) from None
+        specs = [_free(*each, text, scope) for each, text in zip(given, texts, strict=True)]
+        check_free_sizes([(*each, spec) for each, spec in zip(given, specs, strict=True)])
+        return specs
+
+
+def _dimensions_in(texts: Iterable[str]) -> set[str]:
+    """The names in them, but those of functions such as `max`."""
+    return {name for text in texts for name in re.findall(r"\b[^\W\d_]\w*\b(?!\s*\()", text)}
+
+
+def _free(name: str, example: Any, text: str, scope: Any) -> jax.ShapeDtypeStruct:
+    try:
+        shape = jax.export.symbolic_shape(text, like=example.shape, scope=scope)
+        if len(shape) != example.ndim:
+            raise ValueError(f"that has {len(shape)} dimensions")
+    except ValueError as error:
+        raise ValueError(
+            f"shapes gives {text!r} to {name}, a {describe(example)}: {str(error).rstrip('.')}. "
+            "Give each dimension a name if it is free, and otherwise its size or _."
+        ) from None
+    return jax.ShapeDtypeStruct(shape, example.dtype)
+
+
+def has_fixed_sizes(array: Any, spec: jax.ShapeDtypeStruct) -> bool:
+    pairs = zip(array.shape, spec.shape, strict=False)
+    return array.ndim == spec.ndim and all(type(dim) is not int or n == dim for n, dim in pairs)
+
+
+def check_free_sizes(entries: Sequence[tuple[str, Any, jax.ShapeDtypeStruct]]) -> dict[str, int]:
+    """From each array's name, itself and its spec, the size of each free dimension."""
+    found: dict[str, tuple[str, int]] = {}
+    for name, array, spec in entries:
+        for size, dim in zip(array.shape, spec.shape, strict=True):
+            first, first_size = found.setdefault(str(dim), (name, size))
+            if size != first_size:
+                same = "equally many rows" if str(dim) == ROWS else f"the same {dim}"
+                raise ValueError(
+                    f"A batch's arrays must have {same}, but {first} has {first_size} and {name} "
+                    f"has {size}."
+                )
+    return {dim: size for dim, (_, size) in found.items() if not dim.isdecimal()}

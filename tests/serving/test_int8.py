@@ -1,0 +1,164 @@
+"""int8 exports of any function's products and convolutions."""
+
+import json
+import re
+import subprocess
+import sys
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import linen, nnx
+from hypothesis import given, settings, strategies as st
+
+import jaxhooks as jh
+
+KEY = jax.random.key(0)
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
+
+
+def linen_model():
+    layers = [linen.Conv(8, (3, 3)), linen.relu, linen.ConvTranspose(8, (2, 2), (2, 2))]
+    net = linen.Sequential([*layers, lambda x: x.mean(1), linen.MultiHeadAttention(2)])
+    return net.apply, net.init(KEY, x := normal(4, 6, 6, 3)), x, (2, 4)
+
+
+def nnx_model():
+    class Tied(nnx.Module):
+        def __init__(self, rngs):
+            self.embed, self.mix = nnx.Embed(40, 32, rngs=rngs), nnx.Linear(32, 32, rngs=rngs)
+            self.dropout = nnx.Dropout(0.1, rngs=rngs)
+
+        def __call__(self, ids):
+            return self.embed.attend(self.dropout(nnx.gelu(self.mix(self.embed(ids)))))
+
+    return lambda net, ids: net(ids), Tied(nnx.Rngs(0)), np.arange(24).reshape(4, 6), (0, 2)
+
+
+def equinox_model():
+    net = eqx.nn.MLP(16, 8, 32, 1, key=KEY)
+    return lambda net, x: jax.vmap(net)(x), net, normal(32, 16), (0, 2)
+
+
+def plain_model():
+    @jax.checkpoint
+    def layer(x, w):
+        left, right = jnp.split(w.astype(x.dtype), 2, axis=1)
+        return jnp.tanh(x @ left) + x @ right, None
+
+    def fn(state, x):
+        x, _ = jax.lax.scan(layer, x, state["layers"])
+        turn = lambda c: (c[0] + 1, jnp.tanh(c[1] @ state["loop"].reshape(16, 16)))  # noqa: E731
+        _, x = jax.lax.while_loop(lambda carry: carry[0] < 2, turn, (0, x))
+        return jax.lax.cond(x.sum() < 1e9, lambda: x @ state["branch"][1].T, lambda: x)
+
+    state = {"layers": normal(2, 16, 32), "loop": normal(16, 4, 4), "branch": normal(2, 16, 16)}
+    state = {name: jnp.asarray(w / 4) for name, w in state.items()}
+    state["layers"] = state["layers"].astype(jnp.bfloat16)
+    return fn, state, normal(32, 16, seed=1), (0, 4)
+
+
+def distance(found, wanted):
+    return np.linalg.norm(found - wanted) / np.linalg.norm(wanted)
+
+
+@pytest.mark.parametrize("make", [linen_model, nnx_model, equinox_model, plain_model])
+def test_weights_are_rounded_and_with_calibration_products_are_int8(make, tmp_path, caplog):
+    fn, state, x, (convolutions, products) = make()
+    wanted = jh.load_export(jh.export(fn, state, x, tmp_path / "float"))(x)
+    for name, calibration, limit in (("weights", None, 0.03), ("products", [x[:1], x], 0.08)):
+        options = {"quantize": "int8", "calibration": calibration, "as_text": True}
+        model = jh.load_export(jh.export(fn, state, x, tmp_path / name, **options))
+        assert 0 < distance(model(x), wanted) < limit
+        assert len(model(x[:3])) == 3
+        text = (tmp_path / name / "program.mlir").read_text()
+        found = [
+            len(re.findall(f"{op}.*xi8>.*xi8>.*xi32>", text))
+            for op in ("convolution", "dot_general")
+        ]
+        expected = np.array([convolutions, products]) * bool(calibration)
+        assert found in (expected.tolist(), (3 * expected).tolist())  # once, or for each platform
+    logged = float(re.search(r"result has moved by ([\d.]+)%", caplog.text)[1])
+    assert logged == pytest.approx(100 * distance(model(x), wanted), rel=0.3)
+
+
+@settings(max_examples=8)
+@given(order=st.permutations(range(3)), rows=st.sampled_from([2, 4, 6, 8, 12]), flips=st.booleans())
+def test_a_weight_may_be_rearranged_on_its_way(order, rows, flips, tmp_path_factory):
+    """Its slices differ a hundredfold, so a scale along the wrong axis would show."""
+    sizes = np.ix_(*(np.geomspace(1, 5, n, dtype=np.float32) for n in (2, 4, 6)))
+    w, x = normal(2, 4, 6) * sizes[0] * sizes[1] * sizes[2], normal(9, rows)
+
+    def fn(w, x):
+        w = w.transpose(order).reshape(rows, -1)
+        return x @ (w[::-1] if flips else w)
+
+    folders = tmp_path_factory.mktemp("weights"), tmp_path_factory.mktemp("products")
+    rounded = jh.load_export(jh.export(fn, w, x, folders[0], quantize="int8"))(x)
+    in_int8 = jh.load_export(jh.export(fn, w, x, folders[1], quantize="int8", calibration=[x]))(x)
+    assert distance(rounded, fn(w, x)) < 0.03
+    assert distance(in_int8, rounded) < 0.02
+
+
+def test_signatures_share_rounded_weights_and_have_their_own_calibration(tmp_path, caplog):
+    state = {"w": normal(64, 32), "table": normal(5, 64), "b": normal(32)}
+    functions = {
+        "up": lambda s, ids: s["table"][ids] @ s["w"] + s["b"],
+        "down": lambda s, y: (y @ s["w"].T).argmax(1),
+    }
+    ids, y = np.arange(5), 100 * normal(50, 32, seed=2)
+    calibration = {"up": jh.epochs(ids, 2, epochs=1), "down": iter([y])}
+    given = {"examples": {"down": y}, "quantize": "int8", "calibration": calibration}
+    model = jh.load_export(jh.export(functions, state, ids, tmp_path, **given))
+    assert distance(model(ids), functions["up"](state, ids)) < 0.03
+    assert np.mean(model.signatures["down"](y) == functions["down"](state, y)) > 0.9
+    names = json.loads((tmp_path / "export.json").read_text())["weights"]
+    dtypes = dict(
+        zip(names, (str(w.dtype) for w in np.load(tmp_path / "weights.npz").values()), strict=True)
+    )
+    assert dtypes == {"b": "float32", "table": "float32", "w": "int8", "w#scale": "float32"}
+    assert re.search(
+        r"fn\['down'\], on the calibration data [\d.]+% of result has changed", caplog.text
+    )
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"quantize": "int4"}, "must be one of 'int8'"),
+        ({"calibration": []}, "calibration is empty"),
+        ({"calibration": iter(())}, "calibration is empty"),
+        ({"calibration": [np.ones((0, 3), np.float32)]}, "has no rows"),
+        ({"calibration": {"x": normal(2, 3)}}, r"For one batch, write \[batch\]"),
+        ({"calibration": normal(2, 3)}, "does not fit fn.*Add a leading axis"),
+        ({"calibration": jh.epochs(normal(2, 3), 1)}, "more than 1,000 batches"),
+        ({"calibration": [normal(2, 3) * np.nan]}, "gets NaN or infinity"),
+        ({"fn": lambda w, x: x * w[0] @ x.T}, "nothing to quantise"),
+        ({"state": normal(3, 3) * np.inf}, "holds NaN or infinity"),
+    ],
+)
+def test_what_cannot_be_quantised_is_refused(settings, message, tmp_path):
+    given = {"fn": lambda w, x: x @ w, "state": normal(3, 3), "example_batch": normal(2, 3)}
+    with pytest.raises((TypeError, ValueError), match=message):
+        jh.export(**given | {"quantize": "int8"} | settings, directory=tmp_path / "model")
+    assert not [*tmp_path.iterdir()]
+
+
+def test_a_sharded_state_is_quantised_and_loads_without_the_extra(tmp_path):
+    mesh, x = jax.make_mesh((8,), ("data",)), normal(4, 16)
+    w = jax.device_put(normal(16, 8), jax.NamedSharding(mesh, jax.P(None, "data")))
+    with jax.set_mesh(mesh):
+        jh.export(lambda w, x: x @ w, w, x, tmp_path, quantize="int8", calibration=[x])
+    code = (
+        "import sys; sys.modules['qwix'] = None; import jaxhooks as jh\n"
+        "print(jh.load_export(sys.argv[1])([[1.0] * 16]).max())\n"
+        "jh.export(lambda w, x: x, 0, [[1]], sys.argv[1], quantize='int8')"
+    )
+    done = subprocess.run([sys.executable, "-c", code, tmp_path], capture_output=True, text=True)
+    assert float(done.stdout) == pytest.approx(np.asarray(w).sum(0).max(), rel=0.03)
+    assert 'pip install ".[int8]"' in done.stderr
