@@ -28,7 +28,7 @@ def idle_hooks(other_workdir):
         jh.LoggingTensorHook(**never),
         jh.ProfilerHook(every_secs=10**6),
         jh.ProvenanceHook(),
-        jh.SpikeHook(),
+        jh.SpikeHook(factor=1e30),
         jh.StepCounterHook(**never),
         jh.StopAtStepHook(last_step=10**9),
         jh.WatchdogHook(),

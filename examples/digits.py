@@ -1,5 +1,6 @@
-"""A Flax Linen classifier for scikit-learn's handwritten digits: trained, exported and loaded.
+"""A Flax Linen classifier for scikit-learn's handwritten digits, exported in floats and in int8.
 
+pip install ".[int8]" scikit-learn
 python examples/digits.py runs/digits
 """
 
@@ -61,12 +62,14 @@ def main(workdir):
         hooks=[jh.EvalHook(eval_fn, [{"pixels": test_x, "label": test_y}], every_steps=200)],
     )
 
-    directory = Path(workdir, "export")
-    if not directory.exists():
-        jh.export(classify, result.state, x[:1], directory)
-    accuracy = np.mean(jh.load_export(directory)(test_x) == test_y)
-    print(f"The exported model gets {accuracy:.1%} of {len(test_y)} held-out digits right.")
-    return accuracy
+    accuracies = {}
+    for name, options in {"float32": {}, "int8": {"quantize": "int8", "calibration": [x]}}.items():
+        directory = Path(workdir, name)
+        if not directory.exists():
+            jh.export(classify, result.state, x[:1], directory, **options)
+        accuracies[name] = np.mean(jh.load_export(directory)(test_x) == test_y)
+        print(f"In {name}, {accuracies[name]:.1%} of {len(test_y)} held-out digits are right.")
+    return accuracies
 
 
 if __name__ == "__main__":

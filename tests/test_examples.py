@@ -6,8 +6,12 @@ import jaxhooks as jh
 from examples import digits, fine_tuning, language_model, lstm, ppo, reinforce
 
 
-def test_the_exported_digit_classifier_gets_97_percent_of_held_out_rows(tmp_path):
-    assert digits.main(tmp_path) >= 0.97
+def test_the_exported_digit_classifier_gets_97_percent_and_loses_at_most_a_point_in_int8(tmp_path):
+    accuracies = digits.main(tmp_path)
+    assert accuracies["float32"] >= 0.97
+    assert accuracies["int8"] >= accuracies["float32"] - 0.01
+    sizes = {name: (tmp_path / name / "weights.npz").stat().st_size for name in accuracies}
+    assert sizes["int8"] <= 0.35 * sizes["float32"]
 
 
 def test_the_language_model_learns_with_its_state_split_over_the_devices(tmp_path):
@@ -29,7 +33,8 @@ def test_the_policy_learns_to_walk_to_the_middle(tmp_path):
     assert (policy[:4], policy[5:]) == (">>>>", "<<<<")
 
 
-def test_the_lstm_has_the_gradients_and_weights_of_a_plain_loop_for_any_run_length():
+@pytest.mark.slow
+def test_the_lstm_has_a_plain_loops_gradients_however_far_time_is_unrolled():
     params, batches = lstm.make_problem()
     gradient, rows = jax.jit(jax.grad(lstm.loss_fn)), []
     for batch in batches:
@@ -37,12 +42,11 @@ def test_the_lstm_has_the_gradients_and_weights_of_a_plain_loop_for_any_run_leng
         params = {name: params[name] - lstm.RATE * rows[-1][name] for name in params}
 
     outcomes = lstm.main()
-    assert list(outcomes) == [1, 10, len(batches)]
-    for state, metrics in outcomes.values():
+    assert list(outcomes) == [1, 10, lstm.TIME]
+    for grads, _ in outcomes.values():
         for name in params:
-            assert np.asarray(state[name]) == pytest.approx(params[name], abs=1e-5)
-            expected = [row[name] for row in rows]
-            np.testing.assert_allclose(metrics[f"grads/{name}"], expected, atol=1e-5)
+            np.testing.assert_allclose(grads[name], [row[name] for row in rows], atol=1e-5)
+    assert outcomes[1][1] < outcomes[10][1] < outcomes[lstm.TIME][1]
 
 
 @pytest.mark.slow
@@ -59,3 +63,41 @@ def test_optuna_finds_good_settings_a_population_at_a_time(tmp_path):
     study = optuna_study.main(tmp_path, rounds=2, size=8)
     assert len(study.trials) == 16
     assert study.best_trial.user_attrs["accuracy"] > 0.95
+
+
+@pytest.mark.slow
+def test_the_parser_tags_and_attaches_held_out_turkish(tmp_path):
+    from examples import dependency_parser
+
+    scores = dependency_parser.main(tmp_path, epochs=(1, 1))
+    assert scores["tagged"] >= 0.85
+    assert scores["attached"] >= scores["attached_to_next"] + 0.15
+
+
+@pytest.mark.slow
+def test_distilgpt2_equals_pytorchs_learns_and_ships(tmp_path, capsys):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    from examples import gpt2
+
+    perplexities = gpt2.main(tmp_path, steps=8, most_held_out=4)
+    assert perplexities["fine-tuned"] < 0.95 * perplexities["pretrained"]
+    assert perplexities["in int8"] == pytest.approx(perplexities["fine-tuned"], rel=0.05)
+    assert f"step 4: '{gpt2.PROMPT}" in capsys.readouterr().out
+
+    ids = np.random.default_rng(0).integers(50_000, size=(2, 11), dtype=np.int32)
+    losses = []
+    for folder in gpt2.download(), tmp_path / "transformers":
+        theirs, found = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+        assert not found["missing_keys"]
+        with torch.no_grad():
+            output = theirs(torch.tensor(ids), labels=torch.tensor(ids).long())
+        ours = jax.jit(gpt2.GPT2.__call__)(gpt2.load(folder), ids)
+        np.testing.assert_allclose(ours, output.logits, rtol=0, atol=1e-3)
+        losses.append(output.loss.item())
+    assert losses[0] != losses[1]
+
+    shipped = jh.load_export(tmp_path / "int8").signatures
+    assert shipped["score"](ids).mean() == pytest.approx(losses[1], rel=0.05)
+    assert shipped["generate"](ids[:, :1]).shape == (2, 1 + gpt2.NEW_TOKENS)

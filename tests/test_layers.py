@@ -1,6 +1,7 @@
 """Which parts may import and touch which."""
 
 import ast
+import functools
 import graphlib
 from collections import Counter
 from pathlib import Path
@@ -14,6 +15,7 @@ LAYERS = """devices cluster workdir summaries checkpointing data programs protoc
     steps evaluation serving hooks training debug.past cli""".split()  # noqa: SIM905
 
 
+@functools.cache
 def nodes(path, kind):
     return [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, kind)]
 

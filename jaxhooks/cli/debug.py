@@ -2,6 +2,7 @@
 
 import click
 
+from jaxhooks.cli.option_types import WholeNumber
 from jaxhooks.cli.target import load_job, plain_refusals
 
 
@@ -46,7 +47,7 @@ def serve(port: int, host: str, token: str | None, hold: bool, max_bytes: int) -
 @click.argument("target", metavar="MODULE:FUNCTION")
 @click.argument("workdir")
 @click.option(
-    "--at", metavar="N", type=click.IntRange(1), required=True, help="The step to look at."
+    "--at", metavar="N", type=WholeNumber(min=1), required=True, help="The step to look at."
 )
 def replay(target: str, workdir: str, at: int) -> None:
     """Open the debugger at a past step of the job in WORKDIR.

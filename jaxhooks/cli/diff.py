@@ -5,6 +5,7 @@ import traceback
 
 import click
 
+from jaxhooks.cli.option_types import WholeNumber
 from jaxhooks.cli.target import forgetting_modules, load_job, plain_refusals
 from jaxhooks.cli.terminal import printable
 
@@ -14,9 +15,10 @@ _DIFFER, _TROUBLE = 1, 2
 @click.command("diff")
 @click.argument("job_a", metavar="A.py:FUNCTION")
 @click.argument("job_b", metavar="B.py:FUNCTION")
-@click.option("--steps", type=click.IntRange(1), default=1000, help="The last step to compare.")
+@click.option("--steps", type=WholeNumber(min=1), default=1000, help="The last step to compare.")
 @click.option(
     "--rtol",
+    metavar="SHARE",
     type=click.FloatRange(0, 1, max_open=True),
     default=0.0,
     help="The share of a leaf's norm by which it may differ.",

@@ -169,7 +169,7 @@ def test_an_index_may_be_saved_by_an_editor(encoding, tmp_path):
     ("call", "words"),
     [
         (lambda p: jh.restore(p.with_name("b.safetensors")), "b.safetensors does not exist"),
-        (lambda p: jh.restore(p, step=3), "step and wait_secs mean nothing"),
+        (lambda p: jh.restore(p, step=3), "step, wait_secs and member mean nothing"),
         (lambda p: jh.restore(p, rename=str), "Give that too"),
         (lambda p: jh.restore(p, THEIRS, rename={}), "rename must be a function"),
         (lambda p: jh.restore(p, THEIRS, missing="skip"), "missing must be one of"),

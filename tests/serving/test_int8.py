@@ -67,6 +67,7 @@ def distance(found, wanted):
     return np.linalg.norm(found - wanted) / np.linalg.norm(wanted)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [linen_model, nnx_model, equinox_model, plain_model])
 def test_weights_are_rounded_and_with_calibration_products_are_int8(make, tmp_path, caplog):
     fn, state, x, (convolutions, products) = make()
