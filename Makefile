@@ -6,7 +6,7 @@ ENGINE_TESTS = $(addprefix tests/,engine protocol data cluster/test_several_host
   evaluation/test_evaluate.py checkpointing/test_training.py debug/nan/test_guard.py debug/nan/test_recovery.py) \
   $(addprefix --ignore=tests/engine/,test_changes.py test_storage.py)
 
-.PHONY: demo test test-strategies test-all lint bench
+.PHONY: demo test test-strategies test-all lint docs bench
 
 demo: $(VENV)/.has-tensorboard
 	$(BIN)/jaxhooks demo
@@ -32,6 +32,9 @@ lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: $(VENV)/.has-docs
+	$(BIN)/mkdocs build
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

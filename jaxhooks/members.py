@@ -27,8 +27,14 @@ _CURVE = re.compile(rf"(.+)/member_(\d+|{MEDIAN})(/.+)?", re.DOTALL)
 def grid(**settings: Iterable[Any]) -> list[dict[str, Any]]:
     """A config for each combination of the values, for `members`. The last keyword changes fastest.
 
-    `grid(seed=range(2), rate=[0.1, 0.5])` begins with `{"seed": 0, "rate": 0.1}` and
-    `{"seed": 0, "rate": 0.5}`.
+    Examples:
+        >>> members = jh.grid(start=[1.0, 2.0], rate=[0.5, 0.25])
+        >>> members[:2]
+        [{'start': 1.0, 'rate': 0.5}, {'start': 1.0, 'rate': 0.25}]
+        >>> def step(x, batch, member):
+        ...     return member["rate"] * x, {"loss": x}
+        >>> jh.train(step, lambda start: start, None, steps=2, members=members).state.tolist()
+        [0.25, 0.0625, 0.5, 0.125]
     """
     if not settings:
         raise ValueError("grid needs a setting to vary, as in jh.grid(seed=range(8)).")

@@ -89,6 +89,13 @@ def train(
     Raises:
         KeyboardInterrupt: on Ctrl-C, after saving. Its `result` is what would have been returned.
         SystemExit: on SIGTERM, after saving, with status 143.
+
+    Examples:
+        >>> def step(mean, batch):
+        ...     return 0.5 * mean + 0.5 * batch.mean(), {"loss": (mean - 3) ** 2}
+        >>> result = jh.train(step, 0.0, jh.epochs(np.full(64, 3.0), 16), steps=50, workdir="run")
+        >>> result.step, float(result.state)
+        (50, 3.0)
     """
     job = running(Trainer, *job_from(locals()))
     del state, start_from  # so that their arrays can be freed
@@ -102,6 +109,15 @@ class Loop:
     """`train` for those who make each batch themselves, with the same arguments less `batches`.
 
     Leaving the `with` block stops training, saves, and ends the hooks.
+
+    Examples:
+        >>> def step(total, batch):
+        ...     return total + batch.sum(), {"loss": batch.mean()}
+        >>> with jh.Loop(step, 0.0, steps=3) as loop:
+        ...     while not loop.should_stop:
+        ...         metrics = loop.advance(np.ones(8))
+        >>> float(loop.state)
+        24.0
     """
 
     def __init__(

@@ -54,6 +54,13 @@ def restore(
         member: of a population, gives only that member's state. `like` is then one member's.
 
     Raises FileNotFoundError if there is no such checkpoint within `wait_secs`.
+
+    Examples:
+        >>> def step(state, batch):
+        ...     return {"count": state["count"] + 1}, {"loss": 0.0}
+        >>> result = jh.train(step, {"count": 0}, None, steps=5, workdir="run")
+        >>> int(jh.restore("run")["count"])
+        5
     """
     options = Options(rename, transform, missing)
     step = None if step is None else checks.whole_number("step", step, minimum=0)

@@ -166,6 +166,11 @@ def save_safetensors(tree: PyTree, path: PathLike, rename: Rename | None = None)
     A tensor's name is its leaf's path joined with slashes. `rename` maps that to the name in the
     file, or to None to leave the leaf out. Tied weights are written under each of their names.
     With several processes all must call it, and the first writes.
+
+    Examples:
+        >>> jh.save_safetensors({"head": {"w": jnp.ones(2)}}, "model.safetensors")
+        >>> jh.restore("model.safetensors", {"head": {"w": jnp.zeros(2)}})["head"]["w"].tolist()
+        [1.0, 1.0]
     """
     extras.require("safetensors", "safetensors", "save_safetensors")
     target = resolve_file(path, "path")

@@ -187,6 +187,11 @@ def epochs(
 
     In one process, training keeps the arrays on the devices if they are there already, or if with
     the state and the constants they take at most 256 MiB a device.
+
+    Examples:
+        >>> batches = jh.epochs(np.arange(6), batch_size=3, epochs=1, shuffle=False)
+        >>> [batch.tolist() for batch in batches]
+        [[0, 1, 2], [3, 4, 5]]
     """
     return Epochs(arrays, batch_size, epochs, shuffle, seed)
 

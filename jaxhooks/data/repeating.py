@@ -57,6 +57,11 @@ def repeat(loader: Any, epochs: int | None = None) -> Repeated | Epochs:
 
     A resumed job goes on in the same epoch, as exactly as the loader itself can. Before each
     epoch, `set_epoch` is called on the loader, its sampler and its dataset, where they have one.
+
+    Examples:
+        >>> loader = [np.ones(8), np.ones(8)]
+        >>> jh.train(lambda count, batch: (count + 1, {"loss": 0.0}), 0, jh.repeat(loader, 3)).step
+        6
     """
     repeated = Repeated(loader, epochs)
     if not isinstance(loader, Epochs | Repeated):

@@ -18,6 +18,10 @@ def make_mesh(*, devices: Iterable[Device] | None = None, **axes: int) -> Mesh:
 
     One size may be -1, and takes the devices that are left. Unless it is named, a `data` axis
     comes first and is that one. Later axes get the faster links. All axes are Auto.
+
+    Examples:
+        >>> dict(jh.make_mesh(model=1, devices=jax.devices()[:1]).shape)
+        {'data': 1, 'model': 1}
     """
     chosen = choose_devices(devices)
     sizes = {name: _size(name, size) for name, size in axes.items()}

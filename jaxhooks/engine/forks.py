@@ -35,6 +35,13 @@ class Fork:
         step: one of `jh.checkpoints(workdir)`. By default the newest.
         reset: leaves that keep their initial values: regular expressions, searched for in names
             such as `opt_state/0/mu/w`, or a function from a name to a bool.
+
+    Examples:
+        >>> def adding(amount):
+        ...     return lambda total, batch: (total + amount, {"loss": 0.0})
+        >>> parent = jh.train(adding(1), 0, None, steps=5, workdir="parent")
+        >>> int(jh.train(adding(10), 0, None, steps=7, start_from=jh.Fork("parent")).state)
+        25
     """
 
     workdir: PathLike | Result

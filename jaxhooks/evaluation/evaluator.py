@@ -81,6 +81,12 @@ def evaluate(
         batch_sharding: as for `train`. A batch's rows are the dimension that is split over "data".
         mesh: by default the one that the state is on, or else all devices.
         constants: further keywords for `eval_fn`.
+
+    Examples:
+        >>> def eval_fn(threshold, batch):
+        ...     return {"above": (batch > threshold).mean()}
+        >>> jh.evaluate(eval_fn, 0.5, [np.ones(3), np.zeros(1)])
+        {'above': 0.75}
     """
     evaluation = Evaluation(eval_fn, batches, steps, reduce, weight, batch_sharding)
     checks.constants(constants, "eval_fn")

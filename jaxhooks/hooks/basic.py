@@ -18,7 +18,16 @@ _LEAST_SECS = 0.5  # between looks at the workdir
 
 
 class CallbackHook(Hook):
-    """Calls `fn(ctx)` on a schedule, while the device waits at that step."""
+    """Calls `fn(ctx)` on a schedule, while the device waits at that step.
+
+    Examples:
+        >>> def step(count, batch):
+        ...     return count + 1, {"loss": 1 / (count + 1)}
+        >>> hook = jh.CallbackHook(lambda ctx: print(ctx.step), every_steps=40)
+        >>> result = jh.train(step, 0, None, steps=100, hooks=[hook])
+        40
+        80
+    """
 
     def __init__(
         self, fn: Callable[[Context], object], **schedule: Unpack[ScheduleKeywords]

@@ -26,6 +26,14 @@ class CheckpointSaverHook(Hook):
             hook adds, such as "eval/loss". Each new best of such a metric is saved. In a population
             it keeps each member's best.
         best: "min" or "max", whichever is better.
+
+    Examples:
+        >>> def step(count, batch):
+        ...     return count + 1, {"loss": 1 / (count + 1)}
+        >>> saver = jh.CheckpointSaverHook(every_steps=10, keep=2)
+        >>> result = jh.train(step, 0, None, steps=30, workdir="run", hooks=[saver])
+        >>> jh.checkpoints("run")
+        [20, 30]
     """
 
     needs_workdir = True

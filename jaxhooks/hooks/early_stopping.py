@@ -41,7 +41,16 @@ class EarlyStoppingHook(Hook):
         min_delta: how much better than the best so far a value must be to count.
 
     Attributes:
-        best_step, best_value: of the last improvement, or None. For members, a list of those.
+        best_step: that of the last improvement, or None. For members, a list of those.
+        best_value: the metric's value at `best_step`.
+
+    Examples:
+        >>> def step(count, batch):
+        ...     return count + 1, {"loss": abs(count + 1.0 - 20)}
+        >>> hook = jh.EarlyStoppingHook("loss", patience=2, every_steps=10)
+        >>> result = jh.train(step, 0, None, steps=100, hooks=[hook])
+        >>> result.step, result.stop_reason, hook.best_step
+        (40, 'early_stopping', 20)
     """
 
     def __init__(

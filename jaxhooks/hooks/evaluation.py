@@ -24,6 +24,15 @@ class EvalHook(ScoringHook):
 
     In a population it scores each member that is alive. `eval_fn` is one member's, and may take
     `member`.
+
+    Examples:
+        >>> def step(count, batch):
+        ...     return count + 1, {"loss": 1 / (count + 1)}
+        >>> def eval_fn(count, batch):
+        ...     return {"error": abs(batch - count).mean()}
+        >>> hook = jh.EvalHook(eval_fn, [np.full(8, 25.0)], every_steps=10)
+        >>> float(jh.train(step, 0, None, steps=20, hooks=[hook]).metrics["eval/error"])
+        5.0
     """
 
     _evaluator: Evaluator

@@ -48,7 +48,17 @@ class NanTensorHook(Hook):
             Unless it is given, it counts only the search, and not the replay before it.
 
     Attributes:
-        skips, rollbacks, stops: How often it has done each, counting from the job's first start.
+        skips: How many updates it has dropped, counting from the job's first start.
+        rollbacks: How often it has rolled back, counted likewise.
+        stops: How often it has stopped the job, counted likewise.
+
+    Examples:
+        >>> def step(total, batch):
+        ...     return total + batch.mean(), {"loss": batch.mean()}
+        >>> batches = [np.ones(8), np.full(8, np.nan), np.ones(8)]
+        >>> guard = jh.NanTensorHook(action="skip")
+        >>> float(jh.train(step, 0.0, batches, hooks=[guard]).state), guard.skips
+        (2.0, 1)
     """
 
     def __init__(

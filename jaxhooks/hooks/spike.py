@@ -70,6 +70,16 @@ class SpikeHook(Hook):
     Attributes:
         spikes: a `Spike` for each of the last 1,000, from the job's first start on. Consecutive
             steps count as one.
+
+    Examples:
+        >>> def step(count, batch):
+        ...     return count + 1, {"loss": (batch**2).mean()}
+        >>> batches = np.ones((80, 8))
+        >>> batches[69, 5] = 100
+        >>> hook = jh.SpikeHook()
+        >>> result = jh.train(step, 0, list(batches), hooks=[hook])
+        >>> [(spike.step, list(spike.rows)) for spike in hook.spikes]
+        [(70, [5])]
     """
 
     def __init__(

@@ -56,6 +56,18 @@ class Hook:
         may_roll_back: its `on_halt`, if it has one, may call `ctx.roll_back`. The job then keeps
             the checkpoint to return to, whatever `keep` says.
         looks_back: it may call `ctx.look_back`. The job then keeps earlier rewind points too.
+
+    Examples:
+        >>> class PrintState(jh.Hook):
+        ...     schedule = jh.Schedule(every_steps=2)
+        ...
+        ...     def at_pause(self, ctx):
+        ...         print(ctx.step, ctx.state)
+        >>> def step(x, batch):
+        ...     return 2 * x, {"loss": 0.0}
+        >>> result = jh.train(step, 1, None, steps=4, hooks=[PrintState()])
+        2 4
+        4 16
     """
 
     schedule: Schedule | None = None

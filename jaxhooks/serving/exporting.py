@@ -63,6 +63,12 @@ def export(
             `int8` extra, which loading does not.
         calibration: Typical batches, or a dict of those by signature. The products then run in
             int8 too, on the ranges that their inputs have there.
+
+    Examples:
+        >>> functions = {"sum": lambda w, x: (w * x).sum(1), "max": lambda w, x: (w * x).max(1)}
+        >>> folder = jh.export(functions, 2.0, jnp.ones((1, 4)), "model", shapes="batch, length")
+        >>> jh.load_export(folder).signatures["max"]([[1.0, 3.0]]).tolist()
+        [6.0]
     """
     target = resolve_path(directory, "directory")
     sources = _asset_sources(() if assets is None else assets)

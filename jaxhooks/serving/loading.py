@@ -105,7 +105,13 @@ def fitted(signature: Signature, batch: PyTree) -> PyTree:
 
 
 def load_export(directory: PathLike) -> ExportedModel:
-    """The model that `export` wrote to `directory`, as a function of a batch."""
+    """The model that `export` wrote to `directory`, as a function of a batch.
+
+    Examples:
+        >>> folder = jh.export(lambda w, x: x @ w, jnp.ones(2), jnp.ones((1, 2)), "model")
+        >>> jh.load_export(folder)([[1.0, 2.0], [3.0, 4.0]]).tolist()
+        [3.0, 7.0]
+    """
     return ExportedModel(resolve_path(directory, "directory"))
 
 

@@ -55,6 +55,11 @@ def predict(
         mesh: by default the one that the state is on, or else all devices.
         batch_sharding: as for `train`.
         constants: further keywords for `fn`.
+
+    Examples:
+        >>> rows = jh.predict(lambda scale, x: scale * x, 2, [np.array([1, 2]), np.array([3])])
+        >>> [int(row) for row in rows]
+        [2, 4, 6]
     """
     checks.function("fn", fn)
     if batches is None:

@@ -58,6 +58,15 @@ def make_step(
         keep_float32: Leaves of the batch or the parameters that `compute_dtype` leaves alone, by
             name, as for `frozen`. Start a pattern with `batch/` or `params/` to mean only those.
         grad_norm: Also reports `grad_norm`, the global norm before any clipping.
+
+    Examples:
+        >>> def loss_fn(params, batch):
+        ...     return jnp.mean((params["w"] - batch) ** 2)
+        >>> optimizer = optax.sgd(0.25)
+        >>> step = jh.make_step(loss_fn, optimizer)
+        >>> state, metrics = step(jh.make_state({"w": jnp.zeros(())}, optimizer), jnp.full(8, 2.0))
+        >>> float(metrics["loss"]), float(state.params["w"])
+        (4.0, 1.0)
     """
     checks.function("loss_fn", loss_fn)
     check_optimizer(optimizer)

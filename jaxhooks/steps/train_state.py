@@ -187,6 +187,12 @@ def make_state(
             function from a name to a bool; or NNX filters, such as `nnx.Not(nnx.LoRAParam)`.
         ema: A decay, such as 0.999. `state.ema` is then a moving average of the weights, in the
             form of `state.params`. What is not trained is the same in both.
+
+    Examples:
+        >>> params = {"encoder": jnp.ones(3), "head": jnp.ones(2)}
+        >>> state = jh.make_state(params, optax.sgd(0.1, momentum=0.9), frozen="encoder")
+        >>> [momentum.shape for momentum in jax.tree.leaves(state.opt_state)]
+        [(2,)]
     """
     check_optimizer(optimizer)
     roles = Roles.of(params, frozen)

@@ -28,6 +28,14 @@ def history(workdir: PathLike, *, member: int | None = None) -> History:
     Those of logs/train have the metrics' names, and the others a prefix, as in "eval/loss".
     With `member` they are that member's own, as a job of its own would have them.
     It changes nothing, so it is safe beside a running job.
+
+    Examples:
+        >>> def step(count, batch):
+        ...     return count + 1, {"loss": 1 / (count + 1)}
+        >>> result = jh.train(step, 0, None, steps=200, workdir="run")
+        >>> loss = jh.history("run")["loss"]
+        >>> int(loss.steps[-1]), round(float(loss.values[-1]), 3)
+        (200, 0.005)
     """
     folder = resolve_path(workdir)
     series, identity = read_series(folder), Identity.read(folder)

@@ -30,13 +30,24 @@ class Origin:
         spoiled: What it spoiled first, such as `the metric 'loss'` or `state['w']`.
         value: `"NaN"`, `"inf"` or `"-inf"`, as it began.
         operation: JAX's name for it, such as `log`. None if an argument is to blame.
-        file, line, source: The innermost line of the user's code, and its text.
+        file: That of the innermost line of the user's code.
+        line: That line's number.
+        source: Its text.
         module: The path in the model, such as `Net/Block_1/Dense_0`, if there is one.
         phase: `"forward"`, `"backward"`, or `"update"` for what comes after the gradient.
         inputs: A summary of each input of the operation.
         leaf: The argument to blame, such as `batch['image']`. None if an operation is.
         rows: The leaf's indices on axis 0 that are not finite, counted over all processes.
         notes: Further sentences of the report.
+
+    Examples:
+        >>> def step(x, batch):
+        ...     return x - 1, {"loss": jnp.sqrt(x)}
+        >>> try:
+        ...     jh.train(step, 2.0, None, steps=10)
+        ... except jh.NanLossDuringTrainingError as error:
+        ...     print(error.origin.step, error.origin.operation)
+        4 sqrt
     """
 
     step: int

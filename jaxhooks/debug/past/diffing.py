@@ -73,12 +73,22 @@ def diff(
     the hooks only what they feed and guard is used.
 
     Args:
-        job_a, job_b: dicts of `train`'s arguments.
+        job_a: a dict of `train`'s arguments.
+        job_b: the same for the other job.
         steps: the last step to compare, unless the jobs stop before.
         rtol: a leaf differs if the norm of the difference is more than this share of its own.
             Whole numbers in the state and the batch must be equal in any case.
         ignore: leaves and metrics to leave out: regular expressions, searched for in names such as
             `state/opt_state/0/mu/w` and `metrics/loss`, or a function from a name to a bool.
+
+    Examples:
+        >>> def job(limit):
+        ...     def step(count, batch):
+        ...         return jnp.minimum(count + 1, limit), {"loss": 0.0}
+        ...
+        ...     return {"step_fn": step, "state": 0, "batches": None}
+        >>> jh.debug.diff(job(100), job(37), steps=50).step
+        38
     """
     checks.whole_number("steps", steps)
     if isinstance(rtol, bool) or not isinstance(rtol, numbers.Real) or not 0 <= float(rtol) < 1:

@@ -46,10 +46,16 @@ def replay(
     the job's rollbacks and skips. It compares what it gets with what the job recorded, up to the
     first record from `at` on, and warns of a difference.
 
-    Args:
-        step_fn, state, batches, arguments: those that `train` was given, `workdir` among them. Of
-            the hooks only what they feed and guard is used.
-        member: in a population, the one to look at.
+    Give it the arguments that `train` was given, `workdir` among them. Of the hooks, only what they
+    feed and guard is used. In a population, `member` is the one to look at.
+
+    Examples:
+        >>> def step(x, batch):
+        ...     return 2 * x, {"loss": x}
+        >>> result = jh.train(step, 1.0, None, steps=10, workdir="run")
+        >>> past = jh.debug.replay(step, 1.0, None, workdir="run", at=4)
+        >>> float(past.state), past.verified
+        (8.0, True)
     """
     job = {"step_fn": step_fn, "state": state, "batches": batches, **arguments}
     del state

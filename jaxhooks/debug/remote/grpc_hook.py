@@ -29,8 +29,8 @@ class GrpcDebugHook(Hook):
 
     Args:
         addresses: `host:port` or `grpc://host:port`, or a list of them. A server may start later.
-        watch, watch_fn, summary, operations: as for `DumpHook`, what to stream to each server
-            without being asked. By default nothing.
+        watch: what to stream to each server without being asked; by default nothing. It is as for
+            `DumpHook`, and so are `watch_fn`, `summary` and `operations`.
         every_steps: how often to stream that.
         send_source: send the tracebacks of taps and operations, and the text of the files in them.
         token: the servers' token, if they have one.

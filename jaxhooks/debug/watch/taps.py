@@ -23,6 +23,14 @@ def tap(name: str, x: Tree) -> Tree:
     """Returns `x`, and makes it watchable as `name`. The compiled program does not change.
 
     The leaves of a pytree are named `name/path/to/leaf`.
+
+    Examples:
+        >>> def step(x, batch):
+        ...     return jh.debug.tap("doubled", 2 * x) + 1, {"loss": 0.0}
+        >>> hook = jh.debug.DumpHook("dumps", watch="doubled", every_steps=1)
+        >>> result = jh.train(step, 1, None, steps=2, hooks=[hook])
+        >>> int(jh.debug.DumpReader("dumps").read("doubled", 2))
+        6
     """
     if not isinstance(name, str):
         raise TypeError(
