@@ -2,6 +2,8 @@
 
 from typing import Any
 
+FAILURES = ("error", "nan", "spike")  # the reasons for a stop that mean that the job has failed
+
 
 class NanLossDuringTrainingError(FloatingPointError):
     """A watched metric or a leaf of the state is NaN or infinite.

@@ -8,7 +8,8 @@ from typing import Any
 
 from jaxhooks import extras
 from jaxhooks.config import as_text, flattened
-from jaxhooks.summaries.tracker import FAILURES, Call, TrackedRun, TrackerWriter, settings_of
+from jaxhooks.errors import FAILURES
+from jaxhooks.summaries.tracker import Call, TrackedRun, TrackerWriter, settings_of
 from jaxhooks.summaries.writer import JobInfo
 
 _ID = "jaxhooks.id"  # a tag, since MLflow chooses a run's id itself

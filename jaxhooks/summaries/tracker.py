@@ -24,7 +24,6 @@ from jaxhooks.workdir import files
 from jaxhooks.workdir.documents import Format
 from jaxhooks.workdir.identity import Identity
 
-FAILURES = ("error", "nan")
 MOST_WAITING = 100_000  # calls
 _MOST_WAITING_MEDIA = 1000  # of those, since they are large
 _MEDIA = ("histograms", "images", "text")

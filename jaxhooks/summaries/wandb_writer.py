@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxhooks import extras
-from jaxhooks.summaries.tracker import FAILURES, Call, TrackedRun, TrackerWriter, settings_of
+from jaxhooks.errors import FAILURES
+from jaxhooks.summaries.tracker import Call, TrackedRun, TrackerWriter, settings_of
 from jaxhooks.summaries.writer import JobInfo
 
 # W&B drops a point whose own step is lower than one that it has seen, as after a rollback.

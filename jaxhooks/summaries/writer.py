@@ -77,7 +77,8 @@ class Writer:
     def end(self, reason: str) -> None:
         """After `begin`, however the job ends but by a kill.
 
-        `reason` is a result's `stop_reason`, "error", "nan", or a signal's name, such as "SIGTERM".
+        `reason` is a result's `stop_reason`, "error", "nan", "spike", or a signal's name, such as
+        "SIGTERM".
         """
 
     def close(self) -> None:

@@ -201,6 +201,16 @@ def test_a_job_that_fails_is_marked_so(tracker, act, error, status):
     assert tracker.status() == status and tracker.curve("loss") == [(1, 1), (2, 2)]
 
 
+def test_a_job_that_a_spike_ends_is_marked_as_failed(tracker):
+    def step(count, batch):
+        return count + 1, {"loss": 1 + 99.0 * (count == 60)}
+
+    hooks = [jh.SpikeHook(action="raise", time_limit=0)]
+    with pytest.raises(jh.SpikeError):
+        jh.train(step, 0, None, steps=70, hooks=hooks, writers=[tracker.writer()])
+    assert tracker.status() == "FAILED"
+
+
 def test_every_kind_of_summary_and_any_name_is_taken(tracker, caplog):
     def write(ctx):
         ctx.writer.scalars(1, {"top@5 (%)": 1, "../up": 2, "a" * 300: 3, "nan": np.nan})

@@ -13,7 +13,7 @@ from jaxhooks.checkpointing.loading import check_leaves, match_leaves
 from jaxhooks.checkpointing.manifest import Manifest
 from jaxhooks.checkpointing.reading import complete_manifests, record_in
 from jaxhooks.engine.course import Course
-from jaxhooks.errors import DamagedCheckpointError
+from jaxhooks.errors import FAILURES, DamagedCheckpointError
 from jaxhooks.members import curve_name
 from jaxhooks.protocol.views import Run
 from jaxhooks.summaries.reading import history
@@ -56,7 +56,7 @@ class Evidence:
 
     @property
     def has_failed(self) -> bool:
-        return self.start is not None and self.start.reason in ("nan", "spike", "error")
+        return self.start is not None and self.start.reason in FAILURES
 
     def replacement(self, first: int, last: int) -> int | None:
         """A step up to `last` after which a hook replaced the state, unknown to `first`'s save."""
