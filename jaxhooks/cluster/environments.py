@@ -47,7 +47,7 @@ def find_cluster(env: Env, *, has_tpu: bool) -> Cluster | None:
 
 def known_size(env: Env, cluster: Cluster) -> int | None:
     """How many processes there are, if that can be told before they meet."""
-    sizes = {"slurm": "SLURM_NTASKS", "ompi": "OMPI_COMM_WORLD_SIZE"}
+    sizes = {"slurm": "SLURM_NTASKS"} | dict.fromkeys(("ompi", "mpi4py"), "OMPI_COMM_WORLD_SIZE")
     name = sizes.get(cluster["cluster_detection_method"], "")
     return _number(env, name) if name in env else cluster.get("num_processes")
 

@@ -9,7 +9,7 @@ import jax
 import pytest
 
 import jaxhooks as jh
-from jaxhooks.cluster.environments import find_cluster
+from jaxhooks.cluster.environments import find_cluster, known_size
 
 SLURM = {"SLURM_STEP_NODELIST": "node[1-2]", "SLURM_NTASKS": "2", "SLURM_STEP_NUM_NODES": "2"}
 POD = {"KUBERNETES_SERVICE_HOST": "127.0.0.1", "JOB_COMPLETION_INDEX": "1"}
@@ -50,6 +50,12 @@ def test_initialize_does_nothing_on_a_lone_machine(monkeypatch):
 def test_the_kind_of_cluster_follows_from_the_environment(env, has_tpu, method):
     cluster = find_cluster(env, has_tpu=has_tpu)
     assert (cluster and cluster["cluster_detection_method"]) == method
+
+
+@pytest.mark.parametrize("before_version_5", [{}, {"OMPI_MCA_orte_hnp_uri": "x"}])
+def test_open_mpis_size_is_known_before_the_processes_meet(before_version_5):
+    env = {"OMPI_COMM_WORLD_SIZE": "3"} | before_version_5
+    assert known_size(env, find_cluster(env, has_tpu=False)) == 3
 
 
 def test_a_slurm_task_alone_on_its_node_keeps_all_its_gpus():
