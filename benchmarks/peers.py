@@ -90,7 +90,7 @@ def _weights_difference(weights: list[Any], work: Workload) -> float:
 
 
 def table(results: list[dict[str, Any]]) -> str:
-    rows = [["Work", "Devices", "Limit, µs", *COLUMNS], ["---"] * (3 + len(COLUMNS))]
+    rows = [["Work", "Devices", "Bare JAX, µs", *COLUMNS], ["---"] * (3 + len(COLUMNS))]
     for result in results:
         ratios = result["ratios"]
         cells = [str(Spread(**ratios[name])) if name in ratios else "" for name in COLUMNS]

@@ -66,7 +66,8 @@ def train(
         workdir: where checkpoints and logs go. Training resumes if it holds a checkpoint.
         hooks: called in this order, before the defaults. One replaces a default of its class.
         default_hooks: whether to add the defaults.
-        mesh: by default all devices on one "data" axis, over which batches are split.
+        mesh: by default the one that the state is on, or else all devices on one "data" axis, over
+            which batches are split.
         sharding: of the state: "fsdp", partition specs, or rules by leaf path. By default each
             leaf keeps what it has, or else is replicated.
         batch_sharding: of the batches, in the forms of `sharding`. By default axis 0 is split over

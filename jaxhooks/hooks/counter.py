@@ -21,8 +21,8 @@ class CounterHook(Hook):
     """Writes `total/<name>` and `<name>/sec` for each metric, without pausing the device.
 
     A total covers every step that counts, through resumes, rollbacks and forks. Integers are
-    added exactly, and floats in float64. An array counts with its sum, and a NaN as nothing.
-    By default it writes every 100 steps and at the end.
+    added exactly, and floats in float64. An array counts with its sum, and what is not finite
+    as nothing. By default it writes every 100 steps and at the end.
     """
 
     schedule: Schedule

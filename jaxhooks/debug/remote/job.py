@@ -34,7 +34,7 @@ class Event:
 class Job:
     """A job that has connected to a `DebugServer`. Any thread may use it.
 
-    Changes reach a running job within two runs, and a held one before it goes on.
+    Changes reach a running job within a few runs, and a held one before it goes on.
 
     Attributes:
         name: what its `GrpcDebugHook` calls it.

@@ -104,7 +104,7 @@ class DumpHook(Hook):
     """Writes chosen values of the scheduled steps to a folder, for a `DumpReader`.
 
     Args:
-        folder: local or gs://. By default `dumps` in the workdir.
+        folder: local, or in a bucket. By default `dumps` in the workdir.
         watch: a regular expression for the names. By default all but operations are dumped,
             which only a pattern that begins with `ops` reaches.
         watch_fn: chooses in place of `watch`. It gets each `Watchable`, and returns whether to
