@@ -3,12 +3,23 @@
 import contextlib
 import errno
 import importlib.util
+import json
+import os
 import socket
+import sys
+import tempfile
 import threading
+from collections.abc import Iterable, Iterator
+from typing import IO, TextIO
+from urllib.parse import urlencode
+from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 import click
 
 from jaxhooks.cli.option_types import WholeNumber
+
+# A job's and a population's. TensorBoard leaves out a card that it does not have.
+_PINNED = [{"plugin": "scalars", "tag": tag} for tag in ("loss", "loss/member_median")]
 
 
 @click.command("tensorboard")
@@ -42,9 +53,28 @@ def command(workdir: str, host: str, port: int) -> None:
         raise click.ClickException(str(error)) from error
     host = host.removeprefix("[").removesuffix("]")
     _check_address(host, port)
-    with contextlib.suppress(KeyboardInterrupt):
-        click.echo(f"TensorBoard is at {_launch(str(logs), host, port)} (Ctrl-C stops it)")
+    with (
+        tempfile.NamedTemporaryFile(prefix="tensorboard-", suffix=".log", delete=False) as log,
+        _output_moved_to(log) as terminal,
+        contextlib.suppress(KeyboardInterrupt),
+    ):
+        url = _launch(str(logs), host, port)
+        click.echo(f"TensorBoard is at {url} (Ctrl-C stops it)\nIts log is {log.name}", terminal)
         threading.Event().wait()
+
+
+@contextlib.contextmanager
+def _output_moved_to(log: IO[bytes]) -> Iterator[TextIO]:
+    """Gives the former standard output. XProf prints a line a request, and more from C++."""
+    with open(os.dup(1), "w") as out, open(os.dup(2), "w") as err:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+        try:
+            yield out
+        finally:
+            sys.stdout.flush()
+            os.dup2(out.fileno(), 1)
+            os.dup2(err.fileno(), 2)
 
 
 def _check_address(host: str, port: int) -> None:
@@ -65,12 +95,25 @@ def _check_address(host: str, port: int) -> None:
 def _launch(logs: str, host: str, port: int) -> str:
     from tensorboard import program
 
-    board = program.TensorBoard()
+    serve = program.create_port_scanning_werkzeug_server
+    board = program.TensorBoard(server_class=lambda app, flags: serve(_loss_first(app), flags))
     board.configure(logdir=logs, host=host, port=port)
     try:
         return str(board.launch())
     except program.TensorBoardPortInUseError as error:  # it minds other addresses' ports too
         raise click.ClickException(_port_is_taken(port)) from error
+
+
+def _loss_first(app: WSGIApplication) -> WSGIApplication:
+    """TensorBoard sorts its cards by name, below those that the URL pins."""
+
+    def redirecting(environ: WSGIEnvironment, start: StartResponse) -> Iterable[bytes]:
+        if environ["PATH_INFO"] != "/" or environ["QUERY_STRING"]:
+            return app(environ, start)
+        start("302 Found", [("Location", "?" + urlencode({"pinnedCards": json.dumps(_PINNED)}))])
+        return []
+
+    return redirecting
 
 
 def _port_is_taken(port: int) -> str:

@@ -8,6 +8,8 @@ import signal
 import socket
 import subprocess
 import sys
+from pathlib import Path
+from urllib.parse import parse_qs
 
 from click.testing import CliRunner
 
@@ -25,16 +27,20 @@ def has_ipv6_loopback():
     return True
 
 
-def test_it_serves_the_curves_and_traces_of_a_resumed_job(tmp_path):
+def test_it_serves_a_resumed_job_quietly_and_with_the_loss_first(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
     for steps in (3, 5):  # with no checkpoint, the second start takes back the first
         hooks = [jh.SummarySaverHook(every_steps=1), jh.ProfilerHook(every_steps=2)]
         probe.train(steps=steps, workdir=tmp_path, hooks=hooks, default_hooks=False)
     host, shown = ("::1", "[::1]") if has_ipv6_loopback() else ("127.0.0.1", "127.0.0.1")
 
-    def get(path):
+    def request(path):
         connection = http.client.HTTPConnection(host, port)
-        connection.request("GET", f"/data/plugin/{path}")
-        response = connection.getresponse()
+        connection.request("GET", path)
+        return connection.getresponse()
+
+    def get(path):
+        response = request(f"/data/plugin/{path}")
         zipped = response.getheader("Content-Encoding") == "gzip"
         body = gzip.decompress(response.read()) if zipped else response.read()
         return json.loads(body) if response.status == 200 else []
@@ -43,16 +49,22 @@ def test_it_serves_the_curves_and_traces_of_a_resumed_job(tmp_path):
         return [step for _, step, _ in get("scalars/scalars?run=train&tag=loss")]
 
     command = [sys.executable, "-m", "jaxhooks", "tensorboard", tmp_path, "--port", "0"]
-    with subprocess.Popen([*command, "--host", host], stdout=subprocess.PIPE, text=True) as server:
+    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen([*command, "--host", host], **output) as server:
         try:
             line = server.stdout.readline()
             port = int(re.match(rf"TensorBoard is at http://{re.escape(shown)}:(\d+)/", line)[1])
             wait_until(lambda: 5 in curve())
             assert curve() == [1, 2, 3, 4, 5]
             assert get("profile/runs") == ["train/step-00000002"]
+            query = request("/").getheader("Location")
+            assert json.loads(parse_qs(query[1:])["pinnedCards"][0])[0]["tag"] == "loss"
+            assert request(f"/{query}").status == 200
         finally:
             server.terminate()
+        (last_line,) = server.stdout.readlines()
     assert server.returncode == -signal.SIGTERM
+    assert Path(last_line.removeprefix("Its log is ").strip()).read_text()
 
 
 def error_of(*arguments):
