@@ -169,22 +169,20 @@ def _scan(
     eqn: JaxprEqn, bodies: Sequence[Callable[..., list[Any]]], inputs: list[Any]
 ) -> list[Any]:
     consts, first, xs = jaxprs.scan_inputs(eqn, inputs)
+    length = eqn.params["length"]
 
     def as_rows(x: Any) -> Any:
         if not isinstance(x, Weight):
             return x
-        scale = (
-            None
-            if x.scale is None
-            else jnp.broadcast_to(x.scale, (len(x.ints), *x.scale.shape[1:]))
-        )
+        scale = None if x.scale is None else jnp.broadcast_to(x.scale, (length, *x.scale.shape[1:]))
         return replace(x, axes=x.axes[1:], scale=scale)
 
     def iterate(carry: list[Any], rows: list[Any]) -> tuple[list[Any], list[Any]]:
         outputs = _values(bodies[0](*consts, *carry, *rows))
         return outputs[: len(carry)], outputs[len(carry) :]
 
-    options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
+    options = {name: eqn.params[name] for name in ("reverse", "unroll")}
+    options["length"] = None if xs else length  # JAX refuses to be told a free one
     last, ys = jax.lax.scan(iterate, _values(first), list(map(as_rows, xs)), **options)
     return last + ys
 

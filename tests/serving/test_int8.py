@@ -163,3 +163,22 @@ def test_a_sharded_state_is_quantised_and_loads_without_the_extra(tmp_path):
     done = subprocess.run([sys.executable, "-c", code, tmp_path], capture_output=True, text=True)
     assert float(done.stdout) == pytest.approx(np.asarray(w).sum(0).max(), rel=0.03)
     assert 'pip install ".[int8]"' in done.stderr
+
+
+def in_int8(fn, state, x, directory, **settings):
+    """The loaded export, and how many of its products are in int8."""
+    given = {"quantize": "int8", "calibration": [x], "as_text": True} | settings
+    model = jh.load_export(jh.export(fn, state, x, directory, **given))
+    text = (directory / "program.mlir").read_text()
+    count = len(re.findall("dot_general.*xi8>.*xi8>.*xi32>", text))
+    return model, count // 3 if count % 3 == 0 else count  # it may be there for each platform
+
+
+def test_a_scan_may_run_along_a_free_dimension(tmp_path):
+    def fn(w, x):
+        return jax.lax.map(lambda step: step @ w, x.swapaxes(0, 1))
+
+    w, x = normal(16, 8), normal(3, 5, 16, seed=1)
+    model, products = in_int8(fn, w, x, tmp_path, shapes="batch, length, _")
+    assert products == 1
+    assert distance(model(x[:, :2]), fn(w, x[:, :2])) < 0.03
