@@ -1,7 +1,6 @@
 """An export's programs, and the one list of weights that all of them take."""
 
 import functools
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from itertools import compress
 from typing import Any
@@ -15,7 +14,7 @@ from jaxhooks.log import logger
 from jaxhooks.narrowing import NarrowingNotices
 from jaxhooks.serving.calibration import movement
 from jaxhooks.serving.export_files import ONLY_SIGNATURE
-from jaxhooks.serving.loading import Signature, fitted
+from jaxhooks.serving.loading import Signature
 from jaxhooks.serving.portable import Function
 from jaxhooks.serving.shapes import FreeShapes
 from jaxhooks.trees import PyTree, Skeleton, as_numbers, describe, is_key, slash_name, spec_of
@@ -62,6 +61,7 @@ class Bundle:
             name: each.exported(functools.partial(self._in_floats, name), self._specs)
             for name, each in self._functions.items()
         }
+        self._constraints = shapes.constraints
         for function in self._functions.values() if jax.process_index() == 0 else ():
             _tell_of_closure(function)
 
@@ -88,11 +88,7 @@ class Bundle:
         if batches:
             weights = jax.device_put(self.weights)
             before = Signature(self.programs[name], weights, x64)
-            try:
-                batches = [fitted(before, batch) for batch in batches]
-            except (TypeError, ValueError) as error:
-                raise type(error)(f"calibration does not fit {function.name}: {error}") from None
-            ranges = self._ranges(function, self._with_keys(weights), batches)
+            ranges = self._ranges(name, weights, batches)
 
         def run(stored: list[Any], inputs: list[Any]) -> Any:
             return int8.run(self._jaxprs[name], ranges, self._with_keys(stored), inputs)
@@ -105,16 +101,21 @@ class Bundle:
                 "With int8 products in %s, on the calibration data %s.", function.name, moved
             )
 
-    def _ranges(self, function: Function, weights: list[Any], batches: list[PyTree]) -> list[float]:
+    def _ranges(self, name: str, weights: list[Any], batches: list[PyTree]) -> list[float]:
+        """Measured on the jaxpr that is exported: one for fixed sizes may have other products."""
         from jaxhooks.serving.quantising import input_ranges
 
-        by_shape = defaultdict(list)
-        for batch in batches:
-            by_shape[tuple(map(np.shape, jax.tree.leaves(batch)))].append(batch)
-        found = [
-            input_ranges(function.jaxpr(self._kept, alike[0]), weights, alike)
-            for alike in by_shape.values()
-        ]
+        def ranges_on(weights: list[Any], batch: PyTree) -> list[jax.Array]:
+            inputs = jax.tree.leaves(batch)
+            return input_ranges(self._jaxprs[name], self._with_keys(weights), inputs)
+
+        function = self._functions[name]
+        program = function.lowered(ranges_on, self._specs)
+        measure = Signature(program, weights, jax.enable_x64.value, self._constraints)
+        try:
+            found = list(map(measure, batches))
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"calibration does not fit {function.name}: {error}") from None
         if not np.isfinite(ranges := np.max(found, axis=0)).all():
             raise ValueError(
                 f"On the calibration data, a product in {function.name} gets NaN or infinity, so "

@@ -46,7 +46,7 @@ class Signature:
 
     def __call__(self, batch: PyTree) -> Any:
         with jax.enable_x64(self._x64), jax.set_mesh(None):
-            batch = fitted(self, batch)
+            batch = self._fitted(batch)
             try:
                 return jax.device_get(self._call(self._weights, batch))
             except ValueError as error:  # of a free size, which JAX checks when it compiles
@@ -55,6 +55,16 @@ class Signature:
                     f"The batch is {jax.tree.map(describe, batch)}, but the export takes "
                     f"{jax.tree.map(describe, self.inputs)}{limits}. Cut or pad it."
                 ) from error
+
+    def _fitted(self, batch: PyTree) -> PyTree:
+        """`batch` in the form and the dtypes that it takes. Raises if it does not fit."""
+        entries = [*_arrays(self.inputs, plain(batch), "batch")]
+        for dim, size in check_free_sizes(entries).items():
+            if not size:
+                what = "has no rows" if dim == ROWS else f"has a {dim} of 0"
+                raise ValueError(f"The batch {what}. An export needs at least one.")
+        arrays = [self._narrowed(*entry) for entry in entries]
+        return jax.tree.unflatten(jax.tree.structure(self.inputs), arrays)
 
     def _narrowed(self, name: str, array: np.ndarray, spec: jax.ShapeDtypeStruct) -> np.ndarray:
         """From 64 bits, as JAX does."""
@@ -91,17 +101,6 @@ class ExportedModel(Signature):
         }
         self._call = next(iter(self.signatures.values()))._call  # so that it compiles once
         self.assets: Mapping[str, epath.Path] = {name: directory / ASSETS / name for name in assets}
-
-
-def fitted(signature: Signature, batch: PyTree) -> PyTree:
-    """`batch` in the form and the dtypes that it takes. Raises if it does not fit."""
-    entries = [*_arrays(signature.inputs, plain(batch), "batch")]
-    for dim, size in check_free_sizes(entries).items():
-        if not size:
-            what = "has no rows" if dim == ROWS else f"has a {dim} of 0"
-            raise ValueError(f"The batch {what}. An export needs at least one.")
-    arrays = [signature._narrowed(*entry) for entry in entries]
-    return jax.tree.unflatten(jax.tree.structure(signature.inputs), arrays)
 
 
 def load_export(directory: PathLike) -> ExportedModel:

@@ -50,13 +50,11 @@ class Function:
                 "free size or assume one. If it has a bound, give constraints=['length <= 1024']."
             ) from error
         _check_plain_numbers(name, self._specs, self._outputs)
-        self.used = self._pruned(self._traced, [False] * len(self._leaves))[1][: len(self._leaves)]
+        self.used = self._pruned([False] * len(self._leaves))[1][: len(self._leaves)]
 
-    def jaxpr(self, kept: Sequence[bool], batch: PyTree = None) -> Any:
-        """Of the `kept` leaves and the arrays of a plain batch: that one, or one of any size."""
-        specs = None if batch is None else list(map(spec_of, jax.tree.leaves(batch)))
-        traced = self._traced if specs is None else self._trace(specs)[0]
-        return SimpleNamespace(jaxpr=self._pruned(traced, kept)[0], consts=traced.consts)
+    def jaxpr(self, kept: Sequence[bool]) -> Any:
+        """Of the `kept` leaves and the arrays of a plain batch."""
+        return SimpleNamespace(jaxpr=self._pruned(kept)[0], consts=self._traced.consts)
 
     def exported(
         self, run: Callable[[list[Any], list[Any]], Sequence[Any]], weights: Sequence[Any]
@@ -67,6 +65,12 @@ class Function:
             results = run(weights, jax.tree.leaves(batch))
             return jax.tree.unflatten(jax.tree.structure(self._outputs), results)
 
+        return self.lowered(serve, weights)
+
+    def lowered(
+        self, serve: Callable[[list[Any], PyTree], Any], weights: Sequence[Any]
+    ) -> jax.export.Exported:
+        """The program of any function of the weights and a plain batch."""
         # Lowered under an Explicit mesh, a free dimension could never be fixed at the call.
         with jax.set_mesh(None):
             program = jax.export.export(jax.jit(serve), platforms=PLATFORMS)(
@@ -95,8 +99,8 @@ class Function:
             trace = jax.make_jaxpr(flat_fn, return_shape=True)
             return trace(list(map(spec_of, self._leaves)), specs)
 
-    def _pruned(self, traced: Any, kept: Sequence[bool]) -> tuple[Any, list[bool]]:
-        keep = [*kept, *[True] * len(self._specs)]
+    def _pruned(self, kept: Sequence[bool]) -> tuple[Any, list[bool]]:
+        traced, keep = self._traced, [*kept, *[True] * len(self._specs)]
         return dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals), instantiate=keep)
 
 

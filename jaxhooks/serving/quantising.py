@@ -11,7 +11,6 @@ import qwix
 
 from jaxhooks.serving import products
 from jaxhooks.serving.products import Place, Product, Weight
-from jaxhooks.trees import PyTree
 
 
 class Int8Weights:
@@ -71,25 +70,21 @@ class Int8Weights:
         return products.run(jaxpr, [*weights, *inputs], in_int8)
 
 
-def input_ranges(jaxpr: Any, weights: Sequence[Any], batches: Iterable[PyTree]) -> list[float]:
-    """For each product, the greatest magnitude that its other operand has had on those batches."""
-    ranges = {product.place: 0.0 for product in _products_in(jaxpr, len(weights))}
-
-    def note(place: Place, greatest: Any) -> None:
-        ranges[place] = float(np.maximum(ranges[place], greatest))  # which keeps a NaN
+def input_ranges(jaxpr: Any, weights: list[Any], inputs: list[Any]) -> list[jax.Array]:
+    """For each product, the greatest magnitude that its other operand has on this batch."""
+    places = [product.place for product in _products_in(jaxpr, len(weights))]
+    # A ref can be written from within any loop or branch.
+    ranges = {place: jax.new_ref(jnp.zeros((), jnp.float32)) for place in places}
 
     def measure(product: Product) -> jax.Array:
         if (side := product.input_side) is not None:
-            # A callback gets out of loops and branches of any kind.
             greatest = jnp.max(abs(product.operands[side]), initial=0).astype(jnp.float32)
-            jax.debug.callback(functools.partial(note, product.place), greatest)
+            known = ranges[product.place]
+            known[...] = jnp.maximum(known[...], greatest)  # which keeps a NaN
         return product.in_floats()
 
-    run = jax.jit(lambda held, batch: products.run(jaxpr, [*_followed(held), *batch], measure))
-    for batch in batches:
-        jax.block_until_ready(run(list(weights), jax.tree.leaves(batch)))
-    jax.effects_barrier()
-    return list(ranges.values())
+    products.run(jaxpr, [*_followed(weights), *inputs], measure)
+    return [known[...] for known in ranges.values()]
 
 
 def _followed(weights: Sequence[Any]) -> list[Any]:

@@ -182,3 +182,22 @@ def test_a_scan_may_run_along_a_free_dimension(tmp_path):
     model, products = in_int8(fn, w, x, tmp_path, shapes="batch, length, _")
     assert products == 1
     assert distance(model(x[:, :2]), fn(w, x[:, :2])) < 0.03
+
+
+def test_ranges_are_measured_on_the_program_that_is_exported(tmp_path):
+    """`einsum` orders its products by their sizes, so another trace may have other products."""
+
+    def fn(state, x):
+        hidden = jnp.einsum("bi,ij,jk->bk", x, *state[:2])
+        return jax.lax.with_sharding_constraint(hidden, jax.P("data")) @ state[2]
+
+    state, x = [normal(16, 64), normal(64, 16, seed=1), normal(16, 4)], normal(200, 16, seed=2)
+    with jax.set_mesh(jax.sharding.Mesh(jax.devices()[:1], ("data",))):
+        model, _ = in_int8(fn, state, x, tmp_path, calibration=[x, x[:1]])
+    assert distance(model(x), x @ state[0] @ state[1] @ state[2]) < 0.04
+
+
+def test_calibration_that_breaks_a_constraint_is_refused(tmp_path):
+    w, given = normal(4, 4), {"constraints": "batch <= 4", "calibration": [normal(5, 4)]}
+    with pytest.raises(ValueError, match=r"calibration does not fit fn.*batch <= 4"):
+        in_int8(lambda w, x: (x + w[: x.shape[0]]) @ w, w, w, tmp_path, **given)
