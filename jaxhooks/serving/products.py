@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -69,6 +70,12 @@ class Product:
         return tuple((numbers.lhs_spec, numbers.rhs_spec)[side][1:])
 
     @property
+    def terms(self) -> Any:
+        """How many are summed for each element of the result. It may be a free size."""
+        shape = _value_of(self.operands[1]).shape
+        return math.prod(shape[axis] for axis in self.summed_axes(1))
+
+    @property
     def input_side(self) -> int | None:
         """That of the operand that is no weight, if there is one."""
         return next((i for i, x in enumerate(self.operands) if not isinstance(x, Weight)), None)
@@ -96,7 +103,9 @@ def _follow(compute: Callable[[Product], Any], place: Place, jaxpr: Any, *inputs
         with eqn.ctx.manager:
             if any(isinstance(each, Weight) for each in inputs):
                 if name in ("dot_general", "conv_general_dilated"):
-                    return [compute(Product(here, eqn, inputs))]
+                    product = Product(here, eqn, inputs)
+                    # One that sums nothing only scales, as with the frequencies of positions.
+                    return [product.in_floats() if product.terms == 1 else compute(product)]
                 if name in jaxprs.CALLS:
                     return bodies[0](*inputs)
                 if name in _CONTROL_FLOW:

@@ -201,3 +201,16 @@ def test_calibration_that_breaks_a_constraint_is_refused(tmp_path):
     w, given = normal(4, 4), {"constraints": "batch <= 4", "calibration": [normal(5, 4)]}
     with pytest.raises(ValueError, match=r"calibration does not fit fn.*batch <= 4"):
         in_int8(lambda w, x: (x + w[: x.shape[0]]) @ w, w, w, tmp_path, **given)
+
+
+@pytest.mark.parametrize(
+    "outer", [lambda t, f: jnp.einsum("bi,j->bj", t, f), lambda t, f: t @ f[None]]
+)
+def test_a_product_that_sums_nothing_stays_in_floats(outer, tmp_path):
+    def fn(state, times):
+        return jnp.sin(outer(times, state["frequencies"])) @ state["w"]
+
+    state, times = {"frequencies": normal(16), "w": normal(16, 8)}, 1000 * normal(20, 1)
+    model, products = in_int8(fn, state, times, tmp_path)
+    assert products == 1
+    assert distance(model(times), fn(state, times)) < 0.03
