@@ -12,6 +12,8 @@ import qwix
 from jaxhooks.serving import products
 from jaxhooks.serving.products import Place, Product, Weight
 
+_MOST_TERMS = 2**31 // 128**2 - 1  # whose sum is sure to fit in an int32
+
 
 class Int8Weights:
     """An export's weights, of which those that enter a product are rounded.
@@ -119,7 +121,8 @@ def _in_int8(ranges: Mapping[Place, float], product: Product) -> Any:
     if side is None or not limit or (side and not is_dot):
         return product.in_floats()
     given, weight = product.operands[side], product.operands[1 - side]
-    if not jnp.issubdtype(given.dtype, jnp.floating):
+    may_overflow = isinstance(product.terms, int) and product.terms > _MOST_TERMS
+    if may_overflow or not jnp.issubdtype(given.dtype, jnp.floating):
         return product.in_floats()
     fixed = f"fixed,{limit!r}"
     operands = [qwix.QArray(weight.ints, weight.scale)] * 2

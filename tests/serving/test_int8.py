@@ -214,3 +214,9 @@ def test_a_product_that_sums_nothing_stays_in_floats(outer, tmp_path):
     model, products = in_int8(fn, state, times, tmp_path)
     assert products == 1
     assert distance(model(times), fn(state, times)) < 0.03
+
+
+def test_a_sum_too_long_for_int32_stays_in_floats(tmp_path):
+    x = np.ones((1, 150_000), np.float32)
+    model, _ = in_int8(lambda w, x: x @ w, x.T, x, tmp_path)
+    assert model(x).item() == pytest.approx(150_000, rel=0.02)
