@@ -15,44 +15,37 @@ from jax.extend.core import JaxprEqn
 from jaxhooks.debug import jaxprs
 
 Place = tuple[int, ...]  # an equation's index, the index of one of its bodies, an equation's...
-Axes = tuple[frozenset[int], ...]
+StoredAxis = tuple[int, int]  # a stored weight's number, and one of its axes
+Axes = tuple[frozenset[StoredAxis], ...]
 
-_SAME_AXES = {
-    *("slice", "dynamic_slice", "split", "rev"),
-    *("copy", "name", "stop_gradient", "sharding_constraint", "reshard", "convert_element_type"),
-}
 _SAME_PLACES = {
-    "copy",
-    "name",
-    "stop_gradient",
-    "sharding_constraint",
-    "reshard",
-    "convert_element_type",
+    *("copy", "name", "stop_gradient", "convert_element_type"),
+    *("sharding_constraint", "reshard", "device_put", "optimization_barrier"),
 }
+_SAME_AXES = {*_SAME_PLACES, "slice", "dynamic_slice", "split", "rev", "tile"}
+_SEAM = frozenset([(-1, -1)])  # an axis that runs from one weight to another, and so do the scales
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Weight:
-    """A weight, or some of its elements in another arrangement.
+    """A weight, or elements of weights in another arrangement.
 
     Attributes:
-        number: its place among the stored ones.
-        axes: for each axis here, those of the stored weight that it runs along.
+        axes: for each axis here, the stored ones that it runs along.
         ints, scale: if it is quantised, what gives `value` when multiplied. `scale` has size 1 but
             where it runs along one of `channels`.
     """
 
     value: jax.Array
-    number: int = field(metadata={"static": True})
     axes: Axes = field(metadata={"static": True})
     ints: Any = None
     scale: Any = None
-    channels: frozenset[int] = field(default=frozenset(), metadata={"static": True})
+    channels: frozenset[StoredAxis] = field(default=frozenset(), metadata={"static": True})
 
     @classmethod
     def of(cls, value: jax.Array, number: int, **quantised: Any) -> "Weight":
-        return cls(value, number, tuple(frozenset([a]) for a in range(value.ndim)), **quantised)
+        return cls(value, tuple(frozenset([(number, a)]) for a in range(value.ndim)), **quantised)
 
 
 @dataclass(frozen=True)
@@ -68,6 +61,11 @@ class Product:
         if self.eqn.primitive.name == "dot_general":
             return tuple(numbers[0][side])
         return tuple((numbers.lhs_spec, numbers.rhs_spec)[side][1:])
+
+    def summed_stored_axes(self) -> set[StoredAxis]:
+        weights = [(side, x) for side, x in enumerate(self.operands) if isinstance(x, Weight)]
+        axes = [x.axes[axis] for side, x in weights for axis in self.summed_axes(side)]
+        return set().union(*axes) - _SEAM
 
     @property
     def terms(self) -> Any:
@@ -110,8 +108,8 @@ def _follow(compute: Callable[[Product], Any], place: Place, jaxpr: Any, *inputs
                     return bodies[0](*inputs)
                 if name in _CONTROL_FLOW:
                     return _CONTROL_FLOW[name](eqn, bodies, inputs)
-                if isinstance(inputs[0], Weight) and (axes := _axes_after(eqn, inputs[0].axes)):
-                    return _rearranged(eqn, inputs[0], inputs[1:], axes)
+                if axes := _axes_after(eqn, inputs):
+                    return _rearranged(eqn, inputs, axes)
             return jaxprs.bind(eqn.primitive, eqn.params, _values(inputs))
 
     return jaxprs.interpret(jaxpr, inputs, equation, lambda array, _: array)
@@ -125,15 +123,23 @@ def _values(xs: Sequence[Any]) -> list[Any]:
     return list(map(_value_of, xs))
 
 
-def _axes_after(eqn: JaxprEqn, axes: Axes) -> Axes | None:
-    """None unless the equation only picks, moves or casts the elements of its first input."""
+def _axes_after(eqn: JaxprEqn, inputs: list[Any]) -> Axes | None:
+    """None unless the equation only picks, moves, joins or casts the elements of weights."""
     name, params = eqn.primitive.name, eqn.params
-    old: Any = eqn.invars[0].aval
     new: Any = eqn.outvars[0].aval if eqn.outvars else None
     if not hasattr(new, "dtype") or not jnp.issubdtype(new.dtype, jnp.floating):
         return None
+    if name in ("concatenate", "stack", "select_n"):
+        return _joined(eqn, inputs[1:] if name == "select_n" else inputs)
+    if not isinstance(inputs[0], Weight) or (name in _SAME_PLACES and inputs[1:]):
+        return None
+    axes, old = inputs[0].axes, inputs[0].value
     if name in _SAME_AXES:
         return axes
+    if name == "unstack":
+        return axes[: params["axis"]] + axes[params["axis"] + 1 :]
+    if name == "gather":
+        return _gathered(eqn, axes, new.ndim)
     if name == "transpose":
         return tuple(axes[axis] for axis in params["permutation"])
     if name == "squeeze":
@@ -147,6 +153,27 @@ def _axes_after(eqn: JaxprEqn, axes: Axes) -> Axes | None:
     return None
 
 
+def _joined(eqn: JaxprEqn, parts: list[Any]) -> Axes | None:
+    if not all(isinstance(part, Weight) for part in parts):
+        return None
+    axes = [frozenset().union(*each) for each in zip(*(part.axes for part in parts), strict=True)]
+    if eqn.primitive.name == "stack":
+        axes.insert(eqn.params["axis"], frozenset())
+    seam = eqn.params.get("dimension", eqn.params.get("axis"))  # a selection has one anywhere
+    return tuple(each | _SEAM if seam in (axis, None) else each for axis, each in enumerate(axes))
+
+
+def _gathered(eqn: JaxprEqn, axes: Axes, ndim: int) -> Axes | None:
+    """Of matrices, such as experts. The rows that a table gives are a product's input."""
+    numbers = eqn.params["dimension_numbers"]
+    if len(numbers.offset_dims) < 2 or eqn.params["mode"] == jax.lax.GatherScatterMode.FILL_OR_DROP:
+        return None
+    gone = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
+    indexed = frozenset().union(*(axes[axis] for axis in (*gone, *numbers.start_index_map)))
+    kept = (each for axis, each in enumerate(axes) if axis not in gone)
+    return tuple(next(kept) if axis in numbers.offset_dims else indexed for axis in range(ndim))
+
+
 def _reshaped(axes: Axes, old: Sequence[int], new: Sequence[int]) -> Axes:
     """Axes mix within each stretch that holds the same elements in both shapes."""
     ends = [list(itertools.accumulate(shape, operator.mul)) for shape in (old, new)]
@@ -155,23 +182,28 @@ def _reshaped(axes: Axes, old: Sequence[int], new: Sequence[int]) -> Axes:
         [min(c for c in common if c >= e) for e in each] for each in ends
     )
     return tuple(
-        frozenset[int]().union(*(a for a, at in zip(axes, old_stretches, strict=True) if at == own))
+        frozenset().union(*(a for a, at in zip(axes, old_stretches, strict=True) if at == own))
         for own in new_stretches
     )
 
 
-def _rearranged(eqn: JaxprEqn, weight: Weight, others: Sequence[Any], axes: Axes) -> list[Weight]:
-    def apply(array: Any) -> list[Any]:
-        return jaxprs.bind(eqn.primitive, eqn.params, [array, *_values(others)])
+def _rearranged(eqn: JaxprEqn, inputs: list[Any], axes: Axes) -> list[Weight]:
+    def apply(part: Callable[[Weight], Any]) -> list[Any]:
+        arrays = [part(each) if isinstance(each, Weight) else each for each in inputs]
+        return jaxprs.bind(eqn.primitive, eqn.params, arrays)
 
-    moved = [replace(weight, value=value, axes=axes) for value in apply(weight.value)]
-    if weight.ints is None or eqn.primitive.name in _SAME_PLACES:
+    weights = [each for each in inputs if isinstance(each, Weight)]
+    moved = [replace(weights[0], value=value, axes=axes) for value in apply(_value_of)]
+    if weights[0].ints is None or eqn.primitive.name in _SAME_PLACES:
         return moved
     # The compiler sees through the broadcast and the slice.
-    scales = apply(jnp.broadcast_to(weight.scale, weight.ints.shape))
-    firsts = tuple(slice(None) if each & weight.channels else slice(1) for each in axes)
-    triples = zip(moved, apply(weight.ints), scales, strict=True)
-    return [replace(each, ints=ints, scale=scale[firsts]) for each, ints, scale in triples]
+    scales = apply(lambda weight: jnp.broadcast_to(weight.scale, weight.ints.shape))
+    channels = _SEAM.union(*(weight.channels for weight in weights))
+    firsts = tuple(slice(None) if each & channels else slice(1) for each in axes)
+    return [
+        replace(each, ints=ints, scale=scale[firsts], channels=channels)
+        for each, ints, scale in zip(moved, apply(lambda weight: weight.ints), scales, strict=True)
+    ]
 
 
 def _scan(

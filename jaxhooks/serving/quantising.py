@@ -28,21 +28,19 @@ class Int8Weights:
     def __init__(
         self, weights: Sequence[np.ndarray], names: Sequence[str], jaxprs: Iterable[Any]
     ) -> None:
-        summed: dict[int, set[int]] = {}
-        for jaxpr in jaxprs:
-            for product in _products_in(jaxpr, len(weights)):
-                for side, weight in enumerate(product.operands):
-                    if isinstance(weight, Weight):
-                        axes = (weight.axes[axis] for axis in product.summed_axes(side))
-                        summed.setdefault(weight.number, set()).update(*axes)
+        found = (product for jaxpr in jaxprs for product in _products_in(jaxpr, len(weights)))
+        summed = {axis for product in found for axis in product.summed_stored_axes()}
         if not summed:
             raise ValueError(
                 "quantize='int8' finds nothing to quantise: no matrix product or convolution takes "
                 "a floating-point weight of the state or the constants, or a slice or transpose of "
                 "one. Leave quantize out, or pass the weights in the state and not by closure."
             )
-        self.rounded, self.stored = sorted(summed), list(weights)
-        self._channels = {n: frozenset(range(weights[n].ndim)) - summed[n] for n in self.rounded}
+        self.rounded, self.stored = sorted({number for number, _ in summed}), list(weights)
+        self._channels = {
+            n: frozenset((n, axis) for axis in range(weights[n].ndim)) - summed
+            for n in self.rounded
+        }
         self._dtypes = [weight.dtype for weight in weights]
         for number in self.rounded:
             if not np.isfinite(weights[number]).all():
@@ -50,10 +48,11 @@ class Int8Weights:
                     f"The weight {names[number]!r} holds NaN or infinity, which int8 cannot. "
                     "Export a checkpoint that is finite."
                 )
-            wide = jnp.asarray(weights[number], jnp.promote_types(weights[number].dtype, "float32"))
-            found = qwix.quantize(wide, jnp.int8, channelwise_axes=self._channels[number])
-            self.stored[number] = np.asarray(found.qvalue)
-            self.stored.append(np.asarray(found.scale))
+            channels = [axis for _, axis in self._channels[number]]
+            wide = jnp.asarray(weights[number], jnp.float32)
+            rounded = qwix.quantize(wide, jnp.int8, channelwise_axes=channels)
+            self.stored[number] = np.asarray(rounded.qvalue)
+            self.stored.append(np.asarray(rounded.scale))
 
     def run(
         self, jaxpr: Any, ranges: Sequence[float] | None, weights: list[Any], inputs: list[Any]
@@ -122,7 +121,8 @@ def _in_int8(ranges: Mapping[Place, float], product: Product) -> Any:
         return product.in_floats()
     given, weight = product.operands[side], product.operands[1 - side]
     may_overflow = isinstance(product.terms, int) and product.terms > _MOST_TERMS
-    if may_overflow or not jnp.issubdtype(given.dtype, jnp.floating):
+    sums_over_scales = any(weight.scale.shape[a] != 1 for a in product.summed_axes(1 - side))
+    if may_overflow or sums_over_scales or not jnp.issubdtype(given.dtype, jnp.floating):
         return product.in_floats()
     fixed = f"fixed,{limit!r}"
     operands = [qwix.QArray(weight.ints, weight.scale)] * 2

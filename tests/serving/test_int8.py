@@ -220,3 +220,29 @@ def test_a_sum_too_long_for_int32_stays_in_floats(tmp_path):
     x = np.ones((1, 150_000), np.float32)
     model, _ = in_int8(lambda w, x: x @ w, x.T, x, tmp_path)
     assert model(x).item() == pytest.approx(150_000, rel=0.02)
+
+
+ROUTES = {
+    "side by side": (lambda w, x: x @ jnp.concatenate([w[0][0], w[1][1]], axis=1), 1),
+    "along the sum": (lambda w, x: x @ jnp.concatenate([w[0][0, :8], w[1][1, 8:]]), 0),
+    "stacked": (lambda w, x: jnp.einsum("bi,seij->bsej", x, jnp.stack(w)), 1),
+    "unstacked": (lambda w, x: x @ jnp.unstack(w[0])[1] + x @ jax.device_put(w[1][0]), 2),
+    "tiled": (lambda w, x: x @ jnp.tile(w[0][0], (1, 2)) + x @ jnp.tile(w[1][1], (1, 2)), 2),
+    "experts": (lambda w, x: jax.vmap(lambda x: sum(x @ e[x.argmax() % 2] for e in w))(x), 2),
+    "chosen": (
+        lambda w, x: jax.vmap(
+            lambda x: jax.lax.cond(x[0] > 0, lambda: x @ w[0][0], lambda: x @ w[1][1])
+        )(x),
+        0,
+    ),
+}
+
+
+@pytest.mark.parametrize(("fn", "expected"), ROUTES.values(), ids=ROUTES)
+def test_weights_may_be_joined_or_picked_on_their_way(fn, expected, tmp_path, caplog):
+    sizes = np.geomspace(1, 50, 8, dtype=np.float32).reshape(2, 1, 4)
+    w, x = [jnp.asarray(normal(2, 16, 4, seed=n) * sizes * n) for n in (1, 3)], normal(9, 16)
+    model, products = in_int8(fn, w, x, tmp_path)
+    assert "Rounded 2 of 2 weights" in caplog.text
+    assert products == expected
+    assert distance(model(x), fn(w, x)) < 0.03
