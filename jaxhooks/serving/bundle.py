@@ -6,6 +6,7 @@ from itertools import compress
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 
@@ -17,7 +18,16 @@ from jaxhooks.serving.export_files import ONLY_SIGNATURE
 from jaxhooks.serving.loading import Signature
 from jaxhooks.serving.portable import Function
 from jaxhooks.serving.shapes import FreeShapes
-from jaxhooks.trees import PyTree, Skeleton, as_numbers, describe, is_key, slash_name, spec_of
+from jaxhooks.trees import (
+    PyTree,
+    Skeleton,
+    as_numbers,
+    describe,
+    is_key,
+    slash_name,
+    some_of,
+    spec_of,
+)
 
 _LARGE_BYTES = 1 << 20  # of an array that a function closes over
 
@@ -70,11 +80,7 @@ class Bundle:
 
         with jax.set_mesh(None), jax.transfer_guard("allow"):
             int8 = Int8Weights(self.weights, self.names, self._jaxprs.values())
-            sizes = [sum(x.nbytes for x in each) for each in (int8.stored, self.weights)]
-            logger.info(
-                "Rounded %d of %d weights to int8. All take %s bytes, which is %.2f of their size.",
-                *(len(int8.rounded), len(self.weights), f"{sizes[0]:,}", sizes[0] / sizes[1]),
-            )
+            _tell_of_rounding(self.names, self.weights, int8)
             specs = [*self._specs, *map(spec_of, int8.stored[len(self._specs) :])]
             for number in int8.rounded:
                 specs[number] = spec_of(int8.stored[number])
@@ -155,6 +161,20 @@ def _on_host(leaf: Any, spec: jax.ShapeDtypeStruct) -> np.ndarray:
     if isinstance(weight, jax.Array) and not weight.is_fully_addressable:
         weight = multihost_utils.process_allgather(weight, tiled=True)
     return np.asarray(weight, spec.dtype)
+
+
+def _tell_of_rounding(names: list[str], weights: list[np.ndarray], int8: Any) -> None:
+    after, before = (sum(x.nbytes for x in each) for each in (int8.stored, weights))
+    largest_first = sorted(zip(names, int8.stored, strict=False), key=lambda pair: -pair[1].nbytes)
+    left = [
+        name for name, x in largest_first if x.ndim > 1 and jnp.issubdtype(x.dtype, jnp.floating)
+    ]
+    logger.info(
+        "Rounded %d of %d weights to int8. All take %s bytes, which is %.2f of their size.%s",
+        *(len(int8.rounded), len(weights), f"{after:,}", after / before),
+        f" Matrices that no product takes as they are stay in floats: {some_of(left, 5)}."
+        * bool(left),
+    )
 
 
 def _tell_of_closure(function: Function) -> None:

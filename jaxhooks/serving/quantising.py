@@ -33,8 +33,9 @@ class Int8Weights:
         if not summed:
             raise ValueError(
                 "quantize='int8' finds nothing to quantise: no matrix product or convolution takes "
-                "a floating-point weight of the state or the constants, or a slice or transpose of "
-                "one. Leave quantize out, or pass the weights in the state and not by closure."
+                "a floating-point weight of the state or the constants as it is. Pass the weights "
+                "there and not by closure, and do any arithmetic on them, such as w * mask, before "
+                "the export. Or leave quantize out."
             )
         self.rounded, self.stored = sorted({number for number, _ in summed}), list(weights)
         self._channels = {

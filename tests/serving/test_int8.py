@@ -246,3 +246,12 @@ def test_weights_may_be_joined_or_picked_on_their_way(fn, expected, tmp_path, ca
     assert "Rounded 2 of 2 weights" in caplog.text
     assert products == expected
     assert distance(model(x), fn(w, x)) < 0.03
+
+
+def test_the_log_names_the_matrices_that_stay_in_floats(tmp_path, caplog):
+    def fn(state, x):
+        return (x @ (2 * state["base"]) + state["bias"]) @ state["head"]
+
+    state = {"base": normal(8, 8), "bias": normal(8), "head": normal(8, 2)}
+    jh.export(fn, state, normal(2, 8), tmp_path, quantize="int8")
+    assert "stay in floats: 'base'." in caplog.text
