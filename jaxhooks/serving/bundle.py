@@ -17,6 +17,7 @@ from jaxhooks.serving.calibration import movement
 from jaxhooks.serving.export_files import ONLY_SIGNATURE
 from jaxhooks.serving.loading import Signature
 from jaxhooks.serving.portable import Function
+from jaxhooks.serving.products import Place
 from jaxhooks.serving.shapes import FreeShapes
 from jaxhooks.trees import (
     PyTree,
@@ -95,16 +96,18 @@ class Bundle:
             weights = jax.device_put(self.weights)
             before = Signature(self.programs[name], weights, x64)
             ranges = self._ranges(name, weights, batches)
+        done: set[Place] = set()
 
         def run(stored: list[Any], inputs: list[Any]) -> Any:
-            return int8.run(self._jaxprs[name], ranges, self._with_keys(stored), inputs)
+            return int8.run(self._jaxprs[name], ranges, self._with_keys(stored), inputs, done)
 
         self.programs[name] = function.exported(run, specs)
         if batches:
             after = Signature(self.programs[name], jax.device_put(int8.stored), x64)
             moved = movement(before, after, batches)
             logger.info(
-                "With int8 products in %s, on the calibration data %s.", function.name, moved
+                "With %d of %d weight products in int8 in %s, on the calibration data %s.",
+                *(len(done), len(ranges or ()), function.name, moved),
             )
 
     def _ranges(self, name: str, weights: list[Any], batches: list[PyTree]) -> list[float]:

@@ -56,9 +56,14 @@ class Int8Weights:
             self.stored.append(np.asarray(rounded.scale))
 
     def run(
-        self, jaxpr: Any, ranges: Sequence[float] | None, weights: list[Any], inputs: list[Any]
+        self,
+        jaxpr: Any,
+        ranges: Sequence[float] | None,
+        weights: list[Any],
+        inputs: list[Any],
+        done: set[Place],
     ) -> list[jax.Array]:
-        """`weights` stand for `stored`. With the `input_ranges`, products are in int8."""
+        """`weights` stand for `stored`. With `ranges`, products are in int8, and join `done`."""
         count = len(self._dtypes)
         weights, scales = weights[:count], weights[count:]
         for number, scale in zip(self.rounded, scales, strict=True):
@@ -68,7 +73,7 @@ class Int8Weights:
         if ranges is None:
             return products.run(jaxpr, [*weights, *inputs], Product.in_floats)
         places = [product.place for product in _products_in(jaxpr, count)]
-        in_int8 = functools.partial(_in_int8, dict(zip(places, ranges, strict=True)))
+        in_int8 = functools.partial(_in_int8, dict(zip(places, ranges, strict=True)), done)
         return products.run(jaxpr, [*weights, *inputs], in_int8)
 
 
@@ -114,7 +119,7 @@ def _products_in(closed: Any, weights: int) -> list[Product]:
     return list(found.values())
 
 
-def _in_int8(ranges: Mapping[Place, float], product: Product) -> Any:
+def _in_int8(ranges: Mapping[Place, float], done: set[Place], product: Product) -> Any:
     """One that calibration has never reached, or only with zeros, stays as it is."""
     side, eqn, limit = product.input_side, product.eqn, ranges[product.place]
     is_dot = eqn.primitive.name == "dot_general"
@@ -125,6 +130,7 @@ def _in_int8(ranges: Mapping[Place, float], product: Product) -> Any:
     sums_over_scales = any(weight.scale.shape[a] != 1 for a in product.summed_axes(1 - side))
     if may_overflow or sums_over_scales or not jnp.issubdtype(given.dtype, jnp.floating):
         return product.in_floats()
+    done.add(product.place)
     fixed = f"fixed,{limit!r}"
     operands = [qwix.QArray(weight.ints, weight.scale)] * 2
     operands[side] = qwix.quantize(

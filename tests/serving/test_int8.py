@@ -255,3 +255,13 @@ def test_the_log_names_the_matrices_that_stay_in_floats(tmp_path, caplog):
     state = {"base": normal(8, 8), "bias": normal(8), "head": normal(8, 2)}
     jh.export(fn, state, normal(2, 8), tmp_path, quantize="int8")
     assert "stay in floats: 'base'." in caplog.text
+
+
+def test_the_log_counts_the_products_that_run_in_int8(tmp_path, caplog):
+    def fn(w, batch):
+        return batch[0] @ w + batch[1] @ w
+
+    x = normal(2, 8)
+    _, products = in_int8(fn, normal(8, 2), (x, 0 * x), tmp_path)
+    assert products == 1
+    assert "With 1 of 2 weight products in int8" in caplog.text
