@@ -265,3 +265,11 @@ def test_the_log_counts_the_products_that_run_in_int8(tmp_path, caplog):
     _, products = in_int8(fn, normal(8, 2), (x, 0 * x), tmp_path)
     assert products == 1
     assert "With 1 of 2 weight products in int8" in caplog.text
+
+
+@pytest.mark.parametrize("mask", [-1e4, -1e9, -np.inf])
+def test_masked_outputs_do_not_hide_how_far_the_others_moved(mask, tmp_path, caplog):
+    w, x = normal(8, 8), normal(20, 8, seed=1)
+    model, _ = in_int8(lambda w, x: jnp.where(x > 0, x @ w, mask), w, x, tmp_path)
+    logged = float(re.search(r"moved by ([\d.]+)%", caplog.text)[1])
+    assert logged == pytest.approx(100 * distance(model(x)[x > 0], (x @ w)[x > 0]), abs=0.01)
