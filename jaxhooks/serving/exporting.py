@@ -76,6 +76,7 @@ def export(
     batches = _examples(functions, example_batch, examples or {})
     free = FreeShapes(shapes, constraints)
     free.require_arrays_in(list(map(plain, batches.values())))
+    free.require_constraints_on(list(map(plain, batches.values())))
     checks.constants(constants, "fn")
     _check_quantize(quantize, calibration)
     typical = None if calibration is None else batches_by_signature(calibration, functions)

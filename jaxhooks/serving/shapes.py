@@ -27,12 +27,6 @@ class FreeShapes:
                 f"such as {{'ids': 'batch, length'}}, but is {shapes!r}."
             )
         self.constraints = checks.names("constraints", constraints)
-        known = _dimensions_in([ROWS, *self._shapes.values()])
-        if unknown := _dimensions_in(self.constraints) - known:
-            raise ValueError(
-                f"constraints speaks of {min(unknown)!r}, but the free dimensions are "
-                f"{sorted(known)}. Name it in shapes."
-            )
 
     def require_arrays_in(self, batches: Collection[PyTree]) -> None:
         known = {
@@ -45,6 +39,24 @@ class FreeShapes:
                 fix = f"Give a dict with some of the names {some_of(sorted(known))}"
             what = f"names {name!r}, which no example batch has" if name else "names no array"
             raise ValueError(f"shapes {what}. {fix}.")
+
+    def require_constraints_on(self, batches: Collection[PyTree]) -> None:
+        free = [_dimensions_in(self._texts(batch)) for batch in batches]
+        for constraint in self.constraints:
+            named = _dimensions_in([constraint])
+            if not any(named <= each for each in free):
+                unknown = named.difference(*free) or named
+                raise ValueError(
+                    f"constraints speaks of {some_of(sorted(unknown))} in {constraint!r}, but the "
+                    f"free dimensions are {' or '.join(str(sorted(each)) for each in free)}. Use "
+                    "the names that shapes gives to one batch."
+                )
+
+    def _texts(self, batch: PyTree) -> list[str]:
+        return [
+            self._shapes.get(slash_name(path), f"{ROWS}, ..." if getattr(leaf, "ndim", 0) else "")
+            for path, leaf in jax.tree.leaves_with_path(batch)
+        ]
 
     def specs_of(self, batch: PyTree) -> list[jax.ShapeDtypeStruct]:
         """For each array of a batch in plain form. One that is not named has free rows."""
@@ -60,10 +72,7 @@ class FreeShapes:
             raise ValueError(
                 f"A batch must hold an array with a row for each example, but is {batch!r:.60}."
             )
-        texts = [
-            self._shapes.get(slash_name(path), f"{ROWS}, ..." if spec.ndim else "")
-            for (path, _), (_, spec) in zip(entries, given, strict=True)
-        ]
+        texts = self._texts(batch)
         own = [each for each in self.constraints if _dimensions_in([each]) <= _dimensions_in(texts)]
         try:
             scope = jax.export.SymbolicScope(own)

@@ -147,3 +147,12 @@ def test_a_stored_export_with_signatures_and_int8_loads(tmp_path):
     model, given = jh.load_export(tmp_path / "old"), batch(2, 9)
     np.testing.assert_allclose(model.signatures["embed"](given), embed(STATE, given), rtol=1e-6)
     np.testing.assert_allclose(model(given), score(STATE, given, BASE), atol=0.2)
+
+
+def test_a_constraint_that_no_signature_would_keep_is_refused(tmp_path):
+    x, functions = np.ones((2, 3), np.float32), dict.fromkeys("ab", lambda _, batch: batch)
+    with pytest.raises(ValueError, match=r"'batch' in 'batch <= 4'.*\['rows'\]"):
+        jh.export(functions, None, x, tmp_path, shapes="rows, _", constraints="batch <= 4")
+    given = {"examples": {"b": {"y": x}}, "shapes": {"x": "n, _", "y": "m, _"}}
+    with pytest.raises(ValueError, match=r"'n <= m'.*\['n'\] or \['m'\]"):
+        jh.export(functions, None, {"x": x}, tmp_path, **given, constraints="n <= m")
