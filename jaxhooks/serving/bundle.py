@@ -79,7 +79,8 @@ class Bundle:
     def quantise(self, calibration: Mapping[str, Sequence[PyTree]] | None) -> None:
         from jaxhooks.serving.quantising import Int8Weights  # which needs the extra
 
-        with jax.set_mesh(None), jax.transfer_guard("allow"):
+        promotion = jax.numpy_dtype_promotion("standard")  # which Qwix relies on
+        with jax.set_mesh(None), jax.transfer_guard("allow"), promotion:
             int8 = Int8Weights(self.weights, self.names, self._jaxprs.values())
             _tell_of_rounding(self.names, self.weights, int8)
             specs = [*self._specs, *map(spec_of, int8.stored[len(self._specs) :])]

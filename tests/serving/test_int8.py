@@ -273,3 +273,8 @@ def test_masked_outputs_do_not_hide_how_far_the_others_moved(mask, tmp_path, cap
     model, _ = in_int8(lambda w, x: jnp.where(x > 0, x @ w, mask), w, x, tmp_path)
     logged = float(re.search(r"moved by ([\d.]+)%", caplog.text)[1])
     assert logged == pytest.approx(100 * distance(model(x)[x > 0], (x @ w)[x > 0]), abs=0.01)
+
+
+def test_strict_promotion_does_not_stop_quantising(tmp_path):
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        assert in_int8(lambda w, x: x @ w, normal(8, 2), normal(2, 8), tmp_path)[1] == 1
