@@ -33,6 +33,8 @@ def batches_by_signature(calibration: Any, names: Collection[str]) -> dict[str, 
 
 
 def _listed(name: str, batches: Batches) -> list[PyTree]:
+    if batches is None:  # which a Source takes for endless
+        raise TypeError(f"{name} is None. Give some typical batches for each signature.")
     mesh = make_mesh(devices=jax.local_devices()[:1])
     try:
         source = Source(batches, Splitting(mesh, PartitionSpec()))

@@ -133,6 +133,7 @@ def test_signatures_share_rounded_weights_and_have_their_own_calibration(tmp_pat
     [
         ({"quantize": "int4"}, "must be one of 'int8'"),
         ({"calibration": []}, "calibration is empty"),
+        ({"calibration": {"default": None}}, r"calibration\['default'\] is None"),
         ({"calibration": iter(())}, "calibration is empty"),
         ({"calibration": [np.ones((0, 3), np.float32)]}, "has no rows"),
         ({"calibration": {"x": normal(2, 3)}}, r"For one batch, write \[batch\]"),
