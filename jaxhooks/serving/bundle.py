@@ -30,7 +30,7 @@ from jaxhooks.trees import (
     spec_of,
 )
 
-_LARGE_BYTES = 1 << 20  # of an array that a function closes over
+_LARGE_BYTES = 1 << 20  # of all the arrays that a function closes over
 
 
 class Bundle:
@@ -182,8 +182,8 @@ def _tell_of_rounding(names: list[str], weights: list[np.ndarray], int8: Any) ->
 
 
 def _tell_of_closure(function: Function) -> None:
-    large = [x for x in function.closed_over() if getattr(x, "nbytes", 0) >= _LARGE_BYTES]
-    if large:
+    large = sorted(filter(np.ndim, function.closed_over()), key=lambda x: -x.nbytes)
+    if sum(x.nbytes for x in large) >= _LARGE_BYTES:
         logger.warning(
             "%s closes over %s, which is compiled into its program. It is then slow to load, and "
             "is neither shared nor quantised. Pass it in constants= or in the state.",

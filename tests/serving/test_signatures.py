@@ -156,3 +156,9 @@ def test_a_constraint_that_no_signature_would_keep_is_refused(tmp_path):
     given = {"examples": {"b": {"y": x}}, "shapes": {"x": "n, _", "y": "m, _"}}
     with pytest.raises(ValueError, match=r"'n <= m'.*\['n'\] or \['m'\]"):
         jh.export(functions, None, {"x": x}, tmp_path, **given, constraints="n <= m")
+
+
+def test_many_small_arrays_that_are_closed_over_get_a_notice(tmp_path, caplog):
+    layers, x = [np.full((256, 256), n, np.float32) for n in range(4)], np.ones((1, 256), "f4")
+    jh.export(lambda _, x: sum(x @ w for w in layers), None, x, tmp_path)
+    assert "fn closes over a float32[256,256] and 3 more" in caplog.text
