@@ -7,10 +7,10 @@ from typing import NamedTuple
 import jax
 import numpy as np
 from jax.sharding import Mesh
-from jax.tree_util import keystr, tree_leaves
+from jax.tree_util import tree_leaves
 
 from jaxhooks.devices.mesh import DATA, check_mesh, make_mesh
-from jaxhooks.trees import PyTree, is_traced
+from jaxhooks.trees import PyTree
 
 
 class DataShard(NamedTuple):
@@ -84,27 +84,6 @@ def _places_by_process(mesh: Mesh) -> dict[int, tuple[int, ...]]:
 def devices_per_share(mesh: Mesh) -> int:
     """Into how many parts the mesh splits this process's rows."""
     return int(mesh.shape.get(DATA, 1)) // data_shard(mesh).count
-
-
-def count_rows(batch: PyTree) -> int:
-    """The length of axis 0, which all of the batch's arrays but the scalars share."""
-    lengths = {}
-    for path, leaf in jax.tree.leaves_with_path(batch):
-        if not is_traced(leaf):
-            raise TypeError(
-                f"batch{keystr(path)} is {leaf!r:.60}, but must be an array of numbers. "
-                "Encode it as numbers, or leave it out."
-            )
-        if np.ndim(leaf):
-            lengths[leaf.shape[0]] = path
-    if len(lengths) > 1:
-        found = " and ".join(f"batch{keystr(path)} has {rows}" for rows, path in lengths.items())
-        raise ValueError(f"A batch's arrays must have equally many rows, but {found}.")
-    if not lengths:
-        raise ValueError(
-            f"A batch must hold an array with a row for each example, but is {batch!r:.60}."
-        )
-    return int(next(iter(lengths)))
 
 
 def rows_of(batch: PyTree) -> int | None:
