@@ -5,7 +5,10 @@ import re
 from pathlib import Path
 
 from mkdocs.config.defaults import MkDocsConfig
+from mkdocs.exceptions import PluginError
 from mkdocs.structure.files import File, Files, InclusionLevel
+
+import jaxhooks as jh
 
 ROOT = Path(__file__).parents[1]
 FRONT_PAGES = {"README.md": "index.md", "CONTRIBUTING.md": "contributing.md"}
@@ -28,6 +31,9 @@ def reference_page(title: str) -> str:
 
 
 def on_config(config: MkDocsConfig) -> None:
+    public = {*jh.__all__, *(f"debug.{name}" for name in jh.debug.__all__)} - {"debug"}
+    if missing := public.difference(*reference().values()):
+        raise PluginError(f"The reference lacks {sorted(missing)}. Give each a row in docs/api.md.")
     entries = next(section["Reference"] for section in config.nav if "Reference" in section)
     entries.extend(map(reference_page, reference()))
 
