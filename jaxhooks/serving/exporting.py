@@ -13,7 +13,6 @@ from etils import epath
 
 from jaxhooks import checks, extras
 from jaxhooks.data import foreign
-from jaxhooks.serving.bundle import Bundle
 from jaxhooks.serving.calibration import batches_by_signature
 from jaxhooks.serving.export_files import (
     ASSETS,
@@ -24,6 +23,7 @@ from jaxhooks.serving.export_files import (
     write_contents,
 )
 from jaxhooks.serving.shapes import FreeShapes, Shapes
+from jaxhooks.serving.shipment import Shipment
 from jaxhooks.trees import PyTree
 from jaxhooks.workdir import files
 from jaxhooks.workdir.paths import PathLike, resolve_path
@@ -80,14 +80,16 @@ def export(
     checks.constants(constants, "fn")
     _check_quantize(quantize, calibration)
     typical = None if calibration is None else batches_by_signature(calibration, functions)
-    bundle = Bundle(functions, state, dict(constants or {}), batches, free)
+    shipment = Shipment(functions, state, dict(constants or {}), batches, free)
     if jax.process_index() == 0:
         if quantize:
-            bundle.quantise(typical)
+            shipment.quantise(typical)
         with _staged(target) as folder:
             x64 = jax.enable_x64.value
-            contents = Contents(bundle.programs, bundle.weights, [*sources], x64, free.constraints)
-            write_contents(folder, contents, bundle.names, as_text=as_text)
+            contents = Contents(
+                shipment.programs, shipment.weights, [*sources], x64, free.constraints
+            )
+            write_contents(folder, contents, shipment.names, as_text=as_text)
             for name, source in sources.items():
                 (folder / ASSETS).mkdir(exist_ok=True)
                 shutil.copyfile(source, folder / ASSETS / name)

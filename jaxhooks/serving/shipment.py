@@ -33,7 +33,7 @@ from jaxhooks.trees import (
 _LARGE_BYTES = 1 << 20  # of all the arrays that a function closes over
 
 
-class Bundle:
+class Shipment:
     """Every process must make it, as that gathers the weights.
 
     Attributes:
