@@ -67,12 +67,14 @@ def act(address, index, count, plan, seconds):
     run(0)
 
 
-def work(address, indices, count, plan, seconds, done):
+def work(address, indices, count, plan, seconds, polls, done):
     """Gives each thread what is global in a real process."""
     coordinator._client = lambda: host.client
     coordinator.membership = lambda: (host.index, host.count)
     alarms.monitor = lambda: host.monitor
     peers.compile_alike = lambda: None
+    if not polls:
+        alarms.POLL_SECS = peers._WAIT_SECS = 3600
     peers.jax = SimpleNamespace(process_index=lambda: host.index, process_count=lambda: host.count)
     arguments = [(address, index, count, plan, seconds) for index in indices]
     threads = [threading.Thread(target=act, args=each, daemon=True) for each in arguments]
@@ -94,7 +96,7 @@ def bytes_sent(port):
     return total
 
 
-def measure(count, runs, wait_secs):
+def measure(count, runs, wait_secs, polls):
     """By phase: the seconds, the bytes that the service sent, and by how many its memory grew."""
     with socket.create_server(("127.0.0.1", 0)) as finder:
         port = finder.getsockname()[1]
@@ -102,7 +104,7 @@ def measure(count, runs, wait_secs):
     service = _jax.get_distributed_runtime_service(address, count + 1, heartbeat_timeout=300)
     plan, done = [("runs", runs), ("wait", 1)], spawn.Barrier(WORKERS + 1)
     for first in range(WORKERS):
-        arguments = address, range(first, count, WORKERS), count, plan, wait_secs, done
+        arguments = address, range(first, count, WORKERS), count, plan, wait_secs, polls, done
         spawn.Process(target=work, args=arguments, daemon=True).start()
     observer = _jax.get_distributed_runtime_client(
         address, count, init_timeout=600, heartbeat_timeout=300, shutdown_on_destruction=False
@@ -121,8 +123,8 @@ def measure(count, runs, wait_secs):
     return found, (service, observer)
 
 
-def report(count, runs, wait_secs):
-    found, _alive = measure(count, runs, wait_secs)
+def report(count, runs, wait_secs, polls):
+    found, _alive = measure(count, runs, wait_secs, polls)
     (secs, sent, _), (waited, sent_waiting, grown) = found.values()
     print(
         f"{count} hosts: {secs / runs / 2 * 1000:.0f} ms an exchange, {sent / runs / 1e3:.0f} kB a "
@@ -138,10 +140,16 @@ if __name__ == "__main__":
     parser.add_argument("--hosts", type=int, action="append")
     parser.add_argument("--runs", type=int, default=20)
     parser.add_argument("--wait-secs", type=float, default=30)
+    parser.add_argument(
+        "--no-polls",
+        dest="polls",
+        action="store_false",
+        help="count the exchanges alone, whose bytes do not depend on this machine's speed",
+    )
     given = parser.parse_args()
     for hosts in given.hosts or [256, 1024]:
         process = multiprocessing.get_context("spawn").Process(
-            target=report, args=(hosts, given.runs, given.wait_secs)
+            target=report, args=(hosts, given.runs, given.wait_secs, given.polls)
         )
         process.start()
         process.join()

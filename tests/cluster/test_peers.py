@@ -95,9 +95,10 @@ def test_a_long_wait_leaves_one_call_with_the_store_which_the_answer_ends(talk):
     assert max(outcome.notes["held_calls"] for outcome in talk) == 1
 
 
-@pytest.mark.cloud
+@pytest.mark.slow
 def test_what_leaves_process_0_grows_linearly_and_stays_within_a_megabyte_a_run():
-    command = [sys.executable, "-m", "benchmarks.agreement", "--runs", "5", "--wait-secs", "1"]
+    options = ["--runs=5", "--wait-secs=1", "--no-polls"]
+    command = [sys.executable, "-m", "benchmarks.agreement", *options]
     shown = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
     quarter, whole = map(int, re.findall(r"(\d+) kB a run", shown))
-    assert whole <= min(1000, 6 * quarter)
+    assert whole <= min(1000, 4.5 * quarter)
