@@ -2,17 +2,21 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 TOOLS = $(abspath $(VENV))/tools
-ENGINE_TESTS = $(addprefix tests/,engine protocol data cluster/test_several_hosts.py \
-  evaluation/test_evaluate.py checkpointing/test_training.py debug/nan/test_guard.py debug/nan/test_recovery.py) \
-  $(addprefix --ignore=tests/engine/,test_changes.py test_storage.py)
+ENGINE_TESTS = \
+  $(filter-out %/test_changes.py %/test_restart.py %/test_storage.py,$(wildcard tests/engine/test_*.py)) \
+  $(addprefix tests/,protocol data cluster/test_several_hosts.py evaluation/test_evaluate.py \
+  checkpointing/test_training.py debug/nan/test_guard.py debug/nan/test_recovery.py)
 
-.PHONY: demo test test-strategies test-all lint docs bench
+# Tests start hundreds of Pythons, and each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-strategies test-slow test-all lint docs bench
 
 demo: $(VENV)/.has-tensorboard
 	$(BIN)/jaxhooks demo
 
 test: $(VENV)/.has-dev
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile $(addprefix --ignore=,$(WITHOUT))
 
 # The engine's tests again, with the strategies that accelerators get in the place of the CPU's.
 test-strategies: $(VENV)/.has-dev
@@ -20,10 +24,12 @@ test-strategies: $(VENV)/.has-dev
 	  JAXHOOKS_TEST_STRATEGY=$$strategy $(BIN)/pytest -n 2 --dist loadfile $(ENGINE_TESTS) || exit 1; \
 	done
 
-# libtpu allows one process at a time, so its tests are not spread over cores.
-test-all: test test-strategies $(VENV)/.has-tools $(addprefix $(VENV)/.has-,neighbours libtpu cuda)
-	PATH="$$PATH:$(TOOLS)/bin" $(BIN)/pytest -m slow -rs -n 2 --dist loadgroup
-	PATH="$$PATH:$(TOOLS)/bin" $(BIN)/pytest -m cloud -rs
+# Many slow tests wait for a server, so three share the two cores. libtpu allows one process at a time.
+test-slow: $(addprefix $(VENV)/.has-,dev tools neighbours libtpu cuda)
+	PATH="$$PATH:$(TOOLS)/bin" $(BIN)/pytest -m slow -rs -n 3 --dist loadgroup
+	$(BIN)/pytest -m alone -rs
+
+test-all: test test-strategies test-slow
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.peers

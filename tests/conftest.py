@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -31,6 +32,10 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks through all the libraries that tests import
 
 
 def _mesh_of(count):

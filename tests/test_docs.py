@@ -29,6 +29,7 @@ def test_the_readmes_program_learns_its_line_and_resumes(tmp_path, monkeypatch, 
     assert "Resuming from step 1000" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", list(filter(blocks, PAGES[1:])), ids=lambda page: page.name)
 def test_a_pages_code_runs_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -1,11 +1,17 @@
+import re
+import subprocess
+import sys
+
 import jax
 import numpy as np
 import pytest
 
 import jaxhooks as jh
 from examples import digits, fine_tuning, language_model, lstm, ppo, reinforce
+from tests.cluster.processes import ROOT
 
 
+@pytest.mark.slow
 def test_the_exported_digit_classifier_gets_97_percent_and_loses_at_most_a_point_in_int8(tmp_path):
     accuracies = digits.main(tmp_path)
     assert accuracies["float32"] >= 0.97
@@ -14,6 +20,7 @@ def test_the_exported_digit_classifier_gets_97_percent_and_loses_at_most_a_point
     assert sizes["int8"] <= 0.35 * sizes["float32"]
 
 
+@pytest.mark.slow
 def test_the_language_model_learns_with_its_state_split_over_the_devices(tmp_path):
     result = language_model.main(tmp_path, steps=30, layers=1)
     assert result.metrics["loss"] < 0.7 * np.log(256)
@@ -67,11 +74,12 @@ def test_optuna_finds_good_settings_a_population_at_a_time(tmp_path):
 
 @pytest.mark.slow
 def test_the_parser_tags_and_attaches_held_out_turkish(tmp_path):
-    from examples import dependency_parser
-
-    scores = dependency_parser.main(tmp_path, epochs=(1, 1))
-    assert scores["tagged"] >= 0.85
-    assert scores["attached"] >= scores["attached_to_next"] + 0.15
+    """In a process of its own, with one device: eight on two cores take three times as long."""
+    code = "import sys, examples.dependency_parser as p; p.main(sys.argv[1], epochs=(1, 1))"
+    shown = subprocess.check_output([sys.executable, "-c", code, tmp_path], cwd=ROOT, text=True)
+    tagged, attached, attached_to_next = map(float, re.findall(r"([\d.]+)%", shown))
+    assert tagged >= 85
+    assert attached >= attached_to_next + 15
 
 
 @pytest.mark.slow

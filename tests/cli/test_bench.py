@@ -102,7 +102,7 @@ def test_a_loader_gets_no_head_start_while_the_step_compiles(bench):
     assert timed == ["1", "1"]
 
 
-@pytest.mark.cloud
+@pytest.mark.alone
 def test_a_loader_of_50_batches_a_second_gives_about_50_steps(bench):
     rates = re.findall(r"steps_per_run=\w+ +([\d.]+)", bench("capped", "--seconds=2").output)
     assert list(map(float, rates)) == pytest.approx([50, 50], rel=0.12)

@@ -8,7 +8,7 @@ import pytest
 
 from tests.cli import compilers
 
-pytestmark = pytest.mark.cloud
+pytestmark = pytest.mark.alone
 
 JOBS = "tests.cli.accelerator_jobs"
 MACHINES = {"gpu": ["--gpu", "h100", "--devices", "8"], "tpu": ["--tpu", "v5e-16"]}

@@ -8,7 +8,7 @@ import pytest
 
 from tests.cli import compilers
 
-pytestmark = pytest.mark.cloud
+pytestmark = pytest.mark.alone
 
 JOBS = "tests.cli.tpu_jobs"
 

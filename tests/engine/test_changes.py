@@ -96,6 +96,7 @@ def test_another_mesh_and_sharding_are_no_change(workdir, mesh_of):
     assert flax_job(workdir, 4, mesh=mesh_of(4), sharding="fsdp") is None
 
 
+@pytest.mark.slow
 def test_a_new_process_on_other_devices_finds_no_change(workdir, monkeypatch):
     monkeypatch.setenv("PYTHONHASHSEED", "12345")
     job = changing_jobs.resume_flax_job
@@ -104,7 +105,7 @@ def test_a_new_process_on_other_devices_finds_no_change(workdir, monkeypatch):
     assert jh.latest_checkpoint(workdir) == 6
 
 
-@pytest.mark.cloud
+@pytest.mark.slow
 def test_of_two_processes_the_chief_speaks_and_neither_waits_for_ever(tmp_path):
     assert changing_jobs.sharded_job(tmp_path, 1) is None
     chief, peer = run_cluster(changing_jobs.resume_sharded_job, tmp_path, devices=2)

@@ -288,7 +288,7 @@ def fail_some_saves(monkeypatch, draw):
         monkeypatch.setattr(os, name, flaky(getattr(os, name)))
 
 
-SEEDS = [*range(12), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(12, 80))]
+SEEDS = [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 36))]
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -107,6 +107,7 @@ def test_a_member_that_diverges_is_retired_and_traced_and_the_others_do_not_noti
     assert np.isnan(members.step(kept.state, kept.batch, **kept.keywords)[1]["loss"])
 
 
+@pytest.mark.slow
 def test_only_the_first_three_get_an_origin_and_keep_it_through_a_resume(tmp_path):
     own = configs(6, m0=9, m1=3, m2=3, m3=4, m4=15)
     first = train(own, steps=12, workdir=tmp_path)
@@ -329,6 +330,7 @@ def test_an_error_in_the_data_saves_the_members_that_are_left(tmp_path):
     assert train(configs(2, m0=6), steps=8, workdir=tmp_path).members[0].failed_at == 6
 
 
+@pytest.mark.slow
 def test_hundreds_of_members_need_no_more_threads_or_files_than_two(tmp_path):
     def count(size):
         threads = []

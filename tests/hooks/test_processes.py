@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from click.testing import CliRunner
 from etils import epath
 
@@ -15,6 +16,8 @@ from tests import probe
 from tests.cluster.processes import note, run_cluster
 from tests.hooks.tracking import Curves, wait_until
 from tests.storage.servers import run_with_bucket
+
+pytestmark = pytest.mark.slow
 
 
 def run(*arguments):

@@ -88,6 +88,7 @@ def test_weights_are_rounded_and_with_calibration_products_are_int8(make, tmp_pa
     assert logged == pytest.approx(100 * distance(model(x), wanted), rel=0.3)
 
 
+@pytest.mark.slow
 @settings(max_examples=8)
 @given(order=st.permutations(range(3)), rows=st.sampled_from([2, 4, 6, 8, 12]), flips=st.booleans())
 def test_a_weight_may_be_rearranged_on_its_way(order, rows, flips, tmp_path_factory):

@@ -26,7 +26,8 @@ def notes(request, tmp_path_factory):
     return run(cases.basic_cases, request.param, tmp_path_factory)
 
 
-@pytest.fixture(scope="module", params=slowly("flat", "hierarchical", "zonal", "s3"))
+# A zonal bucket is a hierarchical one that cannot copy, so here it stands for both.
+@pytest.fixture(scope="module", params=slowly("flat", "zonal", "s3"))
 def slow(request, tmp_path_factory):
     return run(cases.slow_cases, request.param, tmp_path_factory)
 

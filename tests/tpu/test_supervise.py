@@ -4,6 +4,8 @@ import pytest
 
 from .workers import wait_for
 
+pytestmark = pytest.mark.slow
+
 T = "t --zone moon-1"
 JOB = "--no-setup -- bash job.sh"
 ONE = f"supervise {T} --type v5e-8 --spot"

@@ -73,7 +73,7 @@ def test_a_dumps_index_is_refused_before_it_is_unpacked(tmp_path):
         jh.debug.DumpReader(tmp_path).names()
 
 
-@pytest.mark.cloud
+@pytest.mark.slow
 def test_a_record_may_be_as_large_as_its_manifest_says(tmp_path):
     (tmp_path / "record.json").write_bytes(b'{"step": 1}'.ljust(documents.MOST_BYTES + 1))
     assert read_record(epath.Path(tmp_path)) == {"step": 1}

@@ -3,10 +3,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import jaxhooks as jh
 from tests import probe
 from tests.debug.nan import jobs
 from tests.debug.nan.jobs import hash_after
+
+pytestmark = pytest.mark.slow
 
 
 def test_two_processes_agree_on_every_action_and_on_the_origin(tmp_path):
