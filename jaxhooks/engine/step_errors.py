@@ -16,9 +16,10 @@ class StepError:
     error: Exception | None
     suspects: range
 
-    @property
-    def run_length(self) -> int:
-        return math.isqrt(len(self.suspects))
+    def end_of_run(self, first: int) -> int:
+        """No run goes past the suspects, as a `Loop` may have no batch with which to end it."""
+        steps = min(math.isqrt(len(self.suspects)), self.suspects.stop - first)
+        return first - 1 + max(steps, 1)
 
     def noted(self, outcome: str) -> Exception | None:
         """The error, with a note that names the step and says what has become of the job."""

@@ -334,7 +334,7 @@ class Trainer:
         first = runner.open_run.first if runner.open_run else runner.step + 1
         last = self._planner.end_of_run(first, runner.step + 1, self._pace.length)
         if self._step_error:
-            last = min(last, first - 1 + self._step_error.run_length)
+            last = min(last, self._step_error.end_of_run(first))
         count = min(ready, last - runner.step, program.most_steps)
         feeds = self._feeds(program, count)
         if feeds is None:

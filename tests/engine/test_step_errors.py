@@ -2,6 +2,7 @@
 
 import contextlib
 import pickle
+import time
 
 import equinox as eqx
 import jax
@@ -21,12 +22,13 @@ class BadBatch(ValueError):
     pass
 
 
-def refusing(*bad, times=None):
+def refusing(*bad, times=None, secs=0):
     """The probe's step, with a callback that raises for those batches."""
     raised = []
 
     def check(number):
         if number in bad and len(raised) != times:
+            time.sleep(secs)
             raised.append(number)
             raise BadBatch(f"batch {number}")
         return number
@@ -100,11 +102,13 @@ def test_any_kind_of_run_time_error_is_traced_to_its_step(kind):
     jax.effects_barrier()
 
 
-@pytest.mark.parametrize("steps_per_run", ["auto", 30, 1000])
-def test_a_loop_goes_back_too(tmp_path, steps_per_run):
+@pytest.mark.parametrize(("steps_per_run", "bad"), [("auto", 30), (30, 30), (1000, 30), (1000, 32)])
+def test_a_loop_goes_back_too(tmp_path, steps_per_run, bad):
+    """The callback is slow, so that no error is known by the time its dispatch returns."""
+
     def train():
         settings = {"workdir": tmp_path, "steps_per_run": steps_per_run}
-        with jh.Loop(refusing(30), probe.state(), **settings) as loop:
+        with jh.Loop(refusing(bad, secs=0.05), probe.state(), **settings) as loop:
             for batch in probe.batches(200):
                 jax.block_until_ready(loop.advance(batch))
                 done.append(loop.step)
@@ -112,9 +116,9 @@ def test_a_loop_goes_back_too(tmp_path, steps_per_run):
     done = []
     with pytest.raises(BadBatch) as caught:
         train()
-    assert notes(caught).startswith("Step 30 raised this.")
-    assert done[-1] <= 30
-    assert jh.restore(tmp_path, step=29)["hash"] == probe.hash_after(29)
+    assert notes(caught).startswith(f"Step {bad} raised this.")
+    assert done[-1] <= bad
+    assert jh.restore(tmp_path, step=bad - 1)["hash"] == probe.hash_after(bad - 1)
 
 
 def test_a_state_too_large_to_copy_goes_back_through_its_checkpoint(tmp_path, monkeypatch):
