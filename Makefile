@@ -2,15 +2,15 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 TOOLS = $(abspath $(VENV))/tools
-ENGINE_TESTS = \
-  $(filter-out %/test_changes.py %/test_restart.py %/test_storage.py,$(wildcard tests/engine/test_*.py)) \
-  $(addprefix tests/,protocol data cluster/test_several_hosts.py evaluation/test_evaluate.py \
+ENGINE_TESTS = $(filter-out $(addprefix %/test_,changes.py neighbours.py restart.py storage.py), \
+  $(wildcard $(addprefix tests/,engine/test_*.py protocol/test_*.py data/test_*.py))) \
+  $(addprefix tests/,cluster/test_several_hosts.py evaluation/test_evaluate.py \
   checkpointing/test_training.py debug/nan/test_guard.py debug/nan/test_recovery.py)
 
 # Tests start hundreds of Pythons, and each would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-strategies test-slow test-all lint docs bench
+.PHONY: demo test test-strategies test-slow test-heavy test-all lint docs bench
 
 demo: $(VENV)/.has-tensorboard
 	$(BIN)/jaxhooks demo
@@ -21,15 +21,18 @@ test: $(VENV)/.has-dev
 # The engine's tests again, with the strategies that accelerators get in the place of the CPU's.
 test-strategies: $(VENV)/.has-dev
 	for strategy in single masked; do \
-	  JAXHOOKS_TEST_STRATEGY=$$strategy $(BIN)/pytest -n 2 --dist loadfile $(ENGINE_TESTS) || exit 1; \
+	  JAXHOOKS_TEST_STRATEGY=$$strategy $(BIN)/pytest -m 'not heavy' -n 2 --dist loadfile $(ENGINE_TESTS) || exit 1; \
 	done
 
-# Many slow tests wait for a server, so three share the two cores. libtpu allows one process at a time.
-test-slow: $(addprefix $(VENV)/.has-,dev tools neighbours libtpu cuda)
-	PATH="$$PATH:$(TOOLS)/bin" $(BIN)/pytest -m slow -rs -n 3 --dist loadgroup
+test-slow: $(VENV)/.has-dev $(VENV)/.has-neighbours
+	$(BIN)/pytest -m slow -rs -n 2 --dist loadfile
+
+# libtpu allows one process at a time, so its tests are not spread over cores.
+test-heavy: $(addprefix $(VENV)/.has-,dev tools neighbours libtpu cuda)
+	PATH="$$PATH:$(TOOLS)/bin" $(BIN)/pytest -m heavy -rs -n 2 --dist loadgroup
 	$(BIN)/pytest -m alone -rs
 
-test-all: test test-strategies test-slow
+test-all: test test-strategies test-slow test-heavy
 
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.peers

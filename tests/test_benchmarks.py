@@ -7,7 +7,7 @@ import pytest
 from tests.cluster.processes import ROOT
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_the_accelerator_benchmark_passes_on_cpu(tmp_path):
     out = tmp_path / "found.json"
     options = ["--work=tiny", "--seconds=0", "--rounds=2", f"--out={out}"]

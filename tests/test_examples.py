@@ -40,7 +40,7 @@ def test_the_policy_learns_to_walk_to_the_middle(tmp_path):
     assert (policy[:4], policy[5:]) == (">>>>", "<<<<")
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_the_lstm_has_a_plain_loops_gradients_however_far_time_is_unrolled():
     params, batches = lstm.make_problem()
     gradient, rows = jax.jit(jax.grad(lstm.loss_fn)), []
@@ -56,14 +56,14 @@ def test_the_lstm_has_a_plain_loops_gradients_however_far_time_is_unrolled():
     assert outcomes[1][1] < outcomes[10][1] < outcomes[lstm.TIME][1]
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_the_best_rates_median_seed_balances_the_pole(tmp_path):
     medians = ppo.main(tmp_path, seeds=4, rates=ppo.RATES[::3])
     assert medians[ppo.RATES[3]] >= 400 > medians[ppo.RATES[0]]
     assert (tmp_path / "episodes.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_optuna_finds_good_settings_a_population_at_a_time(tmp_path):
     from examples import optuna_study
 
@@ -72,7 +72,7 @@ def test_optuna_finds_good_settings_a_population_at_a_time(tmp_path):
     assert study.best_trial.user_attrs["accuracy"] > 0.95
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_the_parser_tags_and_attaches_held_out_turkish(tmp_path):
     """In a process of its own, with one device: eight on two cores take three times as long."""
     code = "import sys, examples.dependency_parser as p; p.main(sys.argv[1], epochs=(1, 1))"
@@ -82,7 +82,7 @@ def test_the_parser_tags_and_attaches_held_out_turkish(tmp_path):
     assert attached >= attached_to_next + 15
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_distilgpt2_equals_pytorchs_learns_and_ships(tmp_path, capsys):
     import torch
     from transformers import AutoModelForCausalLM

@@ -12,10 +12,17 @@ jobs:
   test:
     runs-on: ubuntu-latest
     timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        command: [.ci/run, make test-heavy PYTHON=python3.11]
     steps:
       - uses: actions/checkout@v4
       - uses: mamba-org/setup-micromamba@v2 # for the Pythons and tools that the runner lacks
-      - run: .ci/run
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: ${{ matrix.command }}
         shell: bash -el {0}
         env:
           REQUIRE_LIBTPU: 1

@@ -6,6 +6,8 @@ from tests import probe
 from tests.checkpointing import scripts
 from tests.cluster.processes import run_cluster
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def notes(tmp_path_factory):

@@ -212,7 +212,6 @@ def test_there_is_never_a_second_copy(transposes, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.xdist_group("neighbours")
 def test_pytorch_loads_what_is_written_and_computes_the_same(tmp_path):
     import torch
     from safetensors import torch as library

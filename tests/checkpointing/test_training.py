@@ -227,6 +227,7 @@ def test_files_that_are_not_ours_are_never_deleted(tmp_path):
     assert jh.checkpoints(tmp_path) == [12]
 
 
+@pytest.mark.slow
 def test_a_job_that_is_killed_again_and_again_ends_in_the_same_bits():
     command = [sys.executable, "-m", "benchmarks.soak", "--kills", "4"]
     soak = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)

@@ -95,7 +95,7 @@ def test_a_long_wait_leaves_one_call_with_the_store_which_the_answer_ends(talk):
     assert max(outcome.notes["held_calls"] for outcome in talk) == 1
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_what_leaves_process_0_grows_linearly_and_stays_within_a_megabyte_a_run():
     options = ["--runs=5", "--wait-secs=1", "--no-polls"]
     command = [sys.executable, "-m", "benchmarks.agreement", *options]

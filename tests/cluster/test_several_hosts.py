@@ -12,6 +12,8 @@ from tests.cluster import jobs
 from tests.cluster.processes import run_cluster
 from tests.devices import model
 
+pytestmark = pytest.mark.slow
+
 
 def after(steps):
     return jobs.hash_of(range(1, steps + 1))

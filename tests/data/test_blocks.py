@@ -58,6 +58,7 @@ PLACES = {
 }
 
 
+@pytest.mark.slow
 @settings(max_examples=30)
 @given(
     rows=st.sampled_from([8, 24, 72]),

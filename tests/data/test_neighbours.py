@@ -9,7 +9,6 @@ from tests import probe
 
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.xdist_group("neighbours"),
     pytest.mark.filterwarnings("ignore:.*(set_vital|os.fork|worker processes)"),
 ]
 IDS = np.arange(1, 45, dtype=np.int32)  # five batches of 8, and one of 4

@@ -9,7 +9,7 @@ from tests.data.graphs import INFLOWS
 from tests.data.test_resuming import USED_UP, orders
 from tests.data.two_processes import GRID, TABLE
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("rows")]
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")

@@ -1,11 +1,14 @@
 import threading
 
 import jax
+import pytest
 
 import jaxhooks as jh
 from tests import probe
 from tests.cluster.processes import note, run_cluster
 from tests.debug import model
+
+pytestmark = pytest.mark.slow
 
 
 def watch_two_processes(folder):

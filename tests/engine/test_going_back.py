@@ -288,7 +288,7 @@ def fail_some_saves(monkeypatch, draw):
         monkeypatch.setattr(os, name, flaky(getattr(os, name)))
 
 
-SEEDS = [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 36))]
+SEEDS = [*range(6), *(pytest.param(seed, marks=pytest.mark.heavy) for seed in range(6, 80))]
 
 
 @pytest.mark.parametrize("seed", SEEDS)

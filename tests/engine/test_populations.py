@@ -151,6 +151,7 @@ def test_a_retired_member_no_longer_computes_with_its_nans():
     assert len(seen) == 60
 
 
+@pytest.mark.slow
 @settings(max_examples=6)
 @given(
     fails=st.dictionaries(st.sampled_from(["m0", "m1", "m2"]), st.integers(1, 12)),

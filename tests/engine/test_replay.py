@@ -80,6 +80,7 @@ def noise_after():
     return noise
 
 
+@pytest.mark.slow
 @settings(max_examples=10)
 @given(
     bad=st.integers(1, STEPS),

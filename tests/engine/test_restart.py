@@ -7,6 +7,9 @@ SCRIPT = """
 import sys, jax, jax.numpy as jnp
 import jaxhooks as jh
 from tests import probe
+import pytest
+
+pytestmark = pytest.mark.slow
 
 misses = []
 jax.monitoring.register_event_listener(lambda event, **_: misses.append(event.endswith("_misses")))

@@ -214,6 +214,7 @@ def test_a_spoiled_state_is_not_saved_even_without_the_nan_guard(tmp_path):
     assert probe.saved_steps(tmp_path) == [4]
 
 
+@pytest.mark.slow
 def test_a_resume_holds_no_more_device_memory_than_a_fresh_start(tmp_path):
     size, live = 200 << 20, []
 

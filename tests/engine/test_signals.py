@@ -44,6 +44,7 @@ def start(workdir, mode="running"):
     return process
 
 
+@pytest.mark.slow
 def test_a_signal_at_any_moment_saves_and_the_job_goes_on_exactly(tmp_path):
     moments = random.Random(0)
     for number, status in ((signal.SIGTERM, 143), (signal.SIGINT, -signal.SIGINT)):

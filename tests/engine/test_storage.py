@@ -18,6 +18,8 @@ from tests.checkpointing import stored
 from tests.debug.nan import jobs
 from tests.summaries import readers
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def storage(monkeypatch):

@@ -58,6 +58,7 @@ def evaluator(workdir, killed_at=-1):
             process.kill()
 
 
+@pytest.mark.slow
 def test_it_outlasts_a_preemption_and_its_own_death_and_ends_with_training(tmp_path):
     workdir = tmp_path / "not yet"
     preempt = jh.CallbackHook(lambda ctx: os.kill(os.getpid(), signal.SIGTERM), every_steps=5)

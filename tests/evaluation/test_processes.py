@@ -7,6 +7,8 @@ from tests.evaluation import scripts
 from tests.evaluation.scripts import SHARES, X
 from tests.summaries import readers
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):

@@ -21,6 +21,7 @@ def train(data, hook, library="plain", **settings):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("library", ["linen", "nnx", "plain"])
 def test_it_finds_a_mislabelled_row_among_256_and_changes_no_bit(library, tmp_path, caplog):
     data = jobs.batches(130, at117=[137])

@@ -14,6 +14,8 @@ from jaxhooks.engine import recovery
 from tests import probe
 from tests.debug.nan import jobs
 
+pytestmark = pytest.mark.slow
+
 HOST, DEVICE = jax.memory.Space.Host, jax.memory.Space.Device
 SIZE = 1 << 15  # too many to be checked on the host
 

@@ -58,6 +58,7 @@ def table_of(model):
     return model.embed.embedding[...]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("state", [own_state, own_state()], ids=["built", "given"])
 def test_a_step_of_the_users_trains_them_as_flax_does(state, mesh, by_flax):
     result = jh.train(own_step, state, BATCHES, mesh=mesh)

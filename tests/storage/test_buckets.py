@@ -9,10 +9,12 @@ from tests.cluster import jobs
 from tests.storage import cases
 from tests.storage.servers import run_with_bucket
 
+FLAT = pytest.param("flat", marks=pytest.mark.slow)
+
 
 def slowly(*kinds):
     """The tests of one kind go to one worker, which starts its server once."""
-    return [pytest.param(k, marks=[pytest.mark.slow, pytest.mark.xdist_group(k)]) for k in kinds]
+    return [pytest.param(k, marks=[pytest.mark.heavy, pytest.mark.xdist_group(k)]) for k in kinds]
 
 
 def run(function, kind, tmp_path_factory):
@@ -21,7 +23,7 @@ def run(function, kind, tmp_path_factory):
     return run_with_bucket(function, tmp_path_factory.mktemp("home"), kind)
 
 
-@pytest.fixture(scope="module", params=["flat", *slowly("hierarchical", "zonal", "s3")])
+@pytest.fixture(scope="module", params=[FLAT, *slowly("hierarchical", "zonal", "s3")])
 def notes(request, tmp_path_factory):
     return run(cases.basic_cases, request.param, tmp_path_factory)
 

@@ -18,6 +18,8 @@ from tests.storage.servers import run_with_bucket
 from tests.summaries import readers
 from tests.summaries.asker import Asker
 
+pytestmark = pytest.mark.slow
+
 BUCKET = epath.Path("gs://bucket")
 
 

@@ -2,12 +2,15 @@
 
 import jax
 import numpy as np
+import pytest
 from jax.sharding import NamedSharding, PartitionSpec as P
 
 import jaxhooks as jh
 from tests.cluster.processes import note, run_cluster
 from tests.summaries import readers
 from tests.summaries.asker import Asker
+
+pytestmark = pytest.mark.slow
 
 
 def train_until_traced(folder):

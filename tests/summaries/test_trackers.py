@@ -20,7 +20,7 @@ from tests import probe
 from tests.summaries.readers import wait_until
 from tests.summaries.test_history import FIXTURES, evaluation, points, spoiled_at_7
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("trackers")]
+pytestmark = pytest.mark.slow
 
 
 class Wandb:

@@ -17,7 +17,7 @@ from .. import probe
 from .mock_cloud import MockCloud
 from .workers import wait_for
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.heavy
 
 ISOLATED = "JAXHOOKS_TEST_HAS_ONLY_LOOPBACK"
 UNSHARE = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
@@ -31,7 +31,7 @@ def with_only_loopback(test):
         if not shutil.which("unshare") or subprocess.run([*UNSHARE, "true"]).returncode:
             pytest.skip("needs Linux network namespaces, and the commands unshare and ip")
         assert shutil.which("gcloud"), "gcloud is not on PATH; `make test-all` installs it"
-        pytest_ = [sys.executable, "-m", "pytest", "--tb=short", "-m", "slow", request.node.nodeid]
+        pytest_ = [sys.executable, "-m", "pytest", "--tb=short", "-m", "heavy", request.node.nodeid]
         env = {**os.environ, ISOLATED: "1"}
         done = subprocess.run([*UNSHARE, *pytest_], cwd=request.config.rootpath, env=env)
         assert done.returncode == 0

@@ -6,7 +6,11 @@ import shutil
 import socket
 from pathlib import Path
 
+import pytest
+
 from .workers import wait_for
+
+pytestmark = pytest.mark.slow
 
 RUN = "run ssh:a,b --no-setup -- bash job.sh"
 RUN_ON_A = "run ssh:a --no-setup"

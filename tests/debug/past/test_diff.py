@@ -167,7 +167,7 @@ def test_what_cannot_be_compared_is_refused():
             jh.debug.diff(*arguments)
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_the_command_traces_a_changed_constant_in_one_layer_of_the_demo(tmp_path):
     """The two jobs' files, and those that they import, have the same names."""
     source = (

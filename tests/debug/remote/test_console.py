@@ -11,6 +11,7 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
 from click.testing import CliRunner
 
 from jaxhooks.cli import main
@@ -80,6 +81,7 @@ def console(*options):
         os.close(ours)
 
 
+@pytest.mark.slow
 def test_a_session_at_the_terminal():
     with contextlib.ExitStack() as stack:
         server, terminal = stack.enter_context(console("--port", "0", "--hold"))

@@ -130,7 +130,7 @@ def test_they_are_watched_and_read_over_grpc(monkeypatch):
     assert {name: step for name, (step, _) in remote.latest.items()} == {"ops/exp": 2, "ops/sub": 2}
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_every_operation_of_the_demo_has_a_summary(monkeypatch):
     monkeypatch.setattr("jaxhooks.debug.watch.instrument._BYTES_AT_ONCE", 60 << 20)
     past = jh.debug.replay(**demo_job(), mesh=jobs.one_device(), at=2)
