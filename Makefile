@@ -16,7 +16,7 @@ demo: $(VENV)/.has-tensorboard
 	$(BIN)/jaxhooks demo
 
 test: $(VENV)/.has-dev
-	$(BIN)/pytest -n 2 --dist loadfile $(addprefix --ignore=,$(WITHOUT))
+	$(BIN)/pytest -n 2 --dist loadfile
 
 # The engine's tests again, with the strategies that accelerators get in the place of the CPU's.
 test-strategies: $(VENV)/.has-dev

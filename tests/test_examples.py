@@ -28,6 +28,7 @@ def test_the_language_model_learns_with_its_state_split_over_the_devices(tmp_pat
         assert leaf.size < 1000 or leaf.addressable_data(0).size == leaf.size / jax.device_count()
 
 
+@pytest.mark.slow
 def test_fine_tuning_learns_and_saves_only_the_adapters(tmp_path):
     before, after = fine_tuning.main(tmp_path)
     assert after < before / 20

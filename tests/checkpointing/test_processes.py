@@ -5,6 +5,8 @@ import jaxhooks as jh
 from tests.checkpointing import scripts
 from tests.cluster.processes import run_cluster
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):

@@ -62,6 +62,7 @@ def bench(tmp_path, monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_bench_reports_each_way_and_leaves_the_workdir_alone(bench, tmp_path):
     result = bench("job")
     assert result.exit_code == 0, result.output

@@ -63,6 +63,7 @@ def test_waiting_for_a_process_that_left_raises_with_its_reason(talk):
         assert "failed with KeyError: 'gave up'" in outcome.notes["abandoned"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "text"),
     [
@@ -79,12 +80,14 @@ def test_a_failure_ends_a_process_that_is_stuck_in_a_collective(script, text, tm
     assert "ends process 1" not in stuck.stderr and "ends process 0" not in failed.stderr
 
 
+@pytest.mark.slow
 def test_a_killed_process_ends_the_other_before_jax_would(tmp_path):
     chief, killed = run_cluster(scripts.kill_process_1, tmp_path)
     assert (chief.status, killed.status) == (1, -signal.SIGKILL)
     assert "Process 1 died or stopped answering" in chief.stderr
 
 
+@pytest.mark.slow
 def test_a_killed_chief_ends_the_other(tmp_path):
     killed, other = run_cluster(scripts.kill_process_0, tmp_path)
     assert killed.status == -signal.SIGKILL

@@ -3,13 +3,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 SCRIPT = """
 import sys, jax, jax.numpy as jnp
 import jaxhooks as jh
 from tests import probe
-import pytest
-
-pytestmark = pytest.mark.slow
 
 misses = []
 jax.monitoring.register_event_listener(lambda event, **_: misses.append(event.endswith("_misses")))
@@ -26,6 +25,7 @@ print(sum(misses))
 """
 
 
+@pytest.mark.slow
 def test_a_restart_with_the_compilation_cache_compiles_nothing(tmp_path):
     cache = {
         "JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache"),

@@ -58,6 +58,7 @@ def test_a_signal_at_any_moment_saves_and_the_job_goes_on_exactly(tmp_path):
         assert jh.restore(tmp_path)["hash"] == probe.hash_after(step)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_second_signal_ends_a_stuck_job_with_its_checkpoints_valid(number, tmp_path):
     probe.train(steps=3, workdir=tmp_path)

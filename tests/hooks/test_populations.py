@@ -238,6 +238,7 @@ def test_keep_best_keeps_each_members_best_and_gives_best_its_direction(tmp_path
     assert result.best("gain").index == 1
 
 
+@pytest.mark.slow
 def test_evaluation_weighs_and_merges_for_each_member_as_for_one(mesh):
     def score(state, batch):
         hits = batch["x"] @ state["w"] > 0

@@ -39,6 +39,7 @@ def test_other_initial_values_seeds_and_lengths_compile_nothing(mesh, compilatio
     assert list(map(float, states)) == wanted
 
 
+@pytest.mark.slow
 def test_jaxs_own_way_to_clear_caches_frees_the_programs(compilations):
     job()
     jax.clear_caches()

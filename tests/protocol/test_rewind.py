@@ -31,6 +31,7 @@ def spoiled_at(*bad):
     return step
 
 
+@pytest.mark.slow
 @settings(max_examples=8)
 @given(
     bad=st.sets(st.integers(1, 25), max_size=3),

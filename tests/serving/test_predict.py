@@ -170,6 +170,7 @@ def test_mistakes_are_named(fn, batches, message):
         list(jh.predict(fn, W, batches))
 
 
+@pytest.mark.slow
 def test_two_processes_predict_uneven_shares_and_export_a_state_split_between_them(tmp_path):
     outcomes = run_cluster(two_hosts.main, tmp_path, devices=2)
     assert [outcome.status for outcome in outcomes] == [0, 0]

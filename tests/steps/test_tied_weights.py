@@ -122,6 +122,7 @@ def test_a_step_that_unties_them_is_refused():
         jh.train(step, Tied(), BATCHES)
 
 
+@pytest.mark.slow
 def test_a_nan_is_traced_in_a_tied_model():
     def spoiled(model, ids):
         return loss_fn(model, ids) + jnp.log(model.embed(ids)[0, 0] ** 2 * ids.min() - 0.0)

@@ -83,6 +83,7 @@ def test_it_starts_at_the_nearest_checkpoint_that_can_be_read(tmp_path, caplog):
     assert starts[-1] == 20
 
 
+@pytest.mark.slow
 @settings(max_examples=5)
 @given(at=st.integers(1, 40), is_generator=st.booleans())
 @pytest.mark.parametrize("action", ["rollback", "skip"])
@@ -194,6 +195,7 @@ def test_a_fork_goes_back_to_its_parent_only_if_it_is_told_of_it(tmp_path):
         jh.debug.replay(**own, at=5)
 
 
+@pytest.mark.slow
 def test_it_looks_at_one_member_of_a_population(tmp_path):
     configs = members.configs(3, m0=4)
     members.train(configs, steps=9, workdir=tmp_path, hooks=[jh.NanTensorHook(time_limit=0)])
@@ -237,6 +239,7 @@ def test_a_released_workdir_replays(tmp_path):
     assert past.state["probe"]["hash"] == probe.hash_after(2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("library", ["linen", "nnx", "plain"])
 def test_a_mislabelled_row_is_found_among_256(library):
     own = jobs.job(jobs.batches(60, at2=[200], at60=[137, 5]), library)
