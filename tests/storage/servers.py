@@ -63,10 +63,8 @@ def _free_port():
 
 @contextlib.contextmanager
 def _cloud_storage():
-    from gcp_storage_emulator import server, storage
+    from gcp_storage_emulator import server
 
-    # At every change it would write out its whole index, for a restart that never comes.
-    storage.Storage._write_config_to_file = lambda self: None
     server._decode_raw_data = _keeping_a_last_return(server._decode_raw_data)
     address = gateway.start(port := _free_port())
     os.environ.update(
