@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -16,6 +17,7 @@ from jaxhooks.data.sources import Position
 from jaxhooks.data.splitting import Splitting
 from jaxhooks.devices.transfers import (
     HostOrDevice,
+    is_on_cpu,
     moving_data,
     put,
     shares_host_memory,
@@ -24,6 +26,42 @@ from jaxhooks.devices.transfers import (
 from jaxhooks.trees import Leaves, PyTree, spec_of, total_bytes
 
 BUDGET_BYTES = 256 << 20  # a device, with the state and the constants
+
+# On a lone CPU device, a step on smaller batches leaves a core free for the prefetcher.
+_LARGE_BATCH_BYTES = 64 << 10
+_LONGER_ON_CPU = 4  # there a dispatch takes the step's cores, and only one block exists at a time
+
+
+class _Resident:
+    """Arrays on the devices, and the one block of their rows that is gathered at a time.
+
+    Each block is written over the last, which on a CPU is several times faster than new memory.
+    """
+
+    def __init__(self, arrays: Leaves) -> None:
+        self._arrays = arrays
+        self._rows: np.ndarray | None = None
+        self._block: Leaves = []
+
+    def block(self, rows: np.ndarray, layout: Layout) -> Leaves:
+        if rows is not self._rows:
+            used, self._block, self._rows = self._block, [], None
+            numbers = np.pad(rows, [(0, layout.capacity - len(rows)), (0, 0)])
+            numbers = numbers if layout.capacity > 1 else numbers[0]
+            self._block, self._rows = self.gather(numbers, layout.block_specs, used), rows
+        return self._block
+
+    def gather(
+        self, rows: np.ndarray, specs: Sequence[jax.ShapeDtypeStruct], used: Sequence[Any] = ()
+    ) -> Leaves:
+        gathered = []
+        with moving_data():
+            for array, spec, room in itertools.zip_longest(self._arrays, specs, used):
+                if getattr(array.sharding, "mesh", None) == spec.sharding.mesh:
+                    gathered.append(_taker(spec.sharding)(array, rows, room))
+                else:
+                    gathered.append(put(_taker(None)(array, rows, None), spec))
+        return gathered
 
 
 class Gatherer:
@@ -38,13 +76,16 @@ class Gatherer:
     def __init__(self, epochs: Epochs, layouts: Layouts, taken: int) -> None:
         self._epochs, self._layouts = epochs, layouts
         self._mesh = mesh = layouts.splitting.mesh
+        self._everywhere = NamedSharding(mesh, PartitionSpec())
         numeric = [leaf for leaf in epochs.leaves if leaf.dtype.kind not in "OSUmM"]
         self._specs = [spec_of(_like_a_batch(leaf, len(leaf))) for leaf in numeric]
         sizes = [total_bytes([spec]) for spec in self._specs]
         on_host = [n for n, leaf in zip(sizes, numeric, strict=True) if type(leaf) is np.ndarray]
         self._all_fit = taken + sum(sizes) <= BUDGET_BYTES
         fits = not on_host or taken + sum(on_host) <= BUDGET_BYTES
-        self._on_devices = fits and not (mesh.is_multi_process or shares_host_memory(mesh))
+        is_small = sum(sizes) * epochs.batch_size < _LARGE_BATCH_BYTES * len(epochs.leaves[0])
+        on_spare_core = is_small and shares_host_memory(mesh)
+        self._on_devices = fits and not (mesh.is_multi_process or on_spare_core)
         copied = sum(sizes if self._all_fit else on_host) * self._on_devices
         self.device_bytes = max(copied, epochs.jax_bytes)
 
@@ -62,13 +103,15 @@ class Gatherer:
         numbers = epochs.row_numbers(done, position.cut)
         example = epochs.treedef.unflatten(_like_a_batch(x, len(share)) for x in epochs.leaves)
         _, layout = self._layouts.inspect(example)
+        if self._on_devices and is_on_cpu(self._everywhere):
+            layout = self._layouts.lengthened(layout, _LONGER_ON_CPU)
         runs = _in_runs(numbers, done, limit, layout.capacity)
         if self._on_devices:
             return self._gathered_blocks(layout, self._resident, runs)
         return (_host_block(layout, start, epochs.on_host, rows[:, share]) for start, rows in runs)
 
     def _gathered_blocks(
-        self, layout: Layout, resident: Leaves, runs: Iterator[tuple[int, np.ndarray]]
+        self, layout: Layout, resident: _Resident, runs: Iterator[tuple[int, np.ndarray]]
     ) -> Iterator[Block]:
         """The prefetcher runs this, and so takes the one look at the 64-bit arrays."""
         arrays = zip(layout.leaf_names, self._epochs.on_host, layout.specs, strict=True)
@@ -79,15 +122,15 @@ class Gatherer:
             yield GatheredBlock(layout, start, resident, rows)
 
     @functools.cached_property
-    def _resident(self) -> Leaves:
+    def _resident(self) -> _Resident:
         """A copy of each array on every device. Large ones that are on devices stay as they are."""
-        everywhere = NamedSharding(self._mesh, PartitionSpec())
-        return [
-            to_devices(leaf, spec_of(spec, everywhere))
+        arrays = [
+            to_devices(leaf, spec_of(spec, self._everywhere))
             if self._all_fit or not isinstance(leaf, jax.Array)
             else leaf
             for leaf, spec in zip(self._epochs.leaves, self._specs, strict=True)
         ]
+        return _Resident(arrays)
 
 
 def _like_a_batch(array: HostOrDevice, rows: int) -> np.ndarray:
@@ -128,35 +171,21 @@ def _host_block(
 class GatheredBlock(Block):
     """Row numbers of arrays that are on the devices. The training thread gathers them there."""
 
-    def __init__(self, layout: Layout, start: int, arrays: Leaves, rows: np.ndarray) -> None:
+    def __init__(self, layout: Layout, start: int, resident: _Resident, rows: np.ndarray) -> None:
         super().__init__(layout, start, start + len(rows), sealed=True)
-        self._arrays, self._rows = arrays, rows
-        self._staged: Leaves | None = None
+        self._resident, self._rows = resident, rows.astype(np.uint32)
 
     def arrays(self, position: int, count: int) -> Leaves:
-        if self._staged is None:
-            capacity = self.layout.capacity
-            rows = np.pad(self._rows, [(0, capacity - len(self._rows)), (0, 0)])
-            self._staged = self._gather(rows if capacity > 1 else rows[0], self.layout.block_specs)
-        return self._staged
+        return self._resident.block(self._rows, self.layout)
 
     def batch(self, position: int) -> PyTree:
         rows = self._rows[position - self.start]
-        return self.layout.treedef.unflatten(self._gather(rows, self.layout.specs))
-
-    def _gather(self, rows: np.ndarray, specs: Sequence[jax.ShapeDtypeStruct]) -> Leaves:
-        gathered = []
-        with moving_data():
-            for array, spec in zip(self._arrays, specs, strict=True):
-                is_on_mesh = getattr(array.sharding, "mesh", None) == spec.sharding.mesh
-                take = _taker(spec.sharding if is_on_mesh else None)
-                gathered.append(put(take(array, rows.astype(np.uint32)), spec))
-        return gathered
+        return self.layout.treedef.unflatten(self._resident.gather(rows, self.layout.specs))
 
 
 @functools.lru_cache(maxsize=16)
 def _taker(sharding: Sharding | None) -> jax.stages.Wrapped:
-    def take_rows(array: jax.Array, rows: jax.Array) -> jax.Array:
+    def take_rows(array: jax.Array, rows: jax.Array, room: jax.Array | None) -> jax.Array:
         wanted = None
         if explicit := jax.typeof(array).sharding.mesh.explicit_axes:
             wanted = NamedSharding(jax.typeof(array).sharding.mesh, PartitionSpec())
@@ -166,4 +195,4 @@ def _taker(sharding: Sharding | None) -> jax.stages.Wrapped:
                 wanted = sharding
         return array.at[rows].get(mode="promise_in_bounds", out_sharding=wanted)
 
-    return jax.jit(take_rows, out_shardings=sharding)
+    return jax.jit(take_rows, out_shardings=sharding, donate_argnums=2, keep_unused=True)

@@ -1,7 +1,7 @@
 """The form of a batch, and how many batches of that form go to the devices together."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -83,10 +83,17 @@ class Layouts:
         leaves = [leaf if type(leaf) is np.ndarray else self._as_array(leaf) for leaf in leaves]
         signature = (treedef, [(leaf.shape, leaf.dtype, type(leaf)) for leaf in leaves])
         if self._last is None or signature != self._last[0]:
-            layout = self._describe(batch, treedef, leaves)
-            key = (treedef, layout.specs, layout.capacity)
-            self._last = signature, self._known.setdefault(key, layout)
+            self._last = signature, self._first_like(self._describe(batch, treedef, leaves))
         return leaves, self._last[1]
+
+    def lengthened(self, layout: Layout, times: int) -> Layout:
+        """With blocks of that many times the bytes. Batches that go singly still do."""
+        if layout.capacity == 1:
+            return layout
+        return self._first_like(replace(layout, capacity=self._capacity(layout.nbytes // times)))
+
+    def _first_like(self, layout: Layout) -> Layout:
+        return self._known.setdefault((layout.treedef, layout.specs, layout.capacity), layout)
 
     def _as_array(self, leaf: Any) -> Any:
         if isinstance(leaf, jax.Array) and (not self._mesh.is_multi_process or _is_global(leaf)):

@@ -82,6 +82,7 @@ def test_training_gets_the_batches_that_iterating_gives_wherever_the_arrays_are(
     hook, folder = Batches(), tmp_path_factory.mktemp("job")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(gathering, "BUDGET_BYTES", budget)
+        patch.setattr(gathering, "_LARGE_BATCH_BYTES", 64)  # which only those of 8 rows are
         patch.setattr(layouts, "BLOCK_BYTES", block_bytes)
         for steps in (stop, 40):
             data = jh.epochs(placed, size, epochs, shuffle)
@@ -107,6 +108,38 @@ def test_arrays_within_the_budget_are_sent_once(budget, times, mesh_of, sent, mo
     probe.assert_same_bits(result.state, probe.train(list(jh.epochs(X, 32, 50)), **job).state)
 
 
+WIDE = np.random.default_rng(0).normal(size=(256, 4096)).astype(np.float32)
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_large_batches_are_gathered_into_one_block_and_give_the_same_bits(devices, mesh_of, sent):
+    blocks = []
+
+    class Blocks(jh.Hook):
+        def after_run(self, ctx, run):
+            live = [array for array in jax.live_arrays() if array.shape[1:] == (32, 4096)]
+            blocks.append(len(live) - before)
+
+    before = sum(array.shape[1:] == (32, 4096) for array in jax.live_arrays())
+    job = {"step_fn": descend, "state": WIDE[0] / 64, "mesh": mesh_of(devices)}
+    with jax.transfer_guard("disallow"):
+        result = probe.train(jh.epochs(WIDE, 32, epochs=25), hooks=[Blocks()], **job)
+    assert max(blocks) == 1
+    assert bytes_from_the_host(sent) < 1.1 * WIDE.nbytes
+    probe.assert_same_bits(result.state, probe.train(iter(jh.epochs(WIDE, 32, 25)), **job).state)
+
+
+@pytest.mark.parametrize("block_bytes", [1, 1 << 20])
+def test_a_batch_that_the_step_keeps_is_not_written_over(block_bytes, mesh_of, monkeypatch):
+    def keep(last_two, batch):
+        return (last_two[1], batch), {"loss": 0.0}
+
+    monkeypatch.setattr(layouts, "BLOCK_BYTES", block_bytes)
+    data, empty = jh.epochs(WIDE, 32, epochs=3), np.zeros_like(WIDE[:32])
+    result = probe.train(data, step_fn=keep, state=(empty, empty), mesh=mesh_of(1), steps=17)
+    np.testing.assert_array_equal(result.state, list(data)[15:17])
+
+
 def test_arrays_on_the_devices_stay_there_whatever_their_size(mesh_of, sent, monkeypatch):
     monkeypatch.setattr(gathering, "BUDGET_BYTES", 0)
     there = PLACES["split"](X, mesh_of(2))
@@ -124,12 +157,14 @@ def test_arrays_on_the_devices_may_be_deleted_once_epochs_has_them(mesh_of):
     probe.assert_same_bits(probe.train(data, **job).state, wanted)
 
 
-def test_a_nan_in_arrays_on_the_devices_is_traced_to_its_row(mesh_of):
+@pytest.mark.parametrize("block_bytes", [8 << 20, 16 << 10])
+def test_a_nan_in_arrays_on_the_devices_is_traced_to_its_row(block_bytes, mesh_of, monkeypatch):
+    monkeypatch.setattr(layouts, "BLOCK_BYTES", block_bytes)  # the replay gathers blocks again
     x = X.copy()
-    x[100, 3] = np.nan
+    x[420, 3] = np.nan
     with pytest.raises(jh.NanLossDuringTrainingError) as caught:
         probe.train(jh.epochs(x, 32, shuffle=False), step_fn=descend, state=X[0], mesh=mesh_of(2))
-    assert (caught.value.origin.step, list(caught.value.origin.rows)) == (4, [4])
+    assert (caught.value.origin.step, list(caught.value.origin.rows)) == (14, [4])
 
 
 @pytest.mark.parametrize("at_once", [1, 21])
