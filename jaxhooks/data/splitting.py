@@ -1,6 +1,5 @@
 """How the arrays of a batch are split over a mesh, and so which of their dimensions has rows."""
 
-import re
 import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -100,11 +99,7 @@ class Splitting:
         if self.is_default:
             return [None] * len(jax.tree.leaves(batch))
         arrays = jax.tree.map(lambda leaf: leaf if is_traced(leaf) else np.zeros(()), batch)
-        try:
-            return choices_for(arrays, self._sharding)
-        except (TypeError, ValueError) as error:  # which speaks of the state's argument
-            text = re.sub(r"(?<![\w'/])sharding\b", "batch_sharding", str(error))
-            raise type(error)(text.replace("the state", "the batch")) from None
+        return choices_for(arrays, self._sharding, "batch_sharding", "the batch")
 
     def _split(self, name: str, ndim: int, choice: Choice) -> Split:
         spec = choice.spec if isinstance(choice, NamedSharding) else choice

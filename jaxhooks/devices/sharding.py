@@ -158,69 +158,72 @@ def _ways(entry: Any, mesh: Mesh) -> int:
     return math.prod(mesh.shape[axis] for axis in _axes(entry))
 
 
-def choices_for(state: PyTree, sharding: Any) -> list[Choice]:
-    """What `sharding` asks for each traced leaf of `state`."""
-    skeleton, _ = Skeleton.split(state)
+def choices_for(
+    tree: PyTree, sharding: Any, argument: str = "sharding", of: str = "the state"
+) -> list[Choice]:
+    """What `sharding` asks for each traced leaf of `tree`. Errors call them `argument` and `of`."""
+    skeleton, _ = Skeleton.split(tree)
     names = [slash_name(path) for path in skeleton.traced_paths]
     if _is_choice(sharding):
-        return [_choice("sharding", sharding)] * len(names)
+        return [_choice(argument, argument, sharding)] * len(names)
     if isinstance(sharding, list | tuple) and sharding and all(map(_is_rule, sharding)):
-        return _from_rules(sharding, names)
+        return _from_rules(sharding, names, argument, of)
 
     # Paths are compared, not structures: two trees from one builder differ in their closures.
     entries = jax.tree.leaves_with_path(sharding, is_leaf=_is_choice)
-    nodes = _node_names(state)
+    nodes = _node_names(tree)
     strays = [slash_name(path) for path, _ in entries if slash_name(path) not in nodes]
     if strays and isinstance(sharding, Mapping) and all(map(_is_rule, sharding.items())):
-        return _from_rules(list(sharding.items()), names)
+        return _from_rules(list(sharding.items()), names, argument, of)
     if strays:
         raise ValueError(
-            f"sharding has an entry at {strays[0]!r}, but the state has nothing there. "
+            f"{argument} has an entry at {strays[0]!r}, but {of} has nothing there. "
             f"Its leaves are {some_of(names)}. "
-            "Give a tree like the state, or a list of (pattern, spec) rules."
+            f"Give a tree like {of}, or a list of (pattern, spec) rules."
         )
     given = {slash_name(path): entry for path, entry in entries}
-    return [_from_tree(given, path) for path in skeleton.traced_paths]
+    return [_from_tree(given, path, argument) for path in skeleton.traced_paths]
 
 
-def _from_tree(given: dict[str, Any], path: KeyPath[Any]) -> Choice:
+def _from_tree(given: dict[str, Any], path: KeyPath[Any], argument: str) -> Choice:
     for length in range(len(path), -1, -1):
         if (name := slash_name(path[:length])) in given:
-            return _choice(f"sharding at {name!r}" if name else "sharding", given[name])
+            return _choice(argument, f"{argument} at {name!r}" if name else argument, given[name])
     return None
 
 
-def _from_rules(rules: Sequence[tuple[Any, Any]], names: list[str]) -> list[Choice]:
+def _from_rules(
+    rules: Sequence[tuple[Any, Any]], names: list[str], argument: str, of: str
+) -> list[Choice]:
     chosen: dict[str, Choice] = {}
     for pattern, entry in rules:
-        choice = _choice(f"The sharding rule {pattern!r}", entry)
+        rule = f"The {argument} rule {pattern!r}"
+        choice = _choice(argument, rule, entry)
         try:
             search = re.compile(pattern).search
         except re.error as error:
             raise ValueError(
-                f"The sharding rule {pattern!r} is not a regular expression: {error}. "
-                "For any text write '.*', not '*'."
+                f"{rule} is not a regular expression: {error}. For any text write '.*', not '*'."
             ) from None
         # Flax keeps a parameter in a box, and 'kernel$' should find it there too.
         matches = [name for name in names if search(name) or search(name.removesuffix("/value"))]
         if not matches:
             raise ValueError(
-                f"The sharding rule {pattern!r} matches no leaf of the state. "
-                f"Its leaves are {some_of(names)}. "
+                f"{rule} matches no leaf of {of}. Its leaves are {some_of(names)}. "
                 "Correct the pattern, or remove the rule."
             )
         chosen = dict.fromkeys(matches, choice) | chosen
     return [chosen.get(name) for name in names]
 
 
-def _choice(where: str, entry: Any) -> Choice:
+def _choice(argument: str, where: str, entry: Any) -> Choice:
     if entry is None or isinstance(entry, PartitionSpec | NamedSharding):
         return entry
     if isinstance(entry, str) and entry == "fsdp":
         return "fsdp"
     raise (ValueError if isinstance(entry, str) else TypeError)(
         f"{where} is {entry!r}, but must be None, 'fsdp', a PartitionSpec or a NamedSharding. "
-        "sharding may also be a tree of those, or a list of (pattern, spec) rules."
+        f"{argument} may also be a tree of those, or a list of (pattern, spec) rules."
     )
 
 
