@@ -6,7 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import get_args
+from typing import NamedTuple, get_args
 
 from jaxhooks.cluster.peers import Peers, Span
 from jaxhooks.cluster.stragglers import Stragglers
@@ -63,6 +63,15 @@ class Decision:
         if self.failure:
             return "error"
         return signal.Signals(self.signal).name if self.signal else self.stop_reason
+
+
+class _Message(NamedTuple):
+    """What a process says in an exchange. It travels as a list."""
+
+    waited_ms: int  # in the exchange before this one
+    numbers: list[int]
+    requests: list[Json]
+    now: float | None  # only the chief's counts
 
 
 class Control:
@@ -138,9 +147,10 @@ class Control:
             plans = self._decide(self._take_requests()) if self._outbox else ()
             return (Span(numbers, numbers) if numbers else _NO_SPAN), plans
         mine = [[type(request).__name__, *request] for request in self._take_requests()]
-        clock, began = [self._clock()] * self.is_chief, time.monotonic()
-        message = [round(self._waited * 1000), [step, *map(int, numbers)], mine, *clock]
-        self.now, low, high, requests, last, lateness = self._peers.combine(message, self._merged)
+        now, began = self._clock() if self.is_chief else None, time.monotonic()
+        message = _Message(round(self._waited * 1000), [step, *map(int, numbers)], mine, now)
+        merged = self._peers.combine(list(message), self._merged)
+        self.now, low, high, requests, last, lateness = merged
         self.stragglers.charge(self._came_last, lateness / 1000)
         self._came_last, self._waited = last, time.monotonic() - began
         plans = self._decide(_KINDS[kind](*fields) for kind, *fields in requests)
@@ -152,15 +162,17 @@ class Control:
             self._peers.failure_agreed()
         return Span(low[1:], high[1:]), plans
 
-    def _merged(self, messages: list[Json]) -> list[Json]:
+    def _merged(self, received: list[Json]) -> list[Json]:
         """Its length does not grow with the processes, if their hooks ask for the same."""
-        waits = sorted(message[0] for message in messages)  # at the exchange before this one
+        messages = list(map(_Message._make, received))
+        waits = sorted(message.waited_ms for message in messages)
         requests: dict[object, Json] = {}
-        for request in (request for message in messages for request in message[2]):
+        for request in (request for message in messages for request in message.requests):
             is_failure = request[0] == FailureRequest.__name__
             requests.setdefault(request[-1] if is_failure else tuple(request), request)
-        span, lateness = Span.of([each[1] for each in messages]), waits[len(waits) // 2] - waits[0]
-        return [messages[0][3], *span, list(requests.values()), self._peers.index, lateness]
+        span = Span.of([message.numbers for message in messages])
+        lateness = waits[len(waits) // 2] - waits[0]
+        return [messages[0].now, *span, list(requests.values()), self._peers.index, lateness]
 
     def take_halt(self) -> HaltRequest | None:
         halt = self.decision.halt
