@@ -32,7 +32,9 @@ def counted():
     return job(batches) | {"hooks": [hook]}
 
 def capped():
-    return job(time.sleep(1 / 50) or np.ones(8, np.float32) for _ in itertools.count())
+    read = []
+    batches = (time.sleep(0.02) or read.append(n) or np.ones(8) for n in itertools.count())
+    return job(batches) | {"clock": lambda: len(read) / 50}
 
 def short():
     return job([np.ones(8)] * 2)
