@@ -75,13 +75,25 @@ def test_the_launcher_imports_no_jax():
     assert importers("jax", ROOT / "tpu") == importers("jaxhooks", ROOT / "tpu") == set()
 
 
-def test_only_the_trainer_makes_processes_agree_and_no_part_holds_it():
-    agreeing = {
-        path.name
+def users_of(*attributes):
+    return {
+        path.stem
         for path in sources()
-        if any(node.attr in ("agree", "_agree") for node in nodes(path, ast.Attribute))
+        if any(node.attr in attributes for node in nodes(path, ast.Attribute))
     }
-    assert agreeing == {"trainer.py", "pushed.py", "steered.py"}
+
+
+def test_only_the_trainer_and_its_procedures_make_processes_agree():
+    procedures = {"blaming", "feeding", "replaying", "retrying"}
+    assert users_of("agree") == {"agreement"}
+    assert users_of("agreement") == {"assembly", "trainer", *procedures}
+    assert users_of("_agree") == {"trainer", "pushed", "steered"}
+    for name in procedures:
+        callers = {Path(path).stem for path in importers(f"jaxhooks.engine.{name}")}
+        assert callers <= {"trainer", *procedures}, name
+
+
+def test_no_part_holds_the_trainer():
     assert importers("jaxhooks.engine.trainer") == {
         "engine/pushed.py",
         "engine/session.py",

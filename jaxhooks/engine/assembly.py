@@ -1,12 +1,10 @@
 """Puts a job together: its parts, from its blueprint."""
 
-from collections.abc import Sequence
-
-import jax
 from etils import epath
 
 from jaxhooks.cluster.peers import Peers
 from jaxhooks.data.stream import PrefetchedStream, PushedStream
+from jaxhooks.engine.agreement import Agreement
 from jaxhooks.engine.blueprint import Blueprint, fixed_run
 from jaxhooks.engine.changes import Changes
 from jaxhooks.engine.checkpointer import Checkpointer
@@ -17,18 +15,13 @@ from jaxhooks.engine.hook_set import HookSet
 from jaxhooks.engine.planner import Agenda, Pace, Planner
 from jaxhooks.engine.records import Records
 from jaxhooks.engine.recovery import Recovery
-from jaxhooks.log import logger, warn
 from jaxhooks.programs.member_runner import PopulationRunner
-from jaxhooks.programs.program import ProgramCache, StepProgram
+from jaxhooks.programs.program import ProgramCache
 from jaxhooks.programs.runner import Runner
-from jaxhooks.programs.vectorised import settings_used_by
 from jaxhooks.protocol.views import Stopwatch
 from jaxhooks.summaries.fan_out import Summaries
 from jaxhooks.summaries.memory import MemoryWriter
-from jaxhooks.trees import some_of
 from jaxhooks.workdir.lock import WorkdirLock
-
-_MANY_PROGRAMS = 4
 
 
 class Parts:
@@ -65,6 +58,7 @@ class Parts:
         if blueprint.seats:
             self.runner = PopulationRunner(*running, blueprint.seats)
             self.fates = Fates(self.runner, self.summaries, peers.is_chief)
+        self.agreement = Agreement(self.control, self.planner, self.runner)
         self.checkpointer = Checkpointer(
             workdir, lock, blueprint, may_roll_back=self.hooks.may_roll_back and not members
         )
@@ -84,35 +78,4 @@ class Parts:
             self.changes,
             self.fates,
             self.course,
-        )
-
-
-def warn_of_likely_mistakes(programs: Sequence[StepProgram], blueprint: Blueprint) -> None:
-    """`programs` are a job's, of which the last was just compiled."""
-    if len(programs) == 1 and not programs[0].traced.changes_state:
-        warn(
-            "The step function returns its state unchanged, so nothing is trained. "
-            "Return the updated state."
-        )
-    if len(programs) == 1 and blueprint.seats:
-        used = blueprint.built_from | settings_used_by(programs[0].traced)
-        varied = [name for name, column in blueprint.seats.columns.items() if len({*column}) > 1]
-        if (idle := [name for name in varied if name not in used]) and jax.process_index() == 0:
-            logger.warning(
-                "The members differ in %s, but neither the initial state nor the step depends on "
-                "that, so it does not change their training. Read it from `member` in the step. "
-                "For make_step's optimizer, set it in the builder with optax.inject_hyperparams.",
-                some_of(idle),
-            )
-    if blueprint.settings.fuse is True and not programs[-1].strategy.is_fused:
-        logger.warning(
-            "fuse=True has no effect for (%s). Steps share a program only if `train` can stack "
-            "their batches, which must be on the host and take at most 4 MiB each.",
-            programs[-1].layout.name,
-        )
-    if len(programs) == _MANY_PROGRAMS:
-        warn(
-            f"The step has been compiled for {_MANY_PROGRAMS} shapes of batch, and each new "
-            f"one recompiles it. The last two were ({programs[-2].layout.name}) and "
-            f"({programs[-1].layout.name}). Pad batches to one shape, or to a few."
         )

@@ -45,7 +45,7 @@ class SteeredTrainer(Trainer):
                 elif block and block.layout not in self.runner.programs.ready:
                     self._compile(block)
                 elif block:
-                    call = self._next_call(block)
+                    call = self._feeding.next_call(block)
                     return call if member is None else self._alone(call, member)
         return None
 
@@ -76,15 +76,15 @@ class SteeredTrainer(Trainer):
         """
         with self.shielded():
             if self._replay is None:
-                self._replay = self._begin_replay(None, range(1, self.step + 1))
-            self._replay_to(self._replay, step)
+                self._replay = self._replaying.begin(None, range(1, self.step + 1))
+            self._replaying.go_to(self._replay, step)
             if for_good:
                 self._replay.move_point_here()
 
     def revisited_call(self) -> StepCall:
         assert self._replay is not None
         with self.shielded():
-            return self._next_call(self._agree_on_replayed_batches(self._replay)[0])
+            return self._replaying.next_call(self._replay)
 
     def stop(self) -> None:
         """Any thread may call it."""

@@ -1,7 +1,7 @@
 """The order of events in a job. Start at `Trainer.advance`.
 
 Every process makes the same calls of `_agree` in the same order, and acts only on what they return.
-All of those calls are in this class, and in its subclasses in pushed.py and steered.py.
+That holds in its subclasses too, and in the procedures to which it leaves a part of the order.
 """
 
 import contextlib
@@ -11,31 +11,30 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from operator import attrgetter
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 
 from jaxhooks.checkpointing.store import Retention
-from jaxhooks.cluster.peers import Span
 from jaxhooks.data.blocks import Block
 from jaxhooks.data.sources import Position
 from jaxhooks.data.stream import NO_OFFER
-from jaxhooks.engine.assembly import Parts, warn_of_likely_mistakes
+from jaxhooks.engine.assembly import Parts
 from jaxhooks.engine.bests import scalars_of
-from jaxhooks.engine.checkpointer import SaveOutcome
-from jaxhooks.engine.failed_step import keep_failed_step
+from jaxhooks.engine.blaming import Blaming
+from jaxhooks.engine.feeding import Feeding
 from jaxhooks.engine.forks import Fork, take_over
+from jaxhooks.engine.notices import warn_of_likely_mistakes, warn_of_no_step
 from jaxhooks.engine.planner import NEVER
 from jaxhooks.engine.records import Record, Snapshot
-from jaxhooks.engine.replay import Replay
+from jaxhooks.engine.replaying import Replaying
 from jaxhooks.engine.result import Ending, Result
+from jaxhooks.engine.retrying import Retrying
 from jaxhooks.engine.shield import shield_for
-from jaxhooks.engine.step_errors import StepError
-from jaxhooks.errors import NanLossDuringTrainingError, ReplayError
+from jaxhooks.errors import NanLossDuringTrainingError
 from jaxhooks.goal import Goal
 from jaxhooks.log import logger
 from jaxhooks.members import Population
-from jaxhooks.programs.program import StepProgram
 from jaxhooks.programs.runner import FinishedRun, RunInFlight
 from jaxhooks.programs.state import InitialState
 from jaxhooks.programs.strategies import Guards
@@ -43,7 +42,6 @@ from jaxhooks.programs.tracing import StepCall, StepSignature
 from jaxhooks.protocol.hook import Context
 from jaxhooks.protocol.requests import (
     AttentionRequest,
-    RaisedRequest,
     Request,
     SaveRequest,
     StopRequest,
@@ -54,20 +52,9 @@ from jaxhooks.protocol.views import Activity, Halt, Program
 from jaxhooks.summaries.curves import write_metrics
 from jaxhooks.trees import PyTree
 
-T = TypeVar("T")
-
 _AUTO_RUN_BYTES = 32 << 20  # of batches: two runs are in flight, and hold theirs
 _FIXED_RUN_BYTES = 256 << 20
 _RUN_METRIC_BYTES = 16 << 20
-_RESUME_DID_NO_STEP = (
-    "The job in %(workdir)s had already stopped at step %(step)d, for the reason %(reason)r, so "
-    "this start did no step, and its result is the checkpoint's. To train on, %(more)s. To start "
-    "again, use a new workdir."
-)
-_FORK_DID_NO_STEP = (
-    "This job starts from step %(step)d, and stops there for the reason %(reason)r. Its parent's "
-    "steps count, and its hooks have the parent's state. To train on, %(more)s."
-)
 
 
 class Phase(enum.IntEnum):
@@ -103,7 +90,10 @@ class Trainer:
         self._checkpointer, self._recovery = parts.checkpointer, parts.recovery
         self._changes, self._records, self.lock = parts.changes, parts.records, parts.lock
         self._peers, self._fates, self._course = parts.peers, parts.fates, parts.course
-        self._step_error: StepError | None = None
+        self._agree, self._is_so_anywhere = parts.agreement.reach, parts.agreement.is_so_anywhere
+        self._feeding, self._retrying = Feeding(parts), Retrying(parts)
+        self._replaying = Replaying(parts, self._feeding)
+        self._blaming = Blaming(parts, self._feeding, self._replaying)
         self._doing, self._clock = parts.stopwatch, self.settings.clock
         self._contexts = [Context(self, hook) for hook in range(len(parts.hooks.keys))]
         self.shielded = shield_for(self.runner.signature.mesh)
@@ -125,14 +115,14 @@ class Trainer:
                 self._deliver_while_starved()
             elif block.layout not in self.runner.programs.ready:
                 self._compile(block)
-            elif self._step_error and len(self._step_error.suspects) == 1:
-                self._blame_next_step(block)
+            elif len(self._blaming.suspects) == 1:
+                self._blaming.blame_next_step(block)
             elif self._planner.next_inspection <= self.runner.step + 1:
                 self._deliver_all()
                 self._inspect(block)
             else:
                 self._dispatch(block, ready)
-                self._deliver(keep=0 if self._step_error else 1)
+                self._deliver(keep=0 if self._blaming.suspects else 1)
                 if self._timer_rings_in_newest_run():
                     self._deliver(keep=0)  # so that the timed hook can have its state
         except BaseException:  # what leaves the state usable is a request, and does not get here
@@ -167,9 +157,9 @@ class Trainer:
                 self._save(stopping)
             elif stopping and checkpointer.is_behind and not self._control.decision.failure:
                 self._check_finite(saving=False)
-            elif checkpointer.outage and self._is_so_anywhere(checkpointer.needs_attention):
-                self._try_to_save_again()
-            if stopping:
+            elif self._retrying.is_due():
+                self._try_to_save_again(is_last=self._retrying.is_last_try())
+            if stopping and self.phase is Phase.TRAINING:
                 self._insist_on_save()
             if self.phase is Phase.TRAINING:  # else the save is owed, should a hook mend the state
                 self._control.clear_save()
@@ -181,13 +171,11 @@ class Trainer:
         with control.failing_on_error(may_save=False):
             if control.decision.may_save:
                 self.lock.refuse_if_lost()
-        if self._step_error and self.stop_reason is not None:
-            self._fail_with_step_error(
-                f"Training stopped at step {self.step}, before it was found."
-            )
+        if self._blaming.suspects and self.stop_reason is not None:
+            self._blaming.conclude(f"Training stopped at step {self.step}, before it was found.")
         has_news = control.take_attention() and self._checkpointer.needs_attention
         if self._is_so_anywhere(has_news):
-            self._learn_of_save()
+            self._retrying.learn_of_save()
 
     @property
     def stop_reason(self) -> str | None:
@@ -214,34 +202,10 @@ class Trainer:
         """Whether this start began from one of its own."""
         return self.is_resumed and not self._is_fork
 
-    # Agreement
-
-    def _agree(self, *numbers: int) -> Span:
-        """Has every process's requests take effect, and returns the span of their `numbers`."""
-        span, plans = self._control.agree(self.runner.step, numbers)
-        for request in plans:
-            self._planner.grant(request)
-        return span
-
-    def _is_so_anywhere(self, fact: bool) -> bool:
-        return bool(self._agree(fact).high[0])
-
     def _call_all(self, method: str) -> None:
         if self._hooks.overriding[method]:
             self._hooks.call_all(method, self._contexts)
             self._agree()
-
-    def _with_feed(self, prepare: Callable[[], T]) -> T | None:
-        """What `prepare` makes of the hooks' feed, or None if that has failed on any process.
-
-        No process may start a collective that another will not join.
-        """
-        if not self._hooks.overriding["feed"]:
-            return prepare()
-        with self._control.failing_on_error():
-            prepared = prepare()
-        self._agree()
-        return None if self._control.decision.failure else prepared
 
     # Batches
 
@@ -311,19 +275,8 @@ class Trainer:
         if self._must_pause():
             return
         for hook in self._planner.take_inspection(self.step + 1):
-            if call := self._with_feed(lambda: self._next_call(block)):
+            if call := self._feeding.agreed_call(block):
                 self._hooks.call(hook, "before_step", self._contexts, call)
-
-    def _next_call(self, block: Block) -> StepCall:
-        program = self.runner.programs.ready[block.layout]
-        fed = self._blueprint.feeds.of_step(program, self.runner.step + 1)
-        return self.runner.next_call(program.traced, block.batch(self._batches.position), fed)
-
-    def _feeds(self, program: StepProgram, count: int) -> list[PyTree] | None:
-        if not self._hooks.overriding["feed"]:
-            return []
-        feeds, first = self._blueprint.feeds, self.runner.step + 1
-        return self._with_feed(lambda: feeds.of_dispatches(program, first, count))
 
     def _dispatch(self, block: Block, ready: int) -> None:
         """Starts as much of the current run as the block allows."""
@@ -333,10 +286,10 @@ class Trainer:
             runner.end_run()
         first = runner.open_run.first if runner.open_run else runner.step + 1
         last = self._planner.end_of_run(first, runner.step + 1, self._pace.length)
-        if self._step_error:
-            last = min(last, self._step_error.end_of_run(first))
+        if self._blaming.suspects:
+            last = min(last, self._blaming.end_of_run(first))
         count = min(ready, last - runner.step, program.most_steps)
-        feeds = self._feeds(program, count)
+        feeds = self._feeding.of_dispatches(program, count)
         if feeds is None:
             return
         if runner.open_run is None:
@@ -394,13 +347,14 @@ class Trainer:
                 run = runner.collect()
                 self.step = run.last
             except Exception as raised:
-                error = self._caught(raised)
+                error = raised
+                self._blaming.report(error, previous + 1)
         self._agree()
         has_raised = control.take_raised()
         if control.decision.halt and self._halt_if_asked():
             return
         if run is None or has_raised:
-            self._halt_for(StepError(error, range(previous + 1, runner.step + 1)))
+            self._halt_before_suspects(error, previous)
             return
         self._recovery.passed(previous, self.metrics, run)
         self.summaries.hold()  # each hook goes through the run's steps, and trackers cannot go back
@@ -425,8 +379,8 @@ class Trainer:
             self._agree()
             if not self._halt_if_asked(before=run.last):
                 self._halt(Halt(run.last, {name: self.metrics[name] for name in run.halted_by}))
-        elif self._step_error and run.last >= self._step_error.suspects[-1]:
-            self._fail_with_step_error(
+        elif self._blaming.suspects and run.last >= self._blaming.suspects[-1]:
+            self._blaming.conclude(
                 "The second time it raised nothing, so it may be a passing fault."
             )
 
@@ -466,14 +420,7 @@ class Trainer:
         return decision.may_save and (self._has_trained or not decision.failure)
 
     def _save(self, stopping: bool) -> None:
-        """A checkpoint that has failed goes first, since a rollback may need it."""
-        self._learn_of_save()
-        if self._checkpointer.unsaved:
-            self._save_unsaved()
-            self._learn_of_save()
-        while stopping and self._checkpointer.unsaved and not self._wait_for_storage():
-            self._save_unsaved()
-            self._learn_of_save()
+        self._retrying.settle_earlier_save(is_stopping=stopping)
         frees_from_parent = self._is_fork and not self._has_trained
         must_wait = frees_from_parent or self._hooks.overriding["after_save"]
         if self._may_save() and self._take_checkpoint() and must_wait:
@@ -507,50 +454,21 @@ class Trainer:
             self._mark_checkpoint()
         return control.decision.may_save
 
-    def _learn_of_save(self) -> None:
-        """Waits for the save in flight. Afterwards all processes know how it went."""
-        checkpointer = self._checkpointer
-        with self._doing("saving", "waiting for a checkpoint to be committed"):
-            outcome = checkpointer.wait()
-        (_, all_hold, *_), (worst, *_) = self._agree(outcome, bool(checkpointer.unsaved))
-        with self._control.failing_on_error(may_save=False):
-            checkpointer.conclude(worst, all_hold=bool(all_hold))
-        if worst == SaveOutcome.HOPELESS:
-            self._agree()
-
     def _insist_on_save(self) -> None:
-        """Returns when the last save is committed, or has failed for good."""
-        self._learn_of_save()
-        while self._checkpointer.outage and self.phase is not Phase.HALTED:
-            self._wait_for_storage()
-            self._try_to_save_again()
-            self._learn_of_save()
+        """Returns when the last save is committed or has failed for good, or training halts."""
+        for is_last in self._retrying.tries():
+            self._try_to_save_again(is_last=is_last)
+            if self.phase is Phase.HALTED:
+                return
 
-    def _wait_for_storage(self) -> bool:
-        """Until it is time for the next try. Returns whether that is the last."""
-        outage = self._checkpointer.outage
-        assert outage is not None
-        with self._doing("saving", "waiting for storage to work again"):
-            outage.sleep_until_due()
-        return self._is_so_anywhere(outage.is_over)
-
-    def _try_to_save_again(self) -> None:
+    def _try_to_save_again(self, *, is_last: bool) -> None:
         """The same checkpoint if the host still has it, but the last try is for the newest step."""
-        checkpointer = self._checkpointer
-        if checkpointer.is_saving or checkpointer.outage is None:
-            return
-        is_last = self._is_so_anywhere(checkpointer.outage.is_over)
         can_take = self.phase is not Phase.BROKEN and self._may_save()
-        needs_new = not checkpointer.unsaved or (is_last and checkpointer.is_behind)
+        needs_new = not self._checkpointer.unsaved or (is_last and self._checkpointer.is_behind)
         if needs_new and can_take and self._take_checkpoint():
             return
         if self.phase is not Phase.HALTED:
-            self._save_unsaved()
-
-    def _save_unsaved(self) -> None:
-        with self._doing("saving", "saving again"), self._control.failing_on_error(may_save=False):
-            self._checkpointer.save_again()
-        self._agree()
+            self._retrying.save_unsaved()
 
     def _check_finite(self, *, saving: bool) -> bool:
         """If the state is not, training halts, unless that would tell nobody anything new."""
@@ -618,6 +536,13 @@ class Trainer:
         self._recovery.begin(halt, requester)
         self.phase = Phase.HALTED
 
+    def _halt_before_suspects(self, error: Exception | None, step: int) -> None:
+        """One of the steps after `step` has raised."""
+        self.step = step
+        self._blaming.begin(error, step + 1)
+        self._recovery.confirm(step, self.metrics)
+        self._halt(Halt(step))
+
     def _halt_if_asked(self, before: int = NEVER) -> bool:
         request = self._control.take_halt()
         if request is None or request.step >= before:
@@ -630,9 +555,9 @@ class Trainer:
     def _serve_halt(self) -> None:
         """Lets hooks look, rewind or roll back, and leaves the job fit to go on or to stop."""
         recovery, control, halt = self._recovery, self._control, self._recovery.halt
-        self._learn_of_save()  # it may be the way back
+        self._retrying.learn_of_save()  # it may be the way back
         if recovery.requester is None and not (halt.metrics or halt.leaves):  # a step has raised
-            self._go_back_to_before_suspects()
+            self.phase = Phase.TRAINING if self._blaming.go_back(self.metrics) else Phase.BROKEN
             return
         handlers = self._hooks.handlers_of(halt, recovery.requester)
         self.summaries.hold()  # so that trackers hear of a rewind first
@@ -644,7 +569,7 @@ class Trainer:
         if control.decision.failure:
             self.phase = Phase.BROKEN
             return
-        self._bring_back_halted_state()
+        self._replaying.bring_back_halted_state()
         recovery.end()
         self.phase, self.delivered = Phase.TRAINING, None
         if self.step < furthest:
@@ -668,39 +593,18 @@ class Trainer:
             self._fates.undo_after(self.step)
         self._control.undo_after(self.step)
         self._planner.undo_after(self.step)
-        self._step_error = None  # another course of training may not raise it
+        self._blaming.forget()  # another course of training may not raise it
         if self.step < halt.step:
             self._planner.start_at(self.step, self._control.now, served=True)
             self._checkpointer.fall_behind()
 
-    def _bring_back_halted_state(self) -> None:
-        """If the device ran past a halt, that takes a replay. So it is done only on demand."""
-        if self._recovery.is_past_halt:
-            step = self._recovery.halt.step
-            replay = self._begin_replay(None, range(step + 1, step + 2), is_optional=False)
-            self._replay_to(replay, step)
-            if replay.mismatch and self.is_chief:
-                logger.warning("Training goes on from a replay, but %s.", replay.mismatch)
-            self._recovery.go_on_with(self.runner.leaves, step)
-
     def rewind(self, time_limit: float | None) -> StepCall:
         if (member := self._recovery.halt.member) is not None:
             with self._recovery.detour():
-                return self._alone(self._replay_to_last_good(time_limit)[0], member)
-        call, self.metrics = self._replay_to_last_good(time_limit)
+                return self._alone(self._replaying.go_to_last_good(time_limit)[0], member)
+        call, self.metrics = self._replaying.go_to_last_good(time_limit)
         self.step = self.runner.step
         return call
-
-    def _replay_to_last_good(self, time_limit: float | None) -> tuple[StepCall, dict[str, Any]]:
-        """The step that follows there, and the metrics of the one before it."""
-        halt = self._recovery.halt
-        with self._doing("hooks", f"replaying the steps before step {halt.step}"):
-            replay = self._begin_replay(time_limit, range(halt.step, halt.step + 1))
-            for step in replay.search_for_last_good(halt):
-                self._replay_to(replay, step)
-            block, _ = self._agree_on_replayed_batches(replay)
-        self._recovery.keep_replayed_state(replay.mismatch)
-        return self._next_call(block), replay.metrics
 
     def _alone(self, call: StepCall, member: int) -> StepCall:
         assert self._fates is not None
@@ -710,15 +614,7 @@ class Trainer:
         self, steps: Sequence[int], look: Callable[[StepCall], None], time_limit: float | None
     ) -> None:
         self._hooks.let_finish()  # a signal must not keep the state from coming back
-        with self._doing("hooks", f"replaying step {max(steps)}"), self._recovery.detour():
-            replay = self._begin_replay(time_limit, range(min(steps), max(steps) + 1))
-            steps = [step for step in steps if step >= replay.first_step]
-            if steps != sorted(steps):
-                self._replay_to(replay, min(steps) - 1)
-                replay.move_point_here()
-            for step in steps:
-                self._replay_to(replay, step - 1)
-                look(self._next_call(self._agree_on_replayed_batches(replay)[0]))
+        self._replaying.look_back(steps, look, time_limit)
 
     def roll_back(self, requester: int) -> None:
         halted_at = self._recovery.halt.step
@@ -738,78 +634,6 @@ class Trainer:
         self._recovery.replace_state(self.runner.leaves_to_donate(state, complaint))
         self._course.replace_state(self.step)
         self._checkpointer.fall_behind()
-
-    def _begin_replay(self, limit: float | None, steps: range, is_optional: bool = True) -> Replay:
-        self._agree()  # on the time
-        return self._recovery.begin_replay(self._control.now, limit, steps, is_optional)
-
-    def _replay_to(self, replay: Replay, step: int) -> None:
-        replay.start_over_if_past(step)
-        while self.runner.step < step:
-            block, ready = self._agree_on_replayed_batches(replay)
-            program = self.runner.programs.ready[block.layout]
-            count = min(ready, replay.steps_towards(step), program.most_steps, self._pace.length)
-            feeds = self._feeds(program, count)
-            if feeds is None:
-                raise ReplayError("a hook failed to feed a step again")
-            trouble = replay.take_steps(block, count, feeds)
-            if self._is_so_anywhere(trouble is not None):
-                raise ReplayError(trouble or "replayed, a step raises on another process")
-
-    def _agree_on_replayed_batches(self, replay: Replay) -> tuple[Block, int]:
-        while True:
-            block, ready = replay.offer()
-            ready = self._agree(ready).low[0]
-            decision = self._control.decision
-            if replay.is_optional and (decision.failure or decision.signal):
-                raise ReplayError("the job was told to stop")
-            replay.check(block, ready, self._control.now)
-            if block and ready:
-                return block, ready
-
-    # A step that raises
-
-    def _caught(self, error: Exception) -> Exception:
-        if not self.runner.can_go_on_after(error):
-            StepError(error, range(self.step + 1, self.runner.step + 1)).noted("")
-            raise error
-        self._control.request(RaisedRequest())
-        return error
-
-    def _halt_for(self, step_error: StepError) -> None:
-        self._step_error, self.step = step_error, step_error.suspects[0] - 1
-        self._recovery.confirm(self.step, self.metrics)
-        self._halt(Halt(self.step))
-
-    def _go_back_to_before_suspects(self) -> None:
-        assert self._step_error is not None
-        try:
-            if not self._recovery.keeps_points:
-                raise ReplayError("the job has no workdir")
-            self._bring_back_halted_state()
-        except ReplayError as error:
-            self._fail_with_step_error(f"Training cannot go back, because {error}.", may_save=False)
-            self.phase = Phase.BROKEN
-            return
-        self._recovery.end()
-        self.phase = Phase.TRAINING
-        if len(self._step_error.suspects) > 1:  # it will have to come back here
-            self._recovery.set_point_on_host(self.metrics)
-
-    def _blame_next_step(self, block: Block) -> None:
-        assert self._step_error is not None
-        outcome = f"Training went back to step {self.step}."
-        if not self._fates and (call := self._with_feed(lambda: self._next_call(block))):
-            workdir = None if self._is_so_anywhere(not self.lock.may_write()) else self.workdir
-            outcome += f" {keep_failed_step(workdir, call, self.runner.constants())}"
-        self._fail_with_step_error(outcome)
-
-    def _fail_with_step_error(self, outcome: str, *, may_save: bool = True) -> None:
-        assert self._step_error is not None
-        step_error, self._step_error = self._step_error, None
-        if error := step_error.noted(outcome):
-            self._control.fail(error, may_save=may_save)
-        self._agree()
 
     # The rest of `JobAccess`
 
@@ -852,7 +676,7 @@ class Trainer:
         return schedule if count is None else in_steps(schedule, self._batches.epoch_ends(count))
 
     def state(self) -> PyTree:
-        self._bring_back_halted_state()
+        self._replaying.bring_back_halted_state()
         return self.runner.state()
 
     # The start and the end
@@ -927,8 +751,10 @@ class Trainer:
         self._insist_on_save()
         reason = self.stop_reason
         self._changes.report()
-        if self.ends_in_order and self.is_resumed and not self._has_trained:
-            self._tell_of_no_step(reason)
+        if reason and self.ends_in_order and self.is_resumed and not self._has_trained:
+            workdir = None if self._is_fork else self.workdir
+            all_stopped = bool(self._fates and self._fates.stop_reason)
+            warn_of_no_step(workdir, self.step, reason, all_stopped=all_stopped)
         record = self._records.take_for_result(
             self.step, is_finished=self.ends_in_order, is_saved=not self._checkpointer.is_behind
         )
@@ -944,16 +770,6 @@ class Trainer:
             )
             return Result(state, self.step, metrics, reason, _ending=ending)
         return Result(self.runner.state(), self.step, self.metrics, reason, _ending=ending)
-
-    def _tell_of_no_step(self, reason: str | None) -> None:
-        if self.is_chief and reason != "data":  # of which the batches tell
-            more = "raise `steps`" if reason == "steps" else "change the hook that stops it"
-            if self._fates and self._fates.stop_reason:
-                more = "give a member's state to a job of its own, as all have stopped for good"
-            logger.warning(
-                _FORK_DID_NO_STEP if self._is_fork else _RESUME_DID_NO_STEP,
-                {"workdir": self.workdir, "step": self.step, "reason": reason, "more": more},
-            )
 
     def close(self) -> None:
         control = self._control

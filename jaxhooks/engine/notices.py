@@ -1,0 +1,69 @@
+"""Tells of a job that runs, but probably not as it was meant to."""
+
+from collections.abc import Sequence
+
+import jax
+from etils import epath
+
+from jaxhooks.engine.blueprint import Blueprint
+from jaxhooks.log import logger, warn
+from jaxhooks.programs.program import StepProgram
+from jaxhooks.programs.vectorised import settings_used_by
+from jaxhooks.trees import some_of
+
+_MANY_PROGRAMS = 4
+_RESUME_DID_NO_STEP = (
+    "The job in %(workdir)s had already stopped at step %(step)d, for the reason %(reason)r, so "
+    "this start did no step, and its result is the checkpoint's. To train on, %(more)s. To start "
+    "again, use a new workdir."
+)
+_FORK_DID_NO_STEP = (
+    "This job starts from step %(step)d, and stops there for the reason %(reason)r. Its parent's "
+    "steps count, and its hooks have the parent's state. To train on, %(more)s."
+)
+
+
+def warn_of_likely_mistakes(programs: Sequence[StepProgram], blueprint: Blueprint) -> None:
+    """`programs` are a job's, of which the last was just compiled."""
+    if len(programs) == 1 and not programs[0].traced.changes_state:
+        warn(
+            "The step function returns its state unchanged, so nothing is trained. "
+            "Return the updated state."
+        )
+    if len(programs) == 1 and blueprint.seats:
+        used = blueprint.built_from | settings_used_by(programs[0].traced)
+        varied = [name for name, column in blueprint.seats.columns.items() if len({*column}) > 1]
+        if (idle := [name for name in varied if name not in used]) and jax.process_index() == 0:
+            logger.warning(
+                "The members differ in %s, but neither the initial state nor the step depends on "
+                "that, so it does not change their training. Read it from `member` in the step. "
+                "For make_step's optimizer, set it in the builder with optax.inject_hyperparams.",
+                some_of(idle),
+            )
+    if blueprint.settings.fuse is True and not programs[-1].strategy.is_fused:
+        logger.warning(
+            "fuse=True has no effect for (%s). Steps share a program only if `train` can stack "
+            "their batches, which must be on the host and take at most 4 MiB each.",
+            programs[-1].layout.name,
+        )
+    if len(programs) == _MANY_PROGRAMS:
+        warn(
+            f"The step has been compiled for {_MANY_PROGRAMS} shapes of batch, and each new "
+            f"one recompiles it. The last two were ({programs[-2].layout.name}) and "
+            f"({programs[-1].layout.name}). Pad batches to one shape, or to a few."
+        )
+
+
+def warn_of_no_step(
+    workdir: epath.Path | None, step: int, reason: str, *, all_stopped: bool
+) -> None:
+    """The job has resumed in `workdir`, or with None is a fork. `all_stopped`: its members have."""
+    if jax.process_index() != 0 or reason == "data":  # of which the batches tell
+        return
+    more = "raise `steps`" if reason == "steps" else "change the hook that stops it"
+    if all_stopped:
+        more = "give a member's state to a job of its own, as all have stopped for good"
+    logger.warning(
+        _FORK_DID_NO_STEP if workdir is None else _RESUME_DID_NO_STEP,
+        {"workdir": workdir, "step": step, "reason": reason, "more": more},
+    )
