@@ -186,7 +186,8 @@ def epochs(
     `DataFrame` is one matrix: for its columns by name, pass `dict(frame)`.
 
     In one process, training keeps the arrays on the devices if they are there already, or if with
-    the state and the constants they take at most 256 MiB a device.
+    the state and the constants they take at most 256 MiB a device. So do not change them while a
+    job runs: it may not see the change.
 
     Examples:
         >>> batches = jh.epochs(np.arange(6), batch_size=3, epochs=1, shuffle=False)

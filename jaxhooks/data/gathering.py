@@ -45,11 +45,15 @@ class _Resident:
 
     def block(self, rows: np.ndarray, layout: Layout) -> Leaves:
         if rows is not self._rows:
-            used, self._block, self._rows = self._block, [], None
+            used = self._block
+            self.forget_block()
             numbers = np.pad(rows, [(0, layout.capacity - len(rows)), (0, 0)])
             numbers = numbers if layout.capacity > 1 else numbers[0]
             self._block, self._rows = self.gather(numbers, layout.block_specs, used), rows
         return self._block
+
+    def forget_block(self) -> None:
+        self._block, self._rows = [], None
 
     def gather(
         self, rows: np.ndarray, specs: Sequence[jax.ShapeDtypeStruct], used: Sequence[Any] = ()
@@ -67,7 +71,7 @@ class _Resident:
 class Gatherer:
     """Gives the batches that iterating `epochs` would. The job has `taken` bytes on each device.
 
-    A program of its own gathers a block, so the step's program is the one that any source gets.
+    A program of its own gathers a block, so the step's results are those that any source gives.
 
     Attributes:
         device_bytes: the most that the arrays take on a device, unless they were given split.
@@ -88,6 +92,7 @@ class Gatherer:
         self._on_devices = fits and not (mesh.is_multi_process or on_spare_core)
         copied = sum(sizes if self._all_fit else on_host) * self._on_devices
         self.device_bytes = max(copied, epochs.jax_bytes)
+        self._resident: _Resident | None = None
 
     @staticmethod
     def can_serve(epochs: Epochs, splitting: Splitting) -> bool:
@@ -107,8 +112,17 @@ class Gatherer:
             layout = self._layouts.lengthened(layout, _LONGER_ON_CPU)
         runs = _in_runs(numbers, done, limit, layout.capacity)
         if self._on_devices:
+            self._resident = self._resident or self._send_arrays()
             return self._gathered_blocks(layout, self._resident, runs)
         return (_host_block(layout, start, epochs.on_host, rows[:, share]) for start, rows in runs)
+
+    def forget_block(self) -> None:
+        """An error on the devices spoils a block, and with it all that are written over it."""
+        if self._resident:
+            self._resident.forget_block()
+
+    def release(self) -> None:
+        self._resident = None
 
     def _gathered_blocks(
         self, layout: Layout, resident: _Resident, runs: Iterator[tuple[int, np.ndarray]]
@@ -121,8 +135,7 @@ class Gatherer:
         for start, rows in runs:
             yield GatheredBlock(layout, start, resident, rows)
 
-    @functools.cached_property
-    def _resident(self) -> _Resident:
+    def _send_arrays(self) -> _Resident:
         """A copy of each array on every device. Large ones that are on devices stay as they are."""
         arrays = [
             to_devices(leaf, spec_of(spec, self._everywhere))

@@ -218,6 +218,11 @@ class PrefetchedStream(BatchStream):
         point = super().resume_point(steps_ago)
         return self._source.origin if point == Position() else point
 
+    def seek(self, position: Position) -> None:
+        super().seek(position)
+        if self._gatherer:
+            self._gatherer.forget_block()
+
     def close(self, patience: float) -> bool:
         prefetcher, self._prefetcher = self._prefetcher, None
         super().close(patience)

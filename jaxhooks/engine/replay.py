@@ -34,7 +34,7 @@ class RewindPoint:
 class Replay:
     """Runs forward again from a rewind point with the job's own programs, so it gets the same bits.
 
-    No hook sees its steps. The trainer drives it, since the processes must agree on each dispatch.
+    No hook sees its steps. `Replaying` drives it, since the processes must agree on each dispatch.
 
     Attributes:
         is_optional: it gives way to a signal or a failure, since no save depends on it.

@@ -16,7 +16,8 @@ class Retrying:
         checkpointer = self._checkpointer
         with self._doing("saving", "waiting for a checkpoint to be committed"):
             outcome = checkpointer.wait()
-        (_, all_hold), (worst, _) = self._agreement.reach(outcome, bool(checkpointer.unsaved))
+        span = self._agreement.reach(outcome, bool(checkpointer.unsaved))
+        (_, all_hold, *_), (worst, *_) = span
         with self._control.failing_on_error(may_save=False):
             checkpointer.conclude(worst, all_hold=bool(all_hold))
         if worst == SaveOutcome.HOPELESS:

@@ -796,4 +796,6 @@ class Trainer:
         self.phase = Phase.CLOSED
         self._contexts.clear()  # they lead back here, so the job would wait for the collector
         self.runner.release()
+        if self._blueprint.gatherer:
+            self._blueprint.gatherer.release()
         self._recovery.forget_points()

@@ -1,5 +1,6 @@
 """How batches reach the devices: gathered there, a few rows at a time, and from which thread."""
 
+import gc
 import itertools
 import threading
 
@@ -127,6 +128,50 @@ def test_large_batches_are_gathered_into_one_block_and_give_the_same_bits(device
     assert max(blocks) == 1
     assert bytes_from_the_host(sent) < 1.1 * WIDE.nbytes
     probe.assert_same_bits(result.state, probe.train(iter(jh.epochs(WIDE, 32, 25)), **job).state)
+
+
+def dense(w, x):
+    return jnp.tanh(x.reshape(-1, 64) @ w[0]) @ w[1]
+
+
+def convolved(w, x):
+    return jax.lax.conv(
+        x.reshape(-1, 16, 16, 16), w[:, :16, :9].reshape(2, 16, 3, 3), (1, 1), "SAME"
+    )
+
+
+@pytest.mark.parametrize("model", [dense, convolved])
+def test_products_and_convolutions_get_the_same_bits_from_gathered_blocks(model):
+    def step(w, x):
+        loss, grad = jax.value_and_grad(lambda w: model(w, x).var())(w)
+        return w - grad / 100, {"loss": loss}
+
+    job = {"step_fn": step, "state": WIDE[:2].reshape(2, 64, 64) / 8}
+    gathered = probe.train(jh.epochs(WIDE, 32, epochs=10), **job)
+    probe.assert_same_bits(gathered.state, probe.train(iter(jh.epochs(WIDE, 32, 10)), **job).state)
+
+
+def test_empty_and_narrow_arrays_are_gathered_beside_large_ones():
+    def step(total, batch):
+        assert batch["none"].shape == (32, 0)
+        more = batch["narrow"].astype(jnp.int32).sum() + batch["on"].sum()
+        return total * 3 + more, {"loss": 0.0}
+
+    narrow = (np.arange(256 * 3).reshape(256, 3) % 7).astype(np.int8)
+    arrays = {"x": WIDE, "none": WIDE[:, :0], "narrow": narrow, "on": WIDE[:, 0] > 0}
+    data, job = jh.epochs(arrays, 32, epochs=10), {"step_fn": step, "state": np.int32(0)}
+    assert probe.train(data, **job).state == probe.train(iter(data), **job).state
+
+
+def test_a_hook_that_keeps_its_context_keeps_neither_the_arrays_nor_their_block(mesh_of):
+    def count():
+        gc.collect()
+        return sum(array.shape[-1:] == (4096,) and array.ndim > 1 for array in jax.live_arrays())
+
+    before, ticker = count(), probe.Ticker(1)
+    job = {"step_fn": descend, "state": WIDE[0] / 64, "mesh": mesh_of(2)}
+    probe.train(jh.epochs(WIDE, 32, epochs=2), hooks=[ticker], **job)
+    assert (ticker.ctx.step, count()) == (16, before)
 
 
 @pytest.mark.parametrize("block_bytes", [1, 1 << 20])

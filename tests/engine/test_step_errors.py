@@ -77,6 +77,17 @@ def test_the_error_is_the_users_own_wherever_it_falls(tmp_path, mesh, steps_per_
     assert str(pickle.loads(pickle.dumps(caught.value))) == f"batch {bad}"
 
 
+@pytest.mark.parametrize("bad", [3, 40])
+def test_the_way_back_gathers_the_blocks_of_epochs_again(tmp_path, mesh, bad, monkeypatch):
+    monkeypatch.setattr("jaxhooks.data.layouts.BLOCK_BYTES", 256 << 10)
+    data = jh.epochs({"id": np.arange(1, 61, dtype="u4").repeat(16384)}, 16384, shuffle=False)
+    with pytest.raises(BadBatch) as caught:
+        probe.train(data, step_fn=refusing(bad), mesh=mesh, workdir=tmp_path)
+    assert notes(caught).startswith(f"Step {bad} raised this.")
+    assert jh.restore(tmp_path)["hash"] == probe.hash_after(bad - 1)
+    assert set(np.asarray(jh.debug.load_failed_step(tmp_path).batch["id"])) == {bad}
+
+
 @pytest.mark.parametrize("kind", ["io_callback", "debug.callback", "checkify", "in a scan"])
 def test_any_kind_of_run_time_error_is_traced_to_its_step(kind):
     def check(number):
