@@ -37,11 +37,7 @@ def side_by_side(
 
 
 def slow_loader(mesh: Any) -> Iterator[str]:
-    work = dataclasses.replace(WORKLOADS["transformer"], count=96)
-    quick = Train(work, mesh, steps_per_run="auto")
-    quick.train(1)
-    step_secs = quick.seconds(1) / work.count
-    quick.finish()
+    work = dataclasses.replace(WORKLOADS["transformer"], count=480)
 
     # Each round is a job of its own, so that the loader cannot get ahead between rounds.
     def seconds(load_secs: float) -> float:
@@ -62,6 +58,7 @@ def slow_loader(mesh: Any) -> Iterator[str]:
         jh.train(work.step, work.state, batches(), mesh=mesh, hooks=[Marks()])
         return marks[1] - marks[0]
 
+    step_secs = statistics.median(seconds(0) for _ in range(5)) / (work.count - 1)
     times = interleave({"slow": lambda: seconds(step_secs), "instant": lambda: seconds(0)}, 5)
     slowdown = ratio(times["slow"], times["instant"])
     yield f"A loader as slow as a step ({step_secs * 1e3:.1f} ms), over none: {slowdown}"

@@ -3,6 +3,7 @@
 Each contender gets a new process, so that it compiles for itself.
 """
 
+import functools
 import logging
 import multiprocessing
 import resource
@@ -21,7 +22,7 @@ from benchmarks.timing import interleave, ratio
 from benchmarks.workloads import WORKLOADS
 
 JOBS, STEPS = 32, 2000
-LEAVES = 10_000
+LEAVES, BATCH = 10_000, np.ones(8, np.float32)
 TINY = WORKLOADS["tiny"]
 
 
@@ -55,27 +56,33 @@ def decay(state: Any, batch: Any) -> Any:
     return [0.9 * leaf + batch.mean() for leaf in state], {"loss": state[0].sum()}
 
 
-def many_leaves(fuse: Any) -> tuple[float, int]:
-    """The seconds and peak kilobytes up to the first save, or with None to a bare jit's step."""
-    state, batch = [np.ones(16, np.float32) for _ in range(LEAVES)], np.ones(8, np.float32)
-    began, marks = time.perf_counter(), []
+def many_leaves() -> list[np.ndarray]:
+    return [np.ones(16, np.float32) for _ in range(LEAVES)]
 
-    def mark() -> None:
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        marks.append((time.perf_counter() - began, peak))
 
+def cost_since(began: float) -> tuple[float, int]:
+    """The seconds, and the process's peak kilobytes."""
+    return time.perf_counter() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def bare_call(scanned: bool) -> tuple[float, int]:
+    step = functools.partial(jax.lax.scan, decay) if scanned else decay
+    state, began = many_leaves(), time.perf_counter()
+    jax.block_until_ready(jax.jit(step, donate_argnums=0)(state, BATCH))
+    return cost_since(began)
+
+
+def up_to_first_save(fuse: Any) -> tuple[float, int]:
     class FirstSave(jh.Hook):
         def after_save(self, ctx: jh.Context) -> None:
-            mark()
+            costs.append(cost_since(began))
             ctx.request_stop()
 
-    if fuse is None:
-        jax.block_until_ready(jax.jit(decay, donate_argnums=0)(state, batch))
-        mark()
-    else:
-        with tempfile.TemporaryDirectory() as workdir:
-            jh.train(decay, state, [batch], workdir=workdir, hooks=[FirstSave()], fuse=fuse)
-    return marks[0]
+    costs: list[tuple[float, int]] = []
+    state, began = many_leaves(), time.perf_counter()
+    with tempfile.TemporaryDirectory() as workdir:
+        jh.train(decay, state, [BATCH], workdir=workdir, hooks=[FirstSave()], fuse=fuse)
+    return costs[0]
 
 
 def quiet() -> None:
@@ -96,11 +103,16 @@ def many_jobs() -> None:
 
 
 def first_save() -> None:
-    secs, peak = alone(many_leaves, None)
+    secs, peak = alone(bare_call, False)
     print(f"A bare jit of {LEAVES:,} leaves takes {secs:.0f} s and {peak >> 10} MB")
-    for fuse in ("auto", False):
-        ours = alone(many_leaves, fuse)
-        print(f"Over that, fuse={fuse!r}: time {ours[0] / secs:.2f}, memory {ours[1] / peak:.2f}")
+    ways = {
+        "a bare scan": (bare_call, True),
+        "the first save": (up_to_first_save, "auto"),
+        "the first save with fuse=False": (up_to_first_save, False),
+    }
+    for name, way in ways.items():
+        cost = alone(*way)
+        print(f"Over that, {name}: time {cost[0] / secs:.2f}, memory {cost[1] / peak:.2f}")
 
 
 if __name__ == "__main__":
