@@ -87,8 +87,9 @@ class Gatherer:
         on_host = [n for n, leaf in zip(sizes, numeric, strict=True) if type(leaf) is np.ndarray]
         self._all_fit = taken + sum(sizes) <= BUDGET_BYTES
         fits = not on_host or taken + sum(on_host) <= BUDGET_BYTES
-        is_small = sum(sizes) * epochs.batch_size < _LARGE_BATCH_BYTES * len(epochs.leaves[0])
-        on_spare_core = is_small and shares_host_memory(mesh)
+        rows = len(epochs.on_host[0])
+        has_small_batches = sum(sizes) * epochs.batch_size < _LARGE_BATCH_BYTES * rows
+        on_spare_core = has_small_batches and shares_host_memory(mesh)
         self._on_devices = fits and not (mesh.is_multi_process or on_spare_core)
         copied = sum(sizes if self._all_fit else on_host) * self._on_devices
         self.device_bytes = max(copied, epochs.jax_bytes)
@@ -199,6 +200,7 @@ class GatheredBlock(Block):
 @functools.lru_cache(maxsize=16)
 def _taker(sharding: Sharding | None) -> jax.stages.Wrapped:
     def take_rows(array: jax.Array, rows: jax.Array, room: jax.Array | None) -> jax.Array:
+        """`room` is not read. It is donated, so that the result takes its memory."""
         wanted = None
         if explicit := jax.typeof(array).sharding.mesh.explicit_axes:
             wanted = NamedSharding(jax.typeof(array).sharding.mesh, PartitionSpec())

@@ -83,7 +83,7 @@ def test_training_gets_the_batches_that_iterating_gives_wherever_the_arrays_are(
     hook, folder = Batches(), tmp_path_factory.mktemp("job")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(gathering, "BUDGET_BYTES", budget)
-        patch.setattr(gathering, "_LARGE_BATCH_BYTES", 64)  # which only those of 8 rows are
+        patch.setattr(gathering, "_LARGE_BATCH_BYTES", 64)  # so batches of 8 rows count as large
         patch.setattr(layouts, "BLOCK_BYTES", block_bytes)
         for steps in (stop, 40):
             data = jh.epochs(placed, size, epochs, shuffle)
