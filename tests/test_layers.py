@@ -11,8 +11,8 @@ import jaxhooks as jh
 ROOT = Path(__file__).parents[1]
 SOURCE = ROOT / "jaxhooks"
 # Each imports only from those before it, and from the small modules at the top.
-LAYERS = """devices cluster workdir summaries checkpointing data programs protocol engine debug
-    steps evaluation serving hooks training debug.past cli""".split()  # noqa: SIM905
+LAYERS = """jaxprs devices cluster workdir summaries checkpointing data programs protocol engine
+    debug steps evaluation serving hooks training debug.past cli""".split()  # noqa: SIM905
 
 
 @functools.cache

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 from jax.extend import source_info_util
 
-from jaxhooks.debug.jaxprs import trace_variant
+from jaxhooks.jaxprs.interpreting import trace_variant
 
 _patching = threading.Lock()
 

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
-from jaxhooks.programs.rewriting import rewritten
+from jaxhooks.jaxprs.rewriting import rewritten
 
 CALLBACKS = frozenset({"pure_callback", "io_callback", "debug_callback"})
 _MOST_SKIPPED = 200_000  # a loop may be waiting for a result other than zero

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
-from jaxhooks.programs.state import primitives_in
+from jaxhooks.jaxprs.structure import primitives_in
 from jaxhooks.trees import total_bytes
 
 _CUDNN_PRODUCTS = ("dot_product_attention", "scaled_matmul")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import jax
-from jax.extend.core import ClosedJaxpr, Jaxpr, subjaxprs
+from jax.extend.core import ClosedJaxpr
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.tree_util import flatten_one_level, keystr
 
@@ -15,6 +15,7 @@ from jaxhooks import checks
 from jaxhooks.devices.host_copy import HostCopy
 from jaxhooks.devices.sharding import state_shardings
 from jaxhooks.devices.transfers import to_devices
+from jaxhooks.jaxprs.structure import primitives_in
 from jaxhooks.narrowing import NarrowingNotices, is_narrowed
 from jaxhooks.programs.reuse import compile_once
 from jaxhooks.programs.unsaved import refuse_foreign_types
@@ -152,12 +153,6 @@ class Constants:
 
     def place(self) -> list[jax.Array]:
         return list(map(to_devices, self._given, self.specs))
-
-
-def primitives_in(jaxpr: Jaxpr) -> Iterator[str]:
-    yield from (equation.primitive.name for equation in jaxpr.eqns)
-    for inner in subjaxprs(jaxpr):
-        yield from primitives_in(inner)
 
 
 def _as_it_is(leaf: Any) -> jax.ShapeDtypeStruct:

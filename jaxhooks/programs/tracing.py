@@ -15,11 +15,12 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxhooks.data.layouts import Layout
 from jaxhooks.devices.transfers import fetched, is_offloaded, stored_like
+from jaxhooks.jaxprs.structure import primitives_in
 from jaxhooks.narrowing import NarrowingNotices
 from jaxhooks.programs.callbacks import CALLBACKS, CallbackTrap
 from jaxhooks.programs.frozen_models import explain_mutation, refuse_fixed_draws
 from jaxhooks.programs.metrics import Metrics, flatten_metrics
-from jaxhooks.programs.state import Constants, conforming_leaves, primitives_in
+from jaxhooks.programs.state import Constants, conforming_leaves
 from jaxhooks.programs.unsaved import refusing_static_changes
 from jaxhooks.refs import Refs
 from jaxhooks.trees import (

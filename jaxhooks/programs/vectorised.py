@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
-from jax.interpreters.partial_eval import dce_jaxpr
+from jax.extend.core import jaxpr_as_fun
 from jax.sharding import PartitionSpec
 
 from jaxhooks import checks
+from jaxhooks.jaxprs.structure import used_inputs
 from jaxhooks.members import MemberConfig
 from jaxhooks.narrowing import NarrowingNotices
 from jaxhooks.programs.metrics import Metrics
@@ -56,7 +56,7 @@ class MembersBuilder:
 
         columns = [as_python_would(jnp.asarray(self._seats.columns[n])) for n in self._names]
         jaxpr = jax.make_jaxpr(one)(*(column[0] for column in columns))
-        self.used = {n for n, used in zip(self._names, _used(jaxpr), strict=True) if used}
+        self.used = {n for n, used in zip(self._names, used_inputs(jaxpr), strict=True) if used}
         run = jaxpr_as_fun(jaxpr)
         each: Callable[..., Leaves] = jax.vmap(
             lambda row: run(*row), axis_size=len(self._seats.population)
@@ -154,13 +154,9 @@ def over_members(
 def settings_used_by(traced: TracedStep) -> set[str]:
     """Those on which the step's results depend."""
     signature = traced.signature
-    first, used = len(signature.specs) + len(traced.layout.specs), _used(traced.jaxpr)
+    first, used = len(signature.specs) + len(traced.layout.specs), used_inputs(traced.jaxpr)
     constants = signature.constant_skeleton.fill(used[first:])
     return {name for name, is_used in constants[SEATS]["settings"].items() if is_used}
-
-
-def _used(closed: ClosedJaxpr) -> list[bool]:
-    return list(dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals))[1])
 
 
 def _if_active(metric: jax.Array, is_active: jax.Array) -> jax.Array:

@@ -7,7 +7,7 @@ import jax
 from jax.extend.core import JaxprEqn
 from jax.sharding import AbstractDevice
 
-from jaxhooks.programs.rewriting import rewritten
+from jaxhooks.jaxprs.rewriting import rewritten
 
 _H100 = AbstractDevice(device_kind="NVIDIA H100", num_cores=None, platform="gpu")
 

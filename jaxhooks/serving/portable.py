@@ -14,8 +14,8 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from jax.sharding import AbstractMesh
 
 from jaxhooks import checks
-from jaxhooks.debug import jaxprs
 from jaxhooks.devices.mesh import mesh_of
+from jaxhooks.jaxprs.interpreting import bind, interpret
 from jaxhooks.serving.export_files import plain
 from jaxhooks.serving.kernels import interpreted, with_kernels
 from jaxhooks.serving.platforms import LoweringError, lowered_for
@@ -192,9 +192,9 @@ def _past_refs(jaxpr: Any, leaves: list[Any], inputs: list[Any]) -> list[Any]:
         if ref and ref[0] in refs:
             return values
         with source_info_util.user_context(eqn.source_info.traceback), eqn.ctx.manager:
-            return jaxprs.bind(eqn.primitive, eqn.params, values)
+            return bind(eqn.primitive, eqn.params, values)
 
-    return jaxprs.interpret(jaxpr, [*leaves, *inputs], equation, lambda array, _: array)
+    return interpret(jaxpr, [*leaves, *inputs], equation, lambda array, _: array)
 
 
 def _of_a_batch(run: FlatFunction) -> Callable[[list[Any], PyTree], Any]:

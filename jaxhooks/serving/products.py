@@ -12,7 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
-from jaxhooks.debug import jaxprs
+from jaxhooks.jaxprs.interpreting import bind, interpret
+from jaxhooks.jaxprs.structure import CALLS, bodies_of, scan_inputs, while_inputs
 
 Place = tuple[int, ...]  # an equation's index, the index of one of its bodies, an equation's...
 StoredAxis = tuple[int, int]  # a stored weight's number, and one of its axes
@@ -80,7 +81,7 @@ class Product:
 
     def in_floats(self) -> jax.Array:
         arrays = list(map(_value_of, self.operands))
-        result: jax.Array = jaxprs.bind(self.eqn.primitive, self.eqn.params, arrays)[0]
+        result: jax.Array = bind(self.eqn.primitive, self.eqn.params, arrays)[0]
         return result
 
 
@@ -96,7 +97,7 @@ def _follow(compute: Callable[[Product], Any], place: Place, jaxpr: Any, *inputs
         name, here = eqn.primitive.name, (*place, index)
         bodies = [
             functools.partial(_follow, compute, (*here, number), body)
-            for number, body in enumerate(jaxprs.bodies_of(eqn))
+            for number, body in enumerate(bodies_of(eqn))
         ]
         with eqn.ctx.manager:
             if any(isinstance(each, Weight) for each in inputs):
@@ -104,15 +105,15 @@ def _follow(compute: Callable[[Product], Any], place: Place, jaxpr: Any, *inputs
                     product = Product(here, eqn, inputs)
                     # One that sums nothing only scales, as with the frequencies of positions.
                     return [product.in_floats() if product.terms == 1 else compute(product)]
-                if name in jaxprs.CALLS:
+                if name in CALLS:
                     return bodies[0](*inputs)
                 if name in _CONTROL_FLOW:
                     return _CONTROL_FLOW[name](eqn, bodies, inputs)
                 if axes := _axes_after(eqn, inputs):
                     return _rearranged(eqn, inputs, axes)
-            return jaxprs.bind(eqn.primitive, eqn.params, _values(inputs))
+            return bind(eqn.primitive, eqn.params, _values(inputs))
 
-    return jaxprs.interpret(jaxpr, inputs, equation, lambda array, _: array)
+    return interpret(jaxpr, inputs, equation, lambda array, _: array)
 
 
 def _value_of(x: Any) -> Any:
@@ -190,7 +191,7 @@ def _reshaped(axes: Axes, old: Sequence[int], new: Sequence[int]) -> Axes:
 def _rearranged(eqn: JaxprEqn, inputs: list[Any], axes: Axes) -> list[Weight]:
     def apply(part: Callable[[Weight], Any]) -> list[Any]:
         arrays = [part(each) if isinstance(each, Weight) else each for each in inputs]
-        return jaxprs.bind(eqn.primitive, eqn.params, arrays)
+        return bind(eqn.primitive, eqn.params, arrays)
 
     weights = [each for each in inputs if isinstance(each, Weight)]
     moved = [replace(weights[0], value=value, axes=axes) for value in apply(_value_of)]
@@ -209,7 +210,7 @@ def _rearranged(eqn: JaxprEqn, inputs: list[Any], axes: Axes) -> list[Weight]:
 def _scan(
     eqn: JaxprEqn, bodies: Sequence[Callable[..., list[Any]]], inputs: list[Any]
 ) -> list[Any]:
-    consts, first, xs = jaxprs.scan_inputs(eqn, inputs)
+    consts, first, xs = scan_inputs(eqn, inputs)
     length = eqn.params["length"]
 
     def as_rows(x: Any) -> Any:
@@ -231,9 +232,9 @@ def _scan(
 def _while(
     eqn: JaxprEqn, bodies: Sequence[Callable[..., list[Any]]], inputs: list[Any]
 ) -> list[Any]:
-    test_consts, body_consts, first = jaxprs.while_inputs(eqn, inputs)
+    test_consts, body_consts, first = while_inputs(eqn, inputs)
     if eqn.params["cond_jaxpr"].out_avals[0].shape:  # under vmap, each lane has its own condition
-        return jaxprs.bind(eqn.primitive, eqn.params, _values(inputs))
+        return bind(eqn.primitive, eqn.params, _values(inputs))
     return jax.lax.while_loop(
         lambda carry: bodies[0](*test_consts, *carry)[0],
         lambda carry: _values(bodies[1](*body_consts, *carry)),
@@ -246,7 +247,7 @@ def _cond(
 ) -> list[Any]:
     index, *operands = inputs
     if eqn.params.get("branches_platforms"):  # each branch may be lowered only for its own
-        return jaxprs.bind(eqn.primitive, eqn.params, _values(inputs))
+        return bind(eqn.primitive, eqn.params, _values(inputs))
     branches = [functools.partial(lambda body: _values(body(*operands)), body) for body in bodies]
     results: list[Any] = jax.lax.switch(index, branches)
     return results

@@ -8,7 +8,6 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from jaxhooks.debug.jaxprs import ELEMENTWISE
 from jaxhooks.debug.nan.culprits import Clue
 from jaxhooks.debug.nan.deferred import fused
 from jaxhooks.debug.nan.elements import Kind, can_be_nan, element, fetch, spoiled_rows
@@ -16,6 +15,7 @@ from jaxhooks.debug.nan.origin import Origin
 from jaxhooks.debug.nan.tape import Given, Operation, Tape, Value, makers
 from jaxhooks.debug.sites import a_users_line
 from jaxhooks.debug.summary import numeric_summary
+from jaxhooks.jaxprs.structure import ELEMENTWISE
 
 _NAMES = {Kind.NAN: "NaN", Kind.POS_INF: "inf", Kind.NEG_INF: "-inf"}
 

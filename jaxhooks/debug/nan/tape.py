@@ -13,10 +13,10 @@ from typing import Any
 
 import jax
 
-from jaxhooks.debug import jaxprs
 from jaxhooks.debug.nan.deferred import Deferred, fused
 from jaxhooks.debug.sites import Site
 from jaxhooks.devices.transfers import is_offloaded
+from jaxhooks.jaxprs.structure import ELEMENTWISE
 from jaxhooks.programs.cost import working_bytes
 from jaxhooks.trees import TreeDef, bytes_a_device
 
@@ -28,7 +28,7 @@ _MOST_PASSES = 8  # over the operations of one read, before the room counts as t
 
 # XLA fuses these into the operation that uses their result.
 _CHEAP = {
-    *jaxprs.ELEMENTWISE,
+    *ELEMENTWISE,
     *("neg", "abs", "sign", "max", "min", "clamp", "tanh", "logistic", "erf", "erfc", "select_n"),
     *("eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor", "not", "is_finite", "iota"),
     *("broadcast_in_dim", "reshape", "squeeze", "transpose", "rev", "slice", "pad", "concatenate"),

@@ -16,13 +16,14 @@ from jax.extend.core import jaxprs_in_params
 from jax.sharding import PartitionSpec
 from jax.tree_util import keystr
 
-from jaxhooks.debug import jaxprs
 from jaxhooks.debug.nan.elements import can_be_nan, fetch
 from jaxhooks.debug.nan.origin import NoOrigin
 from jaxhooks.debug.nan.tape import Computed, Given, Operation, Tape, Value
 from jaxhooks.debug.sites import Site
 from jaxhooks.debug.workarounds import own_lines_for_custom_vjps
 from jaxhooks.devices.transfers import fetched, is_offloaded
+from jaxhooks.jaxprs.interpreting import bind, choose, interpret
+from jaxhooks.jaxprs.structure import CALLS, bodies_of, manual_axes, scan_inputs, while_inputs
 from jaxhooks.programs.metrics import flatten_metrics
 from jaxhooks.programs.tracing import StepCall
 from jaxhooks.refs import is_ref
@@ -73,14 +74,14 @@ class Unroller:
         def equation(_: int, eqn: Any, inputs: list[Value]) -> list[Value]:
             return replace(self, site=Site(eqn, self.site))._equation(eqn, inputs)
 
-        return jaxprs.interpret(jaxpr, inputs, equation, self._constant)
+        return interpret(jaxpr, inputs, equation, self._constant)
 
     def _equation(self, eqn: Any, inputs: list[Value]) -> list[Value]:
         name = eqn.primitive.name
         if name in ("new_ref", "empty_ref", "freeze", "get", "swap"):
             return self._of_ref(eqn, inputs)
-        if name in jaxprs.CALLS:
-            return self.jaxpr(jaxprs.bodies_of(eqn)[0], inputs)
+        if name in CALLS:
+            return self.jaxpr(bodies_of(eqn)[0], inputs)
         if name == "cond" and (index := self._decision(inputs[0])) is not None:
             return self.jaxpr(eqn.params["branches"][index], inputs[1:])
         if name == "scan" and eqn.params["length"] and self._fits(eqn):
@@ -120,7 +121,7 @@ class Unroller:
 
     def _scan(self, eqn: Any, inputs: list[Any]) -> list[Value]:
         body, length = eqn.params["jaxpr"], eqn.params["length"]
-        consts, carry, xs = jaxprs.scan_inputs(eqn, inputs)
+        consts, carry, xs = scan_inputs(eqn, inputs)
         if any(isinstance(x, _Cell) for x in xs):
             return self._whole(eqn, inputs)
         rows: list[list[Value]] = [[] for _ in range(length)]
@@ -137,7 +138,7 @@ class Unroller:
         return self._add(_take(axis), [value, Given(np.int32(index))])[0]
 
     def _while(self, eqn: Any, inputs: list[Value]) -> list[Value]:
-        test_consts, body_consts, carry = jaxprs.while_inputs(eqn, inputs)
+        test_consts, body_consts, carry = while_inputs(eqn, inputs)
         while self._fits(eqn):
             (condition,) = self.jaxpr(eqn.params["cond_jaxpr"], test_consts + carry)
             goes_on = self._decision(condition)
@@ -152,7 +153,7 @@ class Unroller:
 
     def _shard_map(self, eqn: Any, inputs: list[Any]) -> list[Value]:
         params = eqn.params
-        shards = _Shards(params["mesh"], jaxprs.manual_axes(eqn))
+        shards = _Shards(params["mesh"], manual_axes(eqn))
         entered: list[Any] = []
         for outer, spec in zip(inputs, params["in_specs"], strict=True):
             (value,) = self._add(_enter(shards, spec), [_value_in(outer)])
@@ -258,7 +259,7 @@ def _compiled(
             raise NoOrigin("it depends on an io_callback, which may not be called again")
         with context.manager:
             inputs: list[Any] = [jax.new_ref(x) if i in refs else x for i, x in enumerate(arrays)]
-            results = jaxprs.bind(primitive, dict(params), inputs)
+            results = bind(primitive, dict(params), inputs)
             return results + [inputs[position][...] for position in written]
 
     def apply_to_shard(*arrays: Any) -> Sequence[Any]:
@@ -274,7 +275,7 @@ def _compiled(
 
 @jax.jit
 def _choose(goes_on: Any, new: Any, old: Any) -> Sequence[Any]:
-    return [jaxprs.choose(goes_on, new, old)]
+    return [choose(goes_on, new, old)]
 
 
 @functools.cache

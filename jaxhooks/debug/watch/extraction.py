@@ -10,9 +10,10 @@ from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
 from jax.interpreters.ad import zeros_like_aval
 
-from jaxhooks.debug import jaxprs
 from jaxhooks.debug.sites import Site
 from jaxhooks.debug.watch.taps import tap_p
+from jaxhooks.jaxprs.interpreting import bind, choose, interpret
+from jaxhooks.jaxprs.structure import CALLS, bodies_of, manual_axes, scan_inputs, while_inputs
 from jaxhooks.trees import as_numbers, is_key
 
 # The way to a tap: an equation's index, the index of one of its bodies, an equation's index...
@@ -64,7 +65,7 @@ def _innermost(
 ) -> Iterator[tuple[Place, Site, tuple[int, ...]]]:
     """The equations that hold no others, each with the axes that the loops around it add."""
     for index, eqn in enumerate(jaxpr.eqns):
-        site, bodies = Site(eqn, outer), jaxprs.bodies_of(eqn)
+        site, bodies = Site(eqn, outer), bodies_of(eqn)
         if not bodies:
             yield (*place, index), site, stack
         for number, body in enumerate(bodies):
@@ -90,21 +91,21 @@ def extract_taps(jaxpr: Any, wanted: Wanted, *args: Any) -> Extracted:
                     {n: Tapped(_tapped_value(eqn, *inputs), None) for n in inside.values()}
                 )
                 return []
-            if not jaxprs.bodies_of(eqn) or not (eqn.effects or inside):
-                outputs = jaxprs.bind(eqn.primitive, eqn.params, inputs)
+            if not bodies_of(eqn) or not (eqn.effects or inside):
+                outputs = bind(eqn.primitive, eqn.params, inputs)
                 for (position,), result in inside.items():
                     tapped[result] = Tapped(as_numbers(jnp.asarray(outputs[position])), None)
                 return outputs
             by_body = _by_first_index(inside)
             bodies = [
                 partial(extract_taps, body, by_body.get(number, {}))
-                for number, body in enumerate(jaxprs.bodies_of(eqn))
+                for number, body in enumerate(bodies_of(eqn))
             ]
             outputs, found = _RULES[name](eqn, bodies, inputs)
         tapped.update(found)
         return outputs
 
-    return jaxprs.interpret(jaxpr, args, equation, lambda array, _: array), tapped
+    return interpret(jaxpr, args, equation, lambda array, _: array), tapped
 
 
 def _by_first_index(wanted: Wanted) -> Mapping[int, Wanted]:
@@ -126,7 +127,7 @@ def _mapped_first(eqn: JaxprEqn, ndim: int) -> list[int]:
 
 def _stacked_axes(eqn: JaxprEqn) -> tuple[int, ...]:
     if eqn.primitive.name == "shard_map":
-        return tuple(eqn.params["mesh"].shape[axis] for axis in jaxprs.manual_axes(eqn))
+        return tuple(eqn.params["mesh"].shape[axis] for axis in manual_axes(eqn))
     return (eqn.params["length"],) if eqn.primitive.name == "scan" else ()
 
 
@@ -152,7 +153,7 @@ def _call(eqn: JaxprEqn, bodies: Sequence[Body], args: list[Any]) -> Extracted:
 
 
 def _scan(eqn: JaxprEqn, bodies: Sequence[Body], args: list[Any]) -> Extracted:
-    consts, first, xs = jaxprs.scan_inputs(eqn, args)
+    consts, first, xs = scan_inputs(eqn, args)
 
     def iterate(carry: list[Any], x: list[Any]) -> tuple[list[Any], Any]:
         outputs, tapped = bodies[0](*consts, *carry, *x)
@@ -177,7 +178,7 @@ def _cond(eqn: JaxprEqn, bodies: Sequence[Body], args: list[Any]) -> Extracted:
 
 
 def _while(eqn: JaxprEqn, bodies: Sequence[Body], args: list[Any]) -> Extracted:
-    test_consts, body_consts, start = jaxprs.while_inputs(eqn, args)
+    test_consts, body_consts, start = while_inputs(eqn, args)
     test, body = partial(bodies[0], *test_consts), partial(bodies[1], *body_consts)
 
     def goes_on(carry: Sequence[Any]) -> Any:
@@ -187,9 +188,9 @@ def _while(eqn: JaxprEqn, bodies: Sequence[Body], args: list[Any]) -> Extracted:
         carry, tapped = _flagged(body, *before[0])
         # Under vmap the condition has a value for each lane, and lanes that are done stand still.
         if jnp.ndim(lanes := goes_on(before[0])):
-            carry = list(map(partial(jaxprs.choose, lanes), carry, before[0]))
+            carry = list(map(partial(choose, lanes), carry, before[0]))
         return carry, {
-            name: jax.tree.map(partial(jaxprs.choose, tap.reached), tap, before[1][name])
+            name: jax.tree.map(partial(choose, tap.reached), tap, before[1][name])
             for name, tap in tapped.items()
         }
 
@@ -199,7 +200,7 @@ def _while(eqn: JaxprEqn, bodies: Sequence[Body], args: list[Any]) -> Extracted:
 
 
 def _shard_map(eqn: JaxprEqn, bodies: Sequence[Body], args: list[Any]) -> Extracted:
-    axes = jaxprs.manual_axes(eqn)
+    axes = manual_axes(eqn)
 
     def on_shard(*shards: Any) -> Extracted:
         outputs, tapped = bodies[0](*shards)
@@ -217,7 +218,7 @@ def _shard_map(eqn: JaxprEqn, bodies: Sequence[Body], args: list[Any]) -> Extrac
 
 
 _ONLY_EFFECTS = ("tap", "debug_print", "debug_callback", "io_callback")
-_RULES = dict.fromkeys(jaxprs.CALLS, _call) | {
+_RULES = dict.fromkeys(CALLS, _call) | {
     "scan": _scan,
     "cond": _cond,
     "while": _while,

@@ -10,8 +10,8 @@ import jax
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-from jaxhooks.debug.jaxprs import trace_variant
 from jaxhooks.debug.workarounds import is_in_flax_trial_scan
+from jaxhooks.jaxprs.interpreting import trace_variant
 from jaxhooks.trees import KeyPath, is_traced, slash_name
 
 Tree = TypeVar("Tree")

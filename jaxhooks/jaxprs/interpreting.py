@@ -1,0 +1,54 @@
+"""Runs a jaxpr one equation at a time."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn, Literal, Primitive
+
+T = TypeVar("T")
+
+
+@functools.cache
+def trace_variant() -> Any:
+    """Within `trace_variant()(name)`, JAX caches traces apart from all others.
+
+    The first call outdates what its caches hold, which is why that is not done on import.
+    """
+    return jax.make_user_context(default_value=None)
+
+
+def interpret(
+    jaxpr: Any,
+    inputs: Sequence[T],
+    equation: Callable[[int, JaxprEqn, list[T]], Sequence[T]],
+    constant: Callable[[Any, Any], T],
+) -> list[T]:
+    """The outputs of a jaxpr, open or closed.
+
+    `equation(index, eqn, inputs)` gives an equation's outputs, and `constant(array, aval)` a value.
+    """
+    consts, jaxpr = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
+    values = {var: constant(x, var.aval) for var, x in zip(jaxpr.constvars, consts, strict=True)}
+    values.update(zip(jaxpr.invars, inputs, strict=True))
+
+    def read(atom: Any) -> T:
+        return constant(atom.val, atom.aval) if isinstance(atom, Literal) else values[atom]
+
+    for index, eqn in enumerate(jaxpr.eqns):
+        outputs = equation(index, eqn, [read(atom) for atom in eqn.invars])
+        values.update(zip(eqn.outvars, outputs, strict=True))
+    return [read(atom) for atom in jaxpr.outvars]
+
+
+def bind(primitive: Primitive, params: dict[str, Any], args: Sequence[Any]) -> list[Any]:
+    """The results of an equation with these `params`."""
+    results = primitive.bind(*args, **primitive.get_bind_params(params))
+    return list(results) if primitive.multiple_results else [results]
+
+
+def choose(mask: Any, new: Any, old: Any) -> Any:
+    """`new` where `mask`, which covers the leading axes, is set. Elsewhere `old`."""
+    return jnp.where(jnp.expand_dims(mask, range(jnp.ndim(mask), jnp.ndim(new))), new, old)
