@@ -15,6 +15,7 @@ from jax.sharding import Mesh, PartitionSpec
 from jaxhooks.checkpointing.folders import refuse_mistaken_workdir
 from jaxhooks.config import plain_config
 from jaxhooks.data.sources import Batches
+from jaxhooks.devices.mesh import choose_mesh
 from jaxhooks.engine.blueprint import PUSHED
 from jaxhooks.engine.forks import Fork, fork_of
 from jaxhooks.engine.pushed import PushedTrainer
@@ -67,8 +68,8 @@ def train(
         workdir: where checkpoints and logs go. Training resumes if it holds a checkpoint.
         hooks: called in this order, before the defaults. One replaces a default of its class.
         default_hooks: whether to add the defaults.
-        mesh: by default the one that the state is on, or else all devices on one "data" axis, over
-            which batches are split.
+        mesh: by default the one that the shardings name or the state is on, or else the ambient
+            one, or else all devices on one "data" axis, over which batches are split.
         sharding: of the state: "fsdp", partition specs, or rules by leaf path. By default each
             leaf keeps what it has, or else is replicated.
         batch_sharding: of the batches, in the forms of `sharding`. By default axis 0 is split over
@@ -247,12 +248,19 @@ def job_from(arguments: dict[str, Any]) -> tuple[Settings, PyTree, Batches, Fork
     given = {field.name: arguments[field.name] for field in dataclasses.fields(Settings)}
     given.update(workdir=workdir, hooks=hooks, clock=arguments["clock"] or time.monotonic)
     given.update(config=plain_config(arguments["config"]))
-    given.update(members=checked_members(arguments["members"]))
+    given.update(members=checked_members(arguments["members"]), mesh=mesh_of_job(arguments))
     if given["members"] and given["batch_sharding"] is None:
         given.update(batch_sharding=PartitionSpec())
     settings = Settings(**given)
     fork = fork_of(arguments.pop("start_from"), workdir)
     return settings, arguments.pop("state"), arguments["batches"], fork
+
+
+def mesh_of_job(arguments: Mapping[str, Any]) -> Mesh:
+    """The mesh on which `train(**arguments)` runs."""
+    arrays = arguments.get("state"), arguments.get("constants")
+    shardings = arguments.get("sharding"), arguments.get("batch_sharding")
+    return choose_mesh(arguments.get("mesh"), arrays, shardings)
 
 
 class _Moved(ModuleType):

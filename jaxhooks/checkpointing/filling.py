@@ -14,6 +14,7 @@ from jaxhooks import checks
 from jaxhooks.checkpointing.checksums import finish_checksums, start_checksums
 from jaxhooks.checkpointing.loading import HOW_TO_WIDEN, leaf_name, misfit
 from jaxhooks.checkpointing.manifest import Address, addresses, outline_of
+from jaxhooks.devices.mesh import ambient_mesh
 from jaxhooks.log import logger
 from jaxhooks.narrowing import NarrowingNotices, is_narrowed
 from jaxhooks.trees import (
@@ -237,6 +238,6 @@ def _sharding_of(leaf: Any) -> Sharding | None:
         return None
     sharding: Sharding | None = getattr(leaf, "sharding", None)
     if isinstance(sharding, NamedSharding) and not isinstance(sharding.mesh, jax.sharding.Mesh):
-        mesh = jax.sharding.get_mesh()  # `eval_shape` gives shardings on a mesh without devices
-        return None if mesh.empty else NamedSharding(mesh, sharding.spec)
+        mesh = ambient_mesh()  # `eval_shape` gives shardings on a mesh without devices
+        return None if mesh is None else NamedSharding(mesh, sharding.spec)
     return sharding

@@ -18,6 +18,7 @@ from jaxhooks.checkpointing.filling import Options, Rename, Request, Stored, Tra
 from jaxhooks.checkpointing.loading import in_groups, leaf_name, load_checked
 from jaxhooks.checkpointing.manifest import Address, Manifest, addresses, fill, outline_of
 from jaxhooks.checkpointing.reading import ELEMENTS_AT_ONCE, read_newest, record_in
+from jaxhooks.devices.mesh import ambient_mesh
 from jaxhooks.log import logger
 from jaxhooks.members import checked_member, label, population_in
 from jaxhooks.narrowing import is_narrowed
@@ -230,7 +231,7 @@ def _locate(manifest: Manifest, like: PyTree, missing: str) -> Address:
 def _trace(build: Callable[[], Any]) -> tuple[PyTree, RefPlaces]:
     """What `build` would return, with shapes for arrays and refs, and where the refs are.
 
-    Under `jax.set_mesh` the shapes are sharded.
+    Under an ambient mesh the shapes are sharded.
     """
     built: list[Any] = []
 
@@ -239,10 +240,11 @@ def _trace(build: Callable[[], Any]) -> tuple[PyTree, RefPlaces]:
         built.extend([*Skeleton.split(values_of(state)), RefPlaces.of(state)])
         return list(built[1])
 
-    traced = jax.jit(arrays).trace()
-    skeleton, leaves, refs = built
-    meshless = jax.sharding.get_mesh().empty
-    shardings = [None] * len(leaves) if meshless else traced.lower().compile().output_shardings
+    mesh = ambient_mesh()
+    with jax.set_mesh(mesh):
+        traced = jax.jit(arrays).trace()
+        skeleton, leaves, refs = built
+        shardings = traced.lower().compile().output_shardings if mesh else [None] * len(leaves)
     form = skeleton.fill(
         leaf if type(leaf) in (int, float) else spec_of(info, sharding)
         for leaf, info, sharding in zip(leaves, traced.out_info, shardings, strict=True)

@@ -14,7 +14,6 @@ from jaxhooks.data.positions import Position
 from jaxhooks.data.sources import Source
 from jaxhooks.debug.sites import Site
 from jaxhooks.devices.assignment import Device, arrange, choose_devices, describe_devices
-from jaxhooks.devices.mesh import make_mesh
 from jaxhooks.engine.blueprint import Blueprint
 from jaxhooks.engine.hook_set import guards_of, overrides
 from jaxhooks.hooks.evaluation import EvalHook, first_evaluation
@@ -57,10 +56,8 @@ class CheckedJob:
         self.may_replay = self.looks_back or any(overrides(h, "on_halt") for h in settings.hooks)
 
 
-def _mesh_on(devices: tuple[Device, ...], given: Mesh | None) -> Mesh:
+def _mesh_on(devices: tuple[Device, ...], given: Mesh) -> Mesh:
     """A mesh that the job has made of this machine's devices gives only its axes."""
-    if given is None:
-        return make_mesh(devices=devices)
     if given.devices.flat[0] in devices:
         return given
     if given.size != len(devices):

@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.tree_util import tree_leaves
 
-from jaxhooks.devices.mesh import DATA, check_mesh, make_mesh
+from jaxhooks.devices.mesh import DATA, choose_mesh, data_axis
 from jaxhooks.trees import PyTree
 
 Axes = tuple[str, ...]  # of a mesh
@@ -33,24 +33,24 @@ def data_shard(
     rows get the same `index`, and must yield the same batches.
 
     Args:
+        mesh: the job's. By default the ambient one, or else all devices.
         batch_sharding: the job's, if it has one. The share follows the axes that split the rows.
     """
-    check_mesh(mesh)
-    mesh = make_mesh() if mesh is None else mesh
+    mesh = choose_mesh(mesh, shardings=batch_sharding)
     return shard_over(mesh, axes_of_shares(mesh, batch_sharding), process)
 
 
 def axes_of_shares(mesh: Mesh, batch_sharding: Any) -> Axes:
     """`rows_among` the specs that `batch_sharding` has in any of its forms."""
-    specs = []
+    specs, data = [], data_axis(mesh)
     kinds = PartitionSpec | NamedSharding | None
     for entry in tree_leaves(batch_sharding, is_leaf=lambda node: isinstance(node, kinds)):
         spec = entry.spec if isinstance(entry, NamedSharding) else entry
         if isinstance(spec, PartitionSpec):
             specs.append(axes_by_dimension(spec))
         elif entry is None:
-            specs.append(((DATA,),))
-    return rows_among(mesh, specs)[1] if specs else (DATA,)
+            specs.append(((data,),))
+    return rows_among(mesh, specs)[1] if specs else (data,)
 
 
 def axes_by_dimension(spec: PartitionSpec) -> tuple[Axes, ...]:
@@ -63,7 +63,8 @@ def rows_among(mesh: Mesh, specs: Sequence[tuple[Axes, ...]]) -> tuple[list[int 
     The rows are what the data axis splits. Where no spec names it, they are axis 0, if that is
     split between processes. A share follows the axes that all arrays with rows begin with.
     """
-    dims = [next((d for d, axes in enumerate(spec) if DATA in axes), None) for spec in specs]
+    data = data_axis(mesh)
+    dims = [next((d for d, axes in enumerate(spec) if data in axes), None) for spec in specs]
     if all(dim is None for dim in dims):
         dims = [0 if spec and _count(mesh, spec[0]) > 1 else None for spec in specs]
     splits = [spec[dim] for spec, dim in zip(specs, dims, strict=True) if dim is not None]
@@ -73,8 +74,8 @@ def rows_among(mesh: Mesh, specs: Sequence[tuple[Axes, ...]]) -> tuple[list[int 
             break
         common += axes[:1]
     count = _count(mesh, common)
-    is_as_by_data = (count == 1 or common[0] == DATA) and count == _count(mesh, (DATA,))
-    return dims, (DATA,) if splits and is_as_by_data else common
+    is_as_by_data = (count == 1 or common[0] == data) and count == _count(mesh, (data,))
+    return dims, (data,) if splits and is_as_by_data else common
 
 
 def shard_over(mesh: Mesh, axes: Axes, process: int | None = None) -> DataShard:

@@ -21,7 +21,7 @@ from jaxhooks.data.rows import (
     shard_over,
     uneven_share,
 )
-from jaxhooks.devices.mesh import DATA
+from jaxhooks.devices.mesh import DATA, data_axis
 from jaxhooks.devices.sharding import Choice, choices_for
 from jaxhooks.trees import PyTree, TreeDef, is_key, is_traced
 
@@ -46,7 +46,10 @@ class Split(NamedTuple):
 
 
 class Splitting:
-    """What `batch_sharding` says of each batch. By default axis 0 is split over the data axis."""
+    """What `batch_sharding` says of each batch. By default axis 0 is split over the data axis.
+
+    On a mesh with no such axis, a batch stays whole by default.
+    """
 
     def __init__(self, mesh: Mesh, batch_sharding: Any = None) -> None:
         self.mesh, self.is_default = mesh, batch_sharding is None
@@ -171,13 +174,10 @@ class Splitting:
         if not ndim:
             return Split(name, (), is_asked=True)
         if not isinstance(spec, PartitionSpec):  # "fsdp" adds nothing to the default
-            if DATA not in self.mesh.shape:
-                raise ValueError(
-                    f"Batches are split over the mesh's {DATA!r} axis, but its axes are "
-                    f"{self.mesh.axis_names}. Name one {DATA!r}, of size 1 to split nothing, or "
-                    "give batch_sharding=."
-                )
-            return Split(name, ((DATA,),), is_asked=False)
+            axis = data_axis(self.mesh)
+            if axis not in self.mesh.shape:
+                return Split(name, (), is_asked=True)
+            return Split(name, ((axis,),), is_asked=False)
         axes = axes_by_dimension(spec)
         if problem := self._misfit(axes, ndim):
             raise ValueError(f"batch_sharding gives {spec} to {name}, but {problem}")

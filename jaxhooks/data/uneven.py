@@ -15,7 +15,7 @@ from jaxhooks.cluster.peers import Peers
 from jaxhooks.data.rows import devices_per_share, local_rows, rows_of, ways
 from jaxhooks.data.share_checks import ShareCheck
 from jaxhooks.data.splitting import WHOLE, Split, Splitting, require_same_values
-from jaxhooks.devices.mesh import DATA
+from jaxhooks.devices.mesh import data_axis
 from jaxhooks.errors import PeerError
 from jaxhooks.exact_json import Json
 from jaxhooks.trees import PyTree, TreeDef
@@ -72,7 +72,7 @@ def shares(
     still lends its devices: with its last batch if it `repeats_last`, or else with a stand-in.
     """
     if peers.count == 1:  # the same, at the speed that tiny batches need
-        devices = devices_per_share(splitting.mesh, (DATA,))
+        devices = devices_per_share(splitting.mesh, (data_axis(splitting.mesh),))
         for batch in own:
             if splitting.is_default and (first := rows_of(batch)) and not first % devices:
                 yield batch, None

@@ -1,16 +1,19 @@
-"""Meshes with named axes, and the one that a state is on."""
+"""Meshes with named axes, and the choice of one for a job."""
 
 import math
 from collections.abc import Iterable
+from typing import Any
 
 import jax
-from jax.sharding import AxisType, Mesh
+from jax._src.mesh import thread_resources  # its public name warns
+from jax.sharding import AxisType, Mesh, NamedSharding
 
 from jaxhooks import checks
 from jaxhooks.devices.assignment import Device, arrange, choose_devices, describe_devices, divisors
 from jaxhooks.trees import PyTree
 
 DATA = "data"  # the axis over which batches are split
+_DATA_AXES = (DATA, "batch", "dp", "fsdp")  # what stands in for it on a mesh that has none
 
 
 def make_mesh(*, devices: Iterable[Device] | None = None, **axes: int) -> Mesh:
@@ -66,21 +69,58 @@ def _spell(sizes: dict[str, int]) -> str:
     return ", ".join(f"{name}={size}" for name, size in sizes.items())
 
 
-def mesh_of(state: PyTree) -> Mesh | None:
-    """The mesh that the state's arrays are on, if any."""
-    for leaf in jax.tree.leaves(state):
-        mesh = getattr(getattr(leaf, "sharding", None), "mesh", None)
-        if isinstance(mesh, Mesh) and not mesh.empty:
-            return mesh
-    return None
+def data_axis(mesh: Mesh) -> str:
+    """The axis that splits a batch's rows by default. It is "data" if the mesh has no such axis."""
+    return next((axis for axis in _DATA_AXES if axis in mesh.shape), DATA)
 
 
-def choose_mesh(mesh: Mesh | None, state: PyTree) -> Mesh:
-    """The user's `mesh`, or else the one that the state is on, or else all devices."""
-    check_mesh(mesh)
-    return mesh or mesh_of(state) or make_mesh()
+def choose_mesh(
+    mesh: Mesh | None, arrays: PyTree = None, shardings: Any = None, *, may_be_local: bool = False
+) -> Mesh:
+    """The user's `mesh`, or else that of `shardings` or `arrays`, the ambient one, or all devices.
 
-
-def check_mesh(mesh: object) -> None:
+    A mesh that leaves a process out is passed over, or the processes would each work alone. With
+    `may_be_local` it is taken if the arrays are on it.
+    """
     if not isinstance(mesh, Mesh | None):
-        raise TypeError(f"mesh must be a Mesh, such as jh.make_mesh() gives, but is {mesh!r}.")
+        raise TypeError(
+            f"mesh must be a jax.sharding.Mesh, such as jh.make_mesh() gives, but is {mesh!r}."
+        )
+    if mesh is not None:
+        return mesh
+    for named in map(_concrete_mesh, jax.tree.leaves(shardings)):
+        if named is not None and _has_all_processes(named):
+            return named
+    held = mesh_of(arrays)
+    if held is not None and (may_be_local or _has_all_processes(held)):
+        return held
+    ambient = ambient_mesh()
+    if ambient is not None and _has_all_processes(ambient):
+        return ambient
+    return make_mesh()
+
+
+def mesh_of(tree: PyTree) -> Mesh | None:
+    """The mesh that the tree's arrays are on. Of several, it is the one that splits the most."""
+    split: dict[Mesh, int] = {}  # elements
+    for leaf in jax.tree.leaves(tree):
+        mesh = _concrete_mesh(getattr(leaf, "sharding", None))
+        if mesh is not None:
+            elements = 0 if leaf.sharding.is_fully_replicated else math.prod(leaf.shape)
+            split[mesh] = split.get(mesh, 0) + elements
+    return max(split, key=lambda m: (m.is_multi_process, split[m], m.size), default=None)
+
+
+def ambient_mesh() -> Mesh | None:
+    """The mesh that the caller has set with `jax.set_mesh` or `with mesh:`, if any."""
+    meshes = jax.sharding.get_mesh(), thread_resources.env.physical_mesh
+    return next((mesh for mesh in meshes if not mesh.empty), None)
+
+
+def _concrete_mesh(sharding: object) -> Mesh | None:
+    mesh = sharding.mesh if isinstance(sharding, NamedSharding) else None
+    return mesh if isinstance(mesh, Mesh) and not mesh.empty else None
+
+
+def _has_all_processes(mesh: Mesh) -> bool:
+    return len({device.process_index for device in mesh.devices.flat}) >= jax.process_count()

@@ -9,7 +9,7 @@ import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding
 from jax.tree_util import KeyPath
 
-from jaxhooks.devices.mesh import DATA
+from jaxhooks.devices.mesh import data_axis
 from jaxhooks.devices.transfers import HOST_MEMORY
 from jaxhooks.extras import loaded
 from jaxhooks.log import logger, warn
@@ -81,33 +81,35 @@ def _spec(
     else:  # a layer's annotation knows nothing of its size, such as a head's single output
         uneven.append(f"{name}, a {describe(leaf)} annotated with {annotation}")
         spec = PartitionSpec()
-    return spec if choice is None else _split_over_data(name, leaf, spec, mesh)
+    return spec if choice is None else _fully_sharded(name, leaf, spec, mesh)
 
 
-def _split_over_data(
+def _fully_sharded(
     name: str, leaf: jax.ShapeDtypeStruct, spec: PartitionSpec, mesh: Mesh
 ) -> PartitionSpec:
-    """`spec`, with the longest dimension that allows it split over the data axis as well."""
-    if DATA not in mesh.shape:
+    """`spec`, with the longest dimension that allows it split over the fsdp or data axis too."""
+    axis = "fsdp" if "fsdp" in mesh.shape else data_axis(mesh)
+    if axis not in mesh.shape:
         raise ValueError(
-            f"sharding='fsdp' splits the state over the {DATA!r} axis, but the mesh has only "
-            f"{dict(mesh.shape)}. Make it with jh.make_mesh."
+            "sharding='fsdp' splits the state over an axis named 'fsdp' or 'data', but the mesh "
+            f"has only {dict(mesh.shape)}. Pass mesh=jh.make_mesh(...)."
         )
+    devices = mesh.shape[axis]
     entries = [*spec, *[None] * (leaf.ndim - len(spec))]
-    if mesh.shape[DATA] == 1 or any(DATA in _axes(entry) for entry in entries):
+    if devices == 1 or any(axis in _axes(entry) for entry in entries):
         return spec
     lengths = [size // _ways(entry, mesh) for size, entry in zip(leaf.shape, entries, strict=True)]
-    divisible = [dim for dim, length in enumerate(lengths) if length % mesh.shape[DATA] == 0]
+    divisible = [dim for dim, length in enumerate(lengths) if length % devices == 0]
     if not divisible:
         if math.prod(lengths) * leaf.dtype.itemsize >= _LARGE_BYTES:
             warn(
                 f"sharding='fsdp' cannot split {name!r}, a {describe(leaf)}, so each of the "
-                f"{mesh.shape[DATA]} {DATA!r} devices holds a copy. Pad one of its dimensions to "
-                f"a multiple of {mesh.shape[DATA]}."
+                f"{devices} {axis!r} devices holds a copy. Pad one of its dimensions to "
+                f"a multiple of {devices}."
             )
         return spec
     dim = max(divisible, key=lambda dim: (entries[dim] is None, lengths[dim]))
-    entries[dim] = (*_axes(entries[dim]), DATA)
+    entries[dim] = (*_axes(entries[dim]), axis)
     return PartitionSpec(*entries)
 
 

@@ -9,7 +9,6 @@ from jaxhooks.data.gathering import Gatherer
 from jaxhooks.data.layouts import Layout, Layouts
 from jaxhooks.data.sources import Source
 from jaxhooks.data.splitting import Splitting
-from jaxhooks.devices.mesh import make_mesh
 from jaxhooks.engine.hook_set import merged_feed
 from jaxhooks.members import Population
 from jaxhooks.programs.metrics import ExposingTables, MemberTabling, Tables, Tabling
@@ -49,8 +48,7 @@ class Blueprint:
     @classmethod
     def of(cls, settings: Settings, state: PyTree, batches: Any) -> tuple[Self, InitialState]:
         """The initial state comes apart, so that it can be let go of."""
-        mesh = make_mesh() if settings.mesh is None else settings.mesh
-        mesh = mesh_for_members(mesh) if settings.members else mesh
+        mesh = mesh_for_members(settings.mesh) if settings.members else settings.mesh
         splitting = Splitting(mesh, settings.batch_sharding)
         source = None if batches is PUSHED else Source(batches, splitting)
         layouts = Layouts(splitting, fixed_run(settings), stack=source is not None)

@@ -14,7 +14,7 @@ from jaxhooks.config import flattened
 from jaxhooks.data.blocks import Block
 from jaxhooks.data.epochs import Epochs
 from jaxhooks.data.layouts import Layout
-from jaxhooks.devices.mesh import DATA
+from jaxhooks.devices.mesh import data_axis
 from jaxhooks.engine import differences
 from jaxhooks.engine.blueprint import Blueprint
 from jaxhooks.engine.description import (
@@ -270,7 +270,8 @@ class Changes:
     def _traced_for(self, form: BatchForm, block: Block | None, step: int) -> TracedStep | None:
         """Today's program for the last start's batches, since it depends on their shapes."""
         mesh = self._signature.mesh
-        split = PartitionSpec(DATA) if DATA in mesh.explicit_axes else PartitionSpec()
+        axis = data_axis(mesh)
+        split = PartitionSpec(axis) if axis in mesh.explicit_axes else PartitionSpec()
         # The step may well refuse batches that it is no longer given.
         with contextlib.suppress(Exception):
             treedef = self._structure_of(form, block)

@@ -128,7 +128,7 @@ def _shared(settings: Settings, batches: Any) -> dict[str, object]:
         "members": members and f"{len(members)} with the digest {text_digest(*map(dict, members))}",
         "batch_sharding": settings.batch_sharding,
         "workdir": settings.workdir,
-        "mesh": None if settings.mesh is None else dict(settings.mesh.shape),
+        "mesh": dict(settings.mesh.shape),
         "hooks": [(type(hook).__name__, hook.schedule) for hook in settings.hooks],
         "the length of an epoch": epoch_length(batches) if counts_epochs else None,
     }

@@ -84,7 +84,7 @@ def evaluate(
         weight: the metric that counts a batch's examples, such as its unmasked tokens. Means are
             weighted by it and not by rows, and it is itself summed.
         batch_sharding: as for `train`. A batch's rows are the dimension that is split over "data".
-        mesh: by default the one that the state is on, or else all devices.
+        mesh: as for `train`.
         constants: further keywords for `eval_fn`.
 
     Examples:
@@ -95,7 +95,7 @@ def evaluate(
     """
     evaluation = Evaluation(eval_fn, batches, steps, reduce, weight, batch_sharding)
     checks.constants(constants, "eval_fn")
-    mesh = choose_mesh(mesh, (state, dict(constants or {})))
+    mesh = choose_mesh(mesh, (state, dict(constants or {})), batch_sharding, may_be_local=True)
     evaluator = Evaluator(evaluation.with_refs(Refs.of(state, constants)), mesh)
     return evaluator.run(state, constants or {}).scores()
 

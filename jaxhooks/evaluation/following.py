@@ -132,7 +132,8 @@ def evaluate_checkpoints(
     check_series(name, batches, steps)
     time_limit = None if time_limit is None else checks.seconds("time_limit", time_limit)
     folder = resolve_path(workdir)
-    mesh = choose_mesh(mesh, (like, dict(constants or {})))
+    arrays = like, dict(constants or {})
+    mesh = choose_mesh(mesh, arrays, (sharding, batch_sharding), may_be_local=True)
     refs = Refs.of(None, constants)
     if like is not None:
         form = InitialState.of(like, sharding, mesh)

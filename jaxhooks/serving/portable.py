@@ -14,7 +14,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from jax.sharding import AbstractMesh
 
 from jaxhooks import checks
-from jaxhooks.devices.mesh import mesh_of
+from jaxhooks.devices.mesh import ambient_mesh, mesh_of
 from jaxhooks.jaxprs.interpreting import bind, interpret
 from jaxhooks.serving.export_files import plain
 from jaxhooks.serving.kernels import interpreted, with_kernels
@@ -215,7 +215,7 @@ def _constants_in(closed: Any) -> Iterator[Any]:
 @contextlib.contextmanager
 def _on_one_device(leaves: list[Any]) -> Iterator[None]:
     """Shrinks the mesh to one device but keeps its axes, which the model may name."""
-    mesh = mesh_of(leaves) or jax.sharding.get_abstract_mesh()
+    mesh = mesh_of(leaves) or ambient_mesh() or jax.sharding.get_abstract_mesh()
     shrunk = AbstractMesh((1,) * len(mesh.axis_names), mesh.axis_names, mesh.axis_types)
     with jax.set_mesh(None), jax.sharding.use_abstract_mesh(shrunk):
         yield

@@ -53,8 +53,7 @@ def predict(
     one that `batch_sharding` leaves whole. Their results may have any one number of rows.
 
     Args:
-        mesh: by default the one that the state is on, or else all devices.
-        batch_sharding: as for `train`.
+        mesh, batch_sharding: as for `train`.
         constants: further keywords for `fn`.
 
     Examples:
@@ -68,7 +67,8 @@ def predict(
     checks.constants(constants, "fn")
     fn = Refs.of(state, constants).reading(fn)
     held = {"state": state, "constants": dict(constants or {})}
-    splitting = Splitting(choose_mesh(mesh, (state, held["constants"])), batch_sharding)
+    mesh = choose_mesh(mesh, (state, held["constants"]), batch_sharding, may_be_local=True)
+    splitting = Splitting(mesh, batch_sharding)
     return _Predictor(fn, held, splitting).examples(Source(batches, splitting))
 
 

@@ -71,12 +71,6 @@ def test_a_wrong_argument_is_refused(arguments, error, message):
         probe.train(**{"steps": 1} | arguments)
 
 
-def test_a_mesh_without_a_data_axis_is_refused():
-    mesh = jax.sharding.Mesh(np.array(jax.devices()[:1]), ("batch",))
-    with pytest.raises(ValueError, match=r"'data' axis, but its axes are \('batch',\)"):
-        probe.train(steps=1, mesh=mesh)
-
-
 def test_a_deleted_array_in_the_state_is_named():
     state = probe.state() | {"w": jnp.zeros(4)}
     state["w"].delete()

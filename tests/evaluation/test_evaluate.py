@@ -332,7 +332,7 @@ def test_an_endless_source_needs_steps(batches):
         ({"batches": {"x": X}}, "batches is of type dict.*jh.epochs"),
         ({"batches": [{"x": X, "y": ["a"]}]}, r"batch\['y'\]"),
         ({"steps": 0}, "steps must be a whole number of at least 1, but is 0"),
-        ({"mesh": 8}, "mesh must be a Mesh.*but is 8"),
+        ({"mesh": 8}, "mesh must be a jax.sharding.Mesh.*but is 8"),
         ({"constants": [1]}, "constants must be a dict"),
         ({"reduce": "avg"}, "reduce, unless it is a function, must be one of 'mean'.*'avg'"),
         ({"reduce": {"x": 3}}, r"reduce\['x'\].*but is 3"),

@@ -19,10 +19,10 @@ from jaxhooks.data.epochs import Epochs
 from jaxhooks.data.positions import Position
 from jaxhooks.data.sources import Source
 from jaxhooks.data.splitting import Splitting
-from jaxhooks.devices.mesh import make_mesh
 from jaxhooks.hooks.defaults import checked_hooks
 from jaxhooks.programs.metrics import flatten_metrics
 from jaxhooks.programs.tracing import StepCall
+from jaxhooks.training import mesh_of_job
 from jaxhooks.trees import Skeleton
 
 _KINDS = {
@@ -67,7 +67,7 @@ class _Marks(jh.Hook):
         """`job`, with a loader that gives one batch and then waits for the first step."""
         if job.get("batches") is None or isinstance(job["batches"], Epochs):
             return job
-        splitting = Splitting(job.get("mesh") or make_mesh(), job.get("batch_sharding"))
+        splitting = Splitting(mesh_of_job(job), job.get("batch_sharding"))
         source = Source(job["batches"], splitting)
 
         def batches(done: int) -> Iterator[Any]:
