@@ -1,6 +1,7 @@
 """Reads checkpoints from outside the trainer. It changes nothing, so it is safe beside one."""
 
 import functools
+import math
 import random
 import time
 import warnings
@@ -21,7 +22,7 @@ from jaxhooks.checkpointing.manifest import (
 from jaxhooks.checkpointing.scores import ExtremeScores
 from jaxhooks.cluster.peers import compile_alike
 from jaxhooks.errors import CheckpointChanging, CheckpointError, DamagedCheckpointError
-from jaxhooks.goal import Goal, directions_in
+from jaxhooks.goal import Directions, Goal
 from jaxhooks.members import MEDIAN, checked_member, curve_name, population_in, split_curve_name
 from jaxhooks.summaries.json_lines import log_names
 from jaxhooks.summaries.reading import read_series
@@ -166,12 +167,13 @@ def best_checkpoint(
     For a score that a hook adds, every evaluation counts, and a fork's parent's too. For a metric
     of the step function, only the saved steps compete.
 
-    `best` is "min" or "max". By default it is what the job's `keep_best` or early stopping had for
-    that metric, or else "min". The earliest checkpoint wins a tie, and NaN never wins. In a
-    population, each `member` has its own.
+    `best` is "min" or "max". By default it is the job's own direction for that metric, or else that
+    of its name. The earliest checkpoint wins a tie, and NaN never wins. In a population, each
+    `member` has its own, from before any failure.
 
     Raises:
-        ValueError: if the best step has no checkpoint here, or if no step has the metric.
+        ValueError: if the best step has no checkpoint here, if no step has the metric, or if its
+            direction is in doubt.
     """
     if best is not None:
         checks.one_of("best", best, ("min", "max"))
@@ -193,10 +195,13 @@ def _best_of(
     if not saved:
         raise FileNotFoundError(f"{workdir} has no checkpoint. Check the path.")
     record = _newest_record(folders, [*saved])
-    members, name = len(population_in(record) or ()), metric
+    population = population_in(record)
+    members, name, failed_at = len(population or ()), metric, math.inf
     if member is not None:
-        name = curve_name(metric, checked_member(member, members, str(workdir)))
-    goal = Goal(name, best or directions_in(record).get(metric, "min"))
+        member = checked_member(member, members, str(workdir))
+        assert population is not None
+        name = curve_name(metric, member)
+        failed_at = population.failed_at.get(member, math.inf)
     extremes = ExtremeScores.from_json(record.get("scores"))
 
     median = curve_name(metric, MEDIAN)
@@ -209,7 +214,11 @@ def _best_of(
 
     logged = _logged_scores(workdir, name, max(saved))
     with_saves = {step: metrics[name] for step, metrics in saved.items() if name in metrics}
+    if not (logged or with_saves or extremes.best(Goal(name, "min"))):
+        raise _lack_of_scores(workdir, saved, metric)
+    goal = Goal(name, Directions.of(record).goal(metric, best).best)
     values = logged | extremes.best(goal) | with_saves
+    values = {step: value for step, value in values.items() if step < failed_at}
     scored = saved.keys() & values.keys()
     forked_at = (record.get("course") or {}).get("forked_at")
     if forked_at not in logged | with_saves:  # the fork has changed the model that had that score
@@ -217,12 +226,7 @@ def _best_of(
     overall = goal.best_step({step: {name: value} for step, value in values.items()})
     found = goal.best_step({step: {name: values[step]} for step in sorted(scored)})
     if overall is None:
-        names = sorted({split_curve_name(n)[0] for each in saved.values() for n in each} - {metric})
-        raise ValueError(
-            f"No checkpoint in {workdir} has a number for the metric {metric!r}. They "
-            f"have: {', '.join(map(repr, names)) or 'none'}. Name one of those, or train with "
-            f"CheckpointSaverHook(keep_best={metric!r})."
-        )
+        raise _lack_of_scores(workdir, saved, metric)
     if found is not None and values[found] == values[overall]:
         return found
 
@@ -237,6 +241,17 @@ def _best_of(
     if found is not None:
         problem += f" For the best that is here, {values[found]:.6g}, restore step={found}."
     raise ValueError(problem)
+
+
+def _lack_of_scores(
+    workdir: epath.Path, saved: dict[int, dict[str, float]], metric: str
+) -> ValueError:
+    names = sorted({split_curve_name(n)[0] for each in saved.values() for n in each} - {metric})
+    return ValueError(
+        f"No checkpoint in {workdir} has a number for the metric {metric!r}. They "
+        f"have: {', '.join(map(repr, names)) or 'none'}. Name one of those, or train with "
+        f"CheckpointSaverHook(keep_best={metric!r})."
+    )
 
 
 def _logged_scores(workdir: epath.Path, name: str, newest: int) -> dict[int, float]:
@@ -254,10 +269,10 @@ def _logged_scores(workdir: epath.Path, name: str, newest: int) -> dict[int, flo
     return points
 
 
-def directions(workdir: PathLike) -> dict[str, str]:
-    """By metric, whether "min" or "max" is best, as far as the job in `workdir` has said."""
+def directions(workdir: PathLike) -> Directions:
+    """Those that the newest checkpoint in `workdir` records."""
     folders = CheckpointFolders(resolve_path(workdir))
-    return directions_in(_newest_record(folders, folders.steps()))
+    return Directions.of(_newest_record(folders, folders.steps()))
 
 
 def _newest_record(folders: CheckpointFolders, steps: list[int]) -> dict[str, Any]:

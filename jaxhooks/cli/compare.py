@@ -1,5 +1,6 @@
 """`jaxhooks compare`: jobs side by side, from their workdirs alone."""
 
+import math
 import os
 from typing import Any, NamedTuple
 
@@ -30,22 +31,23 @@ class _Row(NamedTuple):
 @click.option(
     "--best",
     type=click.Choice(["min", "max"]),
-    help="Which is better.  [default: what the jobs' keep_best or early stopping has, or else min]",
+    multiple=True,
+    help="Which is better: once, or for each --metric.  [default: the jobs' own, or by the name]",
 )
 @click.option("--plot", metavar="FILE", help="Also draw the curves, as a .png, .svg or .pdf.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def command(
     workdirs: tuple[str, ...],
     metrics: tuple[str, ...],
-    best: str | None,
+    best: tuple[str, ...],
     plot: str | None,
     as_json: bool,
 ) -> None:
     """Show jobs' settings and scores side by side.
 
     For each of WORKDIRS, the settings that differ, and the last and best values. The best job comes
-    first. A population has a row for each member. It changes nothing, so it is safe beside
-    running trainers.
+    first, and those that have failed come last. A population has a row for each member. It changes
+    nothing, so it is safe beside running trainers.
     """
     try:
         histories = _histories(workdirs)
@@ -91,22 +93,36 @@ def _chosen(metrics: tuple[str, ...], histories: dict[_Row, Any]) -> tuple[str, 
     return metrics
 
 
-def _goals(metrics: tuple[str, ...], best: str | None, workdirs: set[str]) -> list[Any]:
+def _goals(metrics: tuple[str, ...], best: tuple[str, ...], workdirs: set[str]) -> list[Any]:
     from jaxhooks.checkpointing.reading import directions
-    from jaxhooks.goal import Goal
+    from jaxhooks.goal import Directions, Goal
 
-    said = [] if best else list(map(directions, workdirs))
+    if len(best) == 1:
+        best *= len(metrics)
+    if len(best) == len(metrics):
+        return list(map(Goal, metrics, best))
+    if best:
+        raise ValueError(
+            f"--best is given {len(best)} times, for {len(metrics)} metrics. Give it once, or once "
+            "for each --metric."
+        )
+    recorded = list(map(directions, workdirs))
     goals = []
     for metric in metrics:
-        if len(found := {each[metric] for each in said if metric in each}) > 1:
+        own = {each.own(metric) for each in recorded} - {None}
+        if len(own) > 1:
             raise ValueError(f"The jobs differ in whether more {metric} is better. Give --best.")
-        goals.append(Goal(metric, best or min(found, default="min")))
+        goals.append(Directions().goal(metric, *own, option="--best "))
     return goals
 
 
 def _report(histories: dict[_Row, Any], goals: list[Any]) -> dict[str, Any]:
     from jaxhooks.config import are_same, flattened
+    from jaxhooks.workdir.lock import last_start
+    from jaxhooks.workdir.paths import resolve_path
 
+    workdirs = {row.workdir for row in histories}
+    starts = {workdir: last_start(resolve_path(workdir)) for workdir in workdirs}
     configs = {row: flattened(history.config) for row, history in histories.items()}
     first = next(iter(configs.values()))
     settings = [
@@ -119,7 +135,7 @@ def _report(histories: dict[_Row, Any], goals: list[Any]) -> dict[str, Any]:
     jobs = [
         {
             "workdir": row.workdir,
-            **({} if row.member is None else {"member": row.member, **fate_of(histories[row])}),
+            **_fate(row, histories[row], starts[row.workdir], goals[0].metric),
             "settings": {name: config[name] for name in settings if name in config},
             "metrics": {goal.metric: _scores(histories[row], goal) for goal in goals},
         }
@@ -133,6 +149,23 @@ def _report(histories: dict[_Row, Any], goals: list[Any]) -> dict[str, Any]:
 
     best = {goal.metric: goal.best for goal in goals}
     return {"settings": settings, "best": best, "jobs": sorted(jobs, key=rank)}
+
+
+def _fate(row: _Row, history: Any, start: Any, metric: str) -> dict[str, Any]:
+    """A member's number and fate. A job of its own has only `failed_at`, and only if it failed."""
+    from jaxhooks.errors import FAILURES
+
+    fate = {} if row.member is None else {"member": row.member, **fate_of(history)}
+    if fate.get("failed_at") is not None:
+        return fate
+    if start and start.reason in FAILURES and fate.get("stopped_at") is None:
+        return fate | {"failed_at": start.last_step}
+    if "nan/skips" in history:  # then a step that is not finite has done no harm
+        return fate
+    for name in (metric, "loss"):  # which no guard may have watched
+        if name in history and not math.isfinite(history[name].values[-1]):
+            return fate | {"failed_at": int(history[name].steps[-1])}
+    return fate
 
 
 def _scores(history: Any, goal: Any) -> dict[str, Any] | None:
@@ -157,10 +190,11 @@ def _table(report: dict[str, Any]) -> list[str]:
     from jaxhooks.config import as_text
 
     has_members = any("member" in job for job in report["jobs"])
+    has_fates = any("failed_at" in job for job in report["jobs"])
     head = ["workdir", *["member"] * has_members, *report["settings"]]
     for metric, best in report["best"].items():
         head += [f"last {metric}", "step", f"best ({best})", "step"]
-    rows = [head + ["ended"] * has_members]
+    rows = [head + ["ended"] * has_fates]
     for job in report["jobs"]:
         settings = {name: as_text(value) for name, value in job["settings"].items()}
         row = [
@@ -172,7 +206,7 @@ def _table(report: dict[str, Any]) -> list[str]:
             for which in ("last", "best"):
                 is_known = scores and scores[which] is not None
                 row += [f"{scores[which]:.6g}", str(scores[f"{which}_step"])] if is_known else "--"
-        rows.append(row + [fate_in_words(job)] * has_members)
+        rows.append(row + [fate_in_words(job)] * has_fates)
     return columns(rows)
 
 

@@ -7,48 +7,49 @@ import jax
 import numpy as np
 
 from jaxhooks.checkpointing.store import CheckpointInfo
-from jaxhooks.goal import Goal
-from jaxhooks.log import logger
+from jaxhooks.goal import Directions, Goal
 from jaxhooks.members import Population, by_member, curve_name
 
 
 class Bests:
-    """The best checkpoint is always kept, so the checkpoints tell what there is to beat.
-
-    Attributes:
-        directions: by metric, "min" or "max". Those of earlier starts stay until they are changed.
-    """
+    """The best checkpoint is always kept, so the checkpoints tell what there is to beat."""
 
     def __init__(self, members: int) -> None:
         self._members = members
-        self.directions: dict[str, str] = {}
-        self._asked: list[Goal] = []
+        self.directions = Directions()
+        self._asked: list[tuple[str, str | None]] = []
+        self._goals: list[Goal] = []
+        self._is_settled = False
         self._so_far: dict[Goal, float | None] = {}
 
     def __bool__(self) -> bool:
         return bool(self._so_far)
 
-    def add(self, goal: Goal) -> None:
-        is_disputed = any(old.metric == goal.metric and old != goal for old in self._asked)
-        self._asked.append(goal)
-        self._follow(goal)
-        self.directions[goal.metric] = "max" if is_disputed else goal.best
-        if is_disputed and jax.process_index() == 0:
-            logger.warning(
-                "One hook takes the least %r for the best, and another the greatest. Both are "
-                "kept, and best_checkpoint gives the greatest. Give them the same best=.",
-                goal.metric,
-            )
+    def add(self, metric: str, best: str | None) -> None:
+        self._asked.append((metric, best))
+        if self._is_settled:
+            self.settle()
+
+    def settle(self) -> None:
+        """Decides the directions, once all hooks have begun. Raises if one is in doubt."""
+        self._goals = self.directions.settle(self._asked)
+        self._is_settled = True
+        for goal in self._goals:
+            self._follow(goal)
+
+    def direction(self, metric: str) -> str:
+        """It goes by what the hooks have asked for so far."""
+        given = [best for name, best in self._asked if name == metric and best]
+        return self.directions.goal(metric, min(given, default=None)).best
 
     def follow_earlier_goals(self) -> None:
         """Goes on with the goals of earlier starts, for the metrics that this one does not name."""
-        for metric, best in self.directions.items():
-            if Goal(metric, best) not in self._so_far:
-                self._follow(Goal(metric, best))
+        for metric, best in self.directions.kept.items():
+            self._follow(Goal(metric, best))
 
     def _follow(self, goal: Goal) -> None:
         # A new dict, as the saving thread may be reading the old one.
-        self._so_far = self._so_far | dict.fromkeys(self._with_members(goal))
+        self._so_far = dict.fromkeys(self._with_members(goal)) | self._so_far
 
     def _with_members(self, goal: Goal) -> list[Goal]:
         own = [Goal(curve_name(goal.metric, member), goal.best) for member in range(self._members)]
@@ -76,7 +77,7 @@ class Bests:
         """The best steps for each goal that this start has asked for, under a name for it."""
         return {
             f"{goal.best} {goal.metric}": _best_steps(self._with_members(goal), checkpoints)
-            for goal in self._asked
+            for goal in self._goals
         }
 
 

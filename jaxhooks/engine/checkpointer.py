@@ -19,7 +19,7 @@ from jaxhooks.engine.outage import Outage, ReadRetries
 from jaxhooks.engine.records import Record, Snapshot
 from jaxhooks.errors import CheckpointError, ReplayError
 from jaxhooks.exact_json import Json
-from jaxhooks.goal import directions_in
+from jaxhooks.goal import Directions
 from jaxhooks.log import logger
 from jaxhooks.members import population_in, require_same
 from jaxhooks.trees import Leaves, spec_of
@@ -86,7 +86,7 @@ class Checkpointer:
         if (snapshot := self._load(None)) is not None:
             self.is_behind, self.newest, record = False, snapshot.step, snapshot.record
             self._target = snapshot.step if record.rollback_to is None else record.rollback_to
-            self.bests.directions.update(directions_in(vars(record)))
+            self.bests.directions = Directions.of(vars(record))
         return snapshot
 
     def read_parent(self, read: Callable[[], Snapshot]) -> Snapshot:
@@ -97,11 +97,14 @@ class Checkpointer:
         retries = self._retries("the job that start_from names")
         while True:
             try:
-                return read()
+                snapshot = read()
             except OSError as error:
                 may_pass = jax.process_count() == 1 and not isinstance(error, FileNotFoundError)
                 if not (may_pass and retries.wait(error)):
                     raise
+            else:
+                self.bests.directions = Directions.of(vars(snapshot.record)).for_fork()
+                return snapshot
 
     def roll_back(self, before: int) -> Snapshot:
         """The newest checkpoint before that step that no interruption has caused."""
@@ -190,8 +193,12 @@ class Checkpointer:
             self._target = snapshot.step
         self.is_behind, self.newest = False, snapshot.step
         target = None if self._target == snapshot.step else self._target
-        record = replace(snapshot.record, best=dict(self.bests.directions), rollback_to=target)
+        record = replace(self.with_directions(snapshot.record), rollback_to=target)
         self._start(replace(snapshot, metrics=dict(snapshot.metrics), record=record))
+
+    def with_directions(self, record: Record) -> Record:
+        directions = self.bests.directions
+        return replace(record, best=dict(directions.kept), directions=dict(directions.sure))
 
     def save_again(self) -> None:
         """Starts to save what is `unsaved`. If there is nothing, it gives up and raises."""

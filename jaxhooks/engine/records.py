@@ -40,7 +40,7 @@ class Record:
         failed: by key, the schedules of the hooks that raised at this step's pause.
         stop_reason, stop_at: what hooks had asked for, and the job did not get to.
         job: what `Changes` compares at the next start.
-        best: by metric, whether "min" or "max" is.
+        best, directions: `Directions.kept` and `Directions.sure`.
         rollback_to: the step that a rollback returns to from here on. None means this one.
         members: in a population, what `Fates.to_json` gave.
         course: what `Course.to_json` gave.
@@ -61,6 +61,7 @@ class Record:
     members: Json = None
     course: Json = None
     scores: Json = None
+    directions: dict[str, str] | None = None
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """How training ended."""
 
 import functools
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,7 +11,7 @@ from jaxhooks import checks
 from jaxhooks.devices.host_copy import row_through_host
 from jaxhooks.engine.fates import FinalFates
 from jaxhooks.engine.records import Record
-from jaxhooks.goal import Goal
+from jaxhooks.goal import Directions
 from jaxhooks.members import settings_in_words
 from jaxhooks.refs import RefPlaces, values_of
 from jaxhooks.summaries.reading import history
@@ -27,13 +26,12 @@ class Ending:
     Attributes:
         record: what a checkpoint would, or why there is none.
         curves: or the workdir that has them.
-        directions: by metric, whether the job took "min" or "max" for the best.
     """
 
     record: Record | str
     curves: History | epath.Path
     outcome: FinalFates | None = None
-    directions: Mapping[str, str] = field(default_factory=dict)
+    directions: Directions = field(default_factory=Directions)
 
 
 class Member:
@@ -115,8 +113,8 @@ class Result:
     def best(self, metric: str = "eval/loss", best: str | None = None) -> Member:
         """The member with the best last value of `metric`, and never one that has failed.
 
-        `best` is "min" or "max". By default it is what the job's `keep_best` or early stopping had
-        for that metric, or else "min". The first wins a tie, and NaN never wins.
+        `best` is "min" or "max". By default it is the job's own direction for that metric, or else
+        that of its name. The first wins a tie, and NaN never wins.
         """
         if best is not None:
             checks.one_of("best", best, ("min", "max"))
@@ -128,7 +126,7 @@ class Result:
                 f"best asks for the metric {metric!r}, but the members' scalar metrics are: "
                 f"{some_of(sorted(scalars), 30)}. Name one of those."
             )
-        goal = Goal(metric, best or self._ending.directions.get(metric, "min"))
+        goal = self._ending.directions.goal(metric, best)
         costs = goal.cost(1.0) * scalars[metric].astype(np.float64)
         costs[[*outcome.population.failed_at]] = np.nan
         if np.isnan(costs).all():

@@ -28,7 +28,6 @@ from jaxhooks.engine.result import Ending, Result
 from jaxhooks.engine.retrying import Retrying
 from jaxhooks.engine.shield import shield_for
 from jaxhooks.errors import NanLossDuringTrainingError
-from jaxhooks.goal import Goal
 from jaxhooks.log import logger
 from jaxhooks.members import Population
 from jaxhooks.programs.runner import FinishedRun, RunInFlight
@@ -640,6 +639,8 @@ class Trainer:
     last_step = property(attrgetter("_planner.last_step"))
     calling = property(attrgetter("_hooks.calling"))
     halt = property(attrgetter("_recovery.halt"))
+    keep_best = property(attrgetter("_checkpointer.bests.add"))
+    direction = property(attrgetter("_checkpointer.bests.direction"))
     stop_requested = property(attrgetter("_control.stop_requested"))
     is_signalled = property(attrgetter("_control.is_signalled"))
     is_closed = property(lambda self: self.phase is Phase.CLOSED)
@@ -664,9 +665,6 @@ class Trainer:
         if method == "before_step":
             return self.step + 1
         return self.step if method in ("at_pause", "before_save", "after_save") else 0
-
-    def keep_best(self, goal: Goal) -> None:
-        self._checkpointer.bests.add(goal)
 
     def keep_checkpoints(self, retention: Retention) -> None:
         self._checkpointer.add_retention(retention)
@@ -732,6 +730,7 @@ class Trainer:
             if self._control.decision.failure:
                 raise self._control.decision.failure
 
+        self._checkpointer.bests.settle()
         self._planner.set_schedules([s and self.in_steps(s) for s in self._hooks.schedules()])
         if record is None:
             self.runner.unwatch(self.runner.check_finite().spoiled(), spoiled_at_first=True)
@@ -759,6 +758,8 @@ class Trainer:
         record = self._records.take_for_result(
             self.step, is_finished=self.ends_in_order, is_saved=not self._checkpointer.is_behind
         )
+        if isinstance(record, Record):
+            record = self._checkpointer.with_directions(record)
         if self.ends_in_order:
             self._call_all("end")
         if reason is None or self.phase is Phase.BROKEN:

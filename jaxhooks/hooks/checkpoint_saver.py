@@ -27,7 +27,7 @@ class CheckpointSaverHook(Hook):
         keep_best: also keep the one with the best value of this metric, which may be one that a
             hook adds, such as "eval/loss". Each new best of such a metric is saved. In a population
             it keeps each member's best.
-        best: "min" or "max", whichever is better.
+        best: "min" or "max", whichever is better. By default, `Context.direction`.
 
     Examples:
         >>> def step(count, batch):
@@ -46,7 +46,7 @@ class CheckpointSaverHook(Hook):
         keep: int | None = DEFAULT_RULE.count,
         keep_every: int | None = None,
         keep_best: str | None = None,
-        best: str = "min",
+        best: str | None = None,
         **schedule: Unpack[ScheduleKeywords],
     ) -> None:
         self.schedule = Schedule(**schedule)
@@ -56,7 +56,8 @@ class CheckpointSaverHook(Hook):
         )
         if keep_best is not None and not isinstance(keep_best, str):
             raise TypeError(f"keep_best must be the name of a metric, but is {keep_best!r}.")
-        checks.one_of("best", best, ("min", "max"))
+        if best is not None:
+            checks.one_of("best", best, ("min", "max"))
         self.keep_best = keep_best
         self.best = best
         self._metric_seen: str | None = None

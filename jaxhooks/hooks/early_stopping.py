@@ -38,7 +38,8 @@ class EarlyStoppingHook(Hook):
     In a population each member has its own patience, and stops by itself and for good.
 
     Args:
-        best: "min" or "max", whichever is better. NaN is never better.
+        best: "min" or "max", whichever is better. By default, `Context.direction`. NaN is never
+            better.
         min_delta: how much better than the best so far a value must be to count.
 
     Attributes:
@@ -59,16 +60,20 @@ class EarlyStoppingHook(Hook):
         metric: str = "eval/loss",
         *,
         patience: int = 3,
-        best: str = "min",
+        best: str | None = None,
         min_delta: float = 0.0,
         **schedule: Unpack[ScheduleKeywords],
     ) -> None:
         if not isinstance(metric, str):
             raise TypeError(f"metric must be the name of a metric, but is {metric!r}.")
-        checks.one_of("best", best, ("min", "max"))
+        if best is not None:
+            checks.one_of("best", best, ("min", "max"))
         if not isinstance(min_delta, int | float | np.number) or not 0 <= min_delta < math.inf:
             raise ValueError(f"min_delta must be a number of at least 0, but is {min_delta!r}.")
-        self._goal, self._min_delta = Goal(metric, best), float(min_delta)
+        self._metric = metric
+        self._best = best
+        self._counted_for = best  # the direction in which progress has been judged
+        self._min_delta = float(min_delta)
         self._patience = checks.whole_number("patience", patience)
         self._own_schedule = Schedule(**schedule) if schedule else None
         self._job, self._members = _Progress(), list[_Progress]()
@@ -83,27 +88,33 @@ class EarlyStoppingHook(Hook):
 
     def begin(self, ctx: Context) -> None:
         self.schedule = self._schedule_in(ctx)
-        ctx.keep_best(self._goal.metric, self._goal.best)
+        # A saver begins later, and its `best` decides whether a job that has stopped stays so.
+        of_savers = [saver.best for saver in savers_of(ctx) if saver.keep_best == self._metric]
+        ctx.keep_best(self._metric, self._best or next(filter(None, of_savers), None))
         if savers_of(ctx):  # with `min_delta`, a later step may be better and yet not count
             ctx.keep_checkpoints(self._best_steps)
+        if self._counted_for is not None:
+            self._follow_direction(ctx)
         self._stop_if_out_of_patience(ctx)
 
     def on_compile(self, ctx: Context, program: Program) -> None:
-        if self._is_guess and self._goal.metric in program.metrics:
+        if self._is_guess and self._metric in program.metrics:
             raise self._lack_of_schedule()
+        self._follow_direction(ctx)
 
     def at_pause(self, ctx: Context) -> None:
         population = ctx.population
         if population and not population.alive.any():
             return
-        check_score("EarlyStoppingHook", self._goal.metric, ctx)
-        values = np.asarray(ctx.metrics[self._goal.metric], np.float64)
+        check_score("EarlyStoppingHook", self._metric, ctx)
+        values = np.asarray(ctx.metrics[self._metric], np.float64)
+        goal = self._follow_direction(ctx)
         scored = [(self._job, values)]
         if population and values.ndim:
             self._members = self._members or [_Progress() for _ in values]
             scored = [(self._members[m], values[m]) for m in np.flatnonzero(population.alive)]
         for progress, value in scored:
-            if self._goal.improves(float(value), progress.value, self._min_delta):
+            if goal.improves(float(value), progress.value, self._min_delta):
                 progress.step, progress.value, progress.misses = ctx.step, float(value), 0
             else:
                 progress.misses += 1
@@ -113,24 +124,35 @@ class EarlyStoppingHook(Hook):
 
     def get_state(self) -> Any:
         job, members = self._job, [[*dataclasses.astuple(each)] for each in self._members]
-        state = {"goal": [self._goal.best, self._goal.metric], "best": [job.step, job.value]}
+        state = {"goal": [self._counted_for, self._metric], "best": [job.step, job.value]}
         return state | {"misses": job.misses} | ({"members": members} if members else {})
 
     def set_state(self, saved: Any) -> None:
         self._job, self._members = _Progress(), []
-        if saved["goal"] == [self._goal.best, self._goal.metric]:
+        self._counted_for = None
+        best, metric = saved["goal"]
+        if metric == self._metric:
+            self._counted_for = best
             self._job = _Progress(*[*saved["best"], saved["misses"]])
             self._members = [_Progress(*each) for each in saved.get("members", ())]
+
+    def _follow_direction(self, ctx: Context) -> Goal:
+        """Returns the goal. The count starts again if its direction has changed."""
+        best = self._best or ctx.direction(self._metric)
+        if best != self._counted_for:
+            self._job, self._members = _Progress(), []
+            self._counted_for = best
+        return Goal(self._metric, best)
 
     def _best_steps(self, checkpoints: object) -> set[int]:
         return {each.step for each in [self._job, *self._members] if each.step is not None}
 
     def _schedule_in(self, ctx: Context) -> Schedule:
-        scorer, hooks = scorer_of(ctx, self._goal.metric), list(ctx.settings.hooks)
+        scorer, hooks = scorer_of(ctx, self._metric), list(ctx.settings.hooks)
         if scorer is not None and hooks.index(scorer) > hooks.index(self):
             raise ValueError(
                 f"EarlyStoppingHook is listed before the {type(scorer).__name__} that computes "
-                f"{self._goal.metric!r}, so it would never see that metric. List it after."
+                f"{self._metric!r}, so it would never see that metric. List it after."
             )
         # A function of the user's may add any metric, but only a lone one is sure to be meant.
         sources = [scorer] if scorer else metric_adders(hooks[: hooks.index(self)])
@@ -140,7 +162,7 @@ class EarlyStoppingHook(Hook):
             raise self._lack_of_schedule()
         if not recurs(schedule):
             raise ValueError(
-                f"EarlyStoppingHook would see {self._goal.metric!r} only at the end, when it is "
+                f"EarlyStoppingHook would see {self._metric!r} only at the end, when it is "
                 "too late to stop. Evaluate with every_steps=, every_epochs= or every_secs=."
             )
         # An evaluation at the end of one start is one that an uninterrupted job would not have.
@@ -148,7 +170,7 @@ class EarlyStoppingHook(Hook):
 
     def _lack_of_schedule(self) -> ValueError:
         return ValueError(
-            f"EarlyStoppingHook asks for the metric {self._goal.metric!r}, but no EvalHook has "
+            f"EarlyStoppingHook asks for the metric {self._metric!r}, but no EvalHook has "
             "the name that it begins with. Add one before it, or for a metric of the step or "
             "of another hook, say when to look at it with every_steps=."
         )
@@ -167,4 +189,4 @@ class EarlyStoppingHook(Hook):
         if ctx.is_chief:
             since = "" if progress.step is None else f" since step {progress.step}"
             line = "Stopping%s at step %d: %s has not improved%s."
-            logger.info(line, who, ctx.step, printable(self._goal.metric), since)
+            logger.info(line, who, ctx.step, printable(self._metric), since)

@@ -17,6 +17,7 @@ from jaxhooks.summaries.curves import curve_names, in_words, write_metrics
 from jaxhooks.summaries.json_lines import scalars_at
 
 WindowReduce = Literal["last", "mean"] | Callable[[np.ndarray], Any]
+_CURVES = "jaxhooks.curves"  # in the state of a `SummarySaverHook`, how it reduces steps to points
 
 
 class Window:
@@ -62,15 +63,15 @@ class Window:
         held = self._held
         if callable(self._reduce):
             held = {name: [np.concatenate(rows)] for name, rows in held.items()}
-        return {"reduce": self._kind, "held": held, "counts": self._counts}
+        return {"reduce": self.kind, "held": held, "counts": self._counts}
 
     def set_state(self, saved: dict[str, Any]) -> None:
         self.clear()
-        if saved["reduce"] == self._kind:  # the hook may differ from the one that saved
+        if saved["reduce"] == self.kind:  # the hook may differ from the one that saved
             self._held, self._counts = saved["held"], saved["counts"]
 
     @property
-    def _kind(self) -> str:
+    def kind(self) -> str:
         return "function" if callable(self._reduce) else self._reduce
 
     def _add_to_sum(self, name: str, rows: np.ndarray) -> None:
@@ -210,6 +211,9 @@ class SummarySaverHook(ReportingHook):
     ) -> None:
         super().__init__(metrics, reduce, Schedule(**schedule))
 
+    def get_state(self) -> Any:
+        return super().get_state() | {_CURVES: self._window.kind}
+
     def _report(self, ctx: Context, step: int, values: dict[str, Any]) -> None:
         if population := ctx.population:
             took = population.took(step)
@@ -237,3 +241,14 @@ class SummarySaverHook(ReportingHook):
         logged = scalars_at(ctx.workdir / "logs/train", ctx.step).keys() if ctx.workdir else set()
         took = ctx.population.took(ctx.step) if ctx.population else np.zeros(0, bool)
         return {n: v for n, v in values.items() if curve_names(by_member({n: v}, took)) - logged}
+
+
+def reductions_in(states: Mapping[str, Any]) -> set[str]:
+    """From the saved states of a job's hooks, how its curves reduce the steps between points."""
+    dicts = {key: state for key, state in states.items() if isinstance(state, dict)}
+    if declared := {state[_CURVES] for state in dicts.values() if _CURVES in state}:
+        return declared
+    # In the records of release 0.1.0, only the form of a window tells.
+    windows = [s.get("window") for k, s in dicts.items() if not k.startswith("LoggingTensorHook/")]
+    form = {"reduce", "held", "counts"}
+    return {each["reduce"] for each in windows if isinstance(each, dict) and each.keys() == form}

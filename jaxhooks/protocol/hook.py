@@ -14,7 +14,6 @@ from jaxhooks import checks
 from jaxhooks.checkpointing.store import Retention
 from jaxhooks.config import Config
 from jaxhooks.errors import ReplayError
-from jaxhooks.goal import Goal
 from jaxhooks.members import MemberConfig, Population, checked_member
 from jaxhooks.programs.reuse import CompilerOptions
 from jaxhooks.programs.runner import FinishedRun, Runner
@@ -161,7 +160,8 @@ class JobAccess(Protocol):
     def population(self) -> Population | None: ...
     def request(self, request: Request) -> None: ...
     def keep_checkpoints(self, retention: Retention) -> None: ...
-    def keep_best(self, goal: Goal) -> None: ...
+    def keep_best(self, metric: str, best: str | None) -> None: ...
+    def direction(self, metric: str) -> str: ...
     def keep_origin(self, member: int, origin: Any) -> None: ...
     def in_steps(self, schedule: Schedule) -> Schedule: ...
     def state(self) -> PyTree: ...
@@ -297,13 +297,24 @@ class Context:
         self._require_workdir("ctx.keep_checkpoints()")
         self._job.keep_checkpoints(retention)
 
-    def keep_best(self, metric: str, best: str = "min") -> None:
+    def keep_best(self, metric: str, best: str | None = None) -> None:
         """In `begin`, has a job that keeps checkpoints keep the one with the best `metric`.
 
-        If a hook adds the metric at a pause, each new best is saved.
+        If a hook adds the metric at a pause, each new best is saved. A `best` of "min" or "max"
+        becomes the job's `direction` for that metric.
         """
-        checks.one_of("best", best, ("min", "max"))
-        self._job.keep_best(Goal(metric, best))
+        if best is not None:
+            checks.one_of("best", best, ("min", "max"))
+        self._job.keep_best(metric, best)
+
+    def direction(self, metric: str) -> str:
+        """Whether "min" or "max" is best for `metric`. In `begin`, a later hook may yet change it.
+
+        It is what a hook has given to `keep_best`, in this start, an earlier one or a fork's
+        parent. Otherwise the last word of the name decides: `loss`, `error` and `perplexity` fall,
+        and `accuracy`, `return` and `reward` rise. Any doubt is a ValueError.
+        """
+        return self._job.direction(metric)
 
     def allow_non_finite(self, leaves: Collection[str]) -> None:
         """In `begin`, lets these leaves be NaN or infinite. They are named as in `Halt.leaves`."""

@@ -195,7 +195,7 @@ def test_retention_holds_across_a_resume(tmp_path, retention, kept):
 @pytest.mark.parametrize("keep", [1, 5])
 def test_a_misspelt_best_metric_warns_once_and_deletes_nothing(tmp_path, keep):
     with pytest.warns(UserWarning, match="keep_best='los'.* metrics of step . are: 'loss'") as seen:
-        train(tmp_path, 3, every_steps=1, keep=keep, keep_best="los")
+        train(tmp_path, 3, every_steps=1, keep=keep, keep_best="los", best="min")
     assert len(seen) == 1
     assert jh.checkpoints(tmp_path) == [0, 1, 2, 3]
 

@@ -1,3 +1,4 @@
+import contextlib
 import json
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import jaxhooks as jh
 from jaxhooks.cli import main
 from tests import probe
 
+NAMES = "loss", "accuracy", "reward", "gain"
 SCORES = {"a": [0.5, 0.75, 0.25], "b": [0.125, 0.25, 0.5], "c": [jnp.nan] * 3}
 
 
@@ -24,7 +26,7 @@ def runs(tmp_path_factory):
     for name, scores in SCORES.items():
 
         def eval_fn(state, _, scores=scores):
-            return dict.fromkeys(("loss", "accuracy"), jnp.array(scores)[state["count"] - 1])
+            return dict.fromkeys(NAMES, jnp.array(scores)[state["count"] - 1])
 
         hooks = [
             jh.EvalHook(eval_fn, probe.batches(1), every_steps=1),
@@ -42,10 +44,11 @@ def among_them(runs, monkeypatch):
 
 def test_the_table_has_what_differs_beside_the_last_and_best_values():
     assert compare("a", "b", "c").output.splitlines() == [
-        "workdir  optimizer/rate  optimizer/note  last eval/loss  step  best (min)  step",
+        "workdir  optimizer/rate  optimizer/note  last eval/loss  step  best (min)  step  ended",
         "b        1.0             \\x1b[2J         0.5             3     0.125       1",
         "a        1               -               0.25            3     0.25        3",
-        "c        0.1             -               nan             3     -           -",
+        "c        0.1             -               nan             3     -           -     "
+        "failed at 3",
     ]
     assert "rate" not in compare("a", "b").output
 
@@ -61,6 +64,33 @@ def test_best_is_the_jobs_own_direction_unless_one_is_given():
         "metrics": {"eval/accuracy": {"last": 0.25, "last_step": 3, "best": 0.75, "best_step": 2}},
     }
     assert [job["workdir"] for job in report("--best", "min")["jobs"]] == ["b", "a", "c"]
+
+
+def test_each_metric_has_its_direction_from_its_name_or_its_own_option():
+    def directions(*options):
+        return [*json.loads(compare("a", "--json", *options).stdout)["best"].values()]
+
+    assert directions("--metric", "eval/reward", "--metric", "loss") == ["max", "min"]
+    both = "--metric", "loss", "--metric", "eval/gain"
+    assert directions(*both, "--best", "min", "--best", "max") == ["min", "max"]
+
+
+@pytest.mark.parametrize("action", ["raise", "stop", "skip", None])
+def test_a_job_that_went_nan_at_a_lower_loss_is_last_and_marked(action, tmp_path):
+    def step(count, batch):
+        return count + 1, {"loss": jnp.where(count == 2, jnp.nan, -1.0)}
+
+    hooks = [jh.SummarySaverHook(every_steps=1)]
+    if action:
+        hooks.append(jh.NanTensorHook(action=action, time_limit=0))
+    given = {"step_fn": step, "state": 0, "steps": 3, "default_hooks": False}
+    with contextlib.suppress(jh.NanLossDuringTrainingError):
+        probe.train(None, workdir=tmp_path, hooks=hooks, **given)
+    first, last = compare(tmp_path, "a", "--metric", "loss").stdout.splitlines()[1:]
+    if action == "skip":
+        assert first.startswith(str(tmp_path)) and "failed" not in first
+    else:
+        assert last.startswith(str(tmp_path)) and "failed at" in last and "failed" not in first
 
 
 def test_it_draws_a_chart_which_a_later_glob_passes_over(runs):
@@ -82,6 +112,8 @@ def test_a_released_job_is_compared_too():
         (["a", "typo"], "There is no folder"),
         (["."], "No job has run in"),
         (["a", "--metric", "los"], "No job has a curve 'los'. They have: 'loss'"),
+        (["a", "--metric", "eval/gain"], "Write --best 'min' or --best 'max'"),
+        (["a", "--best", "min", "--best", "max"], "--best is given 2 times"),
         (["a", "--plot", "chart"], "End it in .png"),
         (["a", "--plot", "chart.docx"], "not supported"),
         (["a", "--plot", "no/chart.png"], "No such file"),

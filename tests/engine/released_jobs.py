@@ -73,6 +73,36 @@ def sampler_with_a_memory(workdir, steps):
     return _rows_of(jh.repeat(loader), workdir, steps)
 
 
+class Means(jh.SummarySaverHook):
+    pass
+
+
+def rising_scores(state, batch):
+    count = state + 1.0
+    return count, {"loss": 1 / count, "accuracy": count, "gain": count, "spread": count}
+
+
+def directions_left_to_the_default(workdir, steps):
+    """In jobs-2 it recorded "min" for accuracy and gain, and "max" for the disputed spread."""
+    hooks = [
+        jh.EarlyStoppingHook("accuracy", patience=6, every_steps=1),
+        jh.EarlyStoppingHook("gain", patience=99, every_steps=1),
+        jh.EarlyStoppingHook("spread", patience=99, best="min", every_steps=1),
+        jh.EarlyStoppingHook("spread", patience=99, best="max", every_steps=5),
+        Means(reduce="mean", every_steps=2),
+    ]
+    return _train(None, workdir, steps, hooks, step_fn=rising_scores, state=0.0, every_steps=99)
+
+
+def directions_given(workdir, steps):
+    """In jobs-3 its record says that the lower accuracy was meant, and that curves are means."""
+    hooks = [
+        jh.EarlyStoppingHook("accuracy", patience=99, best="min", every_steps=5),
+        Means(reduce="mean", every_steps=2),
+    ]
+    return _train(None, workdir, steps, hooks, step_fn=rising_scores, state=0.0, every_steps=99)
+
+
 def _rows_of(batches, workdir, steps):
     """The rows that all starts of the job have trained on, in order."""
 
@@ -83,8 +113,8 @@ def _rows_of(batches, workdir, steps):
     return [row for row in result.state.tolist() if row]
 
 
-def _train(batches, workdir, steps, hooks, **settings):
-    hooks = [*hooks, jh.CheckpointSaverHook(every_steps=4, keep=1)]
+def _train(batches, workdir, steps, hooks, every_steps=4, **settings):
+    hooks = [*hooks, jh.CheckpointSaverHook(every_steps=every_steps, keep=1)]
     return probe.train(
         batches, workdir=workdir, steps=steps, hooks=hooks, default_hooks=False, **settings
     )

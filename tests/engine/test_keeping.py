@@ -388,7 +388,7 @@ def test_a_score_that_a_rollback_has_undone_does_not_count(tmp_path):
     guard = jh.NanTensorHook(action="rollback")
     hooks = guard, jh.CallbackHook(add, every_steps=2), jh.CheckpointSaverHook(at_end=True)
     jobs.train(jobs.batches(8, loss=[4]), *hooks, workdir=tmp_path)
-    assert jh.best_checkpoint(tmp_path, "score") == 4
+    assert jh.best_checkpoint(tmp_path, "score", best="min") == 4
 
 
 # Buckets

@@ -304,7 +304,7 @@ def test_a_best_step_that_is_given_up_leaves_room_for_the_next_best(tmp_path, st
             if thread.name == "jaxhooks-save-30":
                 thread.join()
 
-    hooks = [score, saver(every_steps=30, keep_best="score"), at(35, wait)]
+    hooks = [score, saver(every_steps=30, keep_best="score", best="min"), at(35, wait)]
     probe.train(steps=60, workdir=tmp_path, hooks=hooks)
     with pytest.raises(ValueError, match=r"at step 20, but .* its save failed.* step=40"):
         jh.best_checkpoint(tmp_path, "score")

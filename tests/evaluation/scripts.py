@@ -115,7 +115,7 @@ def two_processes(folder):
     state, batches = {"w": np.zeros(4, np.float32)}, share("none on the chief")
     hooks = [
         jh.EvalHook(moments, batches, every_steps=1),
-        jh.EarlyStoppingHook("eval/mean", patience=2),
+        jh.EarlyStoppingHook("eval/mean", patience=2, best="min"),
         jh.CheckpointSaverHook(at_end=True, keep=1, keep_best="eval/mean"),
     ]
     placed = {"mesh": mesh, "sharding": "fsdp"}

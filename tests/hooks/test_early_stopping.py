@@ -64,8 +64,8 @@ def test_it_follows_a_timed_evaluation():
         (lambda: [jh.EarlyStoppingHook()], "no EvalHook has the name.*every_steps="),
         (lambda: [scripted({}, at_end=True), jh.EarlyStoppingHook()], "only at the end"),
         (
-            lambda: [scripted({}, every_steps=2), jh.EarlyStoppingHook("eval/acc")],
-            "'eval/acc', but the scalar metrics of step 2 are: 'eval/loss', 'loss'",
+            lambda: [scripted({}, every_steps=2), jh.EarlyStoppingHook("eval/error")],
+            "'eval/error', but the scalar metrics of step 2 are: 'eval/loss', 'loss'",
         ),
         (lambda: [jh.EarlyStoppingHook(patience=0)], "patience must be.*but is 0"),
         (lambda: [jh.EarlyStoppingHook(min_delta=-1)], "min_delta must be.*but is -1"),

@@ -168,7 +168,7 @@ def test_only_a_new_best_causes_a_save(tmp_path):
 def test_a_misspelt_best_score_is_an_error_and_the_right_one_is_named(tmp_path):
     with pytest.raises(FileNotFoundError, match="has no checkpoint"):
         jh.best_checkpoint(tmp_path)
-    saver = jh.CheckpointSaverHook(at_end=True, keep_best="eval/los")
+    saver = jh.CheckpointSaverHook(at_end=True, keep_best="eval/los", best="min")
     with pytest.raises(ValueError, match=r"keep_best asks for .*'eval/los'.*'eval/loss', 'loss'"):
         probe.train(workdir=tmp_path, hooks=[scripted({}, every_steps=2), saver])
     with pytest.raises(ValueError, match=r"the metric 'eval/los'. They have: 'eval/loss', 'loss'"):

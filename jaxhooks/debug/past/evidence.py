@@ -15,6 +15,7 @@ from jaxhooks.checkpointing.manifest import Manifest
 from jaxhooks.checkpointing.reading import complete_manifests, record_in
 from jaxhooks.engine.course import Course
 from jaxhooks.errors import FAILURES, DamagedCheckpointError
+from jaxhooks.hooks.reporting import reductions_in
 from jaxhooks.members import curve_name
 from jaxhooks.protocol.views import Run
 from jaxhooks.summaries.reading import history
@@ -51,12 +52,7 @@ class Evidence:
             self.wraps = "wraps" in cut
             if len(record["data"]) == jax.process_count():
                 self.first_rows = record["data"][jax.process_index()].get("first_rows", [])
-            self.windows = {
-                state["window"]["reduce"]
-                for key, state in record["hooks"].items()
-                if isinstance(state, dict) and state.keys() >= {"seen", "window"}
-                if not key.startswith("LoggingTensorHook/")
-            }
+            self.windows = reductions_in(record["hooks"])
 
     @property
     def last_step(self) -> int:

@@ -15,6 +15,7 @@ from hypothesis import given, settings, strategies as st
 import jaxhooks as jh
 from tests import members, probe
 from tests.debug.past import jobs
+from tests.engine import released_jobs
 
 pytestmark = pytest.mark.gpu
 
@@ -243,6 +244,25 @@ def test_what_cannot_be_replayed_is_refused(tmp_path):
     assert not (tmp_path / "typo").exists()
     past = jh.debug.replay(**job(None), at=4)
     assert (past.verified, past.state["hash"]) == (False, probe.hash_after(3))
+
+
+@pytest.mark.parametrize("window", [[1.0], {"reduce": "function", "held": {}, "counts": {}}])
+def test_a_hooks_state_may_look_like_that_of_a_summary_saver(window, tmp_path):
+    class Mine(jh.Hook):
+        def get_state(self):
+            return {"seen": 3, "window": window}
+
+    hooks = [Mine(), jh.SummarySaverHook(every_steps=1)]
+    jh.train(**job(tmp_path, steps=9, hooks=hooks))
+    assert jh.debug.replay(**job(tmp_path, hooks=hooks), at=3).verified
+
+
+@pytest.mark.parametrize(
+    "name", ["jobs-2/directions_left_to_the_default", "jobs-3/directions_given"]
+)
+def test_a_stored_job_tells_that_its_curves_are_means(name):
+    given = {"workdir": Path(__file__).parents[2] / "fixtures" / name, "mesh": jobs.one_device()}
+    assert jh.debug.replay(released_jobs.rising_scores, 0.0, None, at=4, **given).verified
 
 
 def test_a_released_workdir_replays(tmp_path):
