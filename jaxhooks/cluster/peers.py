@@ -24,7 +24,7 @@ from jax.sharding import Mesh
 
 from jaxhooks.cluster import alarms, coordinator
 from jaxhooks.cluster.environments import ALONE, declared_size
-from jaxhooks.errors import Interrupted, PeerError
+from jaxhooks.errors import Interrupted, PeerError, summary_of
 from jaxhooks.escaping import presentable
 from jaxhooks.exact_json import Json
 
@@ -86,6 +86,18 @@ class Peers:
             for process in processes:
                 messages[process] = other
         return messages
+
+    @contextlib.contextmanager
+    def raising_together(self, kind: type[Exception]) -> Iterator[None]:
+        """If the block raises such an error on any process, the others raise a `PeerError`."""
+        try:
+            yield
+        except kind as error:
+            self.exchange(summary_of(error))
+            raise
+        for process, summary in enumerate(self.exchange(None)):
+            if summary is not None:
+                raise PeerError(f"Process {process} failed with {summary}")
 
     def span(self, *numbers: int) -> Span:
         return Span(*self.combine(numbers, Span.of))

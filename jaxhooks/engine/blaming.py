@@ -8,7 +8,8 @@ from jaxhooks.engine.assembly import Parts
 from jaxhooks.engine.failed_step import keep_failed_step
 from jaxhooks.engine.feeding import Feeding
 from jaxhooks.engine.replaying import Replaying
-from jaxhooks.errors import ReplayError
+from jaxhooks.errors import ReplayError, summary_of
+from jaxhooks.log import logger
 from jaxhooks.protocol.requests import RaisedRequest
 
 
@@ -42,6 +43,12 @@ class Blaming:
     def forget(self) -> None:
         self._error, self.suspects = None, range(0)
 
+    def give_way_to_nan(self) -> None:
+        """A NaN came before the error, and is its likely cause. If it is not, the error recurs."""
+        if self._error is not None:
+            logger.warning("After a NaN or an infinity, a step raised %s", summary_of(self._error))
+        self.forget()
+
     def go_back(self, metrics: dict[str, Any]) -> bool:
         """To the step before the suspects, which has `metrics`. If it cannot, the job fails."""
         try:
@@ -52,7 +59,8 @@ class Blaming:
             self.conclude(f"Training cannot go back, because {error}.", may_save=False)
             return False
         self._recovery.end()
-        if len(self.suspects) > 1:  # it will have to come back here
+        # It will have to come back here. But the search for a NaN needs a point from before it.
+        if len(self.suspects) > 1 and not self._runner.check_finite().spoiled():
             self._recovery.set_point_on_host(metrics)
         return True
 

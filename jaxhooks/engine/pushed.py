@@ -1,12 +1,15 @@
 """The trainer of a `Loop`, which takes turns only while its caller lets it."""
 
 import jax
+import jax.numpy as jnp
 
 from jaxhooks.data.blocks import Block
 from jaxhooks.data.stream import PushedStream
+from jaxhooks.devices.transfers import moving_data
 from jaxhooks.engine.assembly import Parts
 from jaxhooks.engine.result import Result
 from jaxhooks.engine.trainer import Phase, Trainer
+from jaxhooks.programs.metrics import Metrics
 from jaxhooks.protocol.requests import AttentionRequest, SaveRequest
 from jaxhooks.trees import PyTree
 
@@ -32,7 +35,21 @@ class PushedTrainer(Trainer):
         return self._batches.push(batch, self.runner.leaves)
 
     def step_on(self, block: Block) -> None:
-        """Trains on the batch that was just pushed. Inside an open run, that needs no turn."""
+        """Trains on the batch that was just pushed, and leaves its metrics with the runner."""
+        runner, step = self.runner, self.runner.step + 1
+        self._start_step_on(block)
+        run = runner.newest_run
+        if run and run.may_be_made_up:
+            run.wait_for_callbacks()
+            if self._is_so_anywhere(run.has_raised):
+                self._control.request(AttentionRequest())
+                self._agree()
+            self.catch_up()
+        if self.phase >= Phase.STOPPED and self.step < step:  # it has gone back to an earlier one
+            runner.exposed = _unknown(runner.exposed)
+
+    def _start_step_on(self, block: Block) -> None:
+        """Inside an open run, that needs no turn."""
         runner, run = self.runner, self.runner.open_run
         self._doing.switch("stepping", "dispatching steps")
         if (
@@ -80,3 +97,8 @@ class PushedTrainer(Trainer):
     def finish(self) -> Result | None:
         self._batches.stop_pushing()
         return super().finish()
+
+
+def _unknown(metrics: Metrics) -> Metrics:
+    with moving_data():
+        return {name: jnp.full(value.shape, jnp.nan) for name, value in metrics.items()}

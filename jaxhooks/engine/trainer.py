@@ -111,7 +111,9 @@ class Trainer:
             elif block.layout not in self.runner.programs.ready:
                 self._compile(block)
             elif len(self._blaming.suspects) == 1:
-                self._blaming.blame_next_step(block)
+                self._check_finite(saving=False)  # a NaN comes first, and clears the suspects
+                if self._blaming.suspects:
+                    self._blaming.blame_next_step(block)
             elif self._planner.next_inspection <= self.runner.step + 1:
                 self._deliver_all()
                 with self._feeding.holding_the_loader():
@@ -506,6 +508,7 @@ class Trainer:
         fates, control = self._fates, self._control
         if fates is None or not fates.unserved:
             return
+        self._blaming.give_way_to_nan()
         for halt in fates.unserved:
             with self._recovery.serving_member(halt):
                 self._call_handlers(self._hooks.handlers_of(halt, None))
@@ -531,6 +534,8 @@ class Trainer:
     # Halts
 
     def _halt(self, halt: Halt, requester: int | None = None) -> None:
+        if halt.metrics or halt.leaves:
+            self._blaming.give_way_to_nan()
         self._recovery.begin(halt, requester)
         self.phase = Phase.HALTED
 

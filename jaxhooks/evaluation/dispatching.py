@@ -52,7 +52,7 @@ class Dispatcher:
             if count == room or dispatches * rows * program.tables.row_bytes >= _RUN_BYTES:
                 runner.end_run()
             while len(runner.ended_runs) > 1:
-                oldest, run = runner.ended_runs[0], runner.collect()
+                oldest, run = runner.ended_runs[0], runner.collect_together(peers)
                 secs, since = time.monotonic() - since, time.monotonic()
                 fitting = oldest.steps * _RUN_SECS / max(secs, 1e-6)
                 most = min(_GROWTH * oldest.steps, _MOST_STEPS)
@@ -60,7 +60,7 @@ class Dispatcher:
                 yield run
         runner.end_run()
         while runner.ended_runs:
-            yield runner.collect()
+            yield runner.collect_together(peers)
 
     def _next_turn(
         self, stream: BatchStream, peers: Peers, is_interrupted: Callable[[], bool]

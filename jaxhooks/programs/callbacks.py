@@ -55,10 +55,16 @@ def _also_of_its_class(error: Exception) -> Any:
 
 
 class CallbackTrap:
-    """From the first error until `reset`, the step's callbacks do not run, and give zeros."""
+    """From the first error until `reset`, the step's callbacks do not run, and give zeros.
+
+    Attributes:
+        can_give_zeros: whether any callback has results. If so, nothing that the step computes may
+            be shown until the step has finished without an error.
+    """
 
     def __init__(self) -> None:
         self.error: Exception | None = None
+        self.can_give_zeros = False
         self._skipped = 0
 
     def reset(self) -> None:
@@ -72,6 +78,7 @@ class CallbackTrap:
         if equation.primitive.name not in CALLBACKS:
             return equation
         results = [var.aval for var in equation.outvars]
+        self.can_give_zeros |= bool(results)
         guarded = functools.partial(self._call, equation.params["callback"], results)
         return equation.replace(params=equation.params | {"callback": guarded})
 

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxhooks.cluster.peers import Peers
 from jaxhooks.data.blocks import Block
 from jaxhooks.devices.finite import FiniteCheck
 from jaxhooks.devices.host_copy import kept_on_host
@@ -88,6 +89,12 @@ class RunInFlight:
         """Whether `read` is known to raise, perhaps for a step of another run in flight."""
         trap = self.program.traced.trap
         return self._error is not None or (trap is not None and trap.error is not None)
+
+    @property
+    def may_be_made_up(self) -> bool:
+        """Whether a callback that raises, on any process, puts zeros into its results."""
+        trap = self.program.traced.trap
+        return trap is not None and trap.can_give_zeros
 
     def is_ready(self) -> bool:
         return self._error is not None or self._tables[-1].is_ready()  # type: ignore[attr-defined]
@@ -306,6 +313,13 @@ class Runner:
             if self._backlog:
                 self._backlog.clear()  # each would raise it again
             raise
+
+    def collect_together(self, peers: Peers) -> FinishedRun:
+        """As `collect`. If a callback has spoiled the results on one process, all raise."""
+        if not self.ended_runs[0].may_be_made_up:
+            return self.collect()
+        with peers.raising_together(CallbackError):
+            return self.collect()
 
     def can_go_on_after(self, error: Exception) -> bool:
         """After another error of `collect`, other processes may be stuck in a collective."""

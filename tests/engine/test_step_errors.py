@@ -260,3 +260,86 @@ def test_an_error_of_any_class_keeps_its_text_and_its_fields(error):
     assert isinstance(own, type(error))
     for field in ("errno", "filename", "exceptions"):
         assert getattr(own, field, None) == getattr(error, field, None)
+
+
+def solving(state, batch):
+    """As a solver does, it raises for weights that are not finite. The loss need not show them."""
+    w = eqx.error_if(state["w"], ~jnp.isfinite(state["w"]).all(), "the solver failed")
+    return jobs.step(state | {"w": w}, eqx.error_if(batch, batch["id"][0] == 99, "no 99"))
+
+
+def solving_in_a_loop(data, *hooks, **settings):
+    with jh.Loop(solving, probe.state(), hooks=hooks, default_hooks=False, **settings) as job:
+        for batch in data:
+            if not job.should_stop:
+                loss = job.advance(batch)["loss"]
+                assert np.isnan(loss) if job.step < batch["id"][0] and job.should_stop else loss
+    return job.result
+
+
+def solving_in_train(data, *hooks, **settings):
+    return jobs.train(data, *hooks, step_fn=solving, **settings)
+
+
+@pytest.mark.parametrize(
+    ("run", "steps_per_run", "loss"),
+    [(solving_in_train, 13, []), (solving_in_train, 50, [13]), (solving_in_a_loop, "auto", [])],
+)
+def test_a_nan_that_makes_the_next_step_raise_gets_its_report_and_its_action(
+    run, steps_per_run, loss, tmp_path
+):
+    def train(action, *hooks, **settings):
+        guard = jh.NanTensorHook(action=action, time_limit=60 * (action == "raise"))
+        data = jobs.batches(20, state=[13], loss=loss)
+        return run(data, guard, *hooks, steps_per_run=steps_per_run, **settings)
+
+    with pytest.raises(jh.NanLossDuringTrainingError) as caught:
+        train("raise")
+    line = jobs.LOSS_LINE if loss else jobs.STATE_LINE
+    assert (caught.value.origin.step, caught.value.origin.source) == (13, line)
+    stopped = train("stop")
+    assert (stopped.stop_reason, stopped.state["hash"]) == ("nan", jobs.hash_after(12))
+    assert train("skip").state["hash"] == jobs.hash_after(20, but=[13])
+    rolled = train("rollback", jh.CheckpointSaverHook(every_steps=10), workdir=tmp_path)
+    assert rolled.state["hash"] == jobs.hash_after(20, but=[11, 12, 13])
+
+
+def test_a_step_that_raises_for_another_reason_gives_its_own_error_even_after_a_nan(tmp_path):
+    hooks = jh.NanTensorHook(action="rollback"), jh.CheckpointSaverHook(every_steps=90)
+    with pytest.raises(jax.errors.JaxRuntimeError, match="no 99") as caught:
+        solving_in_train(jobs.batches(100, state=[98]), *hooks, workdir=tmp_path)
+    assert notes(caught).startswith("Step 91 raised this.")
+
+
+@pytest.mark.parametrize("loss_shows_it", [True, False])
+def test_a_member_whose_nan_makes_the_next_step_raise_is_retired(loss_shows_it):
+    def step(x, batch, member):
+        x = eqx.error_if(x, jnp.isnan(x), "the solver failed")
+        new = x + 1 + 0 * jnp.log(member["end"] - x)
+        return new, {"loss": new if loss_shows_it else x}
+
+    result = jh.train(step, 0.0, None, steps=12, members=jh.grid(end=[4.5, 100.0]))
+    failed, healthy = result.members
+    assert (failed.failed_at, failed.origin.operation, healthy.state) == (6, "log", 12)
+
+
+@pytest.mark.devices(2)
+def test_a_loop_returns_no_metrics_that_a_failed_callback_has_made_up(mesh_of):
+    def check(number):
+        time.sleep(0.02)  # so that the dispatch returns first
+        if number == 3:
+            raise BadBatch("batch 3")
+        return number
+
+    def step(state, batch):
+        number = jax.pure_callback(check, jax.typeof(batch.max()), batch.max())
+        return state + 1, {"loss": 1.0 * number, "count": number}
+
+    def train():
+        with jh.Loop(step, 0, mesh=mesh_of(2)) as loop:
+            seen.extend(loop.advance(np.full(2, number)) for number in range(1, 6))
+
+    seen = []
+    with pytest.raises(BadBatch):
+        train()
+    assert seen == [{"loss": 1, "count": 1}, {"loss": 2, "count": 2}]
