@@ -170,6 +170,10 @@ class BatchStream(abc.ABC):
         block = self._find(batches - 1)
         return self._base if block is None else block.position_after(batches)
 
+    def began_otherwise(self) -> bool:
+        """Once the batches have ended, whether they are known not to be the earlier start's."""
+        return False
+
     def holds(self, position: Position) -> bool:
         return self._base.batches <= position.batches <= self.received
 
@@ -225,6 +229,7 @@ class PrefetchedStream(BatchStream):
         self._check: ResumeCheck | None = None  # until the source is first opened
         self._used: UsedBatches | None = None
         self._started_at = 0
+        self._first_rows: list[int] = []  # of the earlier start, if it had the same share
         self._start_at(source.taking_over(Position(sizes=Sizes())))
 
     @property
@@ -253,6 +258,7 @@ class PrefetchedStream(BatchStream):
             position = replace(position, sizes=Sizes())
         self._start_at(source.taking_over(position))
         self._started_at = position.batches
+        self._first_rows = [] if is_reshared else position.first_rows
         if is_reshared:
             self._shares = ShareCheck(self._identify, FEWEST_ROWS_IN_COMMON)
 
@@ -273,6 +279,9 @@ class PrefetchedStream(BatchStream):
         if self._used is not None and self.is_seekable:
             self._used.note(self.position, block.digests(self.position, count))
         super().advance(block, count)
+
+    def began_otherwise(self) -> bool:
+        return self.close(_CLOSE_SECS) and self._source.begins_otherwise(self._first_rows)
 
     def end_here(self) -> None:
         is_used_up = self.ends_at is None and 0 < self._started_at == self.position

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import jax
 from etils import epath
 
+from jaxhooks.data.stream import BatchStream
 from jaxhooks.engine.blueprint import Blueprint
 from jaxhooks.engine.fates import Fates
 from jaxhooks.log import logger, warn
@@ -52,6 +53,24 @@ def warn_of_likely_mistakes(programs: Sequence[StepProgram], blueprint: Blueprin
             f"The step has been compiled for {_MANY_PROGRAMS} shapes of batch, and each new "
             f"one recompiles it. The last two were ({programs[-2].layout.name}) and "
             f"({programs[-1].layout.name}). Pad batches to one shape, or to a few."
+        )
+
+
+def refuse_idle_fork(
+    step: int, last_step: int | None, reason: str | None, batches: BatchStream
+) -> None:
+    """A fork stops at `step`, where it began. Raises if it was clearly meant to train."""
+    problem = "so this fork would take no step, and return its parent's model."
+    if last_step is not None and last_step < step:
+        raise ValueError(
+            f"The last step is to be {last_step}, but start_from is at step {step}, {problem} The "
+            f"parent's steps count: for {last_step} more, write steps={step + last_step}."
+        )
+    if reason == "data" and batches.began_otherwise():
+        raise ValueError(
+            f"`batches` are not the parent's, and end within the {batches.position} that it has "
+            f"trained on, {problem} To read them from their beginning, write "
+            'start_from=jh.Fork(parent, data="restart").'
         )
 
 

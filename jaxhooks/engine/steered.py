@@ -25,6 +25,9 @@ class SteeredTrainer(Trainer):
 
     source = property(lambda self: self._blueprint.source)
 
+    def _judge_idle_start(self) -> None:
+        """Its callers tell of batches that end too soon."""
+
     def expect(self, step: int) -> None:
         """Tells hooks how far it will go, for a progress bar. It does not stop there."""
         self._expected = step

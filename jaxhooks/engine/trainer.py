@@ -20,7 +20,7 @@ from jaxhooks.engine.assembly import Parts
 from jaxhooks.engine.blaming import Blaming
 from jaxhooks.engine.feeding import Feeding
 from jaxhooks.engine.forks import Fork, take_over
-from jaxhooks.engine.notices import warn_of_likely_mistakes, warn_of_no_step
+from jaxhooks.engine.notices import refuse_idle_fork, warn_of_likely_mistakes, warn_of_no_step
 from jaxhooks.engine.planner import NEVER
 from jaxhooks.engine.records import Record, Snapshot
 from jaxhooks.engine.replaying import Replaying
@@ -169,14 +169,20 @@ class Trainer:
         with control.failing_on_error(may_save=False):
             if control.decision.may_save:
                 self.lock.refuse_if_lost()
-            if self._has_checkpoint and self.ends_in_order and not self._has_trained:
-                self.lock.mark_idle()
-                self._changes.on_idle_start(self.last_step)
+            if self.is_resumed and self.ends_in_order and not self._has_trained:
+                self._judge_idle_start()
         if self._blaming.suspects and self.stop_reason is not None:
             self._blaming.conclude(f"Training stopped at step {self.step}, before it was found.")
         has_news = control.take_attention() and self._checkpointer.needs_attention
         if self._is_so_anywhere(has_news):
             self._retrying.learn_of_save()
+
+    def _judge_idle_start(self) -> None:
+        if self._is_fork:
+            refuse_idle_fork(self.step, self.last_step, self.stop_reason, self._batches)
+        else:
+            self.lock.mark_idle()
+            self._changes.on_idle_start(self.last_step)
 
     @property
     def stop_reason(self) -> str | None:

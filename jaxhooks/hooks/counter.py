@@ -1,6 +1,7 @@
 """Running totals of metrics, such as tokens or episodes."""
 
 import functools
+import math
 import operator
 from array import array
 from collections.abc import Iterable
@@ -128,7 +129,8 @@ class _Tally:
     def take_back(self, steps: int) -> None:
         """After a rollback it has the checkpoint's total already, and no recent amounts."""
         if 0 < len(self._recent) < steps:
-            logger.warning("CounterHook's totals include steps that a long rewind has undone.")
+            logger.warning("CounterHook cannot take back %d steps, so its totals are NaN.", steps)
+            self._before_recent = math.nan
         del self._recent[max(0, len(self._recent) - steps) :]
         self.total = _added(self._before_recent, self._recent)
 

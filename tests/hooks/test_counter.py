@@ -86,3 +86,14 @@ def test_bad_metrics_are_refused():
         jh.CounterHook(["tokens"])
     with pytest.raises(ValueError, match="CounterHook asks for the metric 'tokens'"):
         probe.train(steps=1, hooks=[jh.CounterHook("tokens")])
+
+
+def test_a_total_is_nan_after_a_rewind_that_is_too_long_to_take_back(monkeypatch):
+    def spoiling(state, batch):
+        count, w = state
+        return (count + 1, jnp.where(count == 2, jnp.nan, w)), {"loss": 0.0, "tokens": 1}
+
+    monkeypatch.setattr("jaxhooks.hooks.counter._RECENT_STEPS", 2)
+    hooks = [hook := jh.CounterHook("tokens"), jh.NanTensorHook(action="stop", time_limit=0)]
+    result = probe.train(step_fn=spoiling, state=(0, 0.0), steps=20, steps_per_run=1, hooks=hooks)
+    assert result.step == 2 and np.isnan(hook.totals["tokens"])
