@@ -7,6 +7,7 @@ from jaxhooks import checks
 from jaxhooks.data.epochs import Epochs
 from jaxhooks.data.gathering import Gatherer
 from jaxhooks.data.layouts import Layout, Layouts
+from jaxhooks.data.row_axes import telling_of_rows
 from jaxhooks.data.sources import Source
 from jaxhooks.data.splitting import Splitting
 from jaxhooks.engine.hook_set import merged_feed
@@ -63,7 +64,7 @@ class Blueprint:
             constants = Constants(settings.constants, mesh)
         forms = initial.skeleton, initial.specs, constants.skeleton, constants.specs
         refs = Refs(initial.refs, RefPlaces.of(dict(settings.constants or {})))
-        step_fn = refs.stepping(settings.step_fn)
+        step_fn = telling_of_rows(refs.stepping(settings.step_fn), splitting)
         signature = StepSignature(step_fn, *forms, settings.seed, mesh, refs=refs)
         signature = _of_members(signature, seats) if seats else signature
         feeds = Feeds(merged_feed(settings.hooks))

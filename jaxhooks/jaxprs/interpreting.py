@@ -1,11 +1,13 @@
 """Runs a jaxpr one equation at a time."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal, Primitive
 
 T = TypeVar("T")
@@ -47,6 +49,45 @@ def bind(primitive: Primitive, params: dict[str, Any], args: Sequence[Any]) -> l
     """The results of an equation with these `params`."""
     results = primitive.bind(*args, **primitive.get_bind_params(params))
     return list(results) if primitive.multiple_results else [results]
+
+
+@contextlib.contextmanager
+def in_place_of(eqn: JaxprEqn) -> Iterator[None]:
+    """What is traced in here has the equation's source line, scopes and mesh."""
+    scopes = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    source = source_info_util.user_context(eqn.source_info.traceback, name_stack=scopes)
+    with source, eqn.ctx.manager:
+        yield
+
+
+def rebind(eqn: JaxprEqn, args: Sequence[Any]) -> list[Any]:
+    """The results of the equation for other operands."""
+    with in_place_of(eqn):
+        return bind(eqn.primitive, eqn.params, args)
+
+
+def can_call_again(eqn: JaxprEqn) -> bool:
+    """Whether it is a remat, or a jit that sets no sharding."""
+    if eqn.primitive.name != "jit":
+        return eqn.primitive.name == "remat2"
+    shardings = *eqn.params["in_shardings"], *eqn.params["out_shardings"]
+    return not any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings)
+
+
+def call_again(eqn: JaxprEqn, fn: Callable[..., list[T]], inputs: Sequence[T]) -> list[T]:
+    """`fn(*inputs)` under the jit or remat that `eqn` is. The inputs may be pytrees."""
+
+    def body(*inputs: T) -> list[T]:
+        return fn(*inputs)
+
+    if eqn.primitive.name == "jit":
+        body.__name__ = body.__qualname__ = eqn.params["name"]
+        wrapped: Callable[..., list[T]] = jax.jit(body)
+    else:
+        prevent_cse = any(jax.tree.leaves(eqn.params["prevent_cse"]))
+        wrapped = jax.checkpoint(body, prevent_cse=prevent_cse, policy=eqn.params["policy"])
+    with in_place_of(eqn):
+        return wrapped(*inputs)
 
 
 def choose(mask: Any, new: Any, old: Any) -> Any:

@@ -1,14 +1,16 @@
 """Replaces equations anywhere in a jaxpr."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax.extend.core import JaxprEqn
 
+Rule = Callable[[JaxprEqn], JaxprEqn | list[JaxprEqn]]
 
-def rewritten(jaxpr: Any, rule: Callable[[JaxprEqn], JaxprEqn]) -> Any:
-    """`jaxpr` with `rule(equation)` for each equation, at any depth.
+
+def rewritten(jaxpr: Any, rule: Rule) -> Any:
+    """`jaxpr` with the one or more equations that `rule` gives for each, at any depth.
 
     A part in which `rule` changes nothing stays the same object, so JAX's caches still know it.
     """
@@ -18,11 +20,25 @@ def rewritten(jaxpr: Any, rule: Callable[[JaxprEqn], JaxprEqn]) -> Any:
     if inner is not jaxpr:
         new = rewritten(inner, rule)
         return jaxpr if new is inner else jaxpr.replace(jaxpr=new)
-    equations = [rule(_with_rewritten_bodies(equation, rule)) for equation in jaxpr.eqns]
+    equations = []
+    for equation in jaxpr.eqns:
+        replacement = rule(_with_rewritten_bodies(equation, rule))
+        equations += replacement if isinstance(replacement, list) else [replacement]
     return jaxpr if _are_same(equations, jaxpr.eqns) else jaxpr.replace(eqns=equations)
 
 
-def _with_rewritten_bodies(equation: JaxprEqn, rule: Callable[[JaxprEqn], JaxprEqn]) -> Any:
+def with_first(body: Any, places: Sequence[int], making: Callable[[Any], JaxprEqn]) -> Any:
+    """`body` with other inputs at `places`: the operand of the equation `making(old input)`."""
+    inner = getattr(body, "jaxpr", body)
+    inputs = list(inner.invars)
+    first = [making(inputs[place]) for place in places]
+    for place, equation in zip(places, first, strict=True):
+        inputs[place] = equation.invars[0]
+    new = inner.replace(invars=inputs, eqns=[*first, *inner.eqns])
+    return new if inner is body else body.replace(jaxpr=new)
+
+
+def _with_rewritten_bodies(equation: JaxprEqn, rule: Rule) -> Any:
     old, structure = jax.tree.flatten(equation.params)
     new = [rewritten(param, rule) for param in old]
     if _are_same(new, old):
@@ -31,4 +47,4 @@ def _with_rewritten_bodies(equation: JaxprEqn, rule: Callable[[JaxprEqn], JaxprE
 
 
 def _are_same(new: list[Any], old: list[Any]) -> bool:
-    return all(a is b for a, b in zip(new, old, strict=True))
+    return len(new) == len(old) and all(a is b for a, b in zip(new, old, strict=True))

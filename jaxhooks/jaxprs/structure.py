@@ -16,6 +16,17 @@ ELEMENTWISE = {
     *("exp", "exp2", "expm1", "log", "log1p", "lgamma", "digamma", "erf_inv", "sin", "cos", "tan"),
     *("asin", "acos", "sinh", "cosh", "acosh", "atanh", "rsqrt", "convert_element_type"),
 }
+# These give their operand again, at most in another dtype or on other devices.
+SAME_VALUES = {
+    *("copy", "name", "stop_gradient", "convert_element_type"),
+    *("sharding_constraint", "reshard", "device_put", "optimization_barrier"),
+}
+# These only pick, repeat or rearrange elements.
+MOVES = {
+    *SAME_VALUES,
+    *("reshape", "transpose", "squeeze", "broadcast_in_dim", "slice", "dynamic_slice", "gather"),
+    *("concatenate", "stack", "unstack", "split", "rev", "tile", "pad"),
+}
 
 
 def bodies_of(eqn: JaxprEqn) -> Sequence[Any]:
@@ -60,6 +71,15 @@ def primitives_in(jaxpr: Jaxpr) -> Iterator[str]:
     yield from (equation.primitive.name for equation in jaxpr.eqns)
     for inner in subjaxprs(jaxpr):
         yield from primitives_in(inner)
+
+
+def operands_in(jaxpr: Jaxpr) -> Iterator[Any]:
+    """Each variable or literal that an equation reads or a jaxpr returns, at any depth."""
+    yield from jaxpr.outvars
+    for equation in jaxpr.eqns:
+        yield from equation.invars
+    for inner in subjaxprs(jaxpr):
+        yield from operands_in(inner)
 
 
 def used_inputs(closed: ClosedJaxpr) -> list[bool]:

@@ -1,55 +1,92 @@
 """What a loss function gets in `compute_dtype`, and how its results get their precision back."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxhooks.log import logger
+from jaxhooks.jaxprs.mixed_precision import (
+    Operand,
+    reaching_products,
+    run_on_exact_data,
+    with_wide_sums,
+)
 from jaxhooks.patterns import LeafChoice, Patterns
-from jaxhooks.trees import PyTree, is_traced, slash_name, spec_of
+from jaxhooks.trees import PyTree, Skeleton, is_traced, slash_name, some_of, spec_of
+
+T = TypeVar("T")
 
 
 class Precision:
-    """`make_step`'s `compute_dtype` and `keep_float32`. `count` is its `weight`."""
+    """`make_step`'s `compute_dtype` and `keep_float32`."""
 
-    def __init__(self, dtype: DTypeLike | None, keep: Patterns, count: str | None) -> None:
+    def __init__(self, dtype: DTypeLike | None, keep: Patterns) -> None:
         _check_dtype(dtype)
-        self._dtype, self._keep = dtype, LeafChoice("keep_float32", keep)
-        self._count, self._told = count, False
+        self._dtype = None if dtype is None else jax.dtypes.canonicalize_dtype(dtype)
+        self._keep = LeafChoice("keep_float32", keep)
 
-    def cast(
-        self, parameters: dict[str, Any], others: Mapping[str, Any], batch: PyTree
-    ) -> tuple[dict[str, Any], PyTree]:
-        """The parameters, by name, and the batch. A pattern may also name the model's `others`."""
-        leaves = [("params", name) for name in (*parameters, *others)]
-        leaves += [("batch", slash_name(path)) for path, _ in jax.tree.leaves_with_path(batch)]
-        kept = self._keep.among(leaves, "leaf of the batch or the parameters")
+    def call(
+        self,
+        fn: Callable[[dict[str, Any], PyTree], T],
+        parameters: dict[str, Any],
+        others: Mapping[str, Any],
+        batch: PyTree,
+    ) -> T:
+        """`fn(parameters, batch)` in this precision. A pattern may also name one of `others`."""
+        all_names = [("params", name) for name in (*parameters, *others)]
+        all_names += [("batch", slash_name(path)) for path, _ in jax.tree.leaves_with_path(batch)]
+        kept = self._keep.among(all_names, "leaf of the batch or the parameters")
         if self._dtype is None:
-            return parameters, batch
+            return fn(parameters, batch)
 
-        def cast(root: str, tree: PyTree) -> Any:
-            def one(path: tuple[Any, ...], x: Any) -> Any:
-                spared = not is_real_float(x) or (root, slash_name(path)) in kept
-                return x if spared else jnp.asarray(x, self._dtype)
+        skeleton, leaves = Skeleton.split((parameters, batch))
+        names = [
+            ("batch" if path[0].idx else "params", slash_name(path[1:]))
+            for path in skeleton.traced_paths
+        ]
+        cast = [
+            jnp.asarray(leaf, self._dtype) if is_real_float(leaf) and name not in kept else leaf
+            for name, leaf in zip(names, leaves, strict=True)
+        ]
+        if self._dtype != jnp.bfloat16:
+            return fn(*skeleton.fill(cast))
+        return _rounding_little(lambda *given: fn(*skeleton.fill(given)), names, leaves, cast)
 
-            return jax.tree.map_with_path(one, tree)
 
-        return cast("params", parameters), cast("batch", batch)
-
-    def check_count(self, metrics: Mapping[str, jax.Array]) -> None:
-        """Gives a notice if the metric that counts tokens is a float too narrow to count."""
-        count = None if self._count is None else metrics.get(self._count)
-        if count is not None and _is_narrow(count) and not self._told and jax.process_index() == 0:
-            self._told = True
-            logger.warning(
-                "The weight %r is a %s, which cannot hold large counts exactly. Make the "
-                "mask a bool or an integer, or name it in keep_float32.",
-                self._count,
-                count.dtype,
+def _rounding_little(
+    fn: Callable[..., T], names: list[tuple[str, str]], leaves: list[Any], rounded: list[Any]
+) -> T:
+    """`fn` of the `rounded` leaves that reach a product, and of the others as they are."""
+    trace = jax.make_jaxpr(fn, return_shape=True)
+    jaxpr, shapes = trace(*rounded)
+    reaching = reaching_products(jaxpr)
+    given = [new if it else old for old, new, it in zip(leaves, rounded, reaching, strict=True)]
+    spared = [
+        "/".join(filter(None, name))
+        for name, leaf, new in zip(names, given, rounded, strict=True)
+        if spec_of(leaf).dtype != spec_of(new).dtype
+    ]
+    if spared:
+        try:
+            jaxpr, shapes = trace(*given)
+        except TypeError as error:
+            error.add_note(
+                f"compute_dtype does not round what reaches no matrix product: {some_of(spared)}. "
+                "Where the dtypes must agree, convert the other side to float32."
             )
+            raise
+
+    operands = []
+    for (root, _), old, new in zip(names, leaves, given, strict=True):
+        is_rounded = root == "batch" and spec_of(old).dtype != spec_of(new).dtype
+        exact = jnp.asarray(old, jnp.float32) if is_rounded else None
+        operands.append(Operand(new, exact, is_data=root == "batch"))
+    jaxpr = with_wide_sums(jaxpr, [operand.is_data for operand in operands])
+    outputs = map(jnp.asarray, run_on_exact_data(jaxpr, operands))
+    results: T = jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+    return results
 
 
 def is_real_float(leaf: Any) -> bool:

@@ -14,7 +14,8 @@ from jaxhooks.debug.watch.taps import tap
 from jaxhooks.patterns import Patterns
 from jaxhooks.refs import RefPlaces, values_of
 from jaxhooks.steps.averaging import next_averages
-from jaxhooks.steps.objective import Aux, Measure, Objective, in_micro_batches
+from jaxhooks.steps.micro_batches import MicroBatches
+from jaxhooks.steps.objective import Aux, Objective
 from jaxhooks.steps.precision import Precision, widen
 from jaxhooks.steps.rates import learning_rates
 from jaxhooks.steps.train_state import (
@@ -52,10 +53,10 @@ def make_step(
         optimizer: The Optax optimizer that `make_state` got.
         micro_batches: Accumulates the gradients of this many parts of each batch, each with its
             own key. Float metrics are averaged, integers summed, and bools true if any is.
-        weight: For a loss that is a mean over something other than rows, such as unmasked
-            tokens: the name of the metric that counts those. It keeps `micro_batches` exact.
-        compute_dtype: `loss_fn` gets the parameters and the batch's floats in this dtype.
-            The state and the gradients keep their own.
+        weight: The name of a metric by which to weight each micro-batch. By default a mean is
+            weighted by what it divides by, such as the unmasked tokens.
+        compute_dtype: The dtype of the parameters and the batch's floats that reach a matrix
+            product or a convolution. The state and the gradients keep their own.
         keep_float32: Leaves of the batch or the parameters that `compute_dtype` leaves alone, by
             name, as for `frozen`. Start a pattern with `batch/` or `params/` to mean only those.
         grad_norm: Also reports `grad_norm`, the global norm before any clipping.
@@ -74,7 +75,7 @@ def make_step(
     micro_batches = checks.whole_number("micro_batches", micro_batches)
     if not isinstance(weight, str | None):
         raise TypeError(f"weight must be the name of a metric, but is {weight!r}.")
-    precision = Precision(compute_dtype, keep_float32, weight)
+    precision = Precision(compute_dtype, keep_float32)
 
     def step(
         state: TrainState, batch: PyTree, **keywords: Any
@@ -86,21 +87,23 @@ def make_step(
         keywords = _keywords_for(loss_fn, keywords)
         objective = Objective(loss_fn, _tied(state).params, state._roles, precision, refs_of_model)
 
-        def measure(at: Any, *, with_grads: bool) -> tuple[Any, Aux]:
-            def once(*inputs: Any) -> tuple[Any, Aux]:
-                if with_grads:
-                    (loss, aux), grads = jax.value_and_grad(objective, has_aux=True)(at, *inputs)
-                else:
-                    (loss, aux), grads = objective(at, *inputs), None
-                _check_metrics(aux.metrics, weight, grad_norm)
-                return (loss, grads), aux
+        def checked(*inputs: Any) -> tuple[jax.Array, Aux]:
+            loss, aux = objective(*inputs)
+            _check_metrics(aux.metrics, weight, grad_norm)
+            return loss, aux
 
-            whole: Measure = once
+        def measure(at: Any, *, with_grads: bool) -> tuple[jax.Array, PyTree, Aux]:
+            inputs = at, objective.mutable, batch, keywords
             if micro_batches > 1:
-                whole = in_micro_batches(once, micro_batches, weight, at if with_grads else None)
-            return whole(objective.mutable, batch, keywords)
+                parts = MicroBatches(micro_batches, weight)
+                return parts.measure(checked, *inputs, with_grads=with_grads)
+            if with_grads:
+                (loss, aux), grads = jax.value_and_grad(checked, has_aux=True)(*inputs)
+                return loss, grads, aux
+            loss, aux = checked(*inputs)
+            return loss, None, aux
 
-        (loss, grads), aux = measure(trained, with_grads=True)
+        loss, grads, aux = measure(trained, with_grads=True)
         # For complex parameters, JAX's gradient is the conjugate of the direction of ascent.
         grads = jax.tree.map(jnp.conj, grads)
         if isinstance(grads, optax.LookaheadParams):  # the slow ones follow, without a gradient
@@ -109,7 +112,7 @@ def make_step(
         extras = {
             "value": loss,
             "grad": grads,
-            "value_fn": lambda at: measure(at, with_grads=False)[0][0],
+            "value_fn": lambda at: measure(at, with_grads=False)[0],
         }
         extras = {name: x for name, x in extras.items() if checks.takes(optimizer.update, name)}
         updates, opt_state = optimizer.update(grads, state.opt_state, trained, **extras)

@@ -125,6 +125,11 @@ def _equinox_settings(params: PyTree) -> set[str]:
     return numbers & _names_within(params, loaded("equinox", "Module"))
 
 
+def normalised_in_place(params: PyTree) -> set[str]:
+    """NNX's wrappers write the normalised weights over the layer's own, for one call."""
+    return _names_within(params, loaded("flax.nnx", "WeightNorm", "SpectralNorm"))
+
+
 def _names_within(tree: PyTree, classes: tuple[type, ...]) -> set[str]:
     nodes = jax.tree.leaves_with_path(tree, is_leaf=lambda node: isinstance(node, classes))
     return {

@@ -7,6 +7,7 @@ from hypothesis import example, given, strategies as st
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxhooks as jh
+from tests.means import ONE_COUNT, SEVERAL_COUNTS, masked, masked_rows
 from tests.steps.linear import assert_close, descend, errors, loss_and_grads, loss_fn, problem
 
 SGD = optax.sgd(0.1)
@@ -72,6 +73,68 @@ def test_a_batch_without_a_label_stops_the_job_as_it_does_with_one_part():
     step = jh.make_step(masked_loss, SGD, micro_batches=2, weight="count")
     with pytest.raises(jh.NanLossDuringTrainingError, match=r"(?s)step 2.*/ count.*div"):
         jh.train(step, jh.make_state(params, SGD), batches)
+
+
+def one_update(mean, batch, **options):
+    def loss(w, batch):
+        x = (w * batch["x"] - 1) ** 2
+        metrics = {"rows": x.mean(), "all": {n: f(x, batch["mask"]) for n, f in others.items()}}
+        return mean(x, batch["mask"]) + 0.1 * (w**2).sum(), metrics
+
+    others = options.pop("metrics", {})
+    step = jax.jit(jh.make_step(loss, SGD, **options))
+    state, metrics = step(jh.make_state(np.ones(3, "f4"), SGD), batch)
+    return state.params, metrics
+
+
+@pytest.mark.parametrize("name", ONE_COUNT)
+def test_a_masked_mean_needs_no_weight(name):
+    mean, batch = ONE_COUNT[name], masked_rows(0)
+    assert_close(one_update(mean, batch, micro_batches=4), one_update(mean, batch))
+
+
+def test_each_metric_is_weighted_by_its_own_count_also_with_one_row_a_part():
+    options = {"metrics": SEVERAL_COUNTS | {"of rows": ONE_COUNT["of rows"]}}
+    parts = one_update(masked, masked_rows(1), micro_batches=8, **options)
+    assert_close(parts, one_update(masked, masked_rows(1), **options))
+
+
+@pytest.mark.parametrize(
+    ("mean", "why"),
+    [
+        *((mean, "different counts") for mean in SEVERAL_COUNTS.values()),
+        (lambda x, m: jnp.sqrt(masked(x, m)), "not linear"),
+        (lambda x, m: (x * m).sum() / (x.sum() + m.sum()), "depends on the parameters"),
+    ],
+)
+def test_a_loss_that_no_weights_make_exact_asks_for_one(mean, why):
+    with pytest.raises(ValueError, match=f"{why}.*weight='tokens'"):
+        one_update(mean, masked_rows(0), micro_batches=2)
+    one_update(mean, masked_rows(0), micro_batches=2, weight="rows")
+
+
+def test_a_mask_that_the_model_chooses_is_a_count_too():
+    def confident(x, m):
+        return masked(x, x > 0.5)
+
+    batch = masked_rows(2)
+    assert_close(one_update(confident, batch, micro_batches=2), one_update(confident, batch))
+
+
+@pytest.mark.parametrize("wrap", [lambda step: step, jax.jit])
+def test_micro_batches_follow_batch_sharding(wrap, mesh):
+    def loss(w, batch):  # time comes first, and all parts need the whole table
+        steps = jnp.diff(batch["x"], axis=0) * batch["table"].sum() * batch["scale"]
+        return ((w * steps - 1) ** 2).mean()
+
+    x = np.random.default_rng(0).normal(size=(6, 16)).astype("f4")
+    batch = {"x": x, "table": np.array([0.25, 0.75], "f4"), "scale": np.float32(2)}
+    sharding = {"x": PartitionSpec(None, "data"), "table": PartitionSpec()}
+    step, state = wrap(jh.make_step(loss, SGD, micro_batches=2)), jh.make_state(1.0, SGD)
+    result = jh.train(step, state, [batch], mesh=mesh, batch_sharding=sharding)
+    assert_close(result.state.params, 1 - 0.1 * jax.grad(loss)(1.0, batch))
+    with pytest.raises(ValueError, match=r"float32\[2\] and .* float32\[6,16\]. Give jax.P"):
+        step(state, batch)
 
 
 def test_each_micro_batch_has_its_own_key():

@@ -69,11 +69,69 @@ def test_batch_statistics_pass_through_micro_batches_in_their_own_dtype(variable
     assert_close(mean, X[::2].mean(0) / 4 + X[1::2].mean(0) / 2, 0.01)
 
 
-def test_a_collection_that_nothing_updates_is_noted_unless_frozen(variables):
-    step = jh.make_step(lambda variables, x: linen_loss(variables, x)[0], DECAYED)
-    with pytest.warns(UserWarning, match="'batch_stats/BatchNorm_0/mean' never changes"):
+@pytest.mark.parametrize("wrap", [lambda loss: loss, jax.jit, jax.checkpoint])
+def test_statistics_that_are_computed_and_not_returned_are_refused_unless_frozen(variables, wrap):
+    step = jh.make_step(wrap(lambda variables, x: linen_loss(variables, x)[0]), DECAYED)
+    with pytest.raises(ValueError, match="new 'batch_stats/BatchNorm_0/mean' and does not return"):
         jax.eval_shape(step, jh.make_state(variables, DECAYED), X)
     jax.eval_shape(step, jh.make_state(variables, DECAYED, frozen="batch_stats"), X)
+
+
+def test_a_collection_that_is_only_read_is_noted():
+    net = nn.BatchNorm(use_running_average=True)
+
+    def loss_fn(variables, x):
+        return net.apply(variables, x, mutable="batch_stats")[0].mean()
+
+    state = jh.make_state(net.init(jax.random.key(0), X), DECAYED)
+    with pytest.warns(UserWarning, match="'batch_stats/mean' never changes"):
+        jax.eval_shape(jh.make_step(loss_fn, DECAYED), state, X)
+
+
+def clip(layer):
+    layer.kernel[...] = jnp.clip(layer.kernel[...], -0.1, 0.1)
+
+
+@pytest.mark.parametrize("write", [clip, nnx.jit(clip)])
+@pytest.mark.parametrize("frozen", [(), "kernel"])
+def test_a_write_to_a_parameter_is_refused(write, frozen):
+    def loss_fn(layer, x):
+        write(layer)
+        return layer(x).mean()
+
+    state = jh.make_state(nnx.Linear(4, 2, rngs=nnx.Rngs(0)), DECAYED, frozen=frozen)
+    with pytest.raises(ValueError, match=r"writes to the parameter 'kernel.*nnx.clone"):
+        jax.eval_shape(jh.make_step(loss_fn, DECAYED), state, X)
+    jax.eval_shape(jh.make_step(lambda m, x: loss_fn(nnx.clone(m), x), DECAYED), state, X)
+
+
+def test_a_write_to_a_trained_ref_is_refused():
+    def loss_fn(params, x):
+        params["w"][...] *= 0.5
+        return (params["w"][...] * x).mean()
+
+    with pytest.raises(ValueError, match="writes to the parameter 'w'"):
+        jh.make_step(loss_fn, DECAYED)(jh.make_state({"w": jax.new_ref(X[0])}, DECAYED), X)
+
+
+def test_transforms_and_wrappers_of_nnx_write_to_no_parameter():
+    class Net(nnx.Module):
+        def __init__(self, rngs):
+            keys = jax.random.split(rngs(), 2)
+            self.stack = nnx.vmap(lambda key: nnx.Linear(4, 4, rngs=nnx.Rngs(key)))(keys)
+            self.weight = nnx.WeightNorm(nnx.Linear(4, 4, rngs=rngs), rngs=rngs)
+            self.spectral = nnx.SpectralNorm(nnx.Linear(4, 4, rngs=rngs), rngs=rngs)
+
+    @nnx.jit
+    def loss_fn(net, x):
+        block = nnx.remat(lambda x, layer: layer(x))
+        x = nnx.scan(block, in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)(x, net.stack)
+        x = nnx.vmap(lambda layer: layer(x))(net.stack)[0]
+        return net.spectral(net.weight(x)).mean()
+
+    state = jh.make_state(Net(nnx.Rngs(0)), DECAYED)
+    _, metrics = jax.jit(jh.make_step(loss_fn, DECAYED))(state, X)
+    assert_close(metrics["loss"], loss_fn(Net(nnx.Rngs(0)), X))
 
 
 def test_an_update_of_another_shape_is_named():

@@ -15,28 +15,131 @@ BATCH = {"x": np.ones(8, "f4"), "y": np.ones(8, "f4"), "id": np.arange(8)}
 
 
 def in_float32(params, batch, **options):
-    """The names of the leaves that the loss function gets in float32."""
-    found = []
+    """The names of the leaves that the loss function gets in float32, though all enter a product."""
+    found = set()
 
     def loss(params, batch):
         leaves = named_leaves({"params": params, "batch": batch})
-        found.extend(name for name, x in leaves.items() if x.dtype == jnp.float32)
-        return 0.0
+        found.update(name for name, x in leaves.items() if x.dtype == jnp.float32)
+        floats = [x for x in leaves.values() if jnp.issubdtype(x.dtype, jnp.floating)]
+        return sum((x.reshape(-1, 1) @ x.reshape(1, -1)).mean() for x in floats)
 
     step = jh.make_step(loss, SGD, **{"compute_dtype": jnp.bfloat16} | options)
     jax.eval_shape(step, jh.make_state(params, SGD), batch)
-    return found
+    return sorted(found)
+
+
+def gradients(loss, params, batch, **options):
+    """Those of a step in bfloat16, and its metrics."""
+    optimizer = optax.trace(0.0)
+    step = jax.jit(jh.make_step(loss, optimizer, compute_dtype=jnp.bfloat16, **options))
+    state, metrics = step(jh.make_state(params, optimizer), batch)
+    return state.opt_state.trace, metrics
+
+
+def error(found, wanted):
+    return np.linalg.norm(found - wanted) / np.linalg.norm(wanted)
 
 
 @pytest.mark.parametrize("micro_batches", [1, 2])
-def test_a_target_of_2003_is_learnt_if_it_is_kept(micro_batches):
-    def learnt(**options):
-        options |= {"compute_dtype": jnp.bfloat16, "micro_batches": micro_batches}
-        step = jh.make_step(lambda w, batch: ((w - batch["year"]) ** 2).mean(), SGD, **options)
-        batch = {"year": np.full(8, 2003, "f4")}
-        return jax.jit(step)(jh.make_state(2000.0, SGD), batch)[0].params
+@pytest.mark.parametrize("wrap", [lambda loss: loss, jax.jit, jax.checkpoint])
+def test_what_reaches_no_product_is_not_rounded(micro_batches, wrap):
+    def loss(params, batch):
+        errors = batch["x"] @ params["w"] + params["b"] - batch["year"].astype(batch["x"].dtype)
+        return errors**2 @ batch["weight"] / batch["weight"].sum(), {"n": batch["weight"].max()}
 
-    assert (learnt(), learnt(keep_float32="year")) == (2000, 2003)
+    params = {"w": np.zeros(2, "f4"), "b": np.float32(2001)}
+    batch = {
+        "x": np.ones((8, 2), "f4"),
+        "year": np.full(8, 2003, "f4"),
+        "weight": np.full(8, 257.0),
+    }
+    grads, metrics = gradients(wrap(loss), params, batch, micro_batches=micro_batches)
+    np.testing.assert_allclose([grads["b"], metrics["loss"], metrics["n"]], [-4, 4, 257], 1e-6)
+
+
+def test_data_that_is_both_input_and_target_keeps_its_values_until_the_product():
+    def loss(params, series):
+        inputs = series[:, :-1] - series[:, :1]
+        predicted = inputs @ params["w"] + series[:, 0].astype("f4")
+        return ((predicted - series[:, -1]) ** 2).mean()
+
+    series, params = np.arange(2000, 2032, dtype="f4").reshape(8, 4), {"w": np.ones(3, "f4") / 2}
+    grads, metrics = gradients(loss, params, series)
+    assert metrics["loss"] == 2.25
+    np.testing.assert_array_equal(grads["w"], jax.grad(loss)(params, series)["w"])
+
+
+def test_a_mask_is_counted_exactly_in_the_dtype_of_the_logits():
+    def loss(w, batch):
+        logits = batch["x"] @ w
+        return logits.mean(), {"n": batch["mask"].astype(logits.dtype).sum().astype("i4")}
+
+    batch = {"x": np.ones((257, 2), "f4"), "mask": np.ones(257, bool)}
+    assert gradients(loss, np.ones(2, "f4"), batch)[1]["n"] == 257
+
+
+def language_model(params, tokens):
+    hidden = jnp.take(params["table"], tokens[:-1], axis=0)
+    hidden = jnp.tanh(hidden @ params["w"] + params["b"])
+    logits = (hidden @ params["table"].T).astype("f4")
+    return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[1:]).mean()
+
+
+def in_a_loop(params, tokens):
+    def add(total, chunk):
+        return total + language_model(params, chunk) / 1024, None
+
+    return jax.lax.scan(add, 0.0, tokens.reshape(1024, -1))[0]
+
+
+RANDOM = np.random.default_rng(0)
+SHAPES = {"table": (32, 8), "w": (8, 8), "b": (8,)}
+LANGUAGE = {name: RANDOM.normal(0, 0.5, shape).astype("f4") for name, shape in SHAPES.items()}
+TOKENS = np.minimum(RANDOM.zipf(1.5, 65_536) - 1, 31).astype("i4")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("loss", [language_model, jax.checkpoint(language_model), in_a_loop])
+def test_gradients_that_are_sums_of_many_terms_are_near_those_of_float32(loss):
+    grads, _ = gradients(loss, LANGUAGE, TOKENS)
+    wanted = jax.jit(jax.grad(loss))(LANGUAGE, TOKENS)
+    assert max(error(grads[name], wanted[name]) for name in wanted) < 0.01
+
+
+def test_products_run_in_bfloat16_and_take_the_memory_that_they_do_if_all_is_cast():
+    def loss(params, batch):
+        x = params["table"][batch["tokens"]]
+        for _ in range(4):
+            x += jax.nn.gelu(x @ params["w"] + params["b"]) * batch["mask"][:, None]
+        return (
+            ((x @ params["w"] + params["last"] - batch["y"]) ** 2).mean(1) * batch["mask"]
+        ).mean()
+
+    def all_cast(*arguments):
+        narrow = jax.tree.map(lambda x: x if x.dtype == "i4" else x.astype("bfloat16"), arguments)
+        return loss(*narrow)
+
+    params = LANGUAGE | {"last": LANGUAGE["b"]}
+    batch = {"tokens": TOKENS, "y": np.ones((65_536, 8), "f4"), "mask": np.ones(65_536, "f4")}
+    ours, by_hand = (
+        jax.jit(step).lower(jh.make_state(params, SGD), batch)
+        for step in (jh.make_step(loss, SGD, compute_dtype="bfloat16"), jh.make_step(all_cast, SGD))
+    )
+    products = [line for line in ours.as_text().splitlines() if "dot_general" in line]
+    assert len(products) == 15
+    assert not any("f32" in line for line in products)
+    scratch = [each.compile().memory_analysis().temp_size_in_bytes for each in (ours, by_hand)]
+    assert scratch[0] <= 1.02 * scratch[1]
+
+
+def test_a_loop_that_needs_a_target_in_bfloat16_is_told_why_it_is_not():
+    def loss(w, batch):
+        errors = batch["x"] @ w
+        return jax.lax.scan(lambda total, y: (total + y, None), errors.sum(), batch["y"])[0]
+
+    with pytest.raises(TypeError, match="reaches no matrix product: 'batch/y'"):
+        gradients(loss, np.ones(2, "f4"), {"x": np.ones((8, 2), "f4"), "y": np.ones(8, "f4")})
 
 
 @pytest.mark.parametrize(
@@ -75,13 +178,3 @@ def test_a_pattern_that_matches_nothing_is_refused(dtype):
 def test_what_is_no_pattern_is_refused_at_once(patterns, error):
     with pytest.raises(error, match="keep_float32"):
         jh.make_step(lambda w, x: w, SGD, keep_float32=patterns)
-
-
-@pytest.mark.parametrize(("patterns", "count", "notices"), [((), 256, 1), ("batch", 257, 0)])
-def test_a_weight_that_is_counted_in_bfloat16_gets_one_notice(caplog, patterns, count, notices):
-    options = {"weight": "n", "compute_dtype": jnp.bfloat16, "keep_float32": patterns}
-    step = jh.make_step(lambda w, mask: (w, {"n": mask.sum()}), SGD, **options)
-    state = jh.make_state(1.0, SGD)
-    jax.eval_shape(step, state, np.ones(8, "f4"))
-    assert jax.jit(step)(state, np.ones(257, "f4"))[1]["n"] == count
-    assert caplog.text.count("'n' is a bfloat16, which cannot hold large counts") == notices

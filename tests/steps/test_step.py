@@ -77,7 +77,7 @@ def test_frozen_parameters_get_no_gradient_optimizer_state_or_decay(frozen):
 
 def test_bfloat16_compute_keeps_float32_weights_and_small_updates():
     def in_bfloat16(params, batch):
-        assert {x.dtype.name for x in jax.tree.leaves((params, batch))} == {"bfloat16", "int32"}
+        assert params["w"].dtype == batch["x"].dtype == jnp.bfloat16
         return loss_fn(params, batch)
 
     params, batch = problem()

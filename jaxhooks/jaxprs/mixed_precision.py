@@ -1,0 +1,188 @@
+"""Runs a function on rounded inputs, and rounds no more than makes its products fast."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn
+
+from jaxhooks.jaxprs.interpreting import call_again, can_call_again, in_place_of, interpret, rebind
+from jaxhooks.jaxprs.rewriting import rewritten, with_first
+from jaxhooks.jaxprs.sources import Sources, follow, one_each, union
+from jaxhooks.jaxprs.structure import ELEMENTWISE, MOVES, bodies_of, scan_inputs
+
+# The beginnings of their names. What a custom kernel does is not known.
+_PRODUCTS = (
+    *("conv_general_dilated", "ragged_dot", "dot_product_attention", "scaled_"),
+    *("pallas_call", "ffi_call", "custom_partitioning"),
+)
+_ARITHMETIC = {*ELEMENTWISE, "max", "min", "clamp", "eq", "ne", "lt", "le", "gt", "ge"}
+_IN_ANY_FLOAT = {
+    *_ARITHMETIC,
+    *MOVES,
+    *("neg", "abs", "sign", "floor", "ceil", "round", "tanh", "logistic", "select_n", "cumsum"),
+    *("reduce_sum", "reduce_max", "reduce_min"),
+}
+
+
+def reaching_products(jaxpr: Any) -> list[bool]:
+    """For each input, whether floats that are computed from it enter a product or convolution."""
+    inputs, reached = one_each(len(jaxpr.in_avals)), 0
+
+    def visit(eqn: JaxprEqn, sources: list[Sources]) -> None:
+        nonlocal reached
+        if _is_product(eqn):
+            reached |= union(sources)
+
+    follow(jaxpr, inputs, visit, floats_only=True)
+    return [bool(each & reached) for each in inputs]
+
+
+def _is_product(eqn: JaxprEqn) -> bool:
+    if eqn.primitive.name != "dot_general":
+        return eqn.primitive.name.startswith(_PRODUCTS)
+    # If neither side has a dimension of its own, it is a weighted sum, as of the rows' losses.
+    (summed, _), (batched, _) = eqn.params["dimension_numbers"]
+    operands: list[Any] = list(eqn.invars)
+    return any(each.aval.ndim > len(summed) + len(batched) for each in operands)
+
+
+# Gradients that are sums of many terms
+
+
+def with_wide_sums(jaxpr: Any, is_data: Sequence[bool]) -> Any:
+    """The same function, whose gradient adds up look-ups and a loop's turns in float32.
+
+    In 16 bits such a sum stops growing after a few hundred terms. `is_data` marks the inputs that
+    are not parameters.
+    """
+    look_ups: set[int] = set()
+
+    def visit(eqn: JaxprEqn, sources: list[Sources]) -> None:
+        if eqn.primitive.name == "gather" and _is_narrow(eqn.invars[0].aval):
+            table, result = _aval(eqn.invars[0]), _aval(eqn.outvars[0])
+            # Picking a few of an activation's elements would only cost memory.
+            if not sources[0] or result.size > table.size:
+                look_ups.add(id(eqn))
+
+    def rule(eqn: JaxprEqn) -> JaxprEqn | list[JaxprEqn]:
+        if id(eqn) in look_ups:
+            widen, narrow = _widening(eqn, eqn.invars[0]), _narrowing(eqn, eqn.outvars[0])
+            look_up = eqn.replace(invars=[*widen.outvars, *eqn.invars[1:]], outvars=narrow.invars)
+            return [widen, look_up, narrow]
+        return _with_wide_constants(eqn) if eqn.primitive.name == "scan" else eqn
+
+    follow(jaxpr, list(map(int, is_data)), visit)
+    return rewritten(jaxpr, rule)
+
+
+def _with_wide_constants(scan: JaxprEqn) -> JaxprEqn | list[JaxprEqn]:
+    (body,), operands = bodies_of(scan), list(scan.invars)
+    constants = scan_inputs(scan, operands)[0]
+    places = [place for place, each in enumerate(constants) if _is_narrow(each.aval)]
+    if not places:
+        return scan
+    before = [_widening(scan, operands[place]) for place in places]
+    for place, widen in zip(places, before, strict=True):
+        operands[place] = widen.outvars[0]
+    body = with_first(body, places, functools.partial(_narrowing, scan))
+    return [*before, scan.replace(invars=operands, params=scan.params | {"jaxpr": body})]
+
+
+def _widening(beside: JaxprEqn, var: Any) -> JaxprEqn:
+    """An equation that gives `var` in float32."""
+    return _conversion(beside, var.aval, jnp.float32).replace(invars=[var])
+
+
+def _narrowing(beside: JaxprEqn, var: Any) -> JaxprEqn:
+    """An equation that makes `var` of a new variable in float32."""
+    wide = var.aval.update(dtype=jnp.dtype(jnp.float32))
+    return _conversion(beside, wide, var.aval.dtype).replace(outvars=[var])
+
+
+def _conversion(beside: JaxprEqn, aval: Any, dtype: Any) -> Any:
+    with beside.ctx.manager:
+        (eqn,) = jax.make_jaxpr(lambda x: jax.lax.convert_element_type(x, dtype))(aval).eqns
+    return eqn.replace(source_info=beside.source_info)
+
+
+# Data that is both a model's input and its target
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Operand:
+    """An array as the function's trace has it.
+
+    Attributes:
+        exact: what it was rounded from, if it is data.
+        is_data: no parameter and no product has gone into it.
+    """
+
+    array: Any
+    exact: Any = None
+    is_data: bool = field(default=True, metadata={"static": True})
+
+
+def run_on_exact_data(jaxpr: Any, inputs: Sequence[Operand]) -> list[Any]:
+    """The outputs of `jaxpr`, in which data is rounded only when it meets the model.
+
+    Until then it is computed with in its own precision, and so is the operation in which they meet,
+    such as `prediction - target`. The bodies of loops and of custom derivatives get it rounded.
+    """
+    return [output.array for output in _run(jaxpr, *inputs)]
+
+
+def _run(jaxpr: Any, *inputs: Operand) -> list[Operand]:
+    return interpret(jaxpr, inputs, _equation, lambda array, _: Operand(array))
+
+
+def _equation(_: int, eqn: JaxprEqn, inputs: list[Operand]) -> list[Operand]:
+    name, is_data = eqn.primitive.name, all(each.is_data for each in inputs)
+    is_exact = any(each.exact is not None for each in inputs)
+    has_data = is_exact or any(each.is_data and jnp.ndim(each.array) for each in inputs)
+    if has_data and can_call_again(eqn):
+        return call_again(eqn, functools.partial(_run, *bodies_of(eqn)), inputs)
+    if name == "convert_element_type" and is_data:
+        return [_converted(eqn, inputs[0])]
+    if is_exact and name in (_IN_ANY_FLOAT if is_data else _ARITHMETIC):
+        results = _in_float32(eqn, inputs)
+        return results if is_data else [Operand(each.array, is_data=False) for each in results]
+    arrays = rebind(eqn, [each.array for each in inputs])
+    return [Operand(array, is_data=is_data and not _is_product(eqn)) for array in arrays]
+
+
+def _converted(eqn: JaxprEqn, operand: Operand) -> Operand:
+    best = operand.array if operand.exact is None else operand.exact
+    (array,) = rebind(eqn, [best])
+    has_lost = _is_narrow(eqn.outvars[0].aval) and not _is_narrow(jax.typeof(best))
+    return Operand(array, _as(jnp.float32, best, eqn) if has_lost else None)
+
+
+def _in_float32(eqn: JaxprEqn, inputs: list[Operand]) -> list[Operand]:
+    def wide(operand: Operand, var: Any) -> Any:
+        if operand.exact is not None:
+            return operand.exact
+        return _as(jnp.float32, operand.array, eqn) if _is_narrow(var.aval) else operand.array
+
+    results = rebind(eqn, list(map(wide, inputs, eqn.invars)))
+    return [
+        Operand(_as(jnp.bfloat16, result, eqn), result) if _is_narrow(var.aval) else Operand(result)
+        for result, var in zip(results, eqn.outvars, strict=True)
+    ]
+
+
+def _as(dtype: Any, array: Any, eqn: JaxprEqn) -> Any:
+    with in_place_of(eqn):
+        return jax.lax.convert_element_type(array, dtype)
+
+
+def _aval(var: Any) -> Any:
+    return var.aval
+
+
+def _is_narrow(aval: Any) -> bool:
+    return isinstance(aval, jax.core.ShapedArray) and aval.dtype == jnp.bfloat16
