@@ -12,6 +12,7 @@ from typing import Any, Self
 import jax
 from jax.extend.core import ClosedJaxpr
 
+from jaxhooks.modes import in_evaluation_mode
 from jaxhooks.ties import KeyPath, tied, ties_in
 
 
@@ -70,13 +71,17 @@ class Refs:
         return bool(self.state.firsts or self.constants.firsts)
 
     def reading(self, fn: Callable[..., Any]) -> Callable[..., Any]:
-        """`fn(state, batch, **constants)` for values. What it writes to the refs is dropped."""
+        """`fn(state, batch, **constants)` for values, as a model is scored or served.
+
+        It gets its models in evaluation mode, and what it writes to the refs is dropped.
+        """
 
         @functools.wraps(fn, updated=())
         def with_values(state: Any, batch: Any, /, **keywords: Any) -> Any:
+            state, keywords = in_evaluation_mode((state, keywords))
             return fn(self.state.with_refs(state), batch, **self.constants.with_refs(keywords))
 
-        return with_values if self else fn
+        return with_values
 
     def stepping(self, step_fn: Callable[..., Any]) -> Callable[..., Any]:
         """`step_fn` as a pure function from a state of values to the next."""

@@ -49,8 +49,9 @@ def export(
 ) -> epath.Path:
     """Writes `fn(state, batch)` with the weights that it uses, and returns the directory.
 
-    The program runs on one device, on batches like `example_batch` with any number of rows. With
-    several processes, all of them call this, and the chief writes.
+    The program runs on one device, on batches like `example_batch` with any number of rows. NNX
+    and Equinox models are in evaluation mode. With several processes, all of them call this, and
+    the chief writes.
 
     Args:
         fn: Or a dict of several, called signatures, which share one copy of the weights.
@@ -87,7 +88,7 @@ def export(
     _check_quantize(quantize, calibration)
     typical = None if calibration is None else batches_by_signature(calibration, functions)
     refs = Refs.of(state, constants)
-    functions = {name: refs.reading(function) for name, function in functions.items()}
+    functions = {name: refs.reading(f) if callable(f) else f for name, f in functions.items()}
     shipment = Shipment(
         functions, values_of(state), values_of(dict(constants or {})), batches, free, platforms
     )

@@ -1,0 +1,78 @@
+"""NNX and Equinox models in evaluation mode, in which they are scored and served."""
+
+import dataclasses
+import inspect
+import sys
+from typing import Any
+
+import jax
+from jax.tree_util import GetAttrKey
+
+from jaxhooks.extras import loaded
+from jaxhooks.ties import KeyPath, tied, ties_in
+
+_NNX_FLAGS = ("deterministic", "use_running_average")  # those that `Module.eval` sets
+
+
+def in_evaluation_mode(tree: Any) -> Any:
+    """A view of `tree` in which no model drops out or takes statistics from its batch.
+
+    The view has the same arrays, and `tree` stays as it is.
+    """
+    module, graphdef = loaded("flax.nnx", "Module"), loaded("flax.nnx", "GraphDef")
+    equinox = loaded("equinox", "Module")
+    if not _outermost(tree, module + graphdef + equinox):
+        return tree
+
+    def with_inference(node: Any) -> Any:
+        return jax.tree.map_with_path(_inferring, node) if isinstance(node, equinox) else node
+
+    def own(node: Any) -> Any:
+        if isinstance(node, module):  # one that is no pytree, and so is the user's own object
+            return sys.modules["flax.nnx"].clone(node)
+        return _evaluating_graphdef(node) if isinstance(node, graphdef) else node
+
+    view = jax.tree.map(with_inference, tree, is_leaf=lambda node: isinstance(node, equinox))
+    view = jax.tree.map(own, view, is_leaf=lambda node: isinstance(node, graphdef))
+    view = tied(view, ties_in(tree))
+    for model in _outermost(view, module):
+        _call_eval(model)
+    return view
+
+
+def _outermost(tree: Any, classes: tuple[type, ...]) -> list[Any]:
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, classes)) if classes else []
+    return [node for node in nodes if isinstance(node, classes)]
+
+
+def _inferring(path: KeyPath, leaf: Any) -> Any:
+    """What `eqx.nn.inference_mode` does, but that fails on a method that is named `inference`."""
+    return True if path[-1:] == (GetAttrKey("inference"),) and leaf is False else leaf
+
+
+def _call_eval(model: Any) -> None:
+    """The model's own `eval`, unless its class uses that name for something that takes inputs."""
+    try:
+        inspect.signature(model.eval).bind()
+    except TypeError:
+        sys.modules["flax.nnx"].Module.eval(model)
+    else:
+        model.eval()
+
+
+def _evaluating_graphdef(graphdef: Any) -> Any:
+    """The same half of `nnx.split`, from which `nnx.merge` makes a model in evaluation mode."""
+    attributes = [
+        (name, dataclasses.replace(held, value=True))
+        if name in _NNX_FLAGS and hasattr(held, "value")
+        else (name, held)
+        for name, held in graphdef.attributes
+    ]
+    nodes = []
+    for node in graphdef.nodes:
+        if hasattr(node, "treedef"):  # from `graph=False`
+            model = in_evaluation_mode(node.treedef.unflatten([0] * node.treedef.num_leaves))
+            nodes.append(dataclasses.replace(node, treedef=jax.tree.structure(model)))
+        else:
+            nodes.append(node)
+    return dataclasses.replace(graphdef, attributes=attributes, nodes=nodes)
