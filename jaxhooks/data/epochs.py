@@ -1,5 +1,6 @@
 """Batches cut from arrays in memory, in an order that depends only on the seed."""
 
+import contextlib
 import itertools
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -14,6 +15,7 @@ from jaxhooks import checks
 from jaxhooks.data.cuts import Cut
 from jaxhooks.data.foreign import has_random_transform, plain_arrays
 from jaxhooks.data.positions import RESTART
+from jaxhooks.data.read_only import read_only
 from jaxhooks.devices.transfers import HostOrDevice, is_offloaded, is_on_cpu
 from jaxhooks.trees import PyTree
 
@@ -25,7 +27,7 @@ ShareOf = Callable[[int], np.ndarray]  # which rows to give of a batch that has 
 
 
 class Epochs:
-    """What `epochs` returns. Iterating it gives whole batches, from the first.
+    """What `epochs` returns. Iterating it gives whole batches as training takes them.
 
     Attributes:
         on_host, treedef: the arrays. Their owner may delete or donate those that it gave.
@@ -34,18 +36,20 @@ class Epochs:
     """
 
     def __init__(
-        self, arrays: PyTree, batch_size: int, epochs: int | None, shuffle: bool, seed: int
+        self, arrays: PyTree, batch_size: int, epochs: int | None, shuffle: bool | None, seed: int
     ) -> None:
         self.batch_size = checks.whole_number("batch_size", batch_size)
         self.epochs = None if epochs is None else checks.whole_number("epochs", epochs)
-        self._shuffle = shuffle
-        self.wraps = not shuffle
+        self._shuffle = shuffle is None or bool(shuffle)  # for training
+        self._shuffles_all = bool(shuffle)  # for those who score or predict, too
+        self.wraps = not self._shuffle
         self._seed = checks.whole_number("seed", seed, minimum=0)
         self._is_random = has_random_transform(arrays)
         self.check_transform()
         self.treedef: Any
         entries, self.treedef = jax.tree.flatten_with_path(plain_arrays(arrays))
         self.on_host = [np.asarray(leaf) for _, leaf in entries]
+        self._given = [leaf for _, leaf in entries if isinstance(leaf, np.ndarray)]
         self._on_devices = [leaf if _is_on_devices(leaf) else None for _, leaf in entries]
         self.jax_bytes = sum(leaf.nbytes for _, leaf in entries if isinstance(leaf, jax.Array))
         self._rows = _common_rows([keystr(path) for path, _ in entries], self.on_host)
@@ -71,7 +75,7 @@ class Epochs:
     def options(self) -> dict[str, int]:
         """Those that decide which rows a batch has."""
         order = {"seed": self._seed} if self._shuffle else {}
-        return {"batch_size": self.batch_size, "shuffle": bool(self._shuffle), **order}
+        return {"batch_size": self.batch_size, "shuffle": self._shuffle, **order}
 
     @property
     def example(self) -> PyTree:
@@ -85,6 +89,22 @@ class Epochs:
 
     def __iter__(self) -> Iterator[Any]:
         return self.open(0)
+
+    @contextlib.contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Around a job, which may train on a copy of the arrays and so miss a write to them.
+
+        Not every write can be made to fail, so some rows are also compared at the end.
+        """
+        digest = self._digest(self._rows)
+        with read_only([*self._given, *self.on_host]):
+            yield
+        if self._digest(self._rows) != digest:
+            raise ValueError(
+                "The arrays of jh.epochs were changed during the job, through a tensor or another "
+                "view of their memory, so it is unknown which values it trained on. Give it "
+                "copies. For data that changes, pass a generator of batches or use jh.Loop."
+            )
 
     def check_transform(self) -> None:
         if self._is_random and self.epochs != 1:
@@ -117,10 +137,10 @@ class Epochs:
         return replace(cut, row_shapes=shapes, digest=self._digest(self._rows))
 
     def open_all(self, share_of: ShareOf = np.arange) -> Iterator[Any]:
-        """As `open`, but with every row, in batches that may be short or empty."""
+        """Every row, in batches that may be short or empty. Only `shuffle=True` shuffles them."""
         left_over = self._rows % self.batch_size
         for epoch in self._epochs_from(0) if self._rows else ():
-            order = self._order(epoch)
+            order = self._order(epoch) if self._shuffles_all else np.arange(self._rows)
             yield from self._gathered(self._full_batches(order), share_of(self.batch_size))
             if left_over:
                 rows = order[-left_over:][share_of(left_over)]
@@ -194,9 +214,16 @@ class Epochs:
 
 
 def epochs(
-    arrays: PyTree, batch_size: int, epochs: int | None = None, shuffle: bool = True, seed: int = 0
+    arrays: PyTree,
+    batch_size: int,
+    epochs: int | None = None,
+    shuffle: bool | None = None,
+    seed: int = 0,
 ) -> Epochs:
-    """Batches of `batch_size` rows from a pytree of equally long arrays, reshuffled each epoch.
+    """Batches of `batch_size` rows from a pytree of equally long arrays.
+
+    By default, training and your own `for` loop get the rows reshuffled each epoch, and `evaluate`
+    and `predict` get them in order. `shuffle=True` or `False` holds for all of them.
 
     With `epochs=None` they never end. In training, the rows of an epoch that do not fill a batch
     are left out of a shuffled epoch, and otherwise begin the next. `evaluate` and `predict` get
@@ -207,8 +234,7 @@ def epochs(
     `DataFrame` is one matrix: for its columns by name, pass `dict(frame)`.
 
     In one process, training keeps the arrays on the devices if they are there already, or if with
-    the state and the constants they take at most 256 MiB a device. So do not change them while a
-    job runs: it may not see the change.
+    the state and the constants they take at most 256 MiB a device. A job makes them read-only.
 
     Examples:
         >>> batches = jh.epochs(np.arange(6), batch_size=3, epochs=1, shuffle=False)

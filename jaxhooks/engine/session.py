@@ -11,6 +11,7 @@ from etils import epath
 
 from jaxhooks.cluster import slurm
 from jaxhooks.cluster.peers import Peers, joined, require_alike, require_shared
+from jaxhooks.data.epochs import Epochs
 from jaxhooks.data.repeating import epoch_length
 from jaxhooks.engine.assembly import Parts
 from jaxhooks.engine.blueprint import Blueprint
@@ -49,6 +50,8 @@ def running(
     with contextlib.ExitStack() as stack:
         stack.enter_context(root_logger_held())
         at_last = stack.enter_context(contextlib.ExitStack())  # once the workdir is let go
+        if isinstance(batches, Epochs):
+            stack.enter_context(batches.unchanged())
         peers = stack.enter_context(joined())
         try:
             require_alike(peers, _shared(settings, batches))
