@@ -8,9 +8,9 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.tree_util import tree_flatten
 
+from jaxhooks.data.ragged import Ragged
 from jaxhooks.data.rows import Axes, in_words, shard_over, ways
 from jaxhooks.data.splitting import WHOLE, Split, Splitting, row_counts, unequal_rows
-from jaxhooks.data.uneven import Ragged
 from jaxhooks.data.wide_values import WideValues
 from jaxhooks.devices.transfers import HostOrDevice
 from jaxhooks.log import logger

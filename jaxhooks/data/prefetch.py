@@ -11,9 +11,9 @@ import jax
 from jaxhooks.data.blocks import Block, HostBlock
 from jaxhooks.data.layouts import BLOCK_BYTES, Layouts
 from jaxhooks.data.positions import Bookmark, Position, sample_of
+from jaxhooks.data.ragged import Ragged
 from jaxhooks.data.readers import Reader, Resumes
 from jaxhooks.data.resuming import ResumeCheck
-from jaxhooks.data.uneven import Ragged
 from jaxhooks.log import warn
 
 _BLOCKS_AHEAD = 2

@@ -105,11 +105,6 @@ def uneven_share(mesh: Mesh, global_rows: int, axes: Axes) -> np.ndarray:
     return share[share < global_rows]
 
 
-def devices_per_share(mesh: Mesh, axes: Axes) -> int:
-    """Into how many parts the mesh splits this process's rows."""
-    return ways(mesh, axes) // _count(mesh, axes)
-
-
 def ways(mesh: Mesh, axes: Axes) -> int:
     return math.prod(mesh.shape.get(axis, 1) for axis in axes)
 

@@ -1,6 +1,7 @@
 """How the arrays of a batch are split over a mesh, and so which of their dimensions has rows."""
 
 import functools
+import math
 import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ from jaxhooks.data.rows import (
     rows_among,
     shard_over,
     uneven_share,
+    ways,
 )
 from jaxhooks.devices.mesh import DATA, data_axis
 from jaxhooks.devices.sharding import Choice, choices_for
@@ -43,6 +45,11 @@ class Split(NamedTuple):
     is_asked: bool
     dim: int | None = None
     share_axes: Axes = ()
+
+    @property
+    def row_axes(self) -> Axes:
+        """All the axes that split its rows."""
+        return () if self.dim is None else self.axes[self.dim]
 
 
 class Splitting:
@@ -81,6 +88,10 @@ class Splitting:
 
     def share_in(self, batch: PyTree) -> DataShard:
         return shard_over(self.mesh, self.share_axes(batch))
+
+    def row_parts(self, batch: PyTree) -> int:
+        """The number of which its rows, over all processes, must be a multiple to split equally."""
+        return math.lcm(*(ways(self.mesh, split.row_axes) for _, split in self.of(batch)))
 
     def is_by_rows(self, batch: PyTree) -> bool:
         """Whether every array has its rows on axis 0, and they are split."""

@@ -17,11 +17,12 @@ from jaxhooks import checks
 from jaxhooks.cluster.peers import Peers, joined
 from jaxhooks.data.global_batches import GlobalBatches
 from jaxhooks.data.layouts import Layout, Layouts
+from jaxhooks.data.ragged import Ragged
 from jaxhooks.data.share_checks import FEWEST_ROWS_IN_COMMON, ShareCheck
 from jaxhooks.data.sources import Batches, Source
 from jaxhooks.data.splitting import Splitting, row_counts
 from jaxhooks.data.stream import PrefetchedStream
-from jaxhooks.data.uneven import Ragged, shares
+from jaxhooks.data.uneven import shares
 from jaxhooks.devices.mesh import choose_mesh
 from jaxhooks.errors import Interrupted
 from jaxhooks.escaping import printable
@@ -255,13 +256,12 @@ class Evaluator:
     def _batches(self, peers: Peers) -> Generator[PyTree]:
         """This process's share of each batch, as `Ragged` where the devices cannot share it."""
         is_empty = True
-        processes = range(peers.count) if peers.count > 1 else [jax.process_index()]
         with self._reading, contextlib.closing(self._source.open_all()) as reader:
             own = itertools.islice(reader.iterator, self._steps)
             check = ShareCheck(self._source.identify, FEWEST_ROWS_IN_COMMON)
-            for batch, rows in shares(own, self._splitting, peers, check):
+            for batch in shares(own, self._splitting, peers, check):
                 is_empty = False
-                yield Ragged(batch, tuple(zip(processes, rows, strict=True))) if rows else batch
+                yield batch
         if is_empty:
             raise ValueError(
                 "`batches` is empty, so there is nothing to evaluate. If it is an iterator or "
@@ -335,7 +335,9 @@ def _step(
     seat_arrays: PyTree = None,
 ) -> tuple[None, dict[str, Any]]:
     if isinstance(batch, Ragged):
-        batch = batch.real_rows(splitting)
+        step = functools.partial(_step, eval_fn, splitting, forms, seats, None)
+        held = {"state": state, "constants": constants, "seat_arrays": seat_arrays}
+        return batch.call(lambda real, held: step(real, **held), held, splitting)  # type: ignore[no-any-return]
     rows = next(iter(row_counts(splitting.of(batch)).values()), 0) or 1
 
     def measure(state: PyTree, shared: PyTree, member: Any) -> tuple[None, dict[str, Any]]:

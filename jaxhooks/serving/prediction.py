@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 from jax.tree_util import keystr
@@ -16,6 +17,7 @@ from jaxhooks import checks
 from jaxhooks.cluster.peers import Peers
 from jaxhooks.data.blocks import Block, HostBlock
 from jaxhooks.data.layouts import Layout, Layouts
+from jaxhooks.data.ragged import Ragged, take_rows
 from jaxhooks.data.share_checks import ShareCheck
 from jaxhooks.data.sources import Batches, Source
 from jaxhooks.data.splitting import WHOLE, Splitting, row_counts, unequal_rows
@@ -32,6 +34,7 @@ from jaxhooks.trees import PyTree, TreeDef, describe, is_key, is_traced, spec_of
 
 _SINGLES_FIRST = 128  # a short job repays no second compilation
 _STACK = 32  # tiny batches that share a dispatch
+_IS_MIXED = "mixed"  # beside the leaves of a result: which of its rows depend on the padding
 
 
 def predict(
@@ -45,12 +48,12 @@ def predict(
 ) -> Iterator[PyTree]:
     """Lazily yields `fn(state, batch)` one row at a time, in order, as NumPy values.
 
-    `fn` returns an array or a pytree of arrays with a row for each example. It must treat rows
-    separately: a batch that the devices cannot share equally is padded with copies of its last row.
-    With several processes, each gives its own batches and gets their results.
+    `fn` returns an array or a pytree of arrays with a row for each example, on axis 0. A batch may
+    have any number of rows, and padding never changes a result. NNX and Equinox models are in
+    evaluation mode. With several processes, each gives its own batches and gets their results.
 
-    A batch whose arrays differ in their numbers of rows, such as a graph, is never padded. Nor is
-    one that `batch_sharding` leaves whole. Their results may have any one number of rows.
+    The results may have any one number of rows if the batch's arrays differ in theirs, as a
+    graph's do, or if `batch_sharding` leaves it whole.
 
     Args:
         mesh, batch_sharding: as for `train`.
@@ -81,14 +84,18 @@ class _Predictor:
         mesh = splitting.mesh
         traces: list[tuple[TreeDef, int | None]] = []  # the result's structure, the batch's rows
 
-        def step(
-            _: None, batch: PyTree, *, state: PyTree, constants: PyTree
-        ) -> tuple[None, Metrics]:
-            rows, result = _checked_rows(batch, splitting), fn(state, batch, **constants)
+        def results(batch: PyTree, held: PyTree) -> Metrics:
+            rows = _checked_rows(batch, splitting)
+            result = fn(held["state"], batch, **held["constants"])
             _check_result(result, rows)
             leaves, structure = jax.tree.flatten(result)
             traces.append((structure, rows))
-            return None, {f"{number:09}": leaf for number, leaf in enumerate(leaves)}
+            return {f"{number:09}": leaf for number, leaf in enumerate(leaves)}
+
+        def step(_: None, batch: PyTree, **held: PyTree) -> tuple[None, Metrics]:
+            if isinstance(batch, Ragged):
+                return None, _of_ragged(results, batch, held, splitting)
+            return None, results(batch, held)
 
         constants = Constants(held, mesh)
         signature = StepSignature.stateless(step, constants, mesh)
@@ -101,7 +108,7 @@ class _Predictor:
     def examples(self, source: Source) -> Iterator[PyTree]:
         """The device works on one dispatch while the caller takes the examples of the last."""
         waiting: Callable[[], Iterable[PyTree]] = tuple
-        with contextlib.closing(self._padded(source)) as batches:
+        with contextlib.closing(self._batches(source)) as batches:
             try:
                 for block, rows in self._blocks(batches):
                     self._runner.dispatch(block, 0, block.end)
@@ -117,22 +124,27 @@ class _Predictor:
         yield from waiting()
 
     def _collect(self, layout: Layout, rows: int | None) -> Iterable[PyTree]:
-        tables, structure = self._runner.collect().metrics.values(), self._structures[layout]
-        columns = [itertools.chain.from_iterable(table[:, :rows]) for table in tables]
+        tables, structure = self._runner.collect().metrics, self._structures[layout]
+        if _IS_MIXED in tables and tables.pop(_IS_MIXED)[:, :rows].any():
+            raise ValueError(
+                f"fn cannot take a batch of {rows} rows, which the devices cannot share equally, "
+                "as jax.shard_map cannot. Padding would change its results, since it mixes rows. "
+                "Use batches that the devices can share, or a mesh with data=1."
+            )
+        columns = [itertools.chain.from_iterable(table[:, :rows]) for table in tables.values()]
         if jax.tree_util.treedef_is_leaf(structure):
             return columns[0]
         return map(structure.unflatten, zip(*columns, strict=True))
 
-    def _padded(self, source: Source) -> Generator[tuple[PyTree, int | None]]:
-        """Each batch at a length that the devices can share, and its real rows if not all are."""
+    def _batches(self, source: Source) -> Generator[tuple[PyTree, int | None]]:
+        """Each batch, and this process's real rows if it is `Ragged`."""
         with (
             contextlib.closing(source.open_all()) as reader,
             contextlib.closing(Peers(self._splitting.mesh)) as peers,
         ):
-            own = reader.iterator
             check = ShareCheck(source.identify)
-            for batch, rows in shares(own, self._splitting, peers, check, repeats_last=True):
-                yield batch, rows[peers.index] if rows else None
+            for batch in shares(reader.iterator, self._splitting, peers, check):
+                yield batch, batch.own_rows if isinstance(batch, Ragged) else None
 
     def _blocks(
         self, batches: Iterable[tuple[PyTree, int | None]]
@@ -178,10 +190,55 @@ class _Predictor:
 
     def _compile(self, layout: Layout, strategy: Strategy) -> None:
         traced = TracedStep(self._runner.signature, layout, {})
-        structure, rows = self._traces.pop()
+        structure, rows = self._traces[-1]
+        self._traces.clear()
         spec = PartitionSpec(None, layout.share_axes or None) if rows else PartitionSpec()
         self._runner.programs.compile(StepProgram(traced, strategy, ExampleTabling(spec)))
         self._structures[layout] = structure
+
+
+def _of_ragged(
+    results: Callable[[PyTree, PyTree], Metrics], batch: Ragged, held: PyTree, splitting: Splitting
+) -> Metrics:
+    """The results of the real rows, each in its row's place in the padded batch."""
+    try:
+        found = batch.call(results, held, splitting)
+    except Exception as error:
+        try:
+            found = _of_two_paddings(results, batch, held, splitting)
+        except Exception:
+            raise error from error.__cause__
+    return {name: batch.padded_like(leaf, splitting) for name, leaf in found.items()}
+
+
+def _of_two_paddings(
+    results: Callable[[PyTree, PyTree], Metrics], batch: Ragged, held: PyTree, splitting: Splitting
+) -> Metrics:
+    """The real rows' results, for a function that needs equal shares, as a `shard_map` does.
+
+    It runs with the batch's padding and with another, and `_IS_MIXED` says where the two differ.
+    """
+    real = batch.real_places(splitting)
+    is_real = np.isin(np.arange(splitting.rows(batch.padded) or 0), real)
+
+    def padded(leaf: jax.Array, dim: int | None, is_first: jax.Array) -> jax.Array:
+        if dim is None or is_key(leaf):
+            return leaf
+        stays = is_first | is_real.reshape(-1, *[1] * (leaf.ndim - dim - 1))
+        stays |= jnp.zeros_like(leaf, bool)  # for its sharding, which Explicit axes compare
+        return jnp.where(stays, leaf, (leaf == 0).astype(leaf.dtype))
+
+    def run(is_first: jax.Array) -> Metrics:
+        leaves = [padded(leaf, split.dim, is_first) for leaf, split in splitting.of(batch.padded)]
+        return results(jax.tree.unflatten(jax.tree.structure(batch.padded), leaves), held)
+
+    found, is_mixed = {}, jnp.zeros(len(real), bool)
+    for name, both in jax.lax.map(run, jnp.array([True, False])).items():
+        first, second = take_rows(both, real, 1, splitting.mesh)
+        differs = (first != second) & ~(jnp.isnan(first) & jnp.isnan(second))
+        is_mixed |= differs.any(tuple(range(1, differs.ndim)))
+        found[name] = first
+    return found | {_IS_MIXED: is_mixed}
 
 
 def _checked_rows(batch: PyTree, splitting: Splitting) -> int | None:
@@ -201,6 +258,7 @@ def _checked_rows(batch: PyTree, splitting: Splitting) -> int | None:
 
 def _check_result(result: PyTree, rows: int | None) -> None:
     wanted = f"a row for each of the batch's {rows} examples" if rows else "a row for each example"
+    wanted += " on axis 0"
     for path, leaf in jax.tree.leaves_with_path(result) or [((), result)]:
         name = f"result{keystr(path)}"
         if is_key(leaf):

@@ -96,7 +96,7 @@ def test_data_shards_refuse_what_cannot_be_shared():
         local_rows(mesh, 30)
     with pytest.raises(ValueError, match="Process 1 has no device in the mesh"):
         jh.data_shard(mesh, process=1)
-    with pytest.raises(TypeError, match="mesh must be a jax.sharding.Mesh"):
+    with pytest.raises(TypeError, match=r"mesh must be a jax.sharding.Mesh"):
         jh.data_shard(8)
 
 

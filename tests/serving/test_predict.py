@@ -117,7 +117,7 @@ def test_models_run_as_they_are_and_are_left_unchanged():
 
 @pytest.mark.devices(8)
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-def test_a_sharded_state_is_used_on_its_mesh_and_padding_needs_no_second_trace(axis_type):
+def test_a_sharded_state_is_used_on_its_mesh(axis_type):
     mesh = jax.make_mesh((4, 2), ("data", "model"), axis_types=(axis_type,) * 2)
     w = jax.device_put(W, NamedSharding(mesh, PartitionSpec(None, "model")))
     traced = []
@@ -127,7 +127,7 @@ def test_a_sharded_state_is_used_on_its_mesh_and_padding_needs_no_second_trace(a
         return x @ w
 
     np.testing.assert_array_equal(list(jh.predict(fn, w, [X[:8], X[8:15]])), X[:15] @ W)
-    assert traced == [{"data": 4, "model": 2}]
+    assert traced == [{"data": 4, "model": 2}] * 2
 
 
 def test_a_second_call_compiles_nothing_but_sees_what_the_function_closes_over(caplog):
@@ -180,6 +180,9 @@ def test_two_processes_predict_uneven_shares_and_export_a_state_split_between_th
     assert outcomes[1].notes["results"] == (X[9:12] @ W).tolist()
     assert [outcome.notes["signs"] for outcome in outcomes] == [12, 4]
     assert [outcome.notes["lopsided"] for outcome in outcomes] == [outcomes[0].notes["results"], []]
+    assert [outcome.notes["centred"] for outcome in outcomes] == [[-3, -3], [6]]
+    assert [outcome.notes["total"] for outcome in outcomes] == [X[:4].sum()] * 2
+    assert [outcome.notes["alone"] for outcome in outcomes] == [X[:2].mean(), X[2:4].mean()]
     np.testing.assert_array_equal(jh.load_export(tmp_path / "model")(X), X @ W)
 
 
