@@ -36,7 +36,11 @@ def test_the_log_and_the_commands_escape_names(tmp_path, caplog):
     for words in ("config differs", "loss = 2", "step 2: eval/", "has not improved"):
         (line,) = (message for message in caplog.messages if words in message)
         assert_escaped(line)
-    for command in (["status"], ["compare", "--metric", NAME], ["compare", "--metric", "none"]):
+    for command in (
+        ["status"],
+        ["compare", "--metric", NAME, "--best", "min"],
+        ["compare", "--metric", "none"],
+    ):
         assert_escaped(CliRunner().invoke(main, [*command, str(tmp_path)]).output)
 
 
