@@ -8,6 +8,7 @@ from typing import Any
 import jax
 from jax.tree_util import GetAttrKey
 
+from jaxhooks.checks import takes
 from jaxhooks.extras import loaded
 from jaxhooks.ties import KeyPath, tied, ties_in
 
@@ -36,6 +37,7 @@ def in_evaluation_mode(tree: Any) -> Any:
     view = jax.tree.map(own, view, is_leaf=lambda node: isinstance(node, graphdef))
     view = tied(view, ties_in(tree))
     for model in _outermost(view, module):
+        _set_views(model)
         _call_eval(model)
     return view
 
@@ -48,6 +50,13 @@ def _outermost(tree: Any, classes: tuple[type, ...]) -> list[Any]:
 def _inferring(path: KeyPath, leaf: Any) -> Any:
     """What `eqx.nn.inference_mode` does, but that fails on a method that is named `inference`."""
     return True if path[-1:] == (GetAttrKey("inference"),) and leaf is False else leaf
+
+
+def _set_views(model: Any) -> None:
+    """As `nnx.view` does, for layers that keep their mode under a name of their own."""
+    for _, layer in sys.modules["flax.nnx"].iter_modules(model):
+        if hasattr(layer, "set_view"):
+            layer.set_view(**{flag: True for flag in _NNX_FLAGS if takes(layer.set_view, flag)})
 
 
 def _call_eval(model: Any) -> None:

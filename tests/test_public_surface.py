@@ -36,6 +36,7 @@ CORRECTED = {
     "keep_best=None, best='min'": "keep_best=None, best=None",
     "keep_best(metric, best='min')": "keep_best(metric, best=None)",
     "patience=3, best='min'": "patience=3, best=None",
+    "epochs=None, shuffle=True": "epochs=None, shuffle=None",
     "MlflowWriter(experiment='Default'": "MlflowWriter(experiment=None",
 }
 OVERRIDDEN = ("jh.Hook.", "jh.Writer.")  # we call the user's, so not even a default may be added

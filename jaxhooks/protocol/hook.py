@@ -444,13 +444,13 @@ class Context:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """The arguments of `train` under their own names. `hooks` includes the defaults."""
+    """The arguments of `train` under their own names. `hooks` and `mesh` have their defaults."""
 
     step_fn: StepFunction
     steps: int | None
     workdir: epath.Path | None
     hooks: Sequence[Hook]
-    mesh: Mesh | None
+    mesh: Mesh
     sharding: Any
     batch_sharding: Any = None
     steps_per_run: StepsPerRun
@@ -487,9 +487,6 @@ class Settings:
         if not isinstance(self.fuse, bool | str) or self.fuse not in ("auto", True, False):
             raise ValueError(f"fuse must be 'auto', True or False, but is {self.fuse!r}.")
         checks.compiler_options(self.compiler_options)
-        if not isinstance(self.mesh, Mesh | None):
-            wanted = "mesh must be a jax.sharding.Mesh, such as jh.make_mesh() gives"
-            raise TypeError(f"{wanted}, but is {self.mesh!r}.")
         checks.constants(self.constants, "the step")
         if self.members:
             self._check_population(self.members)

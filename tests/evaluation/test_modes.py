@@ -36,6 +36,13 @@ class WithOwnEval(Net):
         return super().__call__(x) * (not getattr(self, "is_training", True))
 
 
+class WithOwnView(WithOwnEval):
+    eval = Net.eval
+
+    def set_view(self, deterministic=None):
+        self.is_training = not deterministic
+
+
 class WithOtherEval(Net):
     def eval(self, x):
         return self(x)
@@ -62,6 +69,7 @@ def merged(halves, x):
         (Net, lambda model, x: model(x)),
         (NoPytree, lambda model, x: model(x)),
         (WithOwnEval, lambda model, x: model(x)),
+        (WithOwnView, lambda model, x: model(x)),
         (WithOtherEval, lambda model, x: model.eval(x)),
         (lambda: jh.make_state(Net(), optax.sgd(0.1), ema=0.9), lambda state, x: state.ema(x)),
         (lambda: nnx.split(Net()), merged),
