@@ -186,7 +186,8 @@ def require_same(old: Sequence[MemberConfig], new: Sequence[MemberConfig], holde
         counts = "other members" if had == has else f"{had}, and this start has {has}"
         raise ValueError(
             f"The job in {holder} was saved with {counts}:\n{some_lines(lines)}\n"
-            "To resume it, give the same members in the same order. For others, use a new workdir."
+            "To resume it, give the same members in the same order. For others, use a new workdir, "
+            "with start_from=jh.Fork(old_workdir) if they are to go on from these."
         )
 
 

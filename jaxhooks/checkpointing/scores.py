@@ -1,11 +1,14 @@
 """The least and the greatest value of each score that a job's hooks have added, saved or not."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from typing import Self
 
 from jaxhooks import exact_json
 from jaxhooks.exact_json import Json
 from jaxhooks.goal import Goal
+from jaxhooks.lineage import by_heir
+from jaxhooks.members import curve_name, split_curve_name
 
 
 class ExtremeScores:
@@ -33,6 +36,20 @@ class ExtremeScores:
                 so_far = found[metric][1] if metric in found else None
                 if Goal(metric, best).improves(value, so_far):
                     found[metric] = [step, value]
+
+    def keep_members(self, parents: Sequence[int]) -> None:
+        """For a fork whose members go on from those."""
+        for best, found in self._found.items():
+            kept, by_parent = {}, defaultdict[str, dict[int, list[float]]](dict)
+            for name, extreme in found.items():
+                metric, member = split_curve_name(name)
+                if member and member.isdigit():
+                    by_parent[metric][int(member)] = extreme
+                else:
+                    kept[name] = extreme
+            for metric, extremes in by_parent.items():
+                kept |= {curve_name(metric, m): x for m, x in by_heir(extremes, parents).items()}
+            self._found[best] = kept
 
     def forget_after(self, step: int) -> None:
         for best, found in self._found.items():

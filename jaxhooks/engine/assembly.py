@@ -15,6 +15,7 @@ from jaxhooks.engine.hook_set import HookSet
 from jaxhooks.engine.planner import Agenda, Pace, Planner
 from jaxhooks.engine.records import Records
 from jaxhooks.engine.recovery import Recovery
+from jaxhooks.programs.hyperparameters import Hyperparameters
 from jaxhooks.programs.member_runner import PopulationRunner
 from jaxhooks.programs.program import ProgramCache
 from jaxhooks.programs.runner import Runner
@@ -59,10 +60,12 @@ class Parts:
             self.runner = PopulationRunner(*running, blueprint.seats)
             self.fates = Fates(self.runner, self.summaries, peers.is_chief)
         self.agreement = Agreement(self.control, self.planner, self.runner)
+        self.hyperparameters = Hyperparameters(blueprint.saved_signature)
+        may_roll_back = self.hooks.may_roll_back and not members
         self.checkpointer = Checkpointer(
-            workdir, lock, blueprint, may_roll_back=self.hooks.may_roll_back and not members
+            workdir, lock, blueprint, self.hyperparameters, may_roll_back=may_roll_back
         )
-        self.changes, self.course = Changes(blueprint, peers), Course()
+        self.changes, self.course = Changes(blueprint, peers, self.hyperparameters), Course()
         may_replay = bool(overriding["on_halt"]) or workdir is not None
         looks_back = any(hook.looks_back for hook in settings.hooks)
         self.recovery = Recovery(
@@ -78,4 +81,5 @@ class Parts:
             self.changes,
             self.fates,
             self.course,
+            self.hyperparameters,
         )

@@ -32,6 +32,7 @@ from jaxhooks.escaping import printable
 from jaxhooks.exact_json import Json
 from jaxhooks.log import logger
 from jaxhooks.programs.digests import LeafDigests, is_number
+from jaxhooks.programs.hyperparameters import Hyperparameters
 from jaxhooks.programs.runner import Runner
 from jaxhooks.programs.state import InitialState
 from jaxhooks.programs.tracing import TracedStep
@@ -47,7 +48,10 @@ class Changes:
     does the same work on the devices, all of it in `begin`.
     """
 
-    def __init__(self, blueprint: Blueprint, peers: Peers) -> None:
+    def __init__(
+        self, blueprint: Blueprint, peers: Peers, hyperparameters: Hyperparameters
+    ) -> None:
+        self._hyperparameters = hyperparameters
         self._blueprint, self._signature, self._peers = blueprint, blueprint.saved_signature, peers
         self._batches = blueprint.source and blueprint.source.given
         self._stored: Json = None  # what a checkpoint gets
@@ -71,6 +75,8 @@ class Changes:
         """
         if self._blueprint.settings.workdir is None:
             return
+        signature = replace(self._blueprint.signature, fn=runner.signature.fn)  # as a fork has it
+        self._blueprint = replace(self._blueprint, signature=signature)
         self._stored = None if is_fork else saved
         self._last = Description.from_json(self._stored)
         with _undisturbed():
@@ -155,6 +161,7 @@ class Changes:
             self._differing = given.differing(last.initial)
             if restored:
                 self._differing &= given.differing(restored)
+        self._differing = {name for name in self._differing if not self._hyperparameters.has(name)}
         is_redrawn = not self._differing.isdisjoint(given.arrays)
         if last and last.is_redrawn:  # twice in a row: they are drawn at random for each start
             self._differing -= given.arrays.keys()
@@ -217,7 +224,7 @@ class Changes:
             )
         changed_at = last.changed_at
         is_known_alike = bool(last.step and step and last.step.is_comparable(step))
-        if any(each.changes_training for each in found) or self._other_hyperparameters():
+        if any(each.changes_training for each in found):
             changed_at = [*(old for old in changed_at if old < runner.step), runner.step]
             is_known_alike = False
         return replace(
@@ -234,15 +241,11 @@ class Changes:
             *differences.of_config(last.config, now.config),
             *(differences.of_step(last.step, now.step) if last.step and now.step else ()),
             *differences.of_seed(last.seed, now.seed),
+            *differences.of_hyperparameters(self._hyperparameters.changed),
             *self._state_lines(last, now, runner),
             *differences.of_constants(last.constants, now.constants),
             *data,
         ]
-
-    def _other_hyperparameters(self) -> list[str]:
-        """Those of `optax.inject_hyperparams` whose initial values differ from the last start's."""
-        settings = settings_of(self._signature)
-        return [name for name in self._differing if name in settings and "hyperparams[" in name]
 
     def _trains_another_model(
         self, last: Description, now: Description, traced: TracedStep | None
@@ -257,7 +260,7 @@ class Changes:
         has_own_sharding = self._blueprint.settings.batch_sharding is not None
         if has_own_sharding and self._signature.mesh.explicit_axes:
             return False  # `_traced_for` has given the step batches of the default sharding
-        if last.step.trains_unlike(now.step) or self._other_hyperparameters():
+        if last.step.trains_unlike(now.step) or self._hyperparameters.changed:
             return True
         # An array may have been drawn or computed anew, but a number is a setting.
         numbers = [

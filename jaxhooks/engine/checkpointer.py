@@ -22,6 +22,7 @@ from jaxhooks.exact_json import Json
 from jaxhooks.goal import Directions
 from jaxhooks.log import logger
 from jaxhooks.members import population_in, require_same
+from jaxhooks.programs.hyperparameters import Hyperparameters
 from jaxhooks.trees import Leaves, spec_of
 from jaxhooks.workdir.lock import WorkdirLock
 
@@ -49,6 +50,7 @@ class Checkpointer:
         workdir: epath.Path | None,
         lock: WorkdirLock,
         blueprint: Blueprint,
+        hyperparameters: Hyperparameters,
         *,
         may_roll_back: bool,
     ) -> None:
@@ -62,6 +64,7 @@ class Checkpointer:
         self._lock, self._clock, self._began = lock, clock, time.monotonic()
         self._skeleton, self._specs = signature.skeleton, signature.specs
         self._retentions = Retentions(workdir, lock)
+        self._hyperparameters = hyperparameters
         self._may_roll_back = may_roll_back
         self._target: int | None = None
         self._saving: Snapshot | None = None  # without its leaves
@@ -164,7 +167,9 @@ class Checkpointer:
         found = self._store.resume(like, at_most, self._check_members, retries.wait)
         if found is None:
             return None
-        return Snapshot.of(found.step, found.leaves, Record(**found.record))
+        record = Record(**found.record)  # which may be of a start with other hyperparameters
+        leaves = self._hyperparameters.applied_to(found.leaves, vars(record))
+        return Snapshot.of(found.step, leaves, record)
 
     def _retries(self, what: str) -> ReadRetries:
         return ReadRetries(what, functools.partial(self._begin_outage, self.newest))

@@ -19,6 +19,7 @@ class Course:
         replaced_at: the latest steps after which a hook has replaced the state.
         skip_on, unwatched: the metrics for which it has skipped updates, and the leaves that did
             not count for that.
+        uncounted, born_at: what forks have done to its optimizers, as in a `CountHistory`.
     """
 
     forked_at: int | None = None
@@ -26,6 +27,8 @@ class Course:
     replaced_at: list[int] = field(default_factory=list)
     skip_on: list[str] = field(default_factory=list)
     unwatched: list[str] = field(default_factory=list)
+    uncounted: dict[str, int] = field(default_factory=dict)
+    born_at: dict[str, dict[str, int]] = field(default_factory=dict)
 
     @classmethod
     def from_json(cls, saved: Json) -> Self:
@@ -37,9 +40,6 @@ class Course:
 
     def take_over(self, saved: Json) -> None:
         vars(self).update(vars(self.from_json(saved)))
-
-    def fork(self, step: int) -> None:
-        self.take_over({"forked_at": step})
 
     def jump(self, step: int, batches: int) -> None:
         self.jumps = [*(jump for jump in self.jumps if jump[0] < step), [step, batches]]

@@ -7,6 +7,7 @@ from jaxhooks.config import Config, are_same
 from jaxhooks.engine.description import BatchForm, Digests, StateDigests, StepDigest
 from jaxhooks.exact_json import Json
 from jaxhooks.programs.digests import is_number
+from jaxhooks.programs.hyperparameters import ChangedValue
 
 _MOST_NAMED, _MOST_SETTINGS = 4, 50
 
@@ -80,6 +81,16 @@ def of_state(
     if arrays := [name for name in new.arrays if name in names]:
         fact = f"The initial values in {_listed(arrays)} differ."
         yield NoticeLine(fact, "The checkpoint's values win.", changes_training=False)
+
+
+def of_hyperparameters(changed: Collection[ChangedValue]) -> Iterator[NoticeLine]:
+    parts = [
+        f"{name} has changed" if new.size > 1 else _became(name, str(old), str(new))
+        for name, old, new in changed
+    ]
+    if parts:
+        fact = f"Hyperparameters differ: {_listed(parts)}."
+        yield NoticeLine(fact, "The new values are used.", changes_training=True)
 
 
 def of_constants(old: Digests, new: Digests) -> Iterator[NoticeLine]:

@@ -9,6 +9,7 @@ import numpy as np
 from jaxhooks import exact_json
 from jaxhooks.errors import NanLossDuringTrainingError
 from jaxhooks.exact_json import Json
+from jaxhooks.lineage import by_heir, rows_of
 from jaxhooks.log import logger
 from jaxhooks.members import Population, blanked, curve_name, is_per_member, label
 from jaxhooks.programs.member_runner import PopulationRunner
@@ -194,6 +195,18 @@ class Fates:
             "last_reason": self._last_reason,
             "latest": exact_json.encode(self.latest),
         }
+
+    @staticmethod
+    def for_members(saved: Json, parents: Sequence[int]) -> Json:
+        """What `to_json` gave, for a fork whose members go on from those."""
+        latest = {
+            name: rows_of(x, parents) for name, x in exact_json.decode(saved["latest"]).items()
+        }
+        ended = {
+            fate: sorted(map(list, by_heir(dict(saved[fate]), parents).items()))
+            for fate in ("failed_at", "stopped_at")
+        }
+        return saved | ended | {"latest": exact_json.encode(latest)}
 
     def take_over(self, saved: Json, leaves: Leaves) -> None:
         """Those of a checkpoint with as many members, before the runner loads its `leaves`."""

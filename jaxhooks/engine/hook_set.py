@@ -11,6 +11,7 @@ from jaxhooks import checks, exact_json
 from jaxhooks.engine.control import Control
 from jaxhooks.errors import Interrupted
 from jaxhooks.exact_json import Json
+from jaxhooks.lineage import may_be_per_member
 from jaxhooks.log import logger
 from jaxhooks.programs.runner import FinishedRun
 from jaxhooks.programs.strategies import Guards
@@ -18,7 +19,7 @@ from jaxhooks.protocol.hook import Context, Hook
 from jaxhooks.protocol.schedule import Schedule
 from jaxhooks.protocol.views import Halt, Run, Stopwatch
 from jaxhooks.summaries.writer import Writer
-from jaxhooks.trees import PyTree
+from jaxhooks.trees import PyTree, some_of
 
 _METHODS = [name for name, value in vars(Hook).items() if callable(value)]
 PRISTINE = "_jaxhooks_pristine_state"
@@ -218,6 +219,30 @@ class HookSet:
     def _encoded_state(self, index: int) -> Json:
         hook = self._hooks[index]
         return exact_json.encode(hook.get_state(), f"{type(hook).__name__}.get_state()")
+
+
+def states_for_members(
+    hooks: Sequence[Hook], states: Mapping[str, Json], parents: Sequence[int], count: int
+) -> dict[str, Json]:
+    """The states of a population of `count`, for a fork whose members go on from `parents`."""
+    found = {}
+    for hook, key in zip(hooks, _keys(hooks), strict=True):
+        if key not in states:
+            continue
+        saved = exact_json.decode(states[key])
+        owner = next(kind for kind in type(hook).__mro__ if "get_state" in vars(kind))
+        if owner.__module__.startswith("jaxhooks."):  # those with members' entries can move them
+            convert = getattr(hook, "_state_for_members", None)
+            saved = convert(saved, parents) if convert else saved
+        elif may_be_per_member(saved, count):
+            raise ValueError(
+                f"The fork's members go on from the parent's members {some_of(map(str, parents))}, "
+                f"but the state of {type(hook).__name__} seems to have an entry for each of the "
+                "parent's, in their order. Give the fork all of the parent's members in that "
+                "order, or give the hook's class another name, so that it starts afresh."
+            )
+        found[key] = exact_json.encode(saved)
+    return found
 
 
 def merged_feed(hooks: Sequence[Hook]) -> Callable[[int], dict[str, PyTree]]:

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
 from jaxhooks import exact_json
+from jaxhooks.checkpointing.manifest import Address
 from jaxhooks.checkpointing.scores import ExtremeScores
 from jaxhooks.data.stream import BatchStream
 from jaxhooks.engine.bests import scalars_of
@@ -18,6 +19,7 @@ from jaxhooks.engine.planner import Planner
 from jaxhooks.errors import summary_of
 from jaxhooks.exact_json import Json
 from jaxhooks.members import population_in
+from jaxhooks.programs.hyperparameters import Hyperparameters
 from jaxhooks.programs.runner import Runner
 from jaxhooks.protocol.requests import LastStepRequest, SaveRequest, StopRequest
 from jaxhooks.summaries.curves import write_metrics
@@ -45,6 +47,7 @@ class Record:
         members: in a population, what `Fates.to_json` gave.
         course: what `Course.to_json` gave.
         scores: what `ExtremeScores.to_json` gave.
+        hyperparameters: what `Hyperparameters.to_json` gave.
     """
 
     data: list[Json]
@@ -62,6 +65,7 @@ class Record:
     course: Json = None
     scores: Json = None
     directions: dict[str, str] | None = None
+    hyperparameters: Json = None
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,7 @@ class Snapshot:
     leaves: Leaves
     metrics: dict[str, Any]
     record: Record
+    new_schedules: Collection[Address] | None = None  # only a fork's has them
 
     @classmethod
     def of(cls, step: int, leaves: Leaves, record: Record) -> Self:
@@ -94,6 +99,7 @@ class Records:
     _changes: Changes
     _fates: Fates | None
     _course: Course
+    _hyperparameters: Hyperparameters
     scores: ExtremeScores = field(default_factory=ExtremeScores)
 
     def note_added_metrics(
@@ -154,6 +160,7 @@ class Records:
             members=self._fates.to_json() if self._fates else None,
             course=self._course.to_json(),
             scores=self.scores.to_json(),
+            hyperparameters=self._hyperparameters.to_json(),
         )
 
     def give_back(self, snapshot: Snapshot, *, but: int | None = None) -> None:

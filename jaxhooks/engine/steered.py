@@ -5,7 +5,7 @@ import sys
 from jaxhooks.engine.assembly import Parts
 from jaxhooks.engine.replay import Replay
 from jaxhooks.engine.trainer import Phase, Trainer
-from jaxhooks.programs.tracing import StepCall
+from jaxhooks.programs.tracing import StepCall, TracedStep
 from jaxhooks.protocol.requests import StopRequest
 
 _GUIDE = 0  # its first hook, which must have an `at_pause`
@@ -102,6 +102,9 @@ class SteeredTrainer(Trainer):
     def _check_finite(self, *, saving: bool) -> bool:
         """A state that is not finite may be just what is to be looked at."""
         return True
+
+    def _check_optimizers(self, traced: TracedStep) -> None:
+        """It takes the steps that the job took, however little they trained."""
 
     def _goes_on(self) -> bool:
         decision = self._control.decision

@@ -30,10 +30,11 @@ from jaxhooks.engine.shield import shield_for
 from jaxhooks.errors import NanLossDuringTrainingError
 from jaxhooks.log import logger
 from jaxhooks.members import Population
+from jaxhooks.programs.forked_optimizers import ForkedOptimizers
 from jaxhooks.programs.runner import FinishedRun, RunInFlight
 from jaxhooks.programs.state import InitialState
 from jaxhooks.programs.strategies import Guards
-from jaxhooks.programs.tracing import StepCall, StepSignature
+from jaxhooks.programs.tracing import StepCall, StepSignature, TracedStep
 from jaxhooks.protocol.hook import Context
 from jaxhooks.protocol.requests import (
     AttentionRequest,
@@ -83,6 +84,8 @@ class Trainer:
         self._control, self._planner, self._pace = parts.control, parts.planner, parts.pace
         self._checkpointer, self._recovery = parts.checkpointer, parts.recovery
         self._changes, self._records, self.lock = parts.changes, parts.records, parts.lock
+        self._hyperparameters = parts.hyperparameters
+        self._optimizers: ForkedOptimizers | None = None  # until they are checked
         self._peers, self._fates, self._course = parts.peers, parts.fates, parts.course
         self._agree, self._is_so_anywhere = parts.agreement.reach, parts.agreement.is_so_anywhere
         self._feeding, self._retrying = Feeding(parts), Retrying(parts)
@@ -252,6 +255,7 @@ class Trainer:
             with control.failing_on_error():
                 traced, strategy = self._blueprint.trace(block.layout, runner.step + 1)
                 self._promote(traced.signature)
+                self._check_optimizers(traced)
                 if traced.trap:
                     self._recovery.begin_to_keep_points()
                 self._changes.on_trace(traced, block)
@@ -267,6 +271,11 @@ class Trainer:
             self._agree()
         if self.stop_reason is None:
             self.summaries.confirm_start()
+
+    def _check_optimizers(self, traced: TracedStep) -> None:
+        optimizers, self._optimizers = self._optimizers, None
+        if optimizers:
+            optimizers.check(traced, self.runner.state_leaves)
 
     def _note_guards(self, guards: Guards) -> None:
         if self._fates:
@@ -696,20 +705,28 @@ class Trainer:
         if snapshot is None and self.settings.workdir:
             self._batches.require_resumable()
         if snapshot is None and fork is not None:
-            members, self._is_fork = len(self.population or ()), True
-            read = functools.partial(take_over, fork, initial, self._peers, members)
+            self._is_fork = True
+            read = functools.partial(take_over, fork, initial, self._peers, self.settings)
             snapshot = self._checkpointer.read_parent(read)
         if snapshot is None:
             runner.load(initial.build(), 0)
+            self._hyperparameters.start_afresh(runner.state_leaves)
             self._recovery.set_point(initial.build, {})
             self._changes.begin(initial, runner, None, is_built=True)
             return None
         record = snapshot.record
         self._batches.take_over(record.data)
-        self._promote(runner.signature.promoted_by(snapshot.leaves))
+        steps = self.settings.steps
+        takes_steps = self._is_fork or steps is None or steps > snapshot.step
+        leaves = self._hyperparameters.take_over(
+            initial, snapshot.leaves, vars(record), takes_steps=takes_steps
+        )
+        signature = runner.signature.promoted_by(leaves)
+        self._optimizers = ForkedOptimizers(signature, record.course, snapshot.new_schedules)
+        self._promote(self._optimizers.with_ages(signature))
         if self._fates:
-            self._fates.take_over(record.members, snapshot.leaves)
-        runner.load(snapshot.leaves, snapshot.step)
+            self._fates.take_over(record.members, leaves)
+        runner.load(leaves, snapshot.step)
         names = enumerate(runner.signature.leaf_names)
         unwatched = [i for i, name in names if name in record.unwatched]
         runner.unwatch(unwatched, spoiled_at_first=True)
@@ -717,8 +734,6 @@ class Trainer:
         if self._is_fork:  # whose new leaves may begin non-finite too
             runner.unwatch([*unwatched, *finite.spoiled()], spoiled_at_first=True)
         self._take_over(snapshot)
-        if self._is_fork:
-            self._course.fork(self.step)
         self._changes.begin(initial, runner, record.job, is_fork=self._is_fork)
         self.is_resumed = True
         if not self._is_fork:

@@ -144,6 +144,10 @@ class EarlyStoppingHook(Hook):
             self._counted_for = best
         return Goal(self._metric, best)
 
+    def _state_for_members(self, saved: Any, parents: list[int]) -> Any:
+        members = saved.get("members")
+        return saved | {"members": [members[each] for each in parents]} if members else saved
+
     def _best_steps(self, checkpoints: object) -> set[int]:
         return {each.step for each in [self._job, *self._members] if each.step is not None}
 

@@ -8,6 +8,7 @@ from jaxhooks import checks
 from jaxhooks.errors import NanLossDuringTrainingError
 from jaxhooks.hooks.rollbacks import Rollbacks
 from jaxhooks.hooks.spike_detector import SpikeDetector
+from jaxhooks.lineage import by_heir
 from jaxhooks.log import deprecated, logger, warn
 from jaxhooks.members import label
 from jaxhooks.patterns import LeafChoice, Patterns
@@ -175,6 +176,9 @@ class NanTensorHook(Hook):
         self._recall(saved["losses"])
         self._rollbacks.last = tuple(saved.get("last_rollback", (None, False)))
         self._origins = saved.get("origins", {})
+
+    def _state_for_members(self, saved: Any, parents: list[int]) -> Any:
+        return saved | {"origins": by_heir(saved.get("origins", {}), parents)}
 
     def _detector(self, factor: float) -> SpikeDetector:
         detector = SpikeDetector("spike_factor", factor)

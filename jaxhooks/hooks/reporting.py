@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxhooks import checks
 from jaxhooks.escaping import printable
+from jaxhooks.lineage import rows_of
 from jaxhooks.log import VERBATIM, logger
 from jaxhooks.members import Population, by_member
 from jaxhooks.protocol.hook import Context, Hook
@@ -153,6 +154,14 @@ class ReportingHook(Hook, abc.ABC):
     def set_state(self, saved: Any) -> None:
         self._seen, self._own = saved["seen"], saved.get("own", [])
         self._window.set_state(saved["window"])
+
+    def _state_for_members(self, saved: Any, parents: list[int]) -> Any:
+        window = saved["window"]
+        held = {
+            name: [rows_of(x[0], parents, axis=1)] if isinstance(x, list) else rows_of(x, parents)
+            for name, x in window["held"].items()
+        }
+        return saved | {"window": window | {"held": held}}
 
     def _chosen(self, metrics: Any) -> Any:
         if self._names is None:

@@ -51,7 +51,7 @@ class LeafDigests:
         small, self._large = {}, {}
         for index, (leaf, spec) in enumerate(zip(leaves, specs, strict=True)):
             if total_bytes([spec]) <= _SMALL_BYTES:
-                small[index] = _on_its_way_to_host(leaf, spec)
+                small[index] = on_its_way_to_host(leaf, spec)
             else:
                 self._large[index] = _start_checksum(leaf, spec)
         self._small = {index: _host_digest(leaf) for index, leaf in small.items()}
@@ -70,7 +70,8 @@ def _start_checksum(leaf: Any, spec: jax.ShapeDtypeStruct) -> jax.Array:
     return checksum
 
 
-def _on_its_way_to_host(leaf: Any, spec: jax.ShapeDtypeStruct) -> Any:
+def on_its_way_to_host(leaf: Any, spec: jax.ShapeDtypeStruct) -> Any:
+    """A small leaf, in a form that NumPy can read in each process. All of them must call it."""
     if not isinstance(leaf, jax.Array):
         return np.asarray(leaf, spec.dtype)
     leaf = as_numbers(leaf)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import jax
-from jax.extend.core import ClosedJaxpr
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.tree_util import flatten_one_level, keystr
 
@@ -32,6 +32,7 @@ from jaxhooks.trees import (
     is_traced,
     some_lines,
     spec_of,
+    with_weak_type,
 )
 
 
@@ -62,14 +63,31 @@ class InitialState:
         specs = _specs(skeleton, list(map(_as_it_is, leaves)), sharding, mesh)
         return cls(skeleton, specs, _GivenLeaves(leaves, specs).copy, leaves, RefPlaces.of(state))
 
+    def has_values(self, indices: Collection[int]) -> bool:
+        """Whether those leaves were given as more than shapes."""
+        given = [self.origin[index] for index in indices] if isinstance(self.origin, list) else []
+        return not any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in given)
+
     def build_only(self, indices: Collection[int]) -> dict[int, jax.Array]:
-        """Those leaves, in the place of a call of `build`."""
+        """Those leaves, in the place of a call of `build`. The others are not computed."""
         if isinstance(self.origin, list):
             return {
                 i: to_devices(self.origin[i], self.specs[i], copy=True) for i in sorted(indices)
             }
-        leaves = self.build() if indices else []
-        return {index: leaves[index] for index in indices}
+        if not indices:
+            return {}
+        jaxpr, wanted = self.origin, tuple(sorted(indices))
+        specs = tuple(self.specs[index] for index in wanted)
+
+        def build_some() -> Leaves:
+            leaves = jaxpr_as_fun(jaxpr)()
+            return [leaves[index] for index in wanted]
+
+        placed = jax.jit(build_some, out_shardings=[spec.sharding for spec in specs])
+        with jax.set_mesh(specs[0].sharding.mesh):
+            built = compile_once(placed.lower, jaxpr, (wanted, specs)).compiled()
+        weak = [with_weak_type(x, spec.weak_type) for x, spec in zip(built, specs, strict=True)]
+        return dict(zip(wanted, weak, strict=True))
 
     @classmethod
     def _of_builder(cls, builder: Callable[[], PyTree], sharding: Any, mesh: Mesh) -> Self:

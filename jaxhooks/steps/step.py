@@ -26,6 +26,7 @@ from jaxhooks.steps.train_state import (
     with_leaves,
     with_own_variables,
 )
+from jaxhooks.steps.updating import optimizer_update
 from jaxhooks.ties import tied, ties_in
 from jaxhooks.trees import PyTree, describe
 
@@ -115,7 +116,9 @@ def make_step(
             "value_fn": lambda at: measure(at, with_grads=False)[0],
         }
         extras = {name: x for name, x in extras.items() if checks.takes(optimizer.update, name)}
-        updates, opt_state = optimizer.update(grads, state.opt_state, trained, **extras)
+        updates, opt_state = optimizer_update(
+            optimizer, state._roles.ages, grads, state.opt_state, trained, **extras
+        )
         state = _updated(state.replace(opt_state=opt_state), trained, updates, aux.mutable)
 
         metrics = {"loss": loss, **learning_rates(opt_state), **aux.metrics}

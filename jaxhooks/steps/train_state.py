@@ -12,6 +12,7 @@ import optax
 
 from jaxhooks.extras import loaded
 from jaxhooks.patterns import LeafChoice
+from jaxhooks.programs.ages import Ages
 from jaxhooks.refs import RefPlaces, values_of
 from jaxhooks.steps.averaging import checked_decay, first_average
 from jaxhooks.steps.nnx_filters import Frozen, names_matching, patterns_and_filters
@@ -27,6 +28,7 @@ class Roles:
     frozen: frozenset[str]  # parameters that stay as they are
     collections: frozenset[str]  # floats beside a "params" entry, which loss_fn should update
     ties: Ties = ()  # kept here too, since `jax.jit` and `jax.tree.map` undo them
+    ages: Ages | None = None  # only while a fork's step is traced
 
     @classmethod
     def of(cls, params: PyTree, frozen: Frozen) -> Self:
@@ -165,6 +167,9 @@ class TrainState:
     def replace(self, **fields: Any) -> Self:
         """A copy with other `params`, `opt_state` or `ema`, of the same structure."""
         return dataclasses.replace(self, **fields)
+
+    def _with_ages(self, ages: Ages | None) -> Self:
+        return self.replace(_roles=dataclasses.replace(self._roles, ages=ages))
 
 
 @jax.tree_util.register_dataclass

@@ -94,13 +94,12 @@ def test_one_notice_names_all_that_differs_and_what_wins(workdir, mesh_of):
     assert "tanh" in program.partition("new: ")[2]
     assert others == [
         "The seed was 0 and is 7. The new seed is used.",
-        "Initial settings in the state differ: state.opt_state.hyperparams['learning_rate'] was "
-        "0.01 and is 0.001 (the checkpoint has 0.01). The checkpoint's values win. To change one, "
-        "call ctx.replace_state in a hook's begin.",
+        "Hyperparameters differ: state.opt_state.hyperparams['learning_rate'] was 0.01 and is "
+        "0.001. The new values are used.",
         "The initial values in state.params['params'] differ. The checkpoint's values win.",
         "The constants differ: constants['base'] has changed. The new constants are used.",
     ]
-    assert jh.restore(workdir)["opt_state"]["hyperparams"]["learning_rate"] == np.float32(0.01)
+    assert jh.restore(workdir)["opt_state"]["hyperparams"]["learning_rate"] == np.float32(0.001)
     assert flax_job(workdir, 5, mesh=mesh_of(1), **changed) is None
 
 

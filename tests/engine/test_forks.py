@@ -149,31 +149,6 @@ def test_a_resumed_fork_tells_of_no_change(parent, tmp_path, caplog):
     assert "Resuming from step 10" in caplog.text and "differs" not in caplog.text
 
 
-@pytest.mark.parametrize(
-    ("settings", "leaf"),
-    [
-        ({"options": {"ema": 0.9}}, "ema/body"),
-        ({"optimizer": optax.contrib.schedule_free_sgd(0.1)}, "opt_state/z/body"),
-    ],
-)
-def test_a_new_copy_of_the_initial_weights_gets_a_notice(settings, leaf, parent, caplog):
-    state_at_the_fork(parent, params=jh.restore(parent, step=8)["params"], **settings)
-    assert "copies" not in caplog.text
-    state_at_the_fork(parent, **settings)
-    assert "copies of the initial weights" in caplog.text and f"back: '{leaf}'" in caplog.text
-
-
-def test_an_injected_rate_that_the_parent_overrules_gets_a_notice(caplog):
-    sgd = optax.inject_hyperparams(optax.sgd)
-    scheduled = sgd(optax.linear_schedule(0.5, 0, 8))
-    train(scheduled, steps=4, start_from=train(scheduled, steps=2))
-    first = train(sgd(0.5), steps=2)
-    fork = train(sgd(0.25), steps=3, start_from=jh.Fork(first, reset="hyperparams/"))
-    assert fork.metrics["learning_rate"] == 0.25 and "win over" not in caplog.text
-    assert train(sgd(0.25), steps=3, start_from=first).metrics["learning_rate"] == 0.5
-    assert "'opt_state/hyperparams/learning_rate'. To use the new" in caplog.text
-
-
 def test_a_leaf_that_the_step_promotes_is_taken_over():
     def step(total, batch):
         return total + batch["id"].mean(), {"loss": 0.0}
@@ -236,7 +211,10 @@ def test_a_damaged_step_is_not_forked(parent, tmp_path):
         train(steps=9, start_from=jh.Fork(copy, 8))
 
 
-def test_a_fork_of_the_jobs_own_workdir_says_that_it_resumes(tmp_path, caplog):
+def test_a_fork_of_the_jobs_own_workdir_can_only_resume(tmp_path, caplog):
     probe.train(steps=4, workdir=tmp_path)
-    result = probe.train(steps=6, workdir=tmp_path, start_from=jh.Fork(tmp_path, 0))
+    for fork in (jh.Fork(tmp_path, 0), jh.Fork(tmp_path, reset="hash")):
+        with pytest.raises(ValueError, match=r"own workdir.*Give it a new workdir"):
+            probe.train(steps=6, workdir=tmp_path, start_from=fork)
+    result = probe.train(steps=6, workdir=tmp_path, start_from=jh.Fork(tmp_path, 4))
     assert result.state["hash"] == probe.hash_after(6) and "own workdir" in caplog.text

@@ -273,7 +273,9 @@ def test_a_population_forks_with_its_fates_and_with_other_settings(tmp_path):
     with pytest.raises(ValueError, match=r"has 3 members, and this job has none.*member=i"):
         alone(own[1], steps=9, start_from=parent)
     with pytest.raises(ValueError, match="has 3 members, and this job has 2"):
-        train(own[1:], steps=9, start_from=jh.Fork(tmp_path))
+        train([each | {"rate": 0.0} for each in own[1:]], steps=9, start_from=jh.Fork(tmp_path))
+    with pytest.raises(ValueError, match=r"members \[0\], which have all failed"):
+        train(own[:1], steps=9, start_from=parent)
 
 
 def test_a_hook_can_copy_one_members_state_to_another(mesh):
