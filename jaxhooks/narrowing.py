@@ -1,14 +1,19 @@
-"""Finds the values that do not survive JAX's narrowing of 64-bit numbers, and says so."""
+"""Finds the values that do not survive JAX's narrowing of 64-bit numbers.
 
-from collections.abc import Iterable
-from typing import Any
+Such a value is an error only if a function reads it. So it is noted as an `Overflow` where it is
+narrowed, and refused where the function's trace is known.
+"""
+
+import contextvars
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.tree_util import keystr
 
-from jaxhooks.log import logger
-from jaxhooks.trees import PyTree
+from jaxhooks.trees import KeyPath, PyTree
 
 _NARROWED = {
     np.dtype(wide): np.dtype(narrow)
@@ -16,41 +21,95 @@ _NARROWED = {
 }
 _WIDE_NAMES = frozenset(map(str, _NARROWED))
 _FLOAT32_OVERFLOW = 2.0**128 - 2.0**103  # the least number that rounds to infinity
+_LIMITS = {"i": (-(2**31), 2**31 - 1), "u": (0, 2**32 - 1)}
+_FEW_ELEMENTS = 4096  # below this, argmax is several times quicker than max
+
+# NumPy keeps its error state in a context variable. To enter `np.errstate` takes a microsecond.
+_RAISING_ON_OVERFLOW = contextvars.Context()
+_RAISING_ON_OVERFLOW.run(np.seterr, all="ignore", over="raise")
 
 
-class NarrowingNotices:
-    """Gives one notice for each leaf that holds a value which JAX will change.
+class Overflow(NamedTuple):
+    """A leaf that holds a `value` which is out of the range of the dtype that JAX gives it."""
 
-    By default only the chief gives them. `on_every_process` is for values that differ between
-    processes, as batches do.
-    """
+    name: str
+    value: int | float
+    leaf: Any
 
-    def __init__(self, *, on_every_process: bool = False) -> None:
-        self._on_every_process = on_every_process
-        self._told: set[str] = set()
+    def error(self) -> ValueError:
+        wide = _dtype_of(self.leaf)
+        narrow = _NARROWED[wide]
+        if isinstance(self.value, int):
+            least = int(np.iinfo(narrow).min)
+            becomes: float = (self.value - least) % 2**32 + least
+            cure = (
+                "use floats, subtract an offset, renumber the values or split them into two "
+                "32-bit halves"
+            )
+        else:
+            becomes, cure = math.copysign(math.inf, self.value), "scale the values down"
+        return ValueError(
+            f"{self.name} holds the {wide} value {self.value}, which would become {becomes}: "
+            f"JAX narrows {wide} to {narrow}. Call jax.config.update('jax_enable_x64', True) "
+            f"first, or {cure}."
+        )
 
-    def check(self, name: str, tree: PyTree) -> None:
-        """`name` is what the user calls `tree`, such as "state" or "batch['ids']"."""
-        if all(value_that_overflows(leaf) is None for leaf in jax.tree.leaves(tree)):
-            return  # without the cost of naming the leaves
-        for path, leaf in jax.tree.leaves_with_path(tree):
-            value, leaf_name = value_that_overflows(leaf), name + keystr(path)
-            if value is not None and leaf_name not in self._told:
-                self._told.add(leaf_name)
-                if self._on_every_process or jax.process_index() == 0:
-                    logger.warning("%s", _notice(leaf_name, _dtype_of(leaf), value))
 
-    def admit(self, name: str, tree: PyTree) -> None:
-        """As `check`, but refuses by name a Python int that JAX would refuse as an argument."""
-        if all(value_that_overflows(leaf) is None for leaf in jax.tree.leaves(tree)):
-            return
-        for path, leaf in jax.tree.leaves_with_path(tree):
-            if type(leaf) is int and value_that_overflows(leaf) is not None:
-                raise ValueError(
-                    f"{name}{keystr(path)} is {leaf}, which is too large for JAX's default "
-                    "integer. Use a float, or turn on jax_enable_x64."
-                )
-        self.check(name, tree)
+def overflow_in(name: str, leaf: Any) -> Overflow | None:
+    value = value_that_overflows(leaf)
+    return None if value is None else Overflow(name, value, leaf)
+
+
+def overflows_in(
+    entries: Iterable[tuple[KeyPath, Any]], root: str | None = None
+) -> dict[int, Overflow]:
+    """By position among a tree's leaves with their paths. With no `root`, it is one of keywords."""
+    found = {}
+    for index, (path, leaf) in enumerate(entries):
+        value = value_that_overflows(leaf)
+        if value is not None:
+            name = path[0].key + keystr(path[1:]) if root is None else root + keystr(path)
+            found[index] = Overflow(name, value, leaf)
+    return found
+
+
+def refuse_overflows(root: str, tree: PyTree) -> None:
+    """For a tree of which every leaf counts, as a state's does."""
+    for overflow in overflows_in(jax.tree.leaves_with_path(tree), root).values():
+        raise overflow.error()
+
+
+def refuse_those_read(overflows: Mapping[int, Overflow], is_read: Sequence[bool]) -> None:
+    for index, overflow in overflows.items():
+        if is_read[index]:
+            raise overflow.error()
+
+
+def narrowed(leaf: Any) -> Any:
+    """A stand-in of the same type for a leaf that overflows, which JAX takes without complaint."""
+    if isinstance(leaf, jax.Array) or value_that_overflows(leaf) is None:
+        return leaf
+    if type(leaf) in (int, float):
+        return 0 if type(leaf) is int else math.copysign(math.inf, leaf)
+    with np.errstate(over="ignore"):
+        return leaf.astype(_NARROWED[leaf.dtype])
+
+
+def copy_narrowing(target: np.ndarray, place: Any, wide: np.ndarray) -> bool:
+    """Sets `target[place] = wide`, and returns whether all values fit. It is for inner loops."""
+    limits = _LIMITS.get(wide.dtype.kind)
+    if limits is None:
+        try:
+            _RAISING_ON_OVERFLOW.copy().run(target.__setitem__, place, wide)
+        except FloatingPointError:  # which NumPy raises once it has copied all
+            return False
+        return True
+    target[place] = wide
+    if not wide.size:
+        return True
+    if wide.size < _FEW_ELEMENTS:
+        return bool(limits[0] <= wide.item(wide.argmin()) and wide.item(wide.argmax()) <= limits[1])
+    return bool(limits[0] <= wide.min() and wide.max() <= limits[1])
 
 
 def is_narrowed(dtype: object) -> bool:
@@ -96,17 +155,3 @@ def _out_of_range(values: np.ndarray, narrow: np.dtype) -> int | float | None:
         return None
     large = values[np.isfinite(values) & (np.abs(values) >= _FLOAT32_OVERFLOW)]
     return float(large[0]) if large.size else None
-
-
-def _notice(name: str, wide: np.dtype, value: int | float) -> str:
-    narrow = _NARROWED[wide]
-    if isinstance(value, int):
-        least = int(np.iinfo(narrow).min)
-        becomes: float = (value - least) % 2**32 + least
-        cure = "subtract an offset, renumber the values or split them into two 32-bit halves"
-    else:
-        becomes, cure = np.copysign(np.inf, value), "scale the values down"
-    return (
-        f"{name} holds the {wide} value {value}, which becomes {becomes}: JAX narrows {wide} to "
-        f"{narrow}. Call jax.config.update('jax_enable_x64', True) first, or {cure}."
-    )

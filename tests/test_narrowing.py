@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
-from jaxhooks.narrowing import NarrowingNotices, value_that_overflows
+from jaxhooks.narrowing import copy_narrowing, value_that_overflows
 
 
 @given(arrays(st.sampled_from(["i8", "u8", "f8", "c16"]), array_shapes(min_dims=0, min_side=0)))
@@ -19,6 +19,9 @@ def test_a_value_overflows_exactly_if_narrowing_does_more_than_round_it(values):
         parts = (values.real, narrow.real), (values.imag, narrow.imag)
         changed = [np.isfinite(old) & np.isinf(new) for old, new in parts]
     assert (value_that_overflows(values) is not None) == np.any(changed)
+    rows = np.empty((1, *values.shape), narrow.dtype)
+    assert copy_narrowing(rows, 0, values) != np.any(changed)
+    np.testing.assert_array_equal(rows[0], narrow)
 
 
 @pytest.mark.parametrize(
@@ -40,13 +43,3 @@ def test_a_wide_array_on_a_device_is_examined_too():
     with jax.enable_x64(True):
         array = jax.numpy.array([1, 2**40])
     assert value_that_overflows(array) == 2**40
-
-
-def test_each_leaf_gets_one_notice_with_its_name_its_fate_and_the_cure(caplog):
-    notices = NarrowingNotices()
-    for _ in range(2):
-        notices.check("batch", {"ids": np.array([2**32 + 5]), "ok": 3, "x": [np.nan, -1e300]})
-    ids, x = caplog.messages
-    assert ids.startswith("batch['ids'] holds the int64 value 4294967301, which becomes 5:")
-    assert x.startswith("batch['x'][1] holds the float64 value -1e+300, which becomes -inf:")
-    assert "jax_enable_x64" in ids

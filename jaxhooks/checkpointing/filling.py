@@ -16,7 +16,7 @@ from jaxhooks.checkpointing.loading import HOW_TO_WIDEN, leaf_name, misfit
 from jaxhooks.checkpointing.manifest import Address, addresses, outline_of
 from jaxhooks.devices.mesh import ambient_mesh
 from jaxhooks.log import logger
-from jaxhooks.narrowing import NarrowingNotices, is_narrowed
+from jaxhooks.narrowing import is_narrowed, refuse_overflows
 from jaxhooks.trees import (
     PyTree,
     Skeleton,
@@ -219,7 +219,7 @@ def _placed(name: str, array: Any, model: Any) -> Any:
         return array.item()
     sharding = _sharding_of(model)
     if not isinstance(array, jax.Array):
-        NarrowingNotices().check(name, array)
+        refuse_overflows(name, array)
         host = array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
         if sharding is None:
             array = jax.device_put(host)

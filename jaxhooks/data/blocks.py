@@ -3,7 +3,7 @@
 import abc
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from jaxhooks.data.digests import digests, row_digests
 from jaxhooks.data.layouts import Layout, stacked
 from jaxhooks.data.positions import Bookmark, Position
 from jaxhooks.devices.transfers import HostOrDevice, moving_data, put, shares_host_memory
+from jaxhooks.narrowing import Overflow, copy_narrowing, overflow_in
 from jaxhooks.trees import Leaves, PyTree
 
 _ALIGNMENT = 64  # on CPU, JAX takes memory that is aligned so without a copy
@@ -34,12 +35,15 @@ class Block(abc.ABC):
         sealed: no more will be added.
         before: the position at its start, with the newest bookmark up to there.
         bookmark: the one after its first batch.
+        overflows: by leaf, the first value that narrowing has changed, and how many batches came
+            before its own. It is replaced, never changed, as another thread may be reading it.
     """
 
     def __init__(self, layout: Layout, start: int, end: int, *, sealed: bool) -> None:
         self.layout, self.start, self.end, self.sealed = layout, start, end, sealed
         self.before = _BEGINNING
         self.bookmark: Bookmark | None = None
+        self.overflows: Mapping[int, tuple[int, Overflow]] = {}
 
     def position_after(self, batches: int) -> Position:
         """Its bookmark is at least one batch earlier, so a resume can compare that batch's size."""
@@ -88,24 +92,25 @@ class HostBlock(Block):
         super().__init__(layout, start, start, sealed=self.room == 1)
         self._staged: Leaves | None = None
         self._digests = _NO_DIGESTS  # of its first batches
-        pairs = zip(leaves, layout.specs, strict=True)
         if self.sealed:
-            self._note_wide(leaves)
-            self._buffers: list[Any] = [_own(leaf, spec.dtype) for leaf, spec in pairs]
+            self._buffers: list[Any] = [self._own(index, leaf) for index, leaf in enumerate(leaves)]
             self.end += 1
         else:
+            pairs = zip(leaves, layout.specs, strict=True)
             self._buffers = [_allocate((self.room, *x.shape), spec.dtype) for x, spec in pairs]
             self._forms = [
-                (buffer, leaf.shape, leaf.dtype, None if leaf.dtype == buffer.dtype else name)
-                for buffer, leaf, name in zip(self._buffers, leaves, layout.leaf_names, strict=True)
+                (buffer, leaf.shape, leaf.dtype, index if self._needs_care(index, leaf) else None)
+                for index, (buffer, leaf) in enumerate(zip(self._buffers, leaves, strict=True))
             ]
             self.add(leaves)
 
-    def add(self, leaves: Sequence[HostOrDevice]) -> None:
-        self._note_wide(leaves)
+    def add(self, leaves: Sequence[Any]) -> None:
         row = self.end - self.start
-        for buffer, leaf in zip(self._buffers, leaves, strict=False):
-            buffer[row] = leaf
+        for index, (buffer, leaf) in enumerate(zip(self._buffers, leaves, strict=False)):
+            if leaf.dtype == buffer.dtype:
+                buffer[row] = leaf
+            elif not copy_narrowing(buffer, row, leaf):
+                self._note_overflow(index, [leaf])
         self.end += 1
 
     def fill(self, batches: Iterable[PyTree]) -> list[PyTree]:
@@ -114,18 +119,18 @@ class HostBlock(Block):
         Returns the one that was not, if any. This is the prefetcher's inner loop.
         """
         flatten, row = self.layout.treedef.flatten_up_to, self.end - self.start
-        note_wide = self.layout.wide_values.note
         for batch in batches:
             try:
                 leaves = flatten(batch)
             except ValueError:
                 return [batch]
-            for (buffer, shape, dtype, wide_name), leaf in zip(self._forms, leaves):  # noqa: B905
+            for (buffer, shape, dtype, wide_index), leaf in zip(self._forms, leaves):  # noqa: B905
                 if type(leaf) is not np.ndarray or leaf.shape != shape or leaf.dtype != dtype:
                     return [batch]
-                if wide_name:
-                    note_wide(wide_name, leaf)
-                buffer[row] = leaf
+                if wide_index is None:
+                    buffer[row] = leaf
+                elif not copy_narrowing(buffer, row, leaf):
+                    self._note_overflow(wide_index, [leaf])
             row += 1
             self.end += 1
         return []
@@ -133,15 +138,14 @@ class HostBlock(Block):
     def gather(self, arrays: Sequence[np.ndarray], rows: np.ndarray) -> None:
         """Adds a batch for each row of `rows`, which numbers rows of `arrays`."""
         first = self.end - self.start
-        for (buffer, _, _, wide_name), array in zip(self._forms, arrays, strict=True):
+        for (buffer, _, _, wide_index), array in zip(self._forms, arrays, strict=True):
             room = buffer[first : first + len(rows)]
             if array.dtype == room.dtype and array.flags.c_contiguous and array.flags.aligned:
                 np.take(array, rows, 0, room, "clip")  # with no copy in between
-            else:
-                gathered = array[rows]
-                if wide_name:
-                    self.layout.wide_values.note(wide_name, gathered)
-                room[...] = gathered
+            elif wide_index is None:
+                room[...] = array[rows]
+            elif not copy_narrowing(room, ..., array[rows]):
+                self._note_overflow(wide_index, (array[batch] for batch in rows))
         self.end += len(rows)
 
     def seal(self) -> None:
@@ -196,11 +200,36 @@ class HostBlock(Block):
     def row(self, position: int) -> list[np.ndarray]:
         return [buffer[position - self.start, ...] for buffer in self._buffers]
 
-    def _note_wide(self, leaves: Sequence[HostOrDevice]) -> None:
-        layout = self.layout
-        for leaf, spec, name in zip(leaves, layout.specs, layout.leaf_names):  # noqa: B905
-            if leaf.dtype != spec.dtype:
-                layout.wide_values.note(name, leaf)
+    def _own(self, index: int, leaf: HostOrDevice) -> HostOrDevice:
+        """A copy of a host array, in its spec's dtype."""
+        dtype = self.layout.specs[index].dtype
+        if type(leaf) is not np.ndarray:
+            if leaf.dtype != dtype:
+                self._note_overflow(index, [leaf])
+            return leaf
+        if leaf.dtype == dtype and leaf.nbytes < _WORTH_ALIGNING:
+            return leaf.copy()
+        allocate = np.empty if leaf.nbytes < _WORTH_ALIGNING else _allocate
+        copy = allocate(leaf.shape, dtype)
+        if leaf.dtype == dtype:
+            copy[...] = leaf
+        elif not copy_narrowing(copy, ..., leaf):
+            self._note_overflow(index, [leaf])
+        return copy
+
+    def _needs_care(self, index: int, leaf: HostOrDevice) -> bool:
+        """Whether it takes `copy_narrowing`. Without that NumPy warns of a float that overflows."""
+        is_ignored = index in self.layout.unread and leaf.dtype.kind in "iu"
+        return leaf.dtype != self.layout.specs[index].dtype and not is_ignored
+
+    def _note_overflow(self, index: int, arrays: Iterable[HostOrDevice]) -> None:
+        """`arrays` are that leaf of each batch that is being added."""
+        if index in self.overflows or index in self.layout.unread:
+            return
+        for position, array in enumerate(arrays, self.end):
+            if overflow := overflow_in(self.layout.leaf_names[index], array):
+                self.overflows = {**self.overflows, index: (position, overflow)}
+                return
 
     def _whole(self) -> Leaves:
         whole = [_padded(buffer, self.layout.capacity) for buffer in self._buffers]
@@ -253,16 +282,6 @@ def _as_argument(leaf: HostOrDevice, spec: jax.ShapeDtypeStruct) -> HostOrDevice
     """A compiled call takes a host array several times faster than `device_put` does."""
     as_it_is = type(leaf) is np.ndarray and not spec.sharding.mesh.is_multi_process
     return leaf if as_it_is else put(leaf, spec)
-
-
-def _own(leaf: HostOrDevice, dtype: np.dtype) -> HostOrDevice:
-    if type(leaf) is not np.ndarray:
-        return leaf
-    if leaf.nbytes < _WORTH_ALIGNING:
-        return leaf.astype(dtype, order="C")
-    copy = _allocate(leaf.shape, dtype)
-    copy[...] = leaf
-    return copy
 
 
 def _allocate(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

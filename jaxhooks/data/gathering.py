@@ -22,6 +22,7 @@ from jaxhooks.devices.transfers import (
     shares_host_memory,
     to_devices,
 )
+from jaxhooks.narrowing import narrowed, overflow_in
 from jaxhooks.trees import Leaves, PyTree, spec_of, total_bytes
 
 BUDGET_BYTES = 256 << 20  # a device, with the state and the constants
@@ -129,17 +130,16 @@ class Gatherer:
         self, layout: Layout, resident: _Resident, runs: Iterator[tuple[int, np.ndarray]]
     ) -> Iterator[Block]:
         """The prefetcher runs this, and so takes the one look at the 64-bit arrays."""
-        arrays = zip(layout.leaf_names, self._epochs.on_host, layout.specs, strict=True)
-        for name, array, spec in arrays:
-            if array.dtype != spec.dtype:
-                layout.wide_values.note(name, array)
+        found = list(map(overflow_in, layout.leaf_names, self._epochs.on_host))
         for start, rows in runs:
-            yield GatheredBlock(layout, start, resident, rows)
+            block = GatheredBlock(layout, start, resident, rows)
+            block.overflows = {leaf: (start, each) for leaf, each in enumerate(found) if each}
+            yield block
 
     def _send_arrays(self) -> _Resident:
         """A copy of each array on every device. Large ones that are on devices stay as they are."""
         arrays = [
-            to_devices(leaf, spec_of(spec, self._everywhere))
+            to_devices(narrowed(leaf), spec_of(spec, self._everywhere))
             if self._all_fit or not isinstance(leaf, jax.Array)
             else leaf
             for leaf, spec in zip(self._epochs.leaves, self._specs, strict=True)

@@ -11,7 +11,6 @@ from jax.tree_util import tree_flatten
 from jaxhooks.data.ragged import Ragged
 from jaxhooks.data.rows import Axes, in_words, shard_over, ways
 from jaxhooks.data.splitting import WHOLE, Split, Splitting, row_counts, unequal_rows
-from jaxhooks.data.wide_values import WideValues
 from jaxhooks.devices.transfers import HostOrDevice
 from jaxhooks.log import logger
 from jaxhooks.trees import PyTree, TreeDef, describe, is_key, total_bytes
@@ -37,7 +36,7 @@ class Layout:
     leaf_names: tuple[str, ...] = ()
     unequal_rows: str = ""  # how its arrays differ in their rows, if they do
     checksums: dict[str, int] = field(default_factory=dict)  # `Splitting`'s, of its first batch
-    wide_values: WideValues = field(default_factory=WideValues)  # a source's layouts share it
+    unread: set[int] = field(default_factory=set)  # leaves whose overflows are known not to matter
     row_dims: tuple[int | None, ...] = ()  # of each leaf, as its `Split` has it
     share_axes: Axes = ()  # over which the processes share the rows
 
@@ -66,7 +65,7 @@ class Layouts:
         stack: bool = True,
         any_size: bool = False,
     ) -> None:
-        self.splitting, self.wide_values = splitting, WideValues()
+        self.splitting = splitting
         self._mesh = mesh = splitting.mesh
         self._any_size = any_size
         # An evaluation counts no examples, and in one process any split gives the same values.
@@ -133,7 +132,6 @@ class Layouts:
             leaf_names=tuple(split.name for _, split in placed),
             unequal_rows=unequal,
             checksums=self.splitting.checksums(batch),
-            wide_values=self.wide_values,
             row_dims=tuple(split.dim for _, split in placed),
             share_axes=self.splitting.share_axes(batch),
         )

@@ -92,7 +92,6 @@ class Prefetcher:
                     if self._skip():
                         self._read()
                 finally:
-                    self._layouts.wide_values.finish()
                     self._seal()
                     self._newest = None
                     self._reader.close()

@@ -401,7 +401,6 @@ class PushedStream(BatchStream):
 
     def close(self, patience: float) -> bool:
         self._last = None
-        self._layouts.wide_values.finish()
         return super().close(patience)
 
     def stop_pushing(self) -> None:

@@ -46,7 +46,8 @@ class Blaming:
     def give_way_to_nan(self) -> None:
         """A NaN came before the error, and is its likely cause. If it is not, the error recurs."""
         if self._error is not None:
-            logger.warning("After a NaN or an infinity, a step raised %s", summary_of(self._error))
+            first_line = summary_of(self._error).splitlines()[0]
+            logger.warning("After a NaN or an infinity, a step raised %s", first_line)
         self.forget()
 
     def go_back(self, metrics: dict[str, Any]) -> bool:

@@ -65,7 +65,9 @@ class Blueprint:
         forms = initial.skeleton, initial.specs, constants.skeleton, constants.specs
         refs = Refs(initial.refs, RefPlaces.of(dict(settings.constants or {})))
         step_fn = telling_of_rows(refs.stepping(settings.step_fn), splitting)
-        signature = StepSignature(step_fn, *forms, settings.seed, mesh, refs=refs)
+        signature = StepSignature(
+            step_fn, *forms, settings.seed, mesh, refs=refs, overflows=constants.overflows
+        )
         signature = _of_members(signature, seats) if seats else signature
         feeds = Feeds(merged_feed(settings.hooks))
         gatherer = None

@@ -1,15 +1,12 @@
 """The trainer of a `Loop`, which takes turns only while its caller lets it."""
 
 import jax
-import jax.numpy as jnp
 
 from jaxhooks.data.blocks import Block
 from jaxhooks.data.stream import PushedStream
-from jaxhooks.devices.transfers import moving_data
 from jaxhooks.engine.assembly import Parts
 from jaxhooks.engine.result import Result
 from jaxhooks.engine.trainer import Phase, Trainer
-from jaxhooks.programs.metrics import Metrics
 from jaxhooks.protocol.requests import AttentionRequest, SaveRequest
 from jaxhooks.trees import PyTree
 
@@ -46,7 +43,7 @@ class PushedTrainer(Trainer):
                 self._agree()
             self.catch_up()
         if self.phase >= Phase.STOPPED and self.step < step:  # it has gone back to an earlier one
-            runner.exposed = _unknown(runner.exposed)
+            runner.blank_exposed()
 
     def _start_step_on(self, block: Block) -> None:
         """Inside an open run, that needs no turn."""
@@ -59,6 +56,7 @@ class PushedTrainer(Trainer):
             or runner.step + 1 >= self._run_ends_at
             or block.layout is not run.program.layout
             or self._is_long(run, self._clock())
+            or (block.overflows and run.program.first_overflow(block))
         ):
             self.catch_up()
             return
@@ -97,8 +95,3 @@ class PushedTrainer(Trainer):
     def finish(self) -> Result | None:
         self._batches.stop_pushing()
         return super().finish()
-
-
-def _unknown(metrics: Metrics) -> Metrics:
-    with moving_data():
-        return {name: jnp.full(value.shape, jnp.nan) for name, value in metrics.items()}

@@ -224,6 +224,9 @@ class Trainer:
         step, last_step, offer = self.runner.step, self._planner.last_step, NO_OFFER
         try:
             offer = self._batches.offer(None if last_step is None else last_step - step, self._wait)
+            if offer.block and offer.block.overflows:
+                ready = self.runner.steps_that_fit(offer.block, self._batches.position, offer.ready)
+                offer = offer._replace(ready=ready)
         except BaseException as error:
             self._control.fail(error)
         if self._checkpointer.needs_attention:

@@ -34,7 +34,7 @@ class Dispatcher:
         """Each run, once the one after it is dispatched."""
         layout, since, dispatches = None, 0.0, 0
         while turn := self._next_turn(stream, peers, is_interrupted):
-            block, length = turn
+            block, length, may_overflow = turn
             if block.layout is not layout:
                 layout, program = block.layout, prepare(block.layout)
                 runner.end_run()
@@ -43,6 +43,9 @@ class Dispatcher:
             length = min(length, max(1, _RUN_BYTES // step_bytes))
             room = max(1, length - (runner.open_run.steps if runner.open_run else 0))
             count = min(block.end - stream.position, program.most_steps, room)
+            if may_overflow or block.overflows:  # one process takes a block that is still growing
+                with peers.raising_together(ValueError):
+                    program.refuse_overflows(block)
             dispatches = 1 + (dispatches if runner.open_run else 0)
             runner.dispatch(block, stream.position, count)
             stream.advance(block, count)
@@ -64,10 +67,11 @@ class Dispatcher:
 
     def _next_turn(
         self, stream: BatchStream, peers: Peers, is_interrupted: Callable[[], bool]
-    ) -> tuple[Block, int] | None:
-        """The next block and its length of run, once every process has it. None at the end.
+    ) -> tuple[Block, int, bool] | None:
+        """The next block once every process has it, or None at the end.
 
-        Whole blocks, the end and the source's errors come at the same positions on all of them.
+        With it come its length of run, and whether it has overflows on any process. Whole blocks,
+        the end and the source's errors come at the same positions on all of them.
         """
         while True:
             offer, error = NO_OFFER, None
@@ -78,11 +82,12 @@ class Dispatcher:
             block, length = offer.block, int(offer.has_ended or error is not None)
             if block is not None and (block.sealed or peers.count == 1):
                 length = self._lengths.get(block.layout, 1)
-            (_, length), (is_anywhere, _) = peers.span(bool(is_interrupted()), length)
+            span = peers.span(length, bool(is_interrupted()), bool(block and block.overflows))
+            length, (_, is_anywhere, may_overflow) = span.low[0], span.high
             if is_anywhere:
                 raise Interrupted
             if not length:
                 continue
             if error is not None:
                 raise error
-            return None if block is None else (block, length)
+            return None if block is None else (block, length, bool(may_overflow))

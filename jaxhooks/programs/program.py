@@ -9,9 +9,10 @@ import numpy as np
 from jax.sharding import NamedSharding, Sharding
 from jax.tree_util import keystr
 
+from jaxhooks.data.blocks import Block
 from jaxhooks.data.layouts import BLOCK_BYTES, Layout, stacked
 from jaxhooks.devices.transfers import put
-from jaxhooks.narrowing import NarrowingNotices
+from jaxhooks.narrowing import Overflow, narrowed, overflows_in, refuse_those_read
 from jaxhooks.programs.metrics import Tabling
 from jaxhooks.programs.reuse import CompilerOptions, compile_once
 from jaxhooks.programs.strategies import Carry, GuardedStep, Guards, Strategy
@@ -66,6 +67,21 @@ class StepProgram:
         with jax.set_mesh(signature.mesh):
             return run.lower(Carry(*carry), *inputs, *bounds)
 
+    def first_overflow(self, block: Block) -> tuple[int, Overflow] | None:
+        """The earliest of the block's that the step reads. Later blocks do not note the others."""
+        read = []
+        for index, found in block.overflows.items():
+            if self.traced.reads.batch[index]:
+                read.append(found)
+            else:
+                block.layout.unread.add(index)
+        return min(read, key=lambda found: found[0]) if read else None
+
+    def refuse_overflows(self, block: Block) -> None:
+        first = self.first_overflow(block)
+        if first is not None:
+            raise first[1].error()
+
     def form(self) -> Hashable:
         """All that `lower` depends on, beside the step's jaxpr."""
         signature = self.traced.signature
@@ -105,11 +121,10 @@ class Feeds:
 
     def __init__(self, feed: Callable[[int], Mapping[str, PyTree]]) -> None:
         self._feed = feed
-        self._narrowing = NarrowingNotices()
 
     def specs(self, step: int, sharding: Sharding) -> PyTree:
         """The form of that step's feed, which all later ones must have."""
-        fed = self._admitted(step)
+        fed = jax.tree.map(narrowed, self._feed(step))
         for path, leaf in jax.tree.leaves_with_path(fed):
             if is_key(leaf) or not (is_traced(leaf) or isinstance(leaf, bool)):
                 raise TypeError(
@@ -129,20 +144,19 @@ class Feeds:
             rows = [jax.tree.map(lambda *values: np.stack(values), *rows)]
         return [jax.tree.map(put, row, program.fed_specs) for row in rows]
 
-    def _admitted(self, step: int) -> Mapping[str, PyTree]:
-        fed = self._feed(step)
-        for name, value in fed.items():
-            self._narrowing.admit(name, value)
-        return fed
-
     def _checked(self, program: StepProgram, step: int) -> PyTree:
-        fed, specs = self._admitted(step), program.traced.fed
+        fed, specs = self._feed(step), program.traced.fed
+        overflows = overflows_in(jax.tree.leaves_with_path(fed))
+        if overflows:
+            fed = jax.tree.map(narrowed, fed)
         found, wanted = _described(fed), _described(specs)
         if found != wanted:
             raise TypeError(
                 f"Hooks feed {found} for step {step}, but fed {wanted} before. "
                 "Feed the same names, shapes and dtypes at every step."
             )
+        if overflows:
+            refuse_those_read(overflows, program.traced.reads.fed)
         return jax.tree.map(lambda leaf, spec: np.array(leaf, spec.dtype), fed, specs)
 
 

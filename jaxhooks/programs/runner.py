@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -223,6 +224,13 @@ class Runner:
     def constants(self) -> dict[str, PyTree]:
         return dict(self.signature.constant_skeleton.fill(self._constants))
 
+    def constants_for_hooks(self) -> dict[str, PyTree]:
+        """A leaf that 32 bits cannot hold is as it was given, for a hook may read it."""
+        overflows = self.signature.overflows
+        leaves = [overflows[i].leaf if i in overflows else x for i, x in enumerate(self._constants)]
+        whole = self.signature.constant_skeleton.fill(leaves)
+        return {name: whole[name] for name in self.constants()}
+
     def leaves_to_donate(self, state: PyTree, complaint: str) -> Leaves:
         """The leaves of a state of the right form, copied unless they are the runner's already."""
         specs, leaves = self.signature.specs, self.signature.leaves_of(state, complaint)
@@ -251,6 +259,20 @@ class Runner:
         return self.signature.call(number, state, batch, constants, fed, key)
 
     # Runs
+
+    def steps_that_fit(self, block: Block, position: int, count: int) -> int:
+        """How many of `count` steps after `position` come before an overflow that is read.
+
+        Raises if none does. A block whose step is not yet compiled passes.
+        """
+        program = self.programs.ready.get(block.layout)
+        first = program.first_overflow(block) if program else None
+        if first is None:
+            return count
+        before, overflow = first
+        if before <= position:
+            raise overflow.error()
+        return min(count, before - position)
 
     def dispatch(
         self, block: Block, position: int, count: int, feeds: Sequence[PyTree] = (), now: float = 0
@@ -320,6 +342,11 @@ class Runner:
             return self.collect()
         with peers.raising_together(CallbackError):
             return self.collect()
+
+    def blank_exposed(self) -> None:
+        """For a step that was taken back. Even an integer metric becomes NaN."""
+        with moving_data():
+            self.exposed = {name: jnp.full(x.shape, jnp.nan) for name, x in self.exposed.items()}
 
     def can_go_on_after(self, error: Exception) -> bool:
         """After another error of `collect`, other processes may be stuck in a collective."""

@@ -16,7 +16,7 @@ from jaxhooks.devices.host_copy import HostCopy
 from jaxhooks.devices.sharding import state_shardings
 from jaxhooks.devices.transfers import to_devices
 from jaxhooks.jaxprs.structure import primitives_in
-from jaxhooks.narrowing import NarrowingNotices, is_narrowed
+from jaxhooks.narrowing import is_narrowed, narrowed, overflows_in, refuse_overflows
 from jaxhooks.programs.reuse import compile_once
 from jaxhooks.programs.unsaved import refuse_foreign_types
 from jaxhooks.refs import RefPlaces, is_ref, on_own_refs, values_of
@@ -156,13 +156,18 @@ class _GivenLeaves:
 
 
 class Constants:
-    """Keywords for the step that are never donated, copied or saved."""
+    """Keywords for the step that are never donated, copied or saved.
+
+    Attributes:
+        overflows: by traced leaf, the values that 32 bits cannot hold, which the step may not read.
+    """
 
     def __init__(self, constants: Mapping[str, Any] | None, mesh: Mesh) -> None:
         constants = values_of(dict(constants or {}))
-        for name, value in constants.items():
-            NarrowingNotices().admit(name, value)
         self.skeleton, self._given = Skeleton.split(constants)
+        self.overflows = overflows_in(zip(self.skeleton.traced_paths, self._given, strict=True))
+        for index in self.overflows:
+            self._given[index] = narrowed(self._given[index])
         found = list(map(_as_it_is, self._given))
         # Each evaluation comes here with the job's own arrays, of which all has been said.
         is_new = any(getattr(spec.sharding, "mesh", None) != mesh for spec in found)
@@ -200,20 +205,16 @@ def split_state(state: PyTree) -> tuple[Skeleton, list[Any]]:
                 f"state{keystr(path)} was deleted, as an array is when it is donated. "
                 "Use the state that training returned, and copy what you keep of ctx.state."
             )
-    NarrowingNotices().admit("state", state)
+    refuse_overflows("state", state)
     return skeleton, leaves
 
 
 def conforming_leaves(
-    state: PyTree,
-    skeleton: Skeleton,
-    specs: Sequence[jax.ShapeDtypeStruct],
-    complaint: str,
-    narrowing: NarrowingNotices,
+    state: PyTree, skeleton: Skeleton, specs: Sequence[jax.ShapeDtypeStruct], complaint: str
 ) -> list[Any]:
     """The traced leaves of `state`, or an error that starts with `complaint` and lists changes."""
     state = values_of(state)
-    narrowing.admit("state", state)
+    refuse_overflows("state", state)
     _require_same_ties(skeleton.ties, ties_in(state), complaint)
     state, old = untied(state, skeleton.ties), untied(skeleton.fill(specs), skeleton.ties)
     leaves, treedef = jax.tree.flatten(state)

@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxhooks.data.layouts import Layout
 from jaxhooks.devices.transfers import fetched, is_offloaded, stored_like
-from jaxhooks.jaxprs.structure import primitives_in
-from jaxhooks.narrowing import NarrowingNotices
+from jaxhooks.jaxprs.structure import primitives_in, used_inputs
+from jaxhooks.narrowing import Overflow, refuse_those_read
 from jaxhooks.programs.callbacks import CALLBACKS, CallbackTrap
 from jaxhooks.programs.frozen_models import explain_mutation, refuse_fixed_draws
 from jaxhooks.programs.metrics import Metrics, flatten_metrics
@@ -64,6 +64,7 @@ class StepSignature:
     Attributes:
         key_of: makes its `key` from a step's `counter`, if it has a seed.
         refs: where the user has `jax.Ref`s. `fn` takes their values.
+        overflows: those of the constants.
     """
 
     fn: Callable[..., Any]
@@ -75,12 +76,14 @@ class StepSignature:
     mesh: Mesh
     key_of: Callable[[Array], Array] = _key_of
     refs: Refs = field(default_factory=Refs)
-    _narrowing: NarrowingNotices = field(default_factory=NarrowingNotices, compare=False)
+    overflows: Mapping[int, Overflow] = field(default_factory=dict, compare=False)
 
     @classmethod
     def stateless(cls, fn: Callable[..., Any], constants: Constants, mesh: Mesh) -> Self:
         """A step whose state is None, so that nothing is donated."""
-        return cls(fn, Skeleton.split(None)[0], [], constants.skeleton, constants.specs, None, mesh)
+        forms = constants.skeleton, constants.specs
+        no_state, _ = Skeleton.split(None)
+        return cls(fn, no_state, [], *forms, None, mesh, overflows=constants.overflows)
 
     @property
     def leaf_names(self) -> list[str]:
@@ -100,7 +103,7 @@ class StepSignature:
 
     def leaves_of(self, state: PyTree, complaint: str) -> list[Any]:
         """The traced leaves of a new state. If it has another form, raises with `complaint`."""
-        return conforming_leaves(state, self.skeleton, self.specs, complaint, self._narrowing)
+        return conforming_leaves(state, self.skeleton, self.specs, complaint)
 
     def promoted_by(self, leaves: Sequence[Any]) -> Self:
         """With each weakly typed leaf in the dtype that its fellow in `leaves` promotes it to."""
@@ -149,6 +152,14 @@ def next_counter(counter: Array) -> Array:
     return jnp.add(counter, (np.arange(len(counter)) == 0).astype(COUNTER))
 
 
+class Reads(NamedTuple):
+    """For each leaf of a step's arguments, whether a result or an effect depends on it."""
+
+    batch: list[bool]
+    constants: list[bool]
+    fed: list[bool]
+
+
 class TracedStep:
     """The step as a function of flat lists of arrays. Calling it does not run the user's Python.
 
@@ -174,6 +185,8 @@ class TracedStep:
             self._fetches_all = True
             traced = self._trace_until_settled()
         self.jaxpr, outputs, self.changes_state = traced
+        if signature.overflows:
+            refuse_those_read(signature.overflows, self.reads.constants)
         if signature.specs:  # an evaluation has none, and may well repeat its draws
             first = len(signature.specs) + len(layout.specs)
             refuse_fixed_draws(self.jaxpr.jaxpr, signature.constant_skeleton, first)
@@ -187,6 +200,13 @@ class TracedStep:
         outputs = jaxpr_as_fun(self._to_run)(*jax.tree.leaves(arguments))
         state, metrics = self._outputs.unflatten(map(jnp.asarray, outputs))  # some are literals
         return state, metrics
+
+    @functools.cached_property
+    def reads(self) -> Reads:
+        used = used_inputs(self.jaxpr)[len(self.signature.specs) :]
+        batch_end = len(self.layout.specs)
+        constants_end = batch_end + len(self.signature.constant_specs)
+        return Reads(used[:batch_end], used[batch_end:constants_end], used[constants_end:])
 
     def abstract_call(self) -> StepCall:
         """The step, with a `ShapeDtypeStruct` in the place of each array."""

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec
 from jaxhooks import checks
 from jaxhooks.jaxprs.structure import used_inputs
 from jaxhooks.members import MemberConfig
-from jaxhooks.narrowing import NarrowingNotices
+from jaxhooks.narrowing import refuse_overflows
 from jaxhooks.programs.metrics import Metrics
 from jaxhooks.programs.seats import SEATS, Seats, as_python_would
 from jaxhooks.programs.state import split_state
@@ -131,7 +131,7 @@ def over_members(
 
         settings = jax.tree.map(as_python_would, arrays["settings"])
         returned, metrics = _with_traced(run, settings, seats.population.configs[0])
-        NarrowingNotices().admit("state", returned)
+        refuse_overflows("state", returned)
         skeleton, new = Skeleton.split(returned)
         places = {id(leaf): place for place, leaf in enumerate(leaves)}
         found.append((skeleton, [places.get(id(leaf)) for leaf in new]))

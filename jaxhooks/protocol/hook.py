@@ -205,7 +205,7 @@ class Context:
 
     @property
     def constants(self) -> dict[str, Any]:
-        return self._job.runner.constants()
+        return self._job.runner.constants_for_hooks()
 
     @property
     def population(self) -> Population | None:

@@ -10,7 +10,7 @@ program.mlir      if asked for, each program as text"""
 
 import functools
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 from zipfile import BadZipFile
 
@@ -38,6 +38,7 @@ class Contents(NamedTuple):
     x64: bool
     constraints: Sequence[str] = ()
     jax_version: str = jax.__version__
+    unread: Mapping[str, Sequence[int]] = {}  # by signature, the batch's leaves that it ignores
 
 
 def write_contents(
@@ -62,6 +63,7 @@ def write_contents(
         "signatures": list(checksums.items()),
         "further_programs": further,
         "constraints": list(contents.constraints),
+        "unread": dict(contents.unread),
         "weights": list(weight_names),
         "weights_sha256": _digest_weights(storable),
         "assets": contents.assets,
@@ -172,7 +174,13 @@ def _read_format_1(folder: epath.Path, manifest: dict[str, Any]) -> Contents:
         _check_asset(folder / ASSETS / name, manifest.get("assets_sha256", {}).get(name))
     constraints = manifest.get("constraints", ())
     return Contents(
-        programs, weights, manifest["assets"], manifest["x64"], constraints, manifest["jax"]
+        programs,
+        weights,
+        assets=manifest["assets"],
+        x64=manifest["x64"],
+        constraints=constraints,
+        jax_version=manifest["jax"],
+        unread=manifest.get("unread", {}),
     )
 
 

@@ -98,7 +98,12 @@ def export(
         with _staged(target) as folder:
             x64 = jax.enable_x64.value
             contents = Contents(
-                shipment.programs, shipment.weights, [*sources], x64, free.constraints
+                shipment.programs,
+                shipment.weights,
+                assets=[*sources],
+                x64=x64,
+                constraints=free.constraints,
+                unread=shipment.unread,
             )
             for name, source in sources.items():
                 (folder / ASSETS).mkdir(exist_ok=True)

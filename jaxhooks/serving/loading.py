@@ -1,7 +1,7 @@
 """Runs an export, with none of the model's code."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ from jax.export import Exported
 from jax.extend.backend import get_default_device
 
 from jaxhooks.data.foreign import plain
-from jaxhooks.narrowing import NarrowingNotices
+from jaxhooks.narrowing import copy_narrowing, value_that_overflows
 from jaxhooks.serving.export_files import ASSETS, fields_of, read_contents, version_advice
 from jaxhooks.serving.platforms import local_platform, unstable_calls
 from jaxhooks.serving.shapes import ROWS, check_free_sizes, has_fixed_sizes
@@ -40,6 +40,7 @@ class Signature:
         x64: bool,
         constraints: Sequence[str] = (),
         jax_version: str = jax.__version__,
+        unread: Collection[int] = (),
     ) -> None:
         self._device = get_default_device()
         self._jax_version = jax_version
@@ -53,7 +54,7 @@ class Signature:
         (_, self.inputs), _ = jax.tree.unflatten(program.in_tree, specs[:count])
         self.outputs: Any = jax.tree.unflatten(program.out_tree, specs[count:])
         self._call, self._weights, self._x64 = jax.jit(program.call), weights, x64
-        self._narrowing = NarrowingNotices(on_every_process=True)
+        self._unread = unread
 
     def __call__(self, batch: PyTree) -> Any:
         with jax.enable_x64(self._x64), jax.set_mesh(None), jax.default_device(self._device):
@@ -78,24 +79,23 @@ class Signature:
             if not size:
                 what = "has no rows" if dim == ROWS else f"has a {dim} of 0"
                 raise ValueError(f"The batch {what}. An export needs at least one.")
-        arrays = [self._narrowed(*entry) for entry in entries]
+        arrays = [self._narrowed(index, *entry) for index, entry in enumerate(entries)]
         return jax.tree.unflatten(jax.tree.structure(self.inputs), arrays)
 
-    def _narrowed(self, name: str, array: np.ndarray, spec: jax.ShapeDtypeStruct) -> np.ndarray:
+    def _narrowed(
+        self, index: int, name: str, array: np.ndarray, spec: jax.ShapeDtypeStruct
+    ) -> np.ndarray:
         """From 64 bits, as JAX does."""
         if array.dtype == spec.dtype:
             return array
-        with np.errstate(over="ignore"):
-            narrowed = array.astype(spec.dtype)
-        if spec.dtype.kind not in "iu":
-            self._narrowing.check(name, array)
-        elif (narrowed != array).any():
-            raise ValueError(
-                f"{name} holds {array[narrowed != array][0]}, but the export takes "
-                f"{describe(spec)}, which is too small. Renumber the values, or export again "
-                "after jax.config.update('jax_enable_x64', True)."
-            )
-        return narrowed
+        narrowed = np.empty(array.shape, spec.dtype)
+        if copy_narrowing(narrowed, ..., array) or index in self._unread:
+            return narrowed
+        raise ValueError(
+            f"{name} holds {value_that_overflows(array)}, but the export takes {describe(spec)}, "
+            "which is too small. Renumber or scale the values, or export again after "
+            "jax.config.update('jax_enable_x64', True)."
+        )
 
 
 class ExportedModel(Signature):
@@ -107,15 +107,16 @@ class ExportedModel(Signature):
     """
 
     def __init__(self, directory: epath.Path) -> None:
-        stored, weights, assets, x64, constraints, writer = read_contents(directory)
+        stored, weights, assets, x64, constraints, writer, unread = read_contents(directory)
         programs = {
             name: _for_this_device(each, directory, writer) for name, each in stored.items()
         }
         with jax.enable_x64(x64), jax.set_mesh(None):
             placed = jax.device_put(weights)
-        super().__init__(next(iter(programs.values())), placed, x64, constraints, writer)
+        first = next(iter(programs))
+        super().__init__(programs[first], placed, x64, constraints, writer, unread.get(first, ()))
         self.signatures: Mapping[str, Signature] = {
-            name: Signature(program, placed, x64, constraints, writer)
+            name: Signature(program, placed, x64, constraints, writer, unread.get(name, ()))
             for name, program in programs.items()
         }
         self._call = next(iter(self.signatures.values()))._call  # so that it compiles once

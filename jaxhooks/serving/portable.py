@@ -16,6 +16,8 @@ from jax.sharding import AbstractMesh
 from jaxhooks import checks
 from jaxhooks.devices.mesh import ambient_mesh, mesh_of
 from jaxhooks.jaxprs.interpreting import bind, interpret
+from jaxhooks.jaxprs.structure import used_inputs
+from jaxhooks.narrowing import narrowed, overflows_in, refuse_those_read
 from jaxhooks.serving.export_files import plain
 from jaxhooks.serving.kernels import interpreted, with_kernels
 from jaxhooks.serving.platforms import LoweringError, lowered_for
@@ -31,6 +33,7 @@ class Function:
     Attributes:
         name: what errors call it.
         used: for each traced leaf of `held`, which is (state, constants), whether it is needed.
+        unread: the positions of the leaves of a plain batch that it ignores.
     """
 
     def __init__(
@@ -38,7 +41,10 @@ class Function:
     ) -> None:
         checks.function(name, fn)
         self.name, self._fn = name, fn
-        self._skeleton, self._leaves = Skeleton.split(held)
+        self._skeleton, leaves = Skeleton.split(held)
+        self._leaves = list(map(narrowed, leaves))
+        overflows = overflows_in(jax.tree.leaves_with_path(plain(batch)), "example_batch")
+        batch = jax.tree.map(narrowed, batch)
         self._structure = jax.tree.structure(batch)
         # A plain batch may order the leaves differently.
         places = jax.tree.unflatten(self._structure, range(len(jax.tree.leaves(batch))))
@@ -57,6 +63,9 @@ class Function:
             ) from error
         _check_plain_numbers(name, self._specs, self._outputs)
         self.used = self._pruned([False] * len(self._leaves))[1][: len(self._leaves)]
+        is_read = used_inputs(self._traced)[len(self._leaves) :]
+        refuse_those_read(overflows, is_read)
+        self.unread = [index for index, read in enumerate(is_read) if not read]
 
     def jaxpr(self, kept: Sequence[bool]) -> Any:
         """Of the `kept` leaves and the arrays of a plain batch."""

@@ -108,23 +108,24 @@ class _Predictor:
     def examples(self, source: Source) -> Iterator[PyTree]:
         """The device works on one dispatch while the caller takes the examples of the last."""
         waiting: Callable[[], Iterable[PyTree]] = tuple
-        with contextlib.closing(self._batches(source)) as batches:
+        with (
+            contextlib.closing(Peers(self._splitting.mesh)) as peers,
+            contextlib.closing(self._batches(source, peers)) as batches,
+        ):
             try:
-                for block, rows in self._blocks(batches):
+                for block, rows in self._blocks(batches, peers):
                     self._runner.dispatch(block, 0, block.end)
                     self._runner.end_run()
                     ready, waiting = waiting, tuple
                     yield from ready()
-                    waiting = functools.partial(self._collect, block.layout, rows)
+                    waiting = functools.partial(self._collect, block.layout, rows, peers)
             except Exception:
                 yield from waiting()  # a bad batch does not cost the results of those before it
                 raise
-            finally:
-                self._layouts.wide_values.finish()
-        yield from waiting()
+            yield from waiting()
 
-    def _collect(self, layout: Layout, rows: int | None) -> Iterable[PyTree]:
-        tables, structure = self._runner.collect().metrics, self._structures[layout]
+    def _collect(self, layout: Layout, rows: int | None, peers: Peers) -> Iterable[PyTree]:
+        tables, structure = self._runner.collect_together(peers).metrics, self._structures[layout]
         if _IS_MIXED in tables and tables.pop(_IS_MIXED)[:, :rows].any():
             raise ValueError(
                 f"fn cannot take a batch of {rows} rows, which the devices cannot share equally, "
@@ -136,18 +137,15 @@ class _Predictor:
             return columns[0]
         return map(structure.unflatten, zip(*columns, strict=True))
 
-    def _batches(self, source: Source) -> Generator[tuple[PyTree, int | None]]:
+    def _batches(self, source: Source, peers: Peers) -> Generator[tuple[PyTree, int | None]]:
         """Each batch, and this process's real rows if it is `Ragged`."""
-        with (
-            contextlib.closing(source.open_all()) as reader,
-            contextlib.closing(Peers(self._splitting.mesh)) as peers,
-        ):
+        with contextlib.closing(source.open_all()) as reader:
             check = ShareCheck(source.identify)
             for batch in shares(reader.iterator, self._splitting, peers, check):
                 yield batch, batch.own_rows if isinstance(batch, Ragged) else None
 
     def _blocks(
-        self, batches: Iterable[tuple[PyTree, int | None]]
+        self, batches: Iterable[tuple[PyTree, int | None]], peers: Peers
     ) -> Iterator[tuple[Block, int | None]]:
         """A block for each batch, or for `_STACK` tiny ones that are alike."""
         stack: HostBlock | None = None  # its batches go one by one unless they fill it
@@ -169,8 +167,11 @@ class _Predictor:
                 else:
                     yield from unstacked()
                     stack, kind = HostBlock(stacked, 0, leaves) if stacked else None, (layout, rows)
+                block = stack or HostBlock(layout, 0, leaves)
+                if block.overflows or peers.count > 1:
+                    self._refuse_overflows(block, layout, peers)
                 if stack is None:
-                    yield HostBlock(layout, 0, leaves), rows
+                    yield block, rows
                 elif stack.end == _STACK:
                     if stack.layout not in self._structures:
                         self._compile(stack.layout, FixedCount())
@@ -180,6 +181,15 @@ class _Predictor:
             yield from unstacked()
             raise
         yield from unstacked()
+
+    def _refuse_overflows(self, block: Block, layout: Layout, peers: Peers) -> None:
+        """If it raises, on any process, the block is left without its newest batch."""
+        try:
+            with peers.raising_together(ValueError):
+                self._runner.programs.ready[layout].refuse_overflows(block)
+        except Exception:
+            block.end -= 1
+            raise
 
     def _stack_layout(self, layout: Layout) -> Layout | None:
         if layout not in self._stack_layouts:

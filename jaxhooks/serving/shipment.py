@@ -13,7 +13,7 @@ from jax.export import Exported
 
 from jaxhooks import checks
 from jaxhooks.log import logger
-from jaxhooks.narrowing import NarrowingNotices
+from jaxhooks.narrowing import refuse_overflows
 from jaxhooks.serving.calibration import movement
 from jaxhooks.serving.export_files import ONLY_SIGNATURE
 from jaxhooks.serving.loading import Signature
@@ -41,6 +41,7 @@ class Shipment:
     Attributes:
         programs: by the name of each signature, one for all platforms or one for each.
         weights, names: what they take, on the host, and what those are called.
+        unread: by signature, the positions of the batch's leaves that it ignores.
     """
 
     def __init__(
@@ -56,18 +57,18 @@ class Shipment:
         labels = {name: "fn" if name == ONLY_SIGNATURE else f"fn[{name!r}]" for name in functions}
         for name, fn in functions.items():
             checks.function(labels[name], fn)
-            NarrowingNotices().check("example_batch", batches[name])
         _require_takers(constants, functions)
         self._functions = {
             name: Function(labels[name], fn, (state, constants), batches[name], shapes)
             for name, fn in functions.items()
         }
+        self.unread = {name: function.unread for name, function in self._functions.items()}
         self._kept = list(map(any, zip(*(f.used for f in self._functions.values()), strict=True)))
         skeleton, leaves = Skeleton.split((state, constants))
         self.names = list(map(_name_of, compress(skeleton.traced_paths, self._kept)))
         self._leaves = list(compress(leaves, self._kept))
         for name, leaf in zip(self.names, self._leaves, strict=True):
-            NarrowingNotices().check(f"The state's {name!r}" if name else "state", leaf)
+            refuse_overflows(f"The state's {name!r}" if name else "state", leaf)
         with jax.set_mesh(None):
             self._specs = [jax.eval_shape(as_numbers, spec_of(leaf)) for leaf in self._leaves]
         self.weights = list(map(_on_host, self._leaves, self._specs))
@@ -153,7 +154,8 @@ class Shipment:
                 f"{platform}, because of {error}. Export on a machine with "
                 f"{' or '.join(self._platforms)}, or leave calibration out."
             ) from error
-        return Signature(program, weights, jax.enable_x64.value, self._constraints)
+        x64 = jax.enable_x64.value
+        return Signature(program, weights, x64, self._constraints, unread=function.unread)
 
     def _in_floats(self, name: str, weights: list[Any], inputs: list[Any]) -> list[Any]:
         closed = self._jaxprs[name]

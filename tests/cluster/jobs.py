@@ -250,6 +250,49 @@ def raising(workdir):
     return [" ".join(said), jh.latest_checkpoint(workdir), failed.step]
 
 
+def said_by(work):
+    try:
+        return work()
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    finally:
+        multihost_utils.sync_global_devices("tried")
+
+
+@case()
+def made_up(workdir):
+    """The callback runs on one process, and the other would get its zeros."""
+    data, losses = [batch(number, me()) for number in range(5, 9)], []
+
+    def score(_, batch):
+        return {"hash": raising_step(start(), batch)[0]["hash"]}
+
+    def loop():
+        with jh.Loop(raising_step, start()) as job:
+            losses.extend(float(job.advance(each)["loss"]) for each in data)
+
+    def predict():
+        return list(jh.predict(lambda _, x: x["id"] + score(_, x)["hash"], None, data[:3]))
+
+    said = map(said_by, [loop, lambda: jh.evaluate(score, None, data[:3]), predict])
+    return [*said, len(losses)]
+
+
+@case()
+def too_wide(workdir):
+    """Only process 1 has the value, in its seventh batch."""
+    data = [batch(number, me()) for number in range(1, 10)]
+    data = [each | {"id": each["id"].astype(np.uint64)} for each in data]
+    data[6]["id"][0] += me() * 2**32
+    results = []
+    return [
+        train(workdir, data),
+        said_by(lambda: jh.evaluate(lambda _, x: {"id": x["id"].max()}, None, data)),
+        said_by(lambda: results.extend(jh.predict(lambda _, x: x["id"], None, data))),
+        len(results),
+    ]
+
+
 @case("0", "1")
 def failed_save(workdir, variant):
     """The save of step 4 fails once on that process, and a rollback needs it."""

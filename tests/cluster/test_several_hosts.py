@@ -190,6 +190,21 @@ def test_a_step_that_raises_on_one_process_takes_all_back_to_the_step_before(out
     assert saved_hash(folder / "raising") == after(6)
 
 
+def test_no_process_gets_what_a_failed_callback_has_made_up(outcomes):
+    for outcome in outcomes:
+        *said, losses = outcome.notes["made_up"]
+        assert [text.count("batch 7") for text in said] == [1, 1, 1]
+        assert losses == 2
+
+
+def test_a_value_past_32_bits_on_one_process_stops_all_before_its_step(outcomes):
+    for outcome in outcomes:
+        trained, evaluated, predicted, results = outcome.notes["too_wide"]
+        for said in (trained["error"], evaluated, predicted):
+            assert "batch['id'] holds the uint64 value" in said
+        assert (trained["saved"], results) == (6, 12)
+
+
 @pytest.mark.parametrize("process", "01")
 def test_a_save_that_fails_once_on_one_process_changes_nothing(alike, process):
     assert alike(f"failed_save {process}") == alike("nan rollback")
