@@ -105,13 +105,14 @@ def test_any_tree_comes_back_whatever_its_dtypes_and_strides(tmp_path, tree):
         probe.assert_same_bits(found, tree)
 
 
-def test_keys_numbers_and_64_bits_come_back(tmp_path, caplog):
+def test_keys_numbers_and_64_bits_come_back(tmp_path):
     tree = {"key": jax.random.key(3), "count": 4, "wide": np.array([2**40]), "label": "a"}
     jh.save_safetensors(tree, path := tmp_path / "a.safetensors")
     assert jh.restore(path)["wide"].tolist() == [2**40]
-    found = jh.restore(path, tree | {"key": jax.random.key(0), "count": 0})
+    found = jh.restore(path, {"key": jax.random.key(0), "count": 0, "label": "a"})
     assert (found["key"], found["count"], found["label"]) == (tree["key"], 4, "a")
-    assert "wide holds the int64 value 1099511627776" in caplog.text
+    with pytest.raises(ValueError, match="wide holds the int64 value 1099511627776"):
+        jh.restore(path, tree)
     assert path.stat().st_mode & 0o777 == tmp_path.stat().st_mode & 0o664
 
 
