@@ -123,4 +123,5 @@ def _concrete_mesh(sharding: object) -> Mesh | None:
 
 
 def _has_all_processes(mesh: Mesh) -> bool:
-    return len({device.process_index for device in mesh.devices.flat}) >= jax.process_count()
+    processes = {device.process_index for device in mesh.devices.flat}
+    return len(processes) >= int(jax.process_count())
