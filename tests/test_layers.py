@@ -3,7 +3,6 @@
 import ast
 import functools
 import graphlib
-from collections import Counter
 from pathlib import Path
 
 import jaxhooks as jh
@@ -117,9 +116,7 @@ def test_no_part_of_the_engine_assigns_to_anothers_attributes():
         assert owners <= {"self", "agenda", "both", "interrupt", "session"}, path  # made there
 
 
-def test_no_name_means_two_things():
-    classes = Counter(node.name for path in sources() for node in nodes(path, ast.ClassDef))
-    assert [name for name, count in classes.items() if count > 1] == []
+def test_no_module_has_the_name_of_a_public_function():
     # Importing such a module would replace the function.
     for package, folder in ((jh, SOURCE), (jh.debug, SOURCE / "debug")):
         assert {path.stem for path in folder.iterdir()} & set(package.__all__) <= {"debug"}

@@ -25,6 +25,10 @@ class Bests:
     def __bool__(self) -> bool:
         return bool(self._so_far)
 
+    def inherit(self, directions: Directions) -> None:
+        """Takes those of the checkpoint that the job starts from."""
+        self.directions = directions
+
     def add(self, metric: str, best: str | None) -> None:
         self._asked.append((metric, best))
         if self._is_settled:

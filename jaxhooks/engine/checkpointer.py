@@ -89,7 +89,7 @@ class Checkpointer:
         if (snapshot := self._load(None)) is not None:
             self.is_behind, self.newest, record = False, snapshot.step, snapshot.record
             self._target = snapshot.step if record.rollback_to is None else record.rollback_to
-            self.bests.directions = Directions.of(vars(record))
+            self.bests.inherit(Directions.of(vars(record)))
         return snapshot
 
     def read_parent(self, read: Callable[[], Snapshot]) -> Snapshot:
@@ -106,7 +106,7 @@ class Checkpointer:
                 if not (may_pass and retries.wait(error)):
                     raise
             else:
-                self.bests.directions = Directions.of(vars(snapshot.record)).for_fork()
+                self.bests.inherit(Directions.of(vars(snapshot.record)).for_fork())
                 return snapshot
 
     def roll_back(self, before: int) -> Snapshot:

@@ -2,32 +2,28 @@
 
 import contextlib
 import functools
-import itertools
-import threading
 from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
 from jaxhooks import checks
 from jaxhooks.cluster.peers import Peers, joined
-from jaxhooks.data.global_batches import GlobalBatches
 from jaxhooks.data.layouts import Layout, Layouts
-from jaxhooks.data.ragged import Ragged
 from jaxhooks.data.share_checks import FEWEST_ROWS_IN_COMMON, ShareCheck
 from jaxhooks.data.sources import Batches, Source
-from jaxhooks.data.splitting import Splitting, row_counts
+from jaxhooks.data.splitting import Splitting
 from jaxhooks.data.stream import PrefetchedStream
 from jaxhooks.data.uneven import shares
 from jaxhooks.devices.mesh import choose_mesh
 from jaxhooks.errors import Interrupted
 from jaxhooks.escaping import printable
 from jaxhooks.evaluation.dispatching import Dispatcher
-from jaxhooks.evaluation.metric_objects import MetricForm, as_columns
+from jaxhooks.evaluation.held_out import HeldOut
+from jaxhooks.evaluation.scoring import ROWS, Scoring
 from jaxhooks.evaluation.totals import (
     EvalFunction,
     MemberTotals,
@@ -38,7 +34,7 @@ from jaxhooks.evaluation.totals import (
 )
 from jaxhooks.log import logger
 from jaxhooks.members import MEDIAN, by_member, curve_name
-from jaxhooks.programs.metrics import MemberTabling, Tables, flatten_metrics
+from jaxhooks.programs.metrics import MemberTabling, Tables
 from jaxhooks.programs.program import ProgramCache, StepProgram
 from jaxhooks.programs.runner import Runner
 from jaxhooks.programs.seats import Seats
@@ -46,14 +42,12 @@ from jaxhooks.programs.state import Constants
 from jaxhooks.programs.strategies import choose_strategy
 from jaxhooks.programs.tracing import StepSignature, TracedStep
 from jaxhooks.programs.unsaved import refuse_stale_refs
-from jaxhooks.programs.vectorised import over_members, with_member
 from jaxhooks.refs import RefPlaces, Refs
 from jaxhooks.summaries.curves import write_metrics
 from jaxhooks.summaries.fan_out import check_log_name
 from jaxhooks.summaries.writer import Writer
 from jaxhooks.trees import PyTree, Skeleton
 
-_ROWS = "jaxhooks/rows"  # travels with the metrics
 _SHARED_BLOCK = 64  # batches: several processes dispatch only whole blocks
 
 
@@ -79,11 +73,11 @@ def evaluate(
 
     Args:
         steps: evaluate at most this many batches.
-        reduce: "mean" (weighted by each batch's rows), "sum", "min" or "max"; a function from the
-            dict of all metrics' sums to the result; or a dict from a metric's name to one of the
-            four, or to a function from those sums to its value. Metrics not named get "mean".
-        weight: the metric that counts a batch's examples, such as its unmasked tokens. Means are
-            weighted by it and not by rows, and it is itself summed.
+        reduce: "mean", "sum", "min" or "max"; a function from the dict of all metrics' sums to the
+            result; or a dict from a metric's name to one of the four, or to a function from those
+            sums to its value. Metrics not named get "mean".
+        weight: a metric by which to weight each batch's means, and which is itself summed. By
+            default a mean is weighted by what it divides by, such as its tokens, or else by rows.
         batch_sharding: as for `train`. A batch's rows are the dimension that is split over "data".
         mesh: as for `train`.
         constants: further keywords for `eval_fn`.
@@ -94,7 +88,8 @@ def evaluate(
         >>> jh.evaluate(eval_fn, 0.5, [np.ones(3), np.zeros(1)])
         {'above': 0.75}
     """
-    evaluation = Evaluation(eval_fn, batches, steps, reduce, weight, batch_sharding)
+    held_out = HeldOut(batches, steps, recurs=False)
+    evaluation = Evaluation(eval_fn, held_out, reduce, weight, batch_sharding)
     checks.constants(constants, "eval_fn")
     mesh = choose_mesh(mesh, (state, dict(constants or {})), batch_sharding, may_be_local=True)
     evaluator = Evaluator(evaluation.with_refs(Refs.of(state, constants)), mesh)
@@ -106,8 +101,7 @@ class Evaluation:
     """What to evaluate: the arguments of `evaluate`, checked."""
 
     eval_fn: EvalFunction
-    batches: Batches
-    steps: int | None
+    held_out: HeldOut
     reduce: Reduce
     weight: str | None
     batch_sharding: Any
@@ -115,8 +109,6 @@ class Evaluation:
 
     def __post_init__(self) -> None:
         checks.function("eval_fn", self.eval_fn)
-        if self.steps is not None:
-            checks.whole_number("steps", self.steps)
         check_reduce(self.reduce)
         if not isinstance(self.weight, str | None):
             raise TypeError(f"weight must be the name of a metric, but is {self.weight!r}.")
@@ -127,21 +119,13 @@ class Evaluation:
         return replace(self, eval_fn=refs.reading(self.eval_fn), stale=stale)
 
 
-def check_series(name: str, batches: Batches, steps: int | None, recurs: bool = True) -> None:
-    """Checks what evaluations that write to logs/`name` need besides."""
+def check_series_name(name: str) -> None:
+    """Checks the name of evaluations that write to logs/`name`."""
     check_log_name(name)
     if name == "train":
         raise ValueError(
             "name is 'train', so the scores would mix with the step's metrics in logs/train. "
             "Use another, such as 'eval_train'."
-        )
-    if isinstance(batches, GlobalBatches):
-        batches = batches.batches
-    if recurs and isinstance(batches, Iterator) and steps is None:
-        raise ValueError(
-            f"batches is an iterator ({type(batches).__name__}), which would be used up by the "
-            "first evaluation. Pass a list, a dataset, or a function that makes a new one, such "
-            "as lambda done: make_batches()."
         )
 
 
@@ -171,26 +155,23 @@ class Evaluator:
         self._seats: Seats | None = None
         own = evaluation.batch_sharding
         self._splitting = splitting = Splitting(mesh, jobs_batch_sharding if own is None else own)
-        self._source = Source(evaluation.batches, splitting)
-        if evaluation.steps is None and self._source.endless:
+        self._held_out, self._steps = evaluation.held_out, evaluation.held_out.steps
+        self._source = Source(self._held_out.batches, splitting)
+        if self._steps is None and self._source.endless:
             raise ValueError(
                 "`batches` never ends, so neither would the evaluation. Give steps=, or batches "
                 "that end, such as jh.epochs(arrays, batch_size, epochs=1)."
             )
-        forms: list[MetricForm] = []
-        self._fn = functools.partial(_step, evaluation.eval_fn, splitting, forms)
-        self._totals_of_one = functools.partial(Totals, evaluation.reduce, evaluation.weight, forms)
-        self._steps, self._mesh = evaluation.steps, mesh
+        rules = evaluation.reduce, evaluation.weight
+        self._scoring = Scoring(evaluation.eval_fn, splitting, *rules)
+        self._totals_of_one = functools.partial(Totals, *rules, self._scoring.forms)
+        self._weight, self._mesh = evaluation.weight, mesh
         self._stale = evaluation.stale
         block = _SHARED_BLOCK if mesh.is_multi_process else None
         self._layouts = Layouts(splitting, block, any_size=True)
         self._programs, self._dispatcher = ProgramCache(), Dispatcher()
         self._dtypes: list[Any] = []
         self._fewest_batches = 0
-        self._told: set[str] = set()
-        # The thread of an interrupted run may still be inside an iterator that all runs share.
-        is_shared = isinstance(self._source.given, Iterator)
-        self._reading = threading.Lock() if is_shared else contextlib.nullcontext()
 
     def seat(self, seats: Seats | None) -> None:
         self._seats = seats
@@ -200,7 +181,10 @@ class Evaluator:
         with joined(self._mesh) as peers:
             if all(peers.exchange(self._source.in_memory)):
                 signature = self._signature(state, constants)[0]
-                self._prepare(signature, self._new_totals(), self._first_layout(peers))
+                first = self._first_layout(peers)
+                self._prepare(signature, self._new_totals(), first)
+                if first.unequal_rows:  # only another shape shows whether that matters
+                    TracedStep(signature, self._first_layout(peers, other_than=first), {})
 
     def first_program(self, state: PyTree, constants: Mapping[str, PyTree]) -> StepProgram:
         """For the first batch, not compiled. It needs only the shapes of the state."""
@@ -224,7 +208,7 @@ class Evaluator:
             prepare = functools.partial(self._prepare, signature, totals)
             try:
                 for run in self._dispatcher.runs(runner, stream, prepare, peers, is_interrupted):
-                    rows = run.metrics.pop(_ROWS)
+                    rows = run.metrics.pop(ROWS)
                     totals.add(run.metrics, rows)
             except Interrupted:
                 stream.close(patience=0)
@@ -238,8 +222,12 @@ class Evaluator:
             )
         if totals.batches == self._steps:
             self._fewest_batches = totals.batches
-        if doubt := totals.doubt_of_weights():
-            self._tell("weights", doubt)
+        if totals.lacks_weight and (jax.process_index() == 0 or not self._mesh.is_multi_process):
+            logger.warning(
+                "The weight %r adds up to 0 over the evaluation's %d batches, so the means are "
+                "NaN. It must count a batch's examples: check the data and its mask.",
+                *(self._weight, totals.batches),
+            )
         return totals
 
     def _new_totals(self) -> Totals | MemberTotals:
@@ -247,17 +235,10 @@ class Evaluator:
             return MemberTotals(self._totals_of_one, self._seats.population.alive)
         return self._totals_of_one()
 
-    def _tell(self, topic: str, notice: str) -> None:
-        is_chief = jax.process_index() == 0 or not self._mesh.is_multi_process
-        if is_chief and topic not in self._told:
-            self._told.add(topic)
-            logger.warning("%s", notice)
-
     def _batches(self, peers: Peers) -> Generator[PyTree]:
         """This process's share of each batch, as `Ragged` where the devices cannot share it."""
         is_empty = True
-        with self._reading, contextlib.closing(self._source.open_all()) as reader:
-            own = itertools.islice(reader.iterator, self._steps)
+        with contextlib.closing(self._held_out.read(self._source)) as own:
             check = ShareCheck(self._source.identify, FEWEST_ROWS_IN_COMMON)
             for batch in shares(own, self._splitting, peers, check):
                 is_empty = False
@@ -269,9 +250,13 @@ class Evaluator:
                 "a function that makes a new one, such as lambda done: make_batches()."
             )
 
-    def _first_layout(self, peers: Peers) -> Layout:
+    def _first_layout(self, peers: Peers, other_than: Layout | None = None) -> Layout:
+        """That of the first batch with another, or of the last if none has."""
         with contextlib.closing(self._batches(peers)) as batches:
-            return self._layouts.inspect(next(batches))[1]
+            for batch in batches:
+                if (layout := self._layouts.inspect(batch)[1]) is not other_than:
+                    break
+        return layout
 
     def _signature(
         self, state: PyTree, constants: Mapping[str, PyTree]
@@ -286,7 +271,8 @@ class Evaluator:
         dtypes = [spec.dtype for spec in given.specs]
         if dtypes != self._dtypes:  # the job's first step may have promoted a leaf
             self._programs, self._dtypes = ProgramCache(), dtypes
-        return StepSignature.stateless(functools.partial(self._fn, seats), given, self._mesh), given
+        step = functools.partial(self._scoring.step, seats)
+        return StepSignature.stateless(step, given, self._mesh), given
 
     def _prepare(
         self, signature: StepSignature, totals: Totals | MemberTotals, layout: Layout
@@ -296,14 +282,7 @@ class Evaluator:
         program = self._programs.ready[layout]
         refuse_stale_refs(program.traced.jaxpr, self._stale, "eval_fn")
         metrics = program.traced.metrics
-        totals.expect({name: spec.shape for name, spec in metrics.items() if name != _ROWS})
-        if layout.unequal_rows and totals.weighs_by_rows:
-            self._tell(
-                "rows",
-                f"A batch's arrays differ in their numbers of rows: {layout.unequal_rows}. The "
-                "evaluation's means weigh each batch by the rows of the first, which may not be "
-                "meant. Return the number of examples as a metric, and name it with weight=.",
-            )
+        totals.expect({name: spec.shape for name, spec in metrics.items() if name != ROWS})
         return program
 
     def _program(self, signature: StepSignature, layout: Layout) -> StepProgram:
@@ -320,47 +299,3 @@ class _Iterable:
 
     def __iter__(self) -> Iterator[PyTree]:
         return self.make()
-
-
-def _step(
-    eval_fn: EvalFunction,
-    splitting: Splitting,
-    forms: list[MetricForm],
-    seats: Seats | None,
-    _: None,
-    batch: PyTree,
-    *,
-    state: PyTree,
-    constants: PyTree,
-    seat_arrays: PyTree = None,
-) -> tuple[None, dict[str, Any]]:
-    if isinstance(batch, Ragged):
-        step = functools.partial(_step, eval_fn, splitting, forms, seats, None)
-        held = {"state": state, "constants": constants, "seat_arrays": seat_arrays}
-        return batch.call(lambda real, held: step(real, **held), held, splitting)  # type: ignore[no-any-return]
-    rows = next(iter(row_counts(splitting.of(batch)).values()), 0) or 1
-
-    def measure(state: PyTree, shared: PyTree, member: Any) -> tuple[None, dict[str, Any]]:
-        batch, keywords = shared
-        keywords = with_member(eval_fn, keywords, member) if seats else keywords
-        return None, _metrics(eval_fn(state, batch, **keywords), forms) | {_ROWS: jnp.asarray(rows)}
-
-    if seats:
-        return over_members(measure, seats, seat_arrays, state, (batch, constants))
-    return measure(state, (batch, constants), None)
-
-
-def _metrics(returned: Any, forms: list[MetricForm]) -> dict[str, Any]:
-    returned, columns = as_columns(returned, forms)
-    if isinstance(returned, tuple):
-        raise TypeError(
-            f"eval_fn must return only a dict of metrics, but returned a tuple of {len(returned)}. "
-            "End it with: return {'loss': loss}"
-        )
-    metrics = flatten_metrics(returned)
-    if not (metrics or columns):
-        raise ValueError("eval_fn returned no metrics. End it with: return {'loss': loss}")
-    for name, value in metrics.items():
-        if jnp.iscomplexobj(value):
-            raise TypeError(f"The metric {name!r} is complex. Return its parts, or its magnitude.")
-    return metrics | columns

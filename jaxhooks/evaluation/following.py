@@ -19,7 +19,8 @@ from jaxhooks.cluster.peers import Peers, joined
 from jaxhooks.data.sources import Batches
 from jaxhooks.devices.mesh import choose_mesh
 from jaxhooks.errors import CheckpointError, DamagedCheckpointError
-from jaxhooks.evaluation.evaluator import Evaluation, Evaluator, check_series, report
+from jaxhooks.evaluation.evaluator import Evaluation, Evaluator, check_series_name, report
+from jaxhooks.evaluation.held_out import HeldOut
 from jaxhooks.evaluation.log_claims import EVALUATED, require_free_for_evaluator
 from jaxhooks.evaluation.totals import EvalFunction, Reduce, Scores
 from jaxhooks.log import logger
@@ -127,9 +128,10 @@ def evaluate_checkpoints(
         time_limit: raise a `TimeoutError` after this many seconds with no new checkpoint. None
             waits for ever.
     """
-    evaluation = Evaluation(eval_fn, batches, steps, reduce, weight, batch_sharding)
+    held_out = HeldOut(batches, steps, recurs=True)
+    evaluation = Evaluation(eval_fn, held_out, reduce, weight, batch_sharding)
     checks.constants(constants, "eval_fn")
-    check_series(name, batches, steps)
+    check_series_name(name)
     time_limit = None if time_limit is None else checks.seconds("time_limit", time_limit)
     folder = resolve_path(workdir)
     arrays = like, dict(constants or {})

@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from jaxhooks import checks
-from jaxhooks.evaluation.metric_objects import COLUMN, MergedMetrics, MetricForm
+from jaxhooks.evaluation import metric_objects, weighted_means
+from jaxhooks.evaluation.metric_objects import MergedMetrics, MetricForm
+from jaxhooks.evaluation.weighted_means import WeightedMean
 from jaxhooks.members import blanked
 
 EvalFunction = Callable[..., Any]  # gives a dict of metrics, or an object that computes one
@@ -33,21 +35,28 @@ def check_reduce(reduce: Reduce) -> None:
             checks.one_of(f"{what}, unless it is a function,", rule, _RULES)
 
 
+def rule_for(name: str, reduce: Reduce, weight: str | None) -> str:
+    """How the batches' values of a metric are combined: one of `_RULES`."""
+    rule = reduce.get(name, "mean") if isinstance(reduce, Mapping) else reduce
+    return "sum" if callable(rule) or (rule == "mean" and name == weight) else rule
+
+
 class Totals:
     """The running totals of one evaluation, of `batches` batches so far."""
 
     def __init__(self, reduce: Reduce, weight: str | None, forms: Sequence[MetricForm]) -> None:
         self._objects = MergedMetrics(forms)
-        self.batches, self._examples = 0, np.float64(0)
+        self.batches = 0
+        self._has_weight = False
         self._reduce, self._weight = reduce, weight
         self._shapes: dict[str, tuple[int, ...]] | None = None
-        self._least_weight = 0.0
         self._sums: defaultdict[str, _Sum] = defaultdict(_Sum)
-        self._by_rule: dict[str, Any] = {}  # for a mean, the sum weighted by examples
+        self._means: dict[str, WeightedMean] = {}
+        self._extremes: dict[str, Any] = {}
 
     def expect(self, shapes: dict[str, tuple[int, ...]]) -> None:
         """Checks the names and shapes of the metrics that one form of batch gives."""
-        shapes = _without_objects(shapes)
+        shapes = _users_own(shapes)
         if isinstance(self._reduce, Mapping):
             for name, rule in self._reduce.items():
                 if not callable(rule) and name not in shapes:
@@ -74,39 +83,34 @@ class Totals:
         self.batches += len(rows)
         self._objects.add(metrics)
         weights = (rows if self._weight is None else metrics[self._weight]).astype(np.float64)
+        if weights.min() < 0:
+            raise ValueError(
+                f"The weight {self._weight!r} is {weights.min():g} for a batch of the evaluation, "
+                "but must count that batch's examples. Check the data and its mask."
+            )
+        self._has_weight |= bool(weights.any())
+        own = _users_own(metrics)
+        some = max(1, _VALUES_AT_ONCE // max([1, *(column[0].size for column in own.values())]))
         with np.errstate(invalid="ignore", over="ignore"):  # a NaN is a result like any other
-            self._examples += weights.sum()
-            self._least_weight = min(self._least_weight, weights.min())
-            for name, column in _without_objects(metrics).items():
-                some = max(1, _VALUES_AT_ONCE // max(1, column[0].size))
-                for first in range(0, len(column), some):
-                    self._add(name, column[first : first + some], weights[first : first + some])
+            for first in range(0, len(rows), some):
+                part = {name: column[first : first + some] for name, column in metrics.items()}
+                for name in own:
+                    self._add(name, part, weights[first : first + some])
 
-    def _add(self, name: str, values: np.ndarray, weights: np.ndarray) -> None:
+    def _add(self, name: str, metrics: Mapping[str, np.ndarray], weights: np.ndarray) -> None:
+        values = metrics[name]
         values = values if values.dtype.kind in "iu" else values.astype(np.float64)
         self._sums[name].add(values)
-        if (rule := self._rule(name)) == "mean":
-            weighted = (values.T * weights).T[weights != 0].sum(axis=0)
-            self._by_rule[name] = self._by_rule.get(name, 0.0) + weighted
+        rule = rule_for(name, self._reduce, self._weight)
+        if rule == "mean":
+            self._means.setdefault(name, WeightedMean(name)).add(metrics, weights)
         elif rule in _EXTREMES:
-            so_far = self._by_rule.get(name, values[0])
-            self._by_rule[name] = _EXTREMES[rule](so_far, _EXTREMES[rule].reduce(values))
+            so_far = self._extremes.get(name, values[0])
+            self._extremes[name] = _EXTREMES[rule](so_far, _EXTREMES[rule].reduce(values))
 
     @property
-    def weighs_by_rows(self) -> bool:
-        return self._weight is None and self._has_means
-
-    def doubt_of_weights(self) -> str | None:
-        """Why the weights give no proper means, if they do not."""
-        if not self._has_means or (self._least_weight == 0 and 0 < self._examples < np.inf):
-            return None
-        found = f"adds up to {self._examples:g} over the evaluation's {self.batches} batches"
-        if self._least_weight < 0:
-            found = f"is {self._least_weight:g} for a batch of the evaluation"
-        return (
-            f"The weight {self._weight!r} {found}, so the means are NaN or mean nothing. It must "
-            "count a batch's examples: check the data and its mask."
-        )
+    def lacks_weight(self) -> bool:
+        return bool(self._means) and not self._has_weight
 
     def scores(self) -> Scores:
         reduced, computed = self._reduced(), self._objects.scores()
@@ -116,7 +120,7 @@ class Totals:
 
     def _reduced(self) -> Scores:
         sums = {name: _plain(np.asarray(total.value())) for name, total in self._sums.items()}
-        reduce, scores = self._reduce, sums | self._by_rule
+        reduce, scores = self._reduce, sums | self._extremes
         if callable(reduce):
             derived = reduce(dict(sums))
             if not isinstance(derived, Mapping):
@@ -126,22 +130,10 @@ class Totals:
                 )
             return {name: _score(name, value) for name, value in derived.items()}
         with np.errstate(invalid="ignore", divide="ignore"):
-            for name in filter(self._is_mean, sums):
-                scores[name] = scores[name] / self._examples
+            scores |= {name: mean.value() for name, mean in self._means.items()}
         if isinstance(reduce, Mapping):
             scores |= {name: fn(dict(sums)) for name, fn in reduce.items() if callable(fn)}
         return {name: _score(name, value) for name, value in scores.items()}
-
-    @property
-    def _has_means(self) -> bool:
-        return any(map(self._is_mean, self._shapes or ()))
-
-    def _is_mean(self, name: str) -> bool:
-        return self._rule(name) == "mean"
-
-    def _rule(self, name: str) -> str:
-        rule = self._reduce.get(name, "mean") if isinstance(self._reduce, Mapping) else self._reduce
-        return "sum" if callable(rule) or (rule == "mean" and name == self._weight) else rule
 
 
 class MemberTotals:
@@ -153,7 +145,7 @@ class MemberTotals:
         self._first, self._alive = next(iter(self._each.values())), alive
 
     batches = property(attrgetter("_first.batches"))
-    weighs_by_rows = property(attrgetter("_first.weighs_by_rows"))
+    lacks_weight = property(attrgetter("_first.lacks_weight"))
 
     def expect(self, shapes: dict[str, tuple[int, ...]]) -> None:
         self._first.expect({name: shape[1:] for name, shape in shapes.items()})
@@ -161,9 +153,6 @@ class MemberTotals:
     def add(self, metrics: Mapping[str, np.ndarray], rows: np.ndarray) -> None:
         for member, totals in self._each.items():
             totals.add({name: x[:, member] for name, x in metrics.items()}, rows[:, member])
-
-    def doubt_of_weights(self) -> str | None:
-        return self._first.doubt_of_weights()
 
     def scores(self) -> Scores:
         """NaN for the other members."""
@@ -198,8 +187,9 @@ class _Sum:
         return high * 2**32 + low
 
 
-def _without_objects(metrics: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in metrics.items() if not name.startswith(COLUMN)}
+def _users_own(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    columns = metric_objects.COLUMN, weighted_means.COLUMN
+    return {name: value for name, value in metrics.items() if not name.startswith(columns)}
 
 
 def _plain(array: np.ndarray) -> Any:

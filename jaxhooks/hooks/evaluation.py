@@ -5,7 +5,8 @@ from typing import Any, Unpack
 from jaxhooks import checks
 from jaxhooks.data.sources import Batches
 from jaxhooks.engine.blueprint import Blueprint
-from jaxhooks.evaluation.evaluator import Evaluation, Evaluator, check_series, report
+from jaxhooks.evaluation.evaluator import Evaluation, Evaluator, check_series_name, report
+from jaxhooks.evaluation.held_out import HeldOut
 from jaxhooks.evaluation.log_claims import claim_for_hook
 from jaxhooks.evaluation.totals import EvalFunction, Reduce
 from jaxhooks.hooks.checkpoint_saver import savers_of
@@ -50,9 +51,10 @@ class EvalHook(ScoringHook):
         batch_sharding: Any = None,
         **schedule: Unpack[ScheduleKeywords],
     ) -> None:
-        self._evaluation = Evaluation(eval_fn, batches, steps, reduce, weight, batch_sharding)
         self.schedule = Schedule(**schedule)
-        check_series(name, batches, steps, recurs(self.schedule))
+        held_out = HeldOut(batches, steps, recurs=recurs(self.schedule))
+        self._evaluation = Evaluation(eval_fn, held_out, reduce, weight, batch_sharding)
+        check_series_name(name)
         self.name = name
         self._eval_fn = eval_fn
 

@@ -75,6 +75,11 @@ class Mean:
         """Whether batches of one shape may count differently."""
         return self.hides_count or any(map(_is_masked, self.terms))
 
+    @property
+    def is_all_masked(self) -> bool:
+        """Whether no term is weighted by the batch's shape."""
+        return all(map(_is_masked, self.terms))
+
 
 def with_means(
     fn: Callable[[list[Any], PyTree], tuple[dict[str, Any], T]],

@@ -92,12 +92,12 @@ def _with_wide_constants(scan: JaxprEqn) -> JaxprEqn | list[JaxprEqn]:
     return [*before, scan.replace(invars=operands, params=scan.params | {"jaxpr": body})]
 
 
-def _widening(beside: JaxprEqn, var: Any) -> JaxprEqn:
+def _widening(beside: JaxprEqn, var: Any) -> Any:
     """An equation that gives `var` in float32."""
     return _conversion(beside, var.aval, jnp.float32).replace(invars=[var])
 
 
-def _narrowing(beside: JaxprEqn, var: Any) -> JaxprEqn:
+def _narrowing(beside: JaxprEqn, var: Any) -> Any:
     """An equation that makes `var` of a new variable in float32."""
     wide = var.aval.update(dtype=jnp.dtype(jnp.float32))
     return _conversion(beside, wide, var.aval.dtype).replace(outvars=[var])

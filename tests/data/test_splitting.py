@@ -114,16 +114,15 @@ def test_a_whole_batch_is_replayed_and_kept_when_its_step_fails(mesh_of, tmp_pat
     probe.assert_same_bits(jh.debug.load_failed_step(tmp_path).batch, batches[2])
 
 
-def test_a_mean_over_graphs_gets_a_notice_unless_it_has_a_weight(mesh, caplog):
+def test_a_mean_over_graphs_needs_a_weight(mesh, caplog):
     def evaluate(**settings):
         return jh.evaluate(graphs.scores, None, GRAPHS, mesh=mesh, **settings)
 
     assert evaluate(weight="nodes") == pytest.approx({"inflow": INFLOWS.mean(), "nodes": 13})
     assert evaluate(reduce="sum")["nodes"] == 13  # with the graph that has no edges
     assert notices(caplog) == []
-    evaluate()
-    [notice] = notices(caplog)
-    assert "batch['edges'] has 7 and batch['nodes'] has 5" in notice and "weight=" in notice
+    with pytest.raises(ValueError, match=r"have 7 and 5 in one batch, and 0 and 3 .*weight="):
+        evaluate()
 
 
 @pytest.mark.parametrize("batch_sharding", [None, P()])

@@ -12,6 +12,7 @@ import numpy as np
 import jaxhooks as jh
 from jaxhooks.errors import Interrupted
 from jaxhooks.evaluation.evaluator import Evaluation, Evaluator
+from jaxhooks.evaluation.held_out import HeldOut
 from tests import probe
 from tests.cluster.processes import note
 from tests.evaluation.scores import HELD_OUT, count
@@ -65,7 +66,8 @@ def interrupted_and_run_again(mesh, stalls):
                 threading.Event().wait()
             yield X[:2]
 
-    evaluator = Evaluator(Evaluation(moments, batches, None, "mean", None, None), mesh)
+    held_out = HeldOut(batches, None, recurs=False)
+    evaluator = Evaluator(Evaluation(moments, held_out, "mean", None, None), mesh)
     try:
         evaluator.run({"w": np.ones(4)}, {}, lambda: me == 0 and told.is_set())
     except Interrupted:

@@ -363,16 +363,19 @@ def test_means_are_weighted_by_the_metric_that_weight_names(mesh):
     assert scores == {"x": pytest.approx(X[X > 4].mean(), rel=1e-5), "tokens": (X > 4).sum()}
 
 
-@pytest.mark.parametrize(("count", "found"), [(0, "adds up to 0 over"), (-1, "is -1 for a batch")])
 @pytest.mark.filterwarnings("error")
-def test_weights_that_give_no_mean_get_a_notice(mesh_of, count, found, caplog):
-    def masked(state, batch):
-        return {"x": 1.0, "tokens": batch[0]}
+def test_no_weight_gives_nan_with_a_notice_and_a_negative_one_an_error(mesh_of, caplog):
+    def evaluate(*counts):
+        def masked(state, batch):
+            return {"x": 1.0, "tokens": batch[0]}
 
-    batches = [np.int32([count]), np.int32([-count])]
-    scores = jh.evaluate(masked, None, batches, weight="tokens", mesh=mesh_of(1))
-    assert math.isnan(scores["x"]) and scores["tokens"] == 0
-    assert caplog.text.count(f"The weight 'tokens' {found}") == 1
+        batches = [np.int32([count]) for count in counts]
+        return jh.evaluate(masked, None, batches, weight="tokens", mesh=mesh_of(1))
+
+    assert math.isnan(evaluate(0, 0)["x"])
+    assert caplog.text.count("The weight 'tokens' adds up to 0 over") == 1
+    with pytest.raises(ValueError, match="The weight 'tokens' is -1 for a batch"):
+        evaluate(2, -1)
 
 
 @settings(max_examples=20)

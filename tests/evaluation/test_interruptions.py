@@ -10,6 +10,7 @@ import pytest
 
 from jaxhooks.errors import Interrupted
 from jaxhooks.evaluation.evaluator import Evaluation, Evaluator
+from jaxhooks.evaluation.held_out import HeldOut
 
 ONES = np.ones(8, np.float32)
 
@@ -19,7 +20,8 @@ def mean(state, batch):
 
 
 def evaluator_of(batches, mesh, eval_fn=mean, steps=None):
-    return Evaluator(Evaluation(eval_fn, batches, steps, "mean", None, None), mesh)
+    held_out = HeldOut(batches, steps, recurs=False)
+    return Evaluator(Evaluation(eval_fn, held_out, "mean", None, None), mesh)
 
 
 def test_a_stalled_source_is_left_behind_and_closed_when_it_answers(mesh, caplog):

@@ -119,7 +119,7 @@ def test_an_iterator_is_refused_at_once_unless_one_pass_will_do():
 )
 def test_a_source_that_turns_out_used_up_is_an_error_that_loses_nothing(tmp_path, steps, message):
     once = iter(HELD_OUT * 3)
-    hook = jh.EvalHook(count, lambda done: once, steps, every_steps=2)
+    hook = jh.EvalHook(count, lambda done: (x for x in once), steps, every_steps=2)
     with pytest.raises(ValueError, match=message):
         probe.train(steps=9, workdir=tmp_path, hooks=[hook])
     assert jh.latest_checkpoint(tmp_path) == 4

@@ -15,7 +15,7 @@ BATCH = {"x": np.ones(8, "f4"), "y": np.ones(8, "f4"), "id": np.arange(8)}
 
 
 def in_float32(params, batch, **options):
-    """The names of the leaves that the loss function gets in float32, though all enter a product."""
+    """The leaves that the loss function gets in float32, though all enter a product."""
     found = set()
 
     def loss(params, batch):
@@ -112,9 +112,8 @@ def test_products_run_in_bfloat16_and_take_the_memory_that_they_do_if_all_is_cas
         x = params["table"][batch["tokens"]]
         for _ in range(4):
             x += jax.nn.gelu(x @ params["w"] + params["b"]) * batch["mask"][:, None]
-        return (
-            ((x @ params["w"] + params["last"] - batch["y"]) ** 2).mean(1) * batch["mask"]
-        ).mean()
+        errors = x @ params["w"] + params["last"] - batch["y"]
+        return ((errors**2).mean(1) * batch["mask"]).mean()
 
     def all_cast(*arguments):
         narrow = jax.tree.map(lambda x: x if x.dtype == "i4" else x.astype("bfloat16"), arguments)
