@@ -12,6 +12,7 @@ from jaxhooks.data.sources import Source
 from jaxhooks.data.splitting import Splitting
 from jaxhooks.engine.hook_set import merged_feed
 from jaxhooks.members import Population
+from jaxhooks.programs.member_settings import require_exact_settings, settings_of
 from jaxhooks.programs.metrics import ExposingTables, MemberTabling, Tables, Tabling
 from jaxhooks.programs.program import Feeds, StepProgram
 from jaxhooks.programs.seats import SEATS, Seats, mesh_for_members
@@ -92,6 +93,8 @@ class Blueprint:
         traced = TracedStep(self.signature, layout, fed)
         refuse_stale_refs(traced.jaxpr, self.signature.refs.state, "The step")
         refuse_outside_writes(traced.jaxpr)
+        if self.seats:
+            require_exact_settings(traced.jaxpr, settings_of(traced), self.seats)
         return traced, choose_strategy(traced, self.settings.fuse, fixed_run(self.settings))
 
     def program(self, traced: TracedStep, strategy: Strategy, guards: Guards) -> StepProgram:

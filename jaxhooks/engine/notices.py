@@ -1,4 +1,4 @@
-"""Tells of a job that runs, but probably not as it was meant to."""
+"""Tells of a job that would run, but probably not as it was meant to."""
 
 from collections.abc import Sequence
 
@@ -9,8 +9,10 @@ from jaxhooks.data.stream import BatchStream
 from jaxhooks.engine.blueprint import Blueprint
 from jaxhooks.engine.fates import Fates
 from jaxhooks.log import logger, warn
+from jaxhooks.programs.member_settings import HOW_TO_READ, refuse_twins, settings_of, settings_read
 from jaxhooks.programs.program import StepProgram
-from jaxhooks.programs.vectorised import settings_used_by
+from jaxhooks.programs.tracing import TracedStep
+from jaxhooks.protocol.hook import may_read_settings
 from jaxhooks.trees import some_of
 
 _MANY_PROGRAMS = 4
@@ -32,16 +34,6 @@ def warn_of_likely_mistakes(programs: Sequence[StepProgram], blueprint: Blueprin
             "The step function returns its state unchanged, so nothing is trained. "
             "Return the updated state."
         )
-    if len(programs) == 1 and blueprint.seats:
-        used = blueprint.built_from | settings_used_by(programs[0].traced)
-        varied = [name for name, column in blueprint.seats.columns.items() if len({*column}) > 1]
-        if (idle := [name for name in varied if name not in used]) and jax.process_index() == 0:
-            logger.warning(
-                "The members differ in %s, but neither the initial state nor the step depends on "
-                "that, so it does not change their training. Read it from `member` in the step. "
-                "For make_step's optimizer, set it in the builder with optax.inject_hyperparams.",
-                some_of(idle),
-            )
     if blueprint.settings.fuse is True and not programs[-1].strategy.is_fused:
         logger.warning(
             "fuse=True has no effect for (%s). Steps share a program only if `train` can stack "
@@ -71,6 +63,27 @@ def refuse_idle_fork(
             f"`batches` are not the parent's, and end within the {batches.position} that it has "
             f"trained on, {problem} To read them from their beginning, write "
             'start_from=jh.Fork(parent, data="restart").'
+        )
+
+
+def check_idle_settings(traced: TracedStep, blueprint: Blueprint, *, is_resumed: bool) -> None:
+    """Refuses members that would be identical, and tells of other settings that nothing reads."""
+    configs = blueprint.settings.members
+    if not configs:
+        return
+    read = blueprint.built_from | settings_read(traced.jaxpr, settings_of(traced))
+    # Members can also get their differences from a checkpoint, or from the host.
+    may_differ = is_resumed or "io_callback" in traced.primitives
+    if not (may_differ or any(map(may_read_settings, blueprint.settings.hooks))):
+        refuse_twins(configs, read)
+    varied = [name for name in configs[0] if len({config[name] for config in configs}) > 1]
+    idle = [name for name in varied if name not in read]
+    if idle and jax.process_index() == 0:
+        logger.warning(
+            "The members differ in %s, but neither the initial state nor the step depends on "
+            "that, so it does not change their training. %s",
+            some_of(idle),
+            HOW_TO_READ,
         )
 
 

@@ -20,7 +20,12 @@ from jaxhooks.engine.assembly import Parts
 from jaxhooks.engine.blaming import Blaming
 from jaxhooks.engine.feeding import Feeding
 from jaxhooks.engine.forks import Fork, take_over
-from jaxhooks.engine.notices import refuse_idle_fork, warn_of_likely_mistakes, warn_of_no_step
+from jaxhooks.engine.notices import (
+    check_idle_settings,
+    refuse_idle_fork,
+    warn_of_likely_mistakes,
+    warn_of_no_step,
+)
 from jaxhooks.engine.planner import NEVER
 from jaxhooks.engine.records import Record, Snapshot
 from jaxhooks.engine.replaying import Replaying
@@ -258,6 +263,8 @@ class Trainer:
             with control.failing_on_error():
                 traced, strategy = self._blueprint.trace(block.layout, runner.step + 1)
                 self._promote(traced.signature)
+                if not runner.programs.ready:
+                    check_idle_settings(traced, self._blueprint, is_resumed=self.is_resumed)
                 self._check_optimizers(traced)
                 if traced.trap:
                     self._recovery.begin_to_keep_points()

@@ -34,6 +34,7 @@ from jaxhooks.evaluation.totals import (
 )
 from jaxhooks.log import logger
 from jaxhooks.members import MEDIAN, by_member, curve_name
+from jaxhooks.programs.member_settings import require_exact_settings, settings_of
 from jaxhooks.programs.metrics import MemberTabling, Tables
 from jaxhooks.programs.program import ProgramCache, StepProgram
 from jaxhooks.programs.runner import Runner
@@ -287,6 +288,8 @@ class Evaluator:
 
     def _program(self, signature: StepSignature, layout: Layout) -> StepProgram:
         traced, seats = TracedStep(signature, layout, {}), self._seats
+        if seats:
+            require_exact_settings(traced.jaxpr, settings_of(traced, "seat_arrays"), seats)
         tables = MemberTabling(len(seats.population), seats.mesh) if seats else Tables
         return StepProgram(traced, choose_strategy(traced), tables)
 

@@ -29,6 +29,8 @@ class CallbackHook(Hook):
         80
     """
 
+    _shows_settings = True
+
     def __init__(
         self, fn: Callable[[Context], object], **schedule: Unpack[ScheduleKeywords]
     ) -> None:
@@ -61,6 +63,8 @@ class FinalOpsHook(Hook):
     Attributes:
         value: what `fn` returned. None until then, and after an error or a signal.
     """
+
+    _shows_settings = True
 
     def __init__(self, fn: Callable[[Context], Any]) -> None:
         checks.function("fn", fn)

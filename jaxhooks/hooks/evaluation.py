@@ -57,6 +57,7 @@ class EvalHook(ScoringHook):
         check_series_name(name)
         self.name = name
         self._eval_fn = eval_fn
+        self._shows_settings = checks.takes(eval_fn, "member")
 
     def begin(self, ctx: Context) -> None:
         if sum(isinstance(h, ScoringHook) and h.name == self.name for h in ctx.settings.hooks) > 1:

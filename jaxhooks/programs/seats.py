@@ -16,7 +16,7 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxhooks.devices.transfers import moving_data, to_devices
-from jaxhooks.members import MemberConfig, Population
+from jaxhooks.members import Population
 from jaxhooks.trees import Leaves, PyTree, spec_of, with_weak_type
 
 SEATS = "jaxhooks/seats"  # the keyword under which `Seats.arrays` travel with the constants
@@ -53,7 +53,18 @@ class Seats:
     @functools.cached_property
     def columns(self) -> dict[str, np.ndarray]:
         """Each setting, with a value for each member."""
-        return columns_of(self.population.configs)
+        configs = self.population.configs
+        return {name: _column([config[name] for config in configs]) for name in configs[0]}
+
+    @functools.cached_property
+    def too_large(self) -> frozenset[str]:
+        """The settings that their columns cannot hold, and that nothing may read."""
+        configs = self.population.configs
+        return frozenset(
+            name
+            for name, column in self.columns.items()
+            if not _holds(column, [config[name] for config in configs])
+        )
 
     def arrays(self) -> dict[str, PyTree]:
         """What a program needs to know of each row. They are arguments, so nothing recompiles."""
@@ -103,29 +114,28 @@ class Seats:
             return cast(Leaves, placed(*arguments))
 
 
-def columns_of(configs: Sequence[MemberConfig]) -> dict[str, np.ndarray]:
-    return {name: _column(name, [config[name] for config in configs]) for name in configs[0]}
-
-
 def as_python_would(setting: jax.Array) -> jax.Array:
     """Weakly typed, so that it promotes as the number would in a job of its own."""
     return with_weak_type(setting, setting.dtype.kind in "if")
 
 
-def _column(name: str, values: list[Any]) -> np.ndarray:
+def _column(values: list[Any]) -> np.ndarray:
     if all(isinstance(value, bool) for value in values):
         return np.array(values)
     if any(isinstance(value, float) for value in values):
         dtype = jax.dtypes.canonicalize_dtype(float)
-        with np.errstate(over="ignore"):  # as JAX has it, a number that is too large is infinite
+        with np.errstate(over="ignore"):
             return np.array(values, np.float64).astype(dtype)
     for dtype in map(jax.dtypes.canonicalize_dtype, (np.int64, np.uint64)):
         if np.iinfo(dtype).min <= min(values) and max(values) <= np.iinfo(dtype).max:
             return np.array(values, dtype)
-    raise ValueError(
-        f"The members' {name!r} goes from {min(values)} to {max(values)}, which does not fit "
-        f"{dtype.itemsize * 8} bits. Use smaller whole numbers, or floats."
-    )
+    return np.zeros(len(values), jax.dtypes.canonicalize_dtype(int))
+
+
+def _holds(column: np.ndarray, values: list[Any]) -> bool:
+    if column.dtype.kind == "f":
+        return np.array_equal(np.isinf(column), np.isinf(np.array(values, np.float64)))
+    return bool(column.tolist() == values)
 
 
 def _rows_of(leaves: Leaves, rows: jax.Array) -> Leaves:

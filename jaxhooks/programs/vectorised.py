@@ -11,13 +11,13 @@ from jax.extend.core import jaxpr_as_fun
 from jax.sharding import PartitionSpec
 
 from jaxhooks import checks
-from jaxhooks.jaxprs.structure import used_inputs
 from jaxhooks.members import MemberConfig
 from jaxhooks.narrowing import refuse_overflows
+from jaxhooks.programs.member_settings import require_exact_settings, settings_read
 from jaxhooks.programs.metrics import Metrics
 from jaxhooks.programs.seats import SEATS, Seats, as_python_would
 from jaxhooks.programs.state import split_state
-from jaxhooks.programs.tracing import StepCall, TracedStep, outputs_of
+from jaxhooks.programs.tracing import StepCall, outputs_of
 from jaxhooks.refs import RefPlaces
 from jaxhooks.trees import Leaves, PyTree, Skeleton, is_builder, some_of
 
@@ -56,7 +56,8 @@ class MembersBuilder:
 
         columns = [as_python_would(jnp.asarray(self._seats.columns[n])) for n in self._names]
         jaxpr = jax.make_jaxpr(one)(*(column[0] for column in columns))
-        self.used = {n for n, used in zip(self._names, used_inputs(jaxpr), strict=True) if used}
+        require_exact_settings(jaxpr, self._names, self._seats)
+        self.used = settings_read(jaxpr, self._names)
         run = jaxpr_as_fun(jaxpr)
         each: Callable[..., Leaves] = jax.vmap(
             lambda row: run(*row), axis_size=len(self._seats.population)
@@ -149,14 +150,6 @@ def over_members(
     (skeleton, places), new = found[0], iter(changed)
     state = skeleton.fill(next(new) if place is None else leaves[place] for place in places)
     return state, {name: metrics[name] for name in names}
-
-
-def settings_used_by(traced: TracedStep) -> set[str]:
-    """Those on which the step's results depend."""
-    signature = traced.signature
-    first, used = len(signature.specs) + len(traced.layout.specs), used_inputs(traced.jaxpr)
-    constants = signature.constant_skeleton.fill(used[first:])
-    return {name for name, is_used in constants[SEATS]["settings"].items() if is_used}
 
 
 def _if_active(metric: jax.Array, is_active: jax.Array) -> jax.Array:

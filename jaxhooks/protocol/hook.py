@@ -76,6 +76,7 @@ class Hook:
     needs_workdir: bool | Literal["or_writers"] = False
     may_roll_back: bool = True
     looks_back: bool = False
+    _shows_settings = False  # a built-in hook lets the user's code read the members' settings
 
     def begin(self, ctx: Context) -> None:
         """The state is restored and placed, and no step has run."""
@@ -509,6 +510,11 @@ class Settings:
                     "that is not finite is retired. Use NanTensorHook(), or to skip, "
                     "optax.apply_if_finite with NanTensorHook(metrics=())."
                 )
+
+
+def may_read_settings(hook: Hook) -> bool:
+    """Whether code of the user's may get the members' settings through this hook."""
+    return hook._shows_settings or not type(hook).__module__.startswith("jaxhooks.")
 
 
 def state_as_values(ctx: Context) -> tuple[PyTree, Refs]:

@@ -81,7 +81,7 @@ def test_a_builder_runs_on_the_ambient_mesh(ambient, tmp_path):
     with ambient(mesh := jh.make_mesh(model=2)):
         state = jh.train(step, build, [X], workdir=tmp_path).state
         assert state.sharding == jh.restore(tmp_path, build).sharding == split(mesh).sharding
-        members = jh.train(step, lambda: W, [X], members=jh.grid(seed=[0, 1])).state
+        members = jh.train(step, lambda: W, [X], members=[{}, {}]).state
         assert members.sharding.mesh == mesh
 
 

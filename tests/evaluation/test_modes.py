@@ -118,7 +118,7 @@ def test_every_interface_uses_evaluation_mode_and_training_does_not(tmp_path):
         return {"model": model, "optimizer": optimizer, "count": 0}
 
     given, right = {"constants": {"base": Net()}}, pytest.approx(0, abs=1e-4)
-    for job in ({"workdir": tmp_path / "job"}, {"members": jh.grid(seed=[0, 1])}):
+    for job in ({"workdir": tmp_path / "job"}, {"members": [{}, {}]}):
         hook = jh.EvalHook(eval_fn, [X], name="hook", every_steps=1)
         result = jh.train(step, build, [X, X], hooks=[hook], **given, **job)
         assert np.max(result.metrics["hook/error"]) == right

@@ -55,6 +55,7 @@ class Guide(Hook):
     """
 
     may_roll_back = False
+    _shows_settings = True  # the job's own hooks may have, and are left out
 
     def __init__(
         self, hooks: Sequence[Hook], course: Course, on_run: Callable[[Run], None], *, halts: bool

@@ -1,0 +1,80 @@
+"""Checks what a traced function makes of the members' settings."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from jax.extend.core import ClosedJaxpr
+
+from jaxhooks.config import are_same
+from jaxhooks.jaxprs.structure import used_inputs
+from jaxhooks.jaxprs.whole_numbers import UNKNOWN, Whole, wrong_results
+from jaxhooks.members import MemberConfig, label
+from jaxhooks.programs.seats import SEATS, Seats
+from jaxhooks.programs.tracing import TracedStep
+from jaxhooks.trees import some_of
+
+HOW_TO_READ = (
+    "Read it from `member` in the step, or name it as a parameter of the state's builder. For "
+    "make_step's optimizer, set it in the builder with optax.inject_hyperparams."
+)
+
+
+def settings_of(traced: TracedStep, keyword: str = SEATS) -> list[str | None]:
+    """For each input of its jaxpr, the setting that it is. `keyword` has `Seats.arrays`."""
+    signature = traced.signature
+    first = len(signature.specs) + len(traced.layout.specs)
+    names: list[str | None] = [None] * len(traced.jaxpr.in_avals)
+    constants = signature.constant_skeleton.fill(range(first, len(names)))
+    for name, index in constants[keyword]["settings"].items():
+        names[index] = name
+    return names
+
+
+def settings_read(jaxpr: ClosedJaxpr, inputs: Sequence[str | None]) -> set[str]:
+    """Those of the settings among `inputs` on which its results depend."""
+    pairs = zip(inputs, used_inputs(jaxpr), strict=True)
+    return {name for name, is_used in pairs if is_used and name is not None}
+
+
+def require_exact_settings(jaxpr: ClosedJaxpr, inputs: Sequence[str | None], seats: Seats) -> None:
+    """Raises if 32 bits would give a member other numbers than Python gives a job of its own."""
+    configs = seats.population.configs
+    if seats.too_large:
+        for name in sorted(seats.too_large & settings_read(jaxpr, inputs)):
+            values = [config[name] for config in configs]
+            raise ValueError(
+                f"The members' {name!r} goes from {min(values)} to {max(values)}, which does not "
+                f"fit {8 * seats.columns[name].itemsize} bits. Use smaller numbers, floats for "
+                "whole numbers, or call jax.config.update('jax_enable_x64', True) first."
+            )
+    whole = {
+        name: Whole.given(name, column.tolist())
+        for name, column in seats.columns.items()
+        if column.dtype.kind in "biu" and name not in seats.too_large
+    }
+    if not whole:
+        return
+    wrong = wrong_results(jaxpr, [whole.get(name or "", UNKNOWN) for name in inputs])
+    if wrong.is_wrong.any():
+        member, name = int(wrong.is_wrong.argmax()), min(wrong.names)
+        raise ValueError(
+            f"In {label(member, configs[member])}, arithmetic on {some_of(sorted(wrong.names))} "
+            "takes a negative power, overflows or divides by 0. A setting that is a whole number "
+            f"in every member is JAX's {seats.columns[name].dtype}, which would give a wrong "
+            f"result. Compute in floats, as in 10.0 ** member[{name!r}], or give the setting as "
+            "floats. For a hash that is meant to wrap round, cast it to uint32 first."
+        )
+
+
+def refuse_twins(configs: Sequence[MemberConfig], read: Collection[str]) -> None:
+    """Raises if two members differ, but only in settings that are not `read`."""
+    firsts: dict[tuple[Any, ...], int] = {}
+    for member, config in enumerate(configs):
+        first = firsts.setdefault(tuple(config[name] for name in read), member)
+        idle = [name for name in config if not are_same(config[name], configs[first][name])]
+        if idle and set(idle).isdisjoint(read):
+            raise ValueError(
+                f"{label(first, configs[first])} and {label(member, config)} would be identical, "
+                f"since neither the initial state nor the step depends on {some_of(idle)}. "
+                f"{HOW_TO_READ} Or leave it out."
+            )
