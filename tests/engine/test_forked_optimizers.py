@@ -427,7 +427,7 @@ def test_members_with_new_rates_use_them_and_are_matched_by_their_other_settings
 
 
 def test_a_population_has_late_moments_and_new_schedules_too(mesh):
-    settings = {"members": jh.grid(seed=range(3)), "mesh": mesh}
+    settings = {"members": [{}] * 3, "mesh": mesh}
     parent = train(optax.adam(0.1), 30, frozen="b", **settings)
     fork = train(optax.adam(DECAY), 45, start_from=parent, **settings)
     assert fork.state.params["b"][:, 0].tolist() == about([0.55] * 3)
