@@ -12,7 +12,7 @@ from jax.extend.core import JaxprEqn
 from jaxhooks.jaxprs.interpreting import call_again, can_call_again, in_place_of, interpret, rebind
 from jaxhooks.jaxprs.rewriting import rewritten, with_first
 from jaxhooks.jaxprs.sources import Sources, follow, one_each, union
-from jaxhooks.jaxprs.structure import ELEMENTWISE, MOVES, bodies_of, scan_inputs
+from jaxhooks.jaxprs.structure import ELEMENTWISE, MOVES, bodies_of, equations_in, scan_inputs
 
 # The beginnings of their names. What a custom kernel does is not known.
 _PRODUCTS = (
@@ -39,6 +39,38 @@ def reaching_products(jaxpr: Any) -> list[bool]:
 
     follow(jaxpr, inputs, visit, floats_only=True)
     return [bool(each & reached) for each in inputs]
+
+
+def with_products_of(narrow: Any, jaxpr: Any) -> Any:
+    """`jaxpr`, with each product in the dtype that it has in another trace, `narrow`.
+
+    Flax promotes a layer's input and kernel to the dtype of its bias.
+    """
+    ours, theirs = (list(filter(_is_product, equations_in(x.jaxpr))) for x in (jaxpr, narrow))
+    if list(map(_shapes, ours)) != list(map(_shapes, theirs)):
+        return jaxpr  # the function has taken another path for the other dtypes
+    models = {id(eqn): model for eqn, model in zip(ours, theirs, strict=True)}
+
+    def rule(eqn: JaxprEqn) -> list[JaxprEqn]:
+        model = models.get(id(eqn), eqn)
+        before, after, operands, results = [], [], list(eqn.invars), list(eqn.outvars)
+        for place, (var, like) in enumerate(zip(eqn.invars, model.invars, strict=True)):
+            if _is_narrow(like.aval) and not _is_narrow(var.aval):
+                before.append(_from(var, jnp.bfloat16, eqn))
+                operands[place] = before[-1].outvars[0]
+        if not before:
+            return [eqn]
+        for place, (var, like) in enumerate(zip(eqn.outvars, model.outvars, strict=True)):
+            if _is_narrow(like.aval) and not _is_narrow(var.aval):
+                after.append(_to(var, jnp.bfloat16, eqn))
+                results[place] = after[-1].invars[0]
+        return [*before, eqn.replace(invars=operands, outvars=results, params=model.params), *after]
+
+    return rewritten(jaxpr, rule)
+
+
+def _shapes(eqn: JaxprEqn) -> tuple[Any, ...]:
+    return eqn.primitive, *(_aval(var).shape for var in eqn.invars)
 
 
 def _is_product(eqn: JaxprEqn) -> bool:
@@ -70,7 +102,8 @@ def with_wide_sums(jaxpr: Any, is_data: Sequence[bool]) -> Any:
 
     def rule(eqn: JaxprEqn) -> JaxprEqn | list[JaxprEqn]:
         if id(eqn) in look_ups:
-            widen, narrow = _widening(eqn, eqn.invars[0]), _narrowing(eqn, eqn.outvars[0])
+            widen = _from(eqn.invars[0], jnp.float32, eqn)
+            narrow = _to(eqn.outvars[0], jnp.float32, eqn)
             look_up = eqn.replace(invars=[*widen.outvars, *eqn.invars[1:]], outvars=narrow.invars)
             return [widen, look_up, narrow]
         return _with_wide_constants(eqn) if eqn.primitive.name == "scan" else eqn
@@ -85,22 +118,22 @@ def _with_wide_constants(scan: JaxprEqn) -> JaxprEqn | list[JaxprEqn]:
     places = [place for place, each in enumerate(constants) if _is_narrow(each.aval)]
     if not places:
         return scan
-    before = [_widening(scan, operands[place]) for place in places]
+    before = [_from(operands[place], jnp.float32, scan) for place in places]
     for place, widen in zip(places, before, strict=True):
         operands[place] = widen.outvars[0]
-    body = with_first(body, places, functools.partial(_narrowing, scan))
+    body = with_first(body, places, lambda var: _to(var, jnp.float32, scan))
     return [*before, scan.replace(invars=operands, params=scan.params | {"jaxpr": body})]
 
 
-def _widening(beside: JaxprEqn, var: Any) -> Any:
-    """An equation that gives `var` in float32."""
-    return _conversion(beside, var.aval, jnp.float32).replace(invars=[var])
+def _from(var: Any, dtype: Any, beside: JaxprEqn) -> Any:
+    """An equation that converts `var` to a new variable of that dtype."""
+    return _conversion(beside, var.aval, dtype).replace(invars=[var])
 
 
-def _narrowing(beside: JaxprEqn, var: Any) -> Any:
-    """An equation that makes `var` of a new variable in float32."""
-    wide = var.aval.update(dtype=jnp.dtype(jnp.float32))
-    return _conversion(beside, wide, var.aval.dtype).replace(outvars=[var])
+def _to(var: Any, dtype: Any, beside: JaxprEqn) -> Any:
+    """An equation that converts a new variable of that dtype to `var`."""
+    operand = var.aval.update(dtype=jnp.dtype(dtype))
+    return _conversion(beside, operand, var.aval.dtype).replace(outvars=[var])
 
 
 def _conversion(beside: JaxprEqn, aval: Any, dtype: Any) -> Any:

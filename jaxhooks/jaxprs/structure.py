@@ -66,11 +66,16 @@ def manual_axes(eqn: JaxprEqn) -> tuple[str, ...]:
     return tuple(axis for axis in eqn.params["mesh"].axis_names if axis in manual)
 
 
+def equations_in(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    """Its own, and then those of its bodies, at any depth."""
+    yield from jaxpr.eqns
+    for inner in subjaxprs(jaxpr):
+        yield from equations_in(inner)
+
+
 def primitives_in(jaxpr: Jaxpr) -> Iterator[str]:
     """The name of each operation, at any depth."""
-    yield from (equation.primitive.name for equation in jaxpr.eqns)
-    for inner in subjaxprs(jaxpr):
-        yield from primitives_in(inner)
+    return (equation.primitive.name for equation in equations_in(jaxpr))
 
 
 def operands_in(jaxpr: Jaxpr) -> Iterator[Any]:

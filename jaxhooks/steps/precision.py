@@ -11,6 +11,7 @@ from jaxhooks.jaxprs.mixed_precision import (
     Operand,
     reaching_products,
     run_on_exact_data,
+    with_products_of,
     with_wide_sums,
 )
 from jaxhooks.patterns import LeafChoice, Patterns
@@ -70,13 +71,14 @@ def _rounding_little(
     ]
     if spared:
         try:
-            jaxpr, shapes = trace(*given)
+            again, shapes = trace(*given)
         except TypeError as error:
             error.add_note(
                 f"compute_dtype does not round what reaches no matrix product: {some_of(spared)}. "
                 "Where the dtypes must agree, convert the other side to float32."
             )
             raise
+        jaxpr = with_products_of(jaxpr, again)
 
     operands = []
     for (root, _), old, new in zip(names, leaves, given, strict=True):

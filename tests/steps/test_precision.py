@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
+from flax import linen as nn, nnx
 
 import jaxhooks as jh
 from jaxhooks.steps.train_state import named_leaves
@@ -130,6 +130,22 @@ def test_products_run_in_bfloat16_and_take_the_memory_that_they_do_if_all_is_cas
     assert not any("f32" in line for line in products)
     scratch = [each.compile().memory_analysis().temp_size_in_bytes for each in (ours, by_hand)]
     assert scratch[0] <= 1.02 * scratch[1]
+
+
+@pytest.mark.parametrize("layer", [nn.Dense(1), nn.Conv(1, 1), nn.remat(nn.Dense)(1)])
+def test_a_last_layer_of_flax_keeps_its_bias_and_multiplies_in_bfloat16(layer):
+    def loss(variables, batch):
+        return ((layer.apply(variables, batch["x"]) - batch["y"]) ** 2).mean()
+
+    batch = {"x": np.zeros((8, 2, 2), "f4"), "y": np.full((8, 2, 1), 2003, "f4")}
+    variables = layer.init(jax.random.key(0), batch["x"])
+    variables["params"]["bias"] += 2001
+    step = jax.jit(jh.make_step(loss, SGD, compute_dtype="bfloat16"))
+    state = jh.make_state(variables, SGD)
+    lines = step.lower(state, batch).as_text().splitlines()
+    products = [line for line in lines if "dot_general" in line or "convolution" in line]
+    assert products and not any("f32" in line for line in products)
+    assert step(state, batch)[0].params["params"]["bias"] == 2003
 
 
 def test_a_loop_that_needs_a_target_in_bfloat16_is_told_why_it_is_not():
