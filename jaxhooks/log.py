@@ -22,7 +22,11 @@ _told: set[tuple[str, str]] = set()
 
 
 class _Console(logging.Handler):
-    """Prints above the progress bar."""
+    """Prints above the progress bar, and shows a notice's code after its text."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        line = super().format(record)
+        return f"{line} [{record.notice}]" if hasattr(record, "notice") else line
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
