@@ -3,6 +3,8 @@
 import threading
 from collections.abc import Callable
 
+from jaxhooks.notices import for_this_job
+
 WAIT_LIMIT_SECS = 20.0
 
 
@@ -15,7 +17,8 @@ class PeriodicThread:
         self._asked = self._done = 0
         self._closed = False
         # Only the thread holds `task`, or its owner and all of a job would wait for the collector.
-        self._thread = threading.Thread(target=self._work, args=[task], name=name, daemon=True)
+        work = for_this_job(self._work)
+        self._thread = threading.Thread(target=work, args=[task], name=name, daemon=True)
         self._thread.start()
 
     def flush(self) -> bool:

@@ -4,7 +4,6 @@ import functools
 import math
 import random
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -24,6 +23,7 @@ from jaxhooks.cluster.peers import compile_alike
 from jaxhooks.errors import CheckpointChanging, CheckpointError, DamagedCheckpointError
 from jaxhooks.goal import Directions, Goal
 from jaxhooks.members import MEDIAN, checked_member, curve_name, population_in, split_curve_name
+from jaxhooks.notices import notice
 from jaxhooks.summaries.json_lines import log_names
 from jaxhooks.summaries.reading import read_series
 from jaxhooks.workdir import files
@@ -81,7 +81,11 @@ def read_newest(
                 damage.append(f"The checkpoint {folders.folder(candidate)} is damaged: {error}.")
                 continue
             for report in damage:
-                warnings.warn(f"{report} Restoring step {candidate} instead.", stacklevel=3)
+                notice(
+                    "checkpoint-damaged",
+                    f"{report} Restoring step {candidate} instead.",
+                    on_every_process=True,
+                )
             return state
         if damage:
             raise CheckpointError("\n".join(damage))

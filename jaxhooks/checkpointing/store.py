@@ -18,7 +18,8 @@ from jaxhooks.checkpointing.manifest import Manifest, read_record
 from jaxhooks.cluster.peers import Peers
 from jaxhooks.errors import CheckpointError, DamagedCheckpointError, WorkdirLostError, summary_of
 from jaxhooks.exact_json import Json
-from jaxhooks.log import logger, warn
+from jaxhooks.log import logger
+from jaxhooks.notices import notice
 from jaxhooks.trees import PyTree, Skeleton, with_weak_type
 from jaxhooks.workdir import files
 from jaxhooks.workdir.lock import WorkdirLock
@@ -198,9 +199,11 @@ class CheckpointStore:
         """The steps that are there, those that should be and are not, and what was set aside."""
         self._lock.require()
         for step, place in self._folders.recover().items():
-            warn(
+            notice(
+                "checkpoint-incomplete",
                 f"The save of step {step} was cut short, so that checkpoint is incomplete. "
-                f"It is set aside as {place}, which you may delete."
+                f"It is set aside as {place}, which you may delete.",
+                on_every_process=True,
             )
         steps, gone = self._folders.steps(), {}
         if (newest := self._lock.newest_checkpoint) is not None and newest not in steps:
@@ -222,10 +225,13 @@ class CheckpointStore:
             raise FileNotFoundError(f"{self._folders.root} was moved, or is no longer mounted")
 
     def _tell_of_gone(self, gone: Sequence[tuple[int, str]], after: int) -> None:
-        for step, how in gone if jax.process_index() == 0 else ():
+        for step, how in gone:
             if step > after:
                 folder = self._folders.folder(step)
-                logger.warning("The checkpoint %s %s. Resuming from step %d.", folder, how, after)
+                notice(
+                    "checkpoint-missing",
+                    f"The checkpoint {folder} {how}. Resuming from step {after}.",
+                )
 
     def _load_or_confirm_damage(
         self, peers: Peers, step: int, like: PyTree, check: RecordCheck
@@ -260,9 +266,11 @@ class CheckpointStore:
     def _set_aside(self, damage: Mapping[int, str], instead: int) -> None:
         for step, why in damage.items():
             place = self._folders.set_aside(self._folders.folder(step), step, "damaged")
-            warn(
+            notice(
+                "checkpoint-damaged",
                 f"The checkpoint of step {step} is damaged: {why}. It is set aside as {place}. "
-                f"Resuming from step {instead}."
+                f"Resuming from step {instead}.",
+                on_every_process=True,
             )
 
     def listed(self, at_most: int) -> list[CheckpointInfo]:
@@ -288,7 +296,11 @@ class CheckpointStore:
                 try:
                     self._folders.delete(step)
                 except Exception as error:  # the save itself is done
-                    logger.warning("Could not delete the checkpoint of step %d: %s", step, error)
+                    notice(
+                        "delete-failed",
+                        f"Could not delete the checkpoint of step {step}: {error}",
+                        on_every_process=True,
+                    )
 
 
 def _together(peers: Peers, action: Callable[[], T]) -> T:

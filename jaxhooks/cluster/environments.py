@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxhooks.log import logger
+from jaxhooks.notices import notice
 
 Env = Mapping[str, str]
 Cluster = dict[str, Any]  # arguments of `jax.distributed.initialize`
@@ -42,10 +42,12 @@ def find_cluster(env: Env, *, has_tpu: bool) -> Cluster | None:
     if "KUBERNETES_SERVICE_HOST" in env and "JOB_COMPLETION_INDEX" in env:  # an Indexed Job's pod
         return {"cluster_detection_method": None}
     if _number(env, "SLURM_NTASKS") > 1 and ("SLURM_STEP_NODELIST" not in env or tasks > 1):
-        logger.warning(
-            "Slurm has given this job %s tasks, but this process was not started as one of them, "
-            "so it trains alone. To use all, start it with srun, and without --pty.",
-            env["SLURM_NTASKS"],
+        notice(
+            "idle-devices",
+            f"Slurm has given this job {env['SLURM_NTASKS']} tasks, but this process was not "
+            "started as one of them, so it trains alone. To use all, start it with srun, and "
+            "without --pty.",
+            on_every_process=True,
         )
     return None
 
@@ -186,9 +188,11 @@ def _share_of_gpus(env: Env, rank: str | None, ranks: str | None) -> Cluster:
         return {}
     each, left_over = divmod(seen, int(ranks))
     if left_over and rank == "0":
-        logger.warning(
-            "The %s processes of this node cannot share its %d GPUs equally, so %d stay idle.",
-            *(ranks, seen, left_over),
+        notice(
+            "idle-devices",
+            f"The {ranks} processes of this node cannot share its {seen} GPUs equally, so "
+            f"{left_over} stay idle.",
+            on_every_process=True,
         )
     return {"local_device_ids": list(range(int(rank) * each, (int(rank) + 1) * each))}
 

@@ -6,7 +6,7 @@ import signal
 import subprocess
 from collections.abc import Iterator
 
-from jaxhooks.log import logger
+from jaxhooks.notices import notice
 
 WARNING = signal.SIGUSR1  # as with sbatch --signal=USR1@120
 _PATIENCE_SECS = 60
@@ -35,13 +35,13 @@ def requeue(*, can_resume: bool) -> None:
     if task := os.environ.get("SLURM_ARRAY_TASK_ID"):  # one task's own id names the whole array
         job = f"{os.environ.get('SLURM_ARRAY_JOB_ID', job)}_{task}"
     if not can_resume:
-        logger.warning(
-            "Slurm's job %s is not requeued, since it would start from the beginning again and "
+        notice(
+            "not-requeued",
+            f"Slurm's job {job} is not requeued, since it would start from the beginning again and "
             "again. Give it a workdir and a CheckpointSaverHook.",
-            job,
         )
         return
     try:
         subprocess.run(["scontrol", "requeue", job], check=True, timeout=_PATIENCE_SECS)
     except (OSError, subprocess.SubprocessError) as error:
-        logger.warning("Slurm's job %s has stopped, and could not be requeued: %s", job, error)
+        notice("not-requeued", f"Slurm's job {job} has stopped, and could not be requeued: {error}")

@@ -6,7 +6,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from jaxhooks.cluster.peers import Peers
-from jaxhooks.log import logger
+from jaxhooks.notices import notice
 
 WINDOW_SECS = 10.0
 _LEAST_LATENESS_SECS = 0.005  # below that, it is the network's jitter
@@ -25,7 +25,6 @@ class Stragglers:
         self._peers = peers
         self._waits = defaultdict[int, float](float)
         self._since: float | None = None  # before the first look, starting takes its time
-        self._named: set[int] = set()
         peers.post("hosts", socket.gethostname())
 
     def charge(self, process: int, secs: float) -> None:
@@ -41,11 +40,12 @@ class Stragglers:
         process = max(waits, key=waits.__getitem__, default=0)
         if not since or waits[process] < max(_LEAST_SECS, _LEAST_SHARE * (now - since)):
             return None
-        if process not in self._named:
-            self._named.add(process)
-            logger.warning(
-                "Process %d on %s kept the others waiting for %.1f s of the last %.1f s. Look at "
-                "its batches, its hooks and its machine.",
-                *(process, self._peers.posts("hosts")[process], waits[process], now - since),
-            )
+        host = self._peers.posts("hosts")[process]
+        notice(
+            "slow-process",
+            f"Process {process} on {host} kept the others waiting for {waits[process]:.1f} s of "
+            f"the last {now - since:.1f} s. Look at its batches, its hooks and its machine.",
+            once=True,
+            about=str(process),
+        )
         return Straggler(process, min(1.0, waits[process] / (now - since)))

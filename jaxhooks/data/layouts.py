@@ -12,7 +12,7 @@ from jaxhooks.data.ragged import Ragged
 from jaxhooks.data.rows import Axes, in_words, shard_over, ways
 from jaxhooks.data.splitting import WHOLE, Split, Splitting, row_counts, unequal_rows
 from jaxhooks.devices.transfers import HostOrDevice
-from jaxhooks.log import logger
+from jaxhooks.notices import notice
 from jaxhooks.trees import PyTree, TreeDef, describe, is_key, total_bytes
 
 BLOCK_BYTES = 8 << 20
@@ -152,24 +152,24 @@ class Layouts:
         return jax.ShapeDtypeStruct(tuple(shape), dtype, sharding=sharding)
 
     def _tell_of_guess(self, unequal: str) -> None:
-        if self._tells_of_guess and jax.process_index() == 0:
-            logger.warning(
-                "A batch's arrays differ in their numbers of rows: %s. Each is split on axis 0 "
-                "over the devices and processes, and the first counts the examples, which may not "
-                "be meant. Say how to split them: %s, and a tree of specs gives each its own.",
-                unequal,
-                WHOLE,
+        if self._tells_of_guess:
+            notice(
+                "unequal-rows",
+                f"A batch's arrays differ in their numbers of rows: {unequal}. Each is split on "
+                "axis 0 over the devices and processes, and the first counts the examples, which "
+                f"may not be meant. Say how to split them: {WHOLE}, and a tree of specs gives each "
+                "its own.",
             )
-        self._tells_of_guess = False
+        self._tells_of_guess = False  # not `once`, since `predict` is lazy and has no job
 
     def _tell_of_lists(self, entries: list[tuple[Any, Split]]) -> None:
         numbers = [split.name for given, split in entries if type(given) in (int, float)]
-        if len(numbers) > _MOST_NUMBERS and not self._known and jax.process_index() == 0:
-            logger.warning(
-                "A batch holds %d separate Python numbers, such as %s: a list is a node of a "
-                "pytree, and no array. If it is meant as one, use np.asarray, or have a Hugging "
-                "Face dataset make arrays with with_format('numpy').",
-                *(len(numbers), numbers[0]),
+        if len(numbers) > _MOST_NUMBERS and not self._known:
+            notice(
+                "python-numbers",
+                f"A batch holds {len(numbers)} separate Python numbers, such as {numbers[0]}: a "
+                "list is a node of a pytree, and no array. If it is meant as one, use np.asarray, "
+                "or have a Hugging Face dataset make arrays with with_format('numpy').",
             )
 
     def _capacity(self, nbytes: int) -> int:

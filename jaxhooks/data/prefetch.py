@@ -14,7 +14,7 @@ from jaxhooks.data.positions import Bookmark, Position, sample_of
 from jaxhooks.data.ragged import Ragged
 from jaxhooks.data.readers import Reader, Resumes
 from jaxhooks.data.resuming import ResumeCheck
-from jaxhooks.log import warn
+from jaxhooks.notices import for_this_job, notice
 
 _BLOCKS_AHEAD = 2
 _SINGLE_BATCHES_AHEAD = 32  # where batches cannot be stacked, and are small
@@ -58,7 +58,7 @@ class Prefetcher:
         self._changed = threading.Condition()
         self._closed = False
         self._thread = threading.Thread(
-            target=self._run,
+            target=for_this_job(self._run),
             args=(jax.config.values["jax_enable_x64"],),
             name="jaxhooks-prefetch",
             daemon=True,
@@ -118,10 +118,12 @@ class Prefetcher:
         if reader.resumes is Resumes.BY_INDEX and reader.index == done:
             reached = min(reached, len(reader.source))
         if reached < done:
-            warn(
+            notice(
+                "data-too-short",
                 f"The checkpoint has trained on {done} batches, but `batches` has only {reached}, "
                 "so there is nothing to train on. Pass the batches from their beginning, or use a "
-                "new workdir."
+                "new workdir.",
+                on_every_process=True,
             )
         return reached == done
 

@@ -27,7 +27,8 @@ from jaxhooks.data.splitting import Splitting
 from jaxhooks.data.torch_loaders import TorchLoader, TorchPass, encoded_state, without_padding
 from jaxhooks.exact_json import Json
 from jaxhooks.extras import loaded
-from jaxhooks.log import logger, warn
+from jaxhooks.log import logger
+from jaxhooks.notices import notice
 from jaxhooks.trees import PyTree
 
 _STATE_METHODS = (("get_state", "set_state"), ("state_dict", "load_state_dict"))
@@ -280,11 +281,13 @@ class Source:
                 reader.skip -= bookmark.batches
                 reader.iterator = forgetting_start(reader.iterator, batches)
         if reader.skip and not (methods and bookmark):
-            warn(
+            notice(
+                "data-reread",
                 f"Resuming by reading and dropping the first {reader.skip} batches, which is right "
                 "only if `batches` repeats itself. To resume at once, pass a sequence, jh.epochs, "
                 "a Grain dataset, a StatefulDataLoader, or a function from the number of batches "
-                "done to an iterable."
+                "done to an iterable.",
+                on_every_process=True,
             )
         return reader
 

@@ -37,6 +37,7 @@ from jaxhooks.data.splitting import require_same_values
 from jaxhooks.errors import ReplayError
 from jaxhooks.exact_json import Json
 from jaxhooks.log import logger
+from jaxhooks.notices import notice
 from jaxhooks.trees import PyTree
 
 _FILL_SECS = 0.02  # how long a block may take to fill before training starts on a part of it
@@ -285,13 +286,13 @@ class PrefetchedStream(BatchStream):
 
     def end_here(self) -> None:
         is_used_up = self.ends_at is None and 0 < self._started_at == self.position
-        if is_used_up and jax.process_index() == 0:
-            logger.warning(
-                "The checkpoint has trained on %d batches, and `batches` has none after that "
-                "place, so this start does no step. A resumed job keeps its place in the data, "
-                "even with another dataset. To train on, give more epochs or batches. %s",
-                self.position,
-                RESTART,
+        if is_used_up:
+            notice(
+                "data-used-up",
+                f"The checkpoint has trained on {self.position} batches, and `batches` has none "
+                "after that place, so this start does no step. A resumed job keeps its place in "
+                "the data, even with another dataset. To train on, give more epochs or batches. "
+                f"{RESTART}",
             )
         super().end_here()
 
@@ -325,7 +326,11 @@ class PrefetchedStream(BatchStream):
         if prefetcher and has_ended:
             self._source.close()
         if not has_ended and patience:
-            logger.warning("`batches` has not answered for %g s, and is left waiting.", patience)
+            notice(
+                "data-stuck",
+                f"`batches` has not answered for {patience:g} s, and is left waiting.",
+                on_every_process=True,
+            )
         return has_ended
 
     def _open(self, limit: int) -> Prefetcher:

@@ -12,7 +12,7 @@ from jax.tree_util import KeyPath
 from jaxhooks.devices.mesh import data_axis
 from jaxhooks.devices.transfers import HOST_MEMORY
 from jaxhooks.extras import loaded
-from jaxhooks.log import logger, warn
+from jaxhooks.notices import notice
 from jaxhooks.ties import untied
 from jaxhooks.trees import PyTree, Skeleton, describe, slash_name, some_lines, some_of
 
@@ -41,13 +41,12 @@ def state_shardings(
         spec = _spec(slash_name(path), leaf, choice, annotation, mesh, uneven)
         memory = _host_memory(choice if isinstance(choice, NamedSharding) else leaf.sharding)
         shardings.append(NamedSharding(mesh, spec, memory_kind=memory))
-    if uneven and notify and jax.process_index() == 0:
-        logger.warning(
-            "Flax's annotation cannot split these leaves evenly over the mesh %s, so they are "
-            "replicated over its axes:\n%s\nThe results are the same. To save the memory, pad them "
-            "or give them a rule in sharding=.",
-            dict(mesh.shape),
-            some_lines(uneven),
+    if uneven and notify:
+        notice(
+            "uneven-annotation",
+            f"Flax's annotation cannot split these leaves evenly over the mesh {dict(mesh.shape)}, "
+            f"so they are replicated over its axes:\n{some_lines(uneven)}\nThe results are the "
+            "same. To save the memory, pad them or give them a rule in sharding=.",
         )
     return shardings
 
@@ -102,10 +101,11 @@ def _fully_sharded(
     divisible = [dim for dim, length in enumerate(lengths) if length % devices == 0]
     if not divisible:
         if math.prod(lengths) * leaf.dtype.itemsize >= _LARGE_BYTES:
-            warn(
+            notice(
+                "leaf-not-sharded",
                 f"sharding='fsdp' cannot split {name!r}, a {describe(leaf)}, so each of the "
                 f"{devices} {axis!r} devices holds a copy. Pad one of its dimensions to "
-                f"a multiple of {devices}."
+                f"a multiple of {devices}.",
             )
         return spec
     dim = max(divisible, key=lambda dim: (entries[dim] is None, lengths[dim]))

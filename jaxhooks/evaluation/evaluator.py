@@ -34,6 +34,7 @@ from jaxhooks.evaluation.totals import (
 )
 from jaxhooks.log import logger
 from jaxhooks.members import MEDIAN, by_member, curve_name
+from jaxhooks.notices import notice
 from jaxhooks.programs.member_settings import require_exact_settings, settings_of
 from jaxhooks.programs.metrics import MemberTabling, Tables
 from jaxhooks.programs.program import ProgramCache, StepProgram
@@ -223,11 +224,13 @@ class Evaluator:
             )
         if totals.batches == self._steps:
             self._fewest_batches = totals.batches
-        if totals.lacks_weight and (jax.process_index() == 0 or not self._mesh.is_multi_process):
-            logger.warning(
-                "The weight %r adds up to 0 over the evaluation's %d batches, so the means are "
-                "NaN. It must count a batch's examples: check the data and its mask.",
-                *(self._weight, totals.batches),
+        if totals.lacks_weight:
+            notice(
+                "zero-weight",
+                f"The weight {self._weight!r} adds up to 0 over the evaluation's {totals.batches} "
+                "batches, so the means are NaN. It must count a batch's examples: check the data "
+                "and its mask.",
+                on_every_process=not self._mesh.is_multi_process,
             )
         return totals
 

@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import time
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -25,6 +24,7 @@ from jaxhooks.evaluation.log_claims import EVALUATED, require_free_for_evaluator
 from jaxhooks.evaluation.totals import EvalFunction, Reduce, Scores
 from jaxhooks.log import logger
 from jaxhooks.members import population_in
+from jaxhooks.notices import notice, of_job
 from jaxhooks.programs.state import InitialState
 from jaxhooks.refs import Refs
 from jaxhooks.summaries.fan_out import Summaries
@@ -147,7 +147,7 @@ def evaluate_checkpoints(
         evaluator.rehearse(like, constants or {})
 
     results = {}
-    with joined(mesh) as peers:
+    with of_job(), joined(mesh) as peers:
         evaluated = Evaluated(folder, name) if peers.is_chief else None
         with contextlib.closing(Summaries(folder if peers.is_chief else None, ())) as summaries:
             writer = summaries.writer(name)
@@ -225,7 +225,7 @@ def _restored(workdir: epath.Path, like: PyTree, step: int, peers: Peers) -> Any
         if isinstance(error, FileNotFoundError):
             logger.info("The checkpoint of step %d was deleted before it could be read.", step)
         else:
-            warnings.warn(f"{error} It is not evaluated.", stacklevel=3)
+            notice("checkpoint-damaged", f"{error} It is not evaluated.", on_every_process=True)
     if any(peers.exchange(state is _SKIPPED)):
         peers.failure_agreed()
         return _SKIPPED

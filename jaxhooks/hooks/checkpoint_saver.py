@@ -9,8 +9,8 @@ from jaxhooks import checks
 from jaxhooks.checkpointing.retention import DEFAULT_RULE, KeepRule
 from jaxhooks.checkpointing.store import CheckpointInfo
 from jaxhooks.hooks.scorers import scorer_of, scores_in
-from jaxhooks.log import warn
 from jaxhooks.members import MEDIAN, curve_name
+from jaxhooks.notices import notice
 from jaxhooks.protocol.hook import Context, Hook
 from jaxhooks.protocol.schedule import Schedule, ScheduleKeywords
 
@@ -109,11 +109,12 @@ class CheckpointSaverHook(Hook):
 
     def _warn_of_missing_metric(self, ctx: Context) -> None:
         scalars = scores_in(ctx)
-        warn(
+        notice(
+            "best-metric-missing",
             f"CheckpointSaverHook(keep_best={self.keep_best!r}) has not seen that metric at any "
             f"save, and deletes nothing until it does. The scalar metrics of step {ctx.step} are: "
             f"{', '.join(map(repr, scalars))}. Name one of those, or save at the steps that "
-            "are evaluated."
+            "are evaluated.",
         )
 
 

@@ -10,7 +10,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from jaxhooks import checks
-from jaxhooks.log import logger
+from jaxhooks.notices import notice
 from jaxhooks.protocol.hook import Context, Hook
 from jaxhooks.protocol.schedule import Schedule, ScheduleKeywords
 from jaxhooks.protocol.views import Program, Run
@@ -48,10 +48,11 @@ class CounterHook(Hook):
     def begin(self, ctx: Context) -> None:
         self._step, self._written_at = ctx.step, -1
         self._since: tuple[float, dict[str, float]] | None = None  # a time, and the totals then
-        if ctx.step and self._uncounted and ctx.is_chief:
-            logger.warning(
-                "CounterHook did not count %s in the first %d steps, so its totals leave them out.",
-                *(sorted(self._uncounted), ctx.step),
+        if ctx.step and self._uncounted:
+            notice(
+                "count-incomplete",
+                f"CounterHook did not count {sorted(self._uncounted)} in the first {ctx.step} "
+                "steps, so its totals leave them out.",
             )
 
     def on_compile(self, ctx: Context, program: Program) -> None:
@@ -129,7 +130,10 @@ class _Tally:
     def take_back(self, steps: int) -> None:
         """After a rollback it has the checkpoint's total already, and no recent amounts."""
         if 0 < len(self._recent) < steps:
-            logger.warning("CounterHook cannot take back %d steps, so its totals are NaN.", steps)
+            notice(
+                "count-incomplete",
+                f"CounterHook cannot take back {steps} steps, so its totals are NaN.",
+            )
             self._before_recent = math.nan
         del self._recent[max(0, len(self._recent) - steps) :]
         self.total = _added(self._before_recent, self._recent)

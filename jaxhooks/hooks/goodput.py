@@ -5,7 +5,7 @@ from typing import Unpack
 
 import jax
 
-from jaxhooks.log import logger
+from jaxhooks.notices import notice
 from jaxhooks.periodic import PeriodicThread
 from jaxhooks.protocol.hook import Context, Hook
 from jaxhooks.protocol.schedule import Schedule, ScheduleKeywords
@@ -34,7 +34,6 @@ class GoodputHook(Hook):
         self._account = _Account(ctx)
         self._started_at = self._reported = ctx.step
         self._judged: dict[str, float] | None = None  # the time that was spent by the last look
-        self._has_remarked = False
 
     def on_compile(self, ctx: Context, program: Program) -> None:
         assert self._account
@@ -78,17 +77,19 @@ class GoodputHook(Hook):
     def _judge_data(self, ctx: Context, before: dict[str, float]) -> None:
         now = _spent(ctx)
         waiting, stepping = (now[kind] - before[kind] for kind in ("data", "stepping"))
-        if self._has_remarked or waiting + stepping < _EVIDENCE_SECS:
+        if waiting + stepping < _EVIDENCE_SECS:
             return
         self._judged = now
         if waiting > stepping:
-            self._has_remarked = True
-            logger.warning(
-                "The device%s mostly waits for data: %.0f s of the last %.0f s of training. "
-                "Make batches faster: prepare them ahead of time, or in more workers.",
-                f" of process {jax.process_index()}" if jax.process_count() > 1 else "",
-                waiting,
-                waiting + stepping,
+            where = f" of process {jax.process_index()}" if jax.process_count() > 1 else ""
+            notice(
+                "slow-data",
+                f"The device{where} mostly waits for data: {waiting:.0f} s of the last "
+                f"{waiting + stepping:.0f} s of training. Make batches faster: prepare them ahead "
+                "of time, or in more workers.",
+                once=True,
+                about="batches",
+                on_every_process=True,
             )
 
 
@@ -99,12 +100,11 @@ class _Account:
         self._ctx = ctx
         self.has_work = ctx.step == 0  # a resumed job that takes no step leaves the journal alone
         self._thread: PeriodicThread | None = None
-        self._has_failed = False
         workdir, earlier = ctx.workdir if ctx.is_chief else None, Goodput()
         try:
             earlier = (workdir and read_goodput(workdir)) or earlier
         except Exception as error:
-            logger.warning("Goodput covers this start only, and is not stored: %s", error)
+            notice("record-failed", f"Goodput covers this start only, and is not stored: {error}")
             workdir = None
         earlier = earlier.back_at(ctx.step)
         # The total less this start's time. Only ever replaced whole, since the thread reads it.
@@ -135,9 +135,12 @@ class _Account:
             if self.has_work and self._ctx.owns_workdir:
                 write_goodput(self._ctx.workdir, self.total())
         except Exception as error:
-            if not self._has_failed:
-                logger.warning("Could not store goodput in %s: %s", self._ctx.workdir, error)
-            self._has_failed = True
+            notice(
+                "record-failed",
+                f"Could not store goodput in {self._ctx.workdir}: {error}",
+                once=True,
+                about="goodput",
+            )
 
 
 def _spent(ctx: Context) -> dict[str, float]:

@@ -10,8 +10,8 @@ import numpy as np
 
 from jaxhooks.debug.watch.instrument import Instrument
 from jaxhooks.devices.transfers import fetched
-from jaxhooks.log import warn
 from jaxhooks.members import curve_name
+from jaxhooks.notices import notice
 from jaxhooks.programs.tracing import StepCall
 from jaxhooks.protocol.hook import Context, Hook, state_as_values
 from jaxhooks.protocol.schedule import Schedule, ScheduleKeywords
@@ -168,10 +168,11 @@ class GradientHook(Hook):
         zero = {name for name, s in spreads.items() if not np.any([s.low, s.high, s.norm])}
         zero -= self._noted
         self._noted |= zero
-        if zero and ctx.is_chief:
-            warn(
+        if zero:
+            notice(
+                "zero-gradient",
                 f"These gradients are all zeros at step {call.step}: {', '.join(sorted(zero))}. "
-                "If the loss does not depend on those parameters, freeze or remove them."
+                "If the loss does not depend on those parameters, freeze or remove them.",
             )
 
     def _gradients(self, call: StepCall) -> list[str]:

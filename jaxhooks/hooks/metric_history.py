@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxhooks import checks
 from jaxhooks.hooks.scorers import metric_adders, scorer_of
-from jaxhooks.log import logger
+from jaxhooks.notices import notice
 from jaxhooks.protocol.hook import Context, Hook
 from jaxhooks.protocol.schedule import Schedule, ScheduleKeywords
 from jaxhooks.protocol.views import Program, Run
@@ -65,10 +65,12 @@ class HistoryHook(Hook):
         is_lacking = self.metrics and self.steps[-1:] != [ctx.step]
         if self.schedule.at_end and is_lacking and not self._holds_only_added:
             self._keep(ctx.step, ctx.metrics)
-        if (unseen := self._added & self._unseen - ctx.metrics.keys()) and ctx.is_chief:
-            logger.warning(
-                "HistoryHook has no value of %s, which no step of this start had. The last has %s.",
-                *(sorted(unseen), sorted(ctx.metrics)),
+        unseen = self._added & self._unseen - ctx.metrics.keys()
+        if unseen:
+            notice(
+                "metric-left-out",
+                f"HistoryHook has no value of {sorted(unseen)}, which no step of this start had. "
+                f"The last has {sorted(ctx.metrics)}.",
             )
 
     def after_rewind(self, ctx: Context) -> None:

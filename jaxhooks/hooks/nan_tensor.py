@@ -9,8 +9,9 @@ from jaxhooks.errors import NanLossDuringTrainingError
 from jaxhooks.hooks.rollbacks import Rollbacks
 from jaxhooks.hooks.spike_detector import SpikeDetector
 from jaxhooks.lineage import by_heir
-from jaxhooks.log import deprecated, logger, warn
+from jaxhooks.log import deprecated
 from jaxhooks.members import label
+from jaxhooks.notices import notice
 from jaxhooks.patterns import LeafChoice, Patterns
 from jaxhooks.programs.cost import working_bytes
 from jaxhooks.protocol.hook import Context, Hook, state_as_values
@@ -124,10 +125,11 @@ class NanTensorHook(Hook):
         self._programs.append(program)
         if self._loss_is_optional and self.halt_on and "loss" not in program.metrics:
             self.halt_on = ()
-            warn(
+            notice(
+                "no-loss",
                 "The step returns no metric named 'loss' to watch, so a NaN is found only when the "
                 "state is saved or training stops. Name yours in NanTensorHook(metrics=...), or "
-                "give metrics=() to watch only the state."
+                "give metrics=() to watch only the state.",
             )
 
     def after_run(self, ctx: Context, run: Run) -> None:
@@ -157,7 +159,7 @@ class NanTensorHook(Hook):
         self.stops += 1
         message = f"{findings.report}\n\nStopping with the state of step {ctx.step}."
         ctx.writer.scalars(ctx.step, {"nan/stops": self.stops})
-        _announce(ctx, message)
+        notice("non-finite", message)
         ctx.request_stop("nan")
 
     def close(self) -> None:
@@ -240,7 +242,7 @@ class NanTensorHook(Hook):
                 self._origins[member] = findings.origin and as_plain(findings.origin)
             if findings.origin:
                 ctx.keep_origin(member, findings.origin)
-            _announce(ctx, findings.report)
+            notice("non-finite", findings.report)
 
     def _count_skips(self, ctx: Context, run: Run) -> None:
         previous = int(run.steps[0]) - 1
@@ -256,7 +258,7 @@ class NanTensorHook(Hook):
                 f"Skipped the update of step {step}, which was not finite ({self.skips} so far)."
             )
             ctx.writer.scalars(step, {"nan/skips": self.skips})
-            _announce(ctx, message)
+            notice("non-finite", message)
         if previous != run.steps[-1]:
             self._skips_in_a_row = 0
 
@@ -265,8 +267,3 @@ def _names_in(state: PyTree) -> dict[str, str]:
     """From each leaf's name as a halt has it, to the one that patterns are searched for in."""
     skeleton, _ = Skeleton.split(state)
     return dict(zip(skeleton.names("state"), map(slash_name, skeleton.traced_paths), strict=True))
-
-
-def _announce(ctx: Context, message: str) -> None:
-    if ctx.is_chief:
-        logger.warning("%s", message)

@@ -12,7 +12,8 @@ import jax
 from etils import epath
 
 from jaxhooks import checks
-from jaxhooks.log import logger, warn
+from jaxhooks.log import logger
+from jaxhooks.notices import for_this_job, notice
 from jaxhooks.programs.tracing import StepCall
 from jaxhooks.protocol.hook import Context, Hook
 from jaxhooks.protocol.schedule import Schedule, ScheduleKeywords
@@ -106,7 +107,6 @@ class _Tracer:
         self._marker = contextlib.ExitStack()
         self._copier = ThreadPoolExecutor(1, "jaxhooks-traces")
         self._copy: tuple[int, Future[None]] | None = None
-        self._has_overflowed = False
 
     def begin_step(self, step: int) -> None:
         self.end_step()
@@ -136,7 +136,8 @@ class _Tracer:
             shutil.rmtree(scratch, ignore_errors=True)
             _warn(steps.start, error)
         else:
-            self._copy = steps.start, self._copier.submit(self._publish, scratch, steps)
+            publish = for_this_job(self._publish)
+            self._copy = steps.start, self._copier.submit(publish, scratch, steps)
 
     def close(self) -> None:
         with self._copier:
@@ -170,13 +171,16 @@ class _Tracer:
             shutil.rmtree(scratch, ignore_errors=True)
         if jax.process_index() == 0:
             logger.info("Traced steps %d to %d into %s/logs", steps[0], steps[-1], self._workdir)
-        if limit is not None and not self._has_overflowed:
-            self._has_overflowed = True
-            logger.warning(
-                "The trace of steps %d to %d reached the profiler's limit of %s events, so its "
-                "timeline lacks the later ones, and perhaps whole steps. Trace fewer steps with "
-                "ProfilerHook(num_steps=), or raise the limit with the environment variable %s.",
-                *(steps[0], steps[-1], f"{limit:,}", traces.LIMIT_VARIABLE),
+        if limit is not None:
+            notice(
+                "trace-truncated",
+                f"The trace of steps {steps[0]} to {steps[-1]} reached the profiler's limit of "
+                f"{limit:,} events, so its timeline lacks the later ones, and perhaps whole steps. "
+                "Trace fewer steps with ProfilerHook(num_steps=), or raise the limit with the "
+                f"environment variable {traces.LIMIT_VARIABLE}.",
+                once=True,
+                about="traces",
+                on_every_process=True,
             )
 
     def _await_copy(self) -> None:
@@ -186,7 +190,9 @@ class _Tracer:
 
 
 def _warn(step: int, error: BaseException) -> None:
-    warn(
+    notice(
+        "trace-failed",
         f"The trace from step {step} failed ({type(error).__name__}: {error}). "
-        "Training is not affected."
+        "Training is not affected.",
+        on_every_process=True,
     )

@@ -16,7 +16,7 @@ import jax
 import numpy as np
 from etils import epath
 
-from jaxhooks.log import logger
+from jaxhooks.notices import notice
 from jaxhooks.periodic import PeriodicThread
 from jaxhooks.protocol.hook import Context, Hook
 from jaxhooks.protocol.views import Program
@@ -113,7 +113,7 @@ class _Recorder:
                     self._record.add_program(program.batch_types, _stablehlo(program.lowered))
         except Exception as error:
             self._has_failed = True
-            logger.warning("Could not record this start in %s: %s", ctx.workdir, error)
+            notice("record-failed", f"Could not record this start in {ctx.workdir}: {error}")
 
 
 def _stablehlo(lowered: jax.stages.Lowered) -> str:

@@ -3,7 +3,7 @@
 from jaxhooks import checks
 from jaxhooks.errors import ReplayError
 from jaxhooks.hooks.checkpoint_saver import savers_of
-from jaxhooks.log import logger
+from jaxhooks.notices import notice
 from jaxhooks.protocol.hook import Context
 from jaxhooks.protocol.schedule import Schedule
 from jaxhooks.protocol.views import Run
@@ -48,10 +48,9 @@ class Rollbacks:
         self.last = ctx.step, self.last[0] == ctx.step
         if not self.last[1]:
             ctx.writer.scalars(ctx.step, {self._curve: self.count})
-        if ctx.is_chief:
-            logger.warning(
-                "%s Rolled back to step %d, to go on with the batch after that one (rollback %d of "
-                "at most %d).",
-                *(ctx.halt, ctx.step, self.count, self._most),
-            )
+        notice(
+            "rollback",
+            f"{ctx.halt} Rolled back to step {ctx.step}, to go on with the batch after that one "
+            f"(rollback {self.count} of at most {self._most}).",
+        )
         return None

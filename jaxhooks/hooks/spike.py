@@ -15,6 +15,7 @@ from jaxhooks.errors import ReplayError, SpikeError, summary_of
 from jaxhooks.hooks.rollbacks import Rollbacks
 from jaxhooks.hooks.spike_detector import Rise, SpikeDetector
 from jaxhooks.log import logger
+from jaxhooks.notices import notice
 from jaxhooks.programs.tracing import StepCall
 from jaxhooks.protocol.hook import Context, Hook
 from jaxhooks.protocol.views import Program, Run
@@ -245,5 +246,5 @@ class SpikeHook(Hook):
 
     def _announce(self, ctx: Context, step: int, report: str, *, is_logged: bool = True) -> None:
         ctx.writer.text(step, {"spikes": "\n".join(f"    {x}" for x in report.splitlines())})
-        if ctx.is_chief and is_logged:
-            logger.warning("%s", report)
+        if is_logged:
+            notice("spike", report)

@@ -17,7 +17,7 @@ from jaxhooks.checkpointing.manifest import addresses, outline_of
 from jaxhooks.checkpointing.optax_states import OptaxStates
 from jaxhooks.devices.transfers import fetched, to_devices
 from jaxhooks.exact_json import Json
-from jaxhooks.log import logger
+from jaxhooks.notices import notice
 from jaxhooks.programs.digests import is_number, on_its_way_to_host
 from jaxhooks.programs.state import InitialState
 from jaxhooks.programs.tracing import StepSignature
@@ -150,13 +150,12 @@ def for_members(saved: Json, members: Sequence[int]) -> Json:
 
 
 def _warn_of_unknown_origin(name: str, new: np.ndarray, saved: np.ndarray) -> None:
-    if jax.process_index() == 0:
-        logger.warning(
-            "%r starts as %s, and is %s in the checkpoint, which does not record what it started "
-            "as. Training may have changed it, so the checkpoint's value is used. For the new one, "
-            "fork the job with reset=%r.",
-            *(name, new, saved, name),
-        )
+    notice(
+        "unknown-hyperparameter",
+        f"{name!r} starts as {new}, and is {saved} in the checkpoint, which does not record what "
+        "it started as. Training may have changed it, so the checkpoint's value is used. For the "
+        f"new one, fork the job with reset={name!r}.",
+    )
 
 
 def _decoded(saved: Json) -> tuple[Values, Values]:

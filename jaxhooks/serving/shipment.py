@@ -14,6 +14,7 @@ from jax.export import Exported
 from jaxhooks import checks
 from jaxhooks.log import logger
 from jaxhooks.narrowing import refuse_overflows
+from jaxhooks.notices import notice
 from jaxhooks.serving.calibration import movement
 from jaxhooks.serving.export_files import ONLY_SIGNATURE
 from jaxhooks.serving.loading import Signature
@@ -208,22 +209,25 @@ def _tell_of_rounding(names: list[str], weights: list[np.ndarray], int8: Any) ->
 def _tell_of_unstable_calls(function: Function, programs: Sequence[Exported]) -> None:
     for program in programs:
         if unstable_calls(program):
-            logger.warning(
-                "On %s, %s calls %s, which JAX does not keep stable. There the export loads only "
-                "under JAX %s.",
-                program.platforms[0],
-                function.name,
-                some_of(unstable_calls(program)),
-                jax.__version__,
+            notice(
+                "unstable-export",
+                f"On {program.platforms[0]}, {function.name} calls "
+                f"{some_of(unstable_calls(program))}, which JAX does not keep stable. There the "
+                f"export loads only under JAX {jax.__version__}.",
+                on_every_process=True,
             )
 
 
 def _tell_of_closure(function: Function) -> None:
     large = sorted(filter(np.ndim, function.closed_over()), key=lambda x: -x.nbytes)
     if sum(x.nbytes for x in large) >= _LARGE_BYTES:
-        logger.warning(
-            "%s closes over %s, which is compiled into its program. It is then slow to load, and "
-            "is neither shared nor quantised. Pass it in constants= or in the state.",
-            function.name,
-            f"a {describe(large[0])}" + f" and {len(large) - 1} more" * bool(large[1:]),
+        arrays = f"a {describe(large[0])}"
+        if len(large) > 1:
+            arrays += f" and {len(large) - 1} more"
+        notice(
+            "large-closure",
+            f"{function.name} closes over {arrays}, which is compiled into its program. It is then "
+            "slow to load, and is neither shared nor quantised. Pass it in constants= or in the "
+            "state.",
+            on_every_process=True,
         )

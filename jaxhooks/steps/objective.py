@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxhooks.log import warn
+from jaxhooks.notices import notice
 from jaxhooks.programs.metrics import flatten_metrics
 from jaxhooks.refs import RefPlaces, values_of
 from jaxhooks.steps.dropped_writes import refuse_dropped_writes
@@ -96,10 +96,12 @@ class Objective:
                 flat, before, batch_leaves, parameters=parameters, statistics=idle
             )
         if idle:
-            warn(
+            notice(
+                "idle-collection",
                 f"{min(idle)!r} never changes: it lies beside 'params', so it is not trained, and "
                 "loss_fn does not update it. Return (loss, metrics, updates) from loss_fn, move "
-                "it into 'params', or name it in make_state(frozen=...)."
+                "it into 'params', or name it in make_state(frozen=...).",
+                on_every_process=True,
             )
 
     def _check_updates(

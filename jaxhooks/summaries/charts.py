@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxhooks import extras
 from jaxhooks.config import Config, as_text, flattened
-from jaxhooks.log import logger
+from jaxhooks.notices import notice
 
 _MOST_PANELS, _COLUMNS = 12, 3
 _MOST_ROWS = 50
@@ -36,8 +36,10 @@ def of_history(history: Mapping[str, Curve], names: Sequence[str]) -> Any:
 def of_first(panels: Mapping[str, Mapping[str, Curve]]) -> Any:
     """As `figure`, for as many panels as can be read."""
     if len(panels) > _MOST_PANELS:
-        logger.warning(
-            "The plot shows %d of %d metrics. Name those that you want.", _MOST_PANELS, len(panels)
+        notice(
+            "metric-left-out",
+            f"The plot shows {_MOST_PANELS} of {len(panels)} metrics. Name those that you want.",
+            on_every_process=True,
         )
     return figure(dict([*panels.items()][:_MOST_PANELS]))
 

@@ -2,24 +2,21 @@
 
 from collections.abc import Iterator, Mapping
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from jaxhooks.log import logger
+from jaxhooks.notices import notice
 from jaxhooks.summaries.fan_out import HistoryWriter
 from jaxhooks.summaries.writer import Writer, is_name
 
 MOST_CURVES = 64  # of one metric
-
-_noticed: WeakKeyDictionary[Writer, set[str]] = WeakKeyDictionary()  # a writer lasts for one job
 
 
 def write_metrics(writer: Writer, step: int, metrics: Mapping[str, Any]) -> None:
     """Writes each number as a curve, and each array as a histogram too.
 
     The values of an array are named `loss/0` or `confusion/0/1`, and the parts of a complex metric
-    `z/real` and `z/imag`. A metric that cannot be written whole gets one notice for each writer.
+    `z/real` and `z/imag`. A metric that cannot be written whole gets one notice.
     """
     if type(writer) is Writer:  # off the chief, or with nowhere to write
         return
@@ -30,9 +27,7 @@ def write_metrics(writer: Writer, step: int, metrics: Mapping[str, Any]) -> None
     if series.histograms:
         writer.histograms(step, series.histograms)
     for name, problem in series.problems.items():
-        if name not in (noticed := _noticed.setdefault(writer, set())):
-            noticed.add(name)
-            logger.warning("The metric %r %s", name, problem)
+        notice("metric-left-out", f"The metric {name!r} {problem}", once=True, about=name)
 
 
 def curve_names(metrics: Mapping[str, Any]) -> set[str]:

@@ -12,8 +12,8 @@ from etils import epath
 
 from jaxhooks import checks
 from jaxhooks.config import Config
-from jaxhooks.log import logger, warn
 from jaxhooks.members import MemberConfig
+from jaxhooks.notices import notice
 from jaxhooks.periodic import PeriodicThread
 from jaxhooks.summaries.buffers import FileWriter
 from jaxhooks.summaries.json_lines import JsonLinesWriter, prefix_of, scalars_at
@@ -281,7 +281,7 @@ class Summaries:
     def _report(self) -> None:
         # Not on the storing thread, which a filter that turns warnings into errors would end.
         while self._unreported:
-            warn(self._unreported.pop(0))
+            notice("summaries-failed", self._unreported.pop(0))
 
 
 def _record(identity: Identity, workdir: epath.Path) -> None:
@@ -292,7 +292,7 @@ def _record(identity: Identity, workdir: epath.Path) -> None:
         if identity.config:
             write_hyperparameters(workdir / "logs", identity.config)
     except Exception as error:
-        logger.warning("Could not record the job's id and config in %s: %s", workdir, error)
+        notice("record-failed", f"Could not record the job's id and config in {workdir}: {error}")
 
 
 def _file_kinds() -> tuple[Callable[[epath.Path], FileWriter], ...]:
@@ -343,12 +343,16 @@ class HistoryWriter(Writer):
     """For a job with nowhere to write, which must not pay or fail for what it does not keep."""
 
     def __init__(self, summaries: Summaries, name: str) -> None:
-        self._checking, self._has_told = _NamedWriter(summaries, name), False
+        self._checking = _NamedWriter(summaries, name)
+        self._name = name
 
     def scalars(self, step: int, values: Mapping[str, Any]) -> None:
         try:
             self._checking.scalars(step, values)
         except (TypeError, ValueError) as error:
-            if not self._has_told:
-                self._has_told = True
-                logger.warning("Some scalars are left out of the job's history. %s", error)
+            notice(
+                "metric-left-out",
+                f"Some scalars are left out of the job's history. {error}",
+                once=True,
+                about=f"logs/{self._name}",
+            )

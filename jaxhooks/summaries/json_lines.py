@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Self
 
 from etils import epath
 
-from jaxhooks.log import logger
+from jaxhooks.notices import notice
 from jaxhooks.summaries.buffers import FileWriter
 from jaxhooks.workdir import files
 from jaxhooks.workdir.documents import MOST_BYTES, DamagedDocument, Format
@@ -121,10 +121,12 @@ def last_metrics(workdir: epath.Path, name: str = "train") -> dict[str, Point]:
 def tell_of_damage(folder: epath.Path, damage: list[str]) -> None:
     """`damage` says why each line was skipped, the last first."""
     if damage:
-        logger.warning(
-            "Skipped %s of the metrics in %s, the last because %s. "
-            "Each line must be a JSON object in UTF-8, as jaxhooks writes it.",
-            *("1 line" if len(damage) == 1 else f"{len(damage):,} lines", folder, damage[0]),
+        lines = "1 line" if len(damage) == 1 else f"{len(damage):,} lines"
+        notice(
+            "record-damaged",
+            f"Skipped {lines} of the metrics in {folder}, the last because {damage[0]}. Each line "
+            "must be a JSON object in UTF-8, as jaxhooks writes it.",
+            on_every_process=True,
         )
 
 

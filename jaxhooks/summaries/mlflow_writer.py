@@ -10,7 +10,7 @@ from jaxhooks import extras
 from jaxhooks.config import as_text, flattened
 from jaxhooks.errors import FAILURES
 from jaxhooks.summaries.mlflow_keys import NAMES_TAG, MlflowKeys
-from jaxhooks.summaries.tracked_run import Call, Refusals, TrackedRun
+from jaxhooks.summaries.tracked_run import Call, TrackedRun, tell_of_refusal
 from jaxhooks.summaries.tracker import TrackerWriter
 from jaxhooks.summaries.writer import JobInfo
 
@@ -129,7 +129,6 @@ class _MlflowRun:
         self._params: dict[str, str] = run.data.params
         in_order = sorted(self._params, key=lambda key: (len(key), key))
         self._latest_values = {_SINCE.sub("", key): self._params[key] for key in in_order}
-        self._refusals = Refusals("MlflowWriter")
 
     def is_another_run(self, receipt: str | None) -> bool:
         return False
@@ -178,7 +177,7 @@ class _MlflowRun:
                     self._client.log_text(self.place, value, f"{path}.md")
             except Exception as error:  # a broken store of artifacts must not hold up the curves
                 self._check_run()
-                self._refusals.tell(name, error)
+                tell_of_refusal("MlflowWriter", name, error)
 
     def finish(self, reason: str) -> None:
         status = "KILLED" if reason in signal.Signals.__members__ else "FINISHED"
@@ -196,7 +195,7 @@ class _MlflowRun:
                 raise
             self._check_run()
             if len(entries) == 1:
-                self._refusals.tell(entries[0].key, error)
+                tell_of_refusal("MlflowWriter", entries[0].key, error)
             else:
                 self._log(kind, entries[: len(entries) // 2])
                 self._log(kind, entries[len(entries) // 2 :])

@@ -5,7 +5,7 @@ from itertools import islice
 from typing import Any, NamedTuple, Protocol
 
 from jaxhooks.errors import summary_of
-from jaxhooks.log import logger
+from jaxhooks.notices import notice
 
 VALUES_AT_ONCE = 1000  # as many as MLflow takes in one request
 
@@ -55,15 +55,12 @@ class TrackedRun(Protocol):
     def finish(self, reason: str) -> None: ...
 
 
-class Refusals:
-    """Tells the user of the first value that a run refuses for good."""
-
-    def __init__(self, writer: str) -> None:
-        self._writer = writer
-        self._has_told = False
-
-    def tell(self, name: str, error: Exception) -> None:
-        if not self._has_told:
-            self._has_told = True
-            words = "%s leaves out what its tracker refuses, such as %r (%s). Training goes on."
-            logger.warning(words, self._writer, name, summary_of(error))
+def tell_of_refusal(writer: str, name: str, error: Exception) -> None:
+    """Gives a notice of the first value that a writer's tracker refuses for good."""
+    notice(
+        "tracker-failed",
+        f"{writer} leaves out what its tracker refuses, such as {name!r} ({summary_of(error)}). "
+        "Training goes on.",
+        once=True,
+        about=f"{writer}/refusal",
+    )

@@ -14,8 +14,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxhooks.errors import summary_of
-from jaxhooks.log import logger
 from jaxhooks.members import settings_in_words
+from jaxhooks.notices import notice
 from jaxhooks.periodic import PeriodicThread
 from jaxhooks.summaries.json_lines import LogPart, log_parts
 from jaxhooks.summaries.log_follower import LogFollower, Piece
@@ -103,7 +103,6 @@ class _Sender:
         self._is_out_of_time = False
         self._has_ended = False
         self._has_sent_all = False
-        self._has_told = False
         members = enumerate(info.members)
         lines = {f"member_{index}": settings_in_words(config) for index, config in members}
         self.add("config", info.step, lines | info.config)
@@ -130,7 +129,10 @@ class _Sender:
             later = "They are lost."
             if self._logs:
                 later = "The curves are in the workdir, and its next start sends what is lacking."
-            logger.warning("%s has not taken all of this start's summaries. %s", self._name, later)
+            notice(
+                "tracker-failed",
+                f"{self._name} has not taken all of this start's summaries. {later}",
+            )
 
     def _progress(self) -> int:
         return self._requests + (self._logs.follower.lines_read if self._logs else 0)
@@ -156,10 +158,12 @@ class _Sender:
         try:
             self._send(is_last=is_last)
         except Exception as error:
-            if not self._has_told:
-                self._has_told = True
-                words = "%s failed (%s), and is tried again. Training goes on."
-                logger.warning(words, self._name, summary_of(error))
+            notice(
+                "tracker-failed",
+                f"{self._name} failed ({summary_of(error)}), and is tried again. Training goes on.",
+                once=True,
+                about=self._name,
+            )
             self._pause = min(2 * self._pause or _EVERY_SECS, _MOST_PAUSE_SECS)
             self._next_try = time.monotonic() + self._pause
             return False

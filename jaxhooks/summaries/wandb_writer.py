@@ -13,7 +13,7 @@ from jaxhooks import extras
 from jaxhooks.errors import FAILURES
 from jaxhooks.redaction import redacted
 from jaxhooks.summaries.sent_note import note_path
-from jaxhooks.summaries.tracked_run import Call, Refusals, TrackedRun
+from jaxhooks.summaries.tracked_run import Call, TrackedRun, tell_of_refusal
 from jaxhooks.summaries.tracker import TrackerWriter
 from jaxhooks.summaries.writer import JobInfo
 from jaxhooks.workdir import files
@@ -97,7 +97,6 @@ class _WandbRun:
             getattr(wandb, "attach")(keywords["id"]).finish(exit_code=1)  # noqa: B009, not in stubs
             run = wandb.init(**keywords)
         self._run = run
-        self._refusals = Refusals("WandbWriter")
         run.define_metric(STEP, hidden=True)
         run.define_metric("*", step_metric=STEP)
         self.place = "disabled" if run.disabled else f"{run.project}/{run.id}"
@@ -139,7 +138,7 @@ class _WandbRun:
                     pair = value.counts, value.edges
                     self._log(call.step, {name: wandb.Histogram(np_histogram=pair)})
             except Exception as error:  # the client does its own retrying, so this is a refusal
-                self._refusals.tell(name, error)
+                tell_of_refusal("WandbWriter", name, error)
 
     def finish(self, reason: str) -> None:
         self._run.summary["stop_reason"] = reason

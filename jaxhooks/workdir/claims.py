@@ -12,7 +12,7 @@ from weakref import WeakSet
 
 from etils import epath
 
-from jaxhooks.log import logger, warn
+from jaxhooks.notices import notice
 from jaxhooks.workdir import files
 from jaxhooks.workdir.buckets import CloudStorage
 from jaxhooks.workdir.documents import DamagedDocument, Format
@@ -127,10 +127,14 @@ class Lease:
     def _outwait(self, found: _Term | None) -> _Term | None:
         if found is None or time.time() - found.renewed_at > TERM_SECS + _SKEW_SECS:
             return found
-        workdir, end = self._path.parent, time.monotonic() + TERM_SECS
-        logger.warning(
-            "A trainer on %s has not let go of %s. Waiting up to %.0f s to see if it has died.",
-            *(found.host or "some host", workdir, TERM_SECS),
+        workdir = self._path.parent
+        end = time.monotonic() + TERM_SECS
+        host = found.host or "some host"
+        notice(
+            "workdir-held",
+            f"A trainer on {host} has not let go of {workdir}. Waiting up to {TERM_SECS:.0f} s to "
+            "see if it has died.",
+            on_every_process=True,
         )
         while time.monotonic() < end:
             time.sleep(RENEWAL_SECS / 5)
@@ -191,9 +195,11 @@ def _take_lock(workdir: epath.Path) -> IO[bytes] | None:
             time.sleep(0.001)
     except OSError as error:
         lock.close()
-        warn(
+        notice(
+            "no-locks",
             f"The file system of {workdir} has no locks ({error}). "
-            "Make sure that only one trainer runs there."
+            "Make sure that only one trainer runs there.",
+            on_every_process=True,
         )
         return None
     return lock

@@ -1,6 +1,5 @@
 """JSON documents that carry the number of their format, and the limits on their size and depth."""
 
-import functools
 import json
 import re
 from collections.abc import Callable, Mapping
@@ -9,7 +8,7 @@ from typing import Any, TypeVar
 
 from etils import epath
 
-from jaxhooks.log import logger
+from jaxhooks.notices import notice
 from jaxhooks.workdir import files
 
 MOST_BYTES = 256 << 20
@@ -67,7 +66,12 @@ class Format:
         except FileNotFoundError:
             return None
         except DamagedDocument as error:
-            _give_notice(f"{path} is damaged ({error}), so it is ignored.")
+            notice(
+                "record-damaged",
+                f"{path} is damaged ({error}), so it is ignored.",
+                once=True,
+                on_every_process=True,
+            )
             return None
 
 
@@ -117,8 +121,3 @@ def _check_depth(text: str) -> None:
                 raise DamagedDocument(_TOO_DEEP)
             if depth <= 0:  # the parser stops here too
                 return
-
-
-@functools.lru_cache(maxsize=64)  # once, since some records are polled
-def _give_notice(message: str) -> None:
-    logger.warning("%s", message)

@@ -11,7 +11,7 @@ from typing import Any
 from etils import epath
 
 from jaxhooks.errors import WorkdirLostError
-from jaxhooks.log import logger
+from jaxhooks.notices import notice
 from jaxhooks.periodic import PeriodicThread
 from jaxhooks.workdir import claims, files
 from jaxhooks.workdir.claims import Lease, Standing, trainer_is_live
@@ -164,7 +164,7 @@ class WorkdirLock:
                 files.rewrite(path, _FORMAT.encode(fields), _FORMAT.encode(brief))
                 self._is_recorded = True
             except Exception as error:
-                logger.warning("Could not write %s: %s", path, error)
+                notice("record-failed", f"Could not write {path}: {error}", on_every_process=True)
 
 
 def last_start(workdir: epath.Path) -> Start | None:

@@ -18,7 +18,7 @@ from jaxhooks.debug.nan.tape import Given, Tape, Value
 from jaxhooks.debug.nan.unrolling import lay_out
 from jaxhooks.engine.failed_step import keep_failed_step, keep_report
 from jaxhooks.errors import ReplayError
-from jaxhooks.log import logger
+from jaxhooks.notices import notice
 from jaxhooks.programs.tracing import StepCall
 from jaxhooks.protocol.hook import Context
 
@@ -71,8 +71,7 @@ def investigate(
     """
     if time_limit == 0 and not must_rewind:
         return Findings(lead)
-    if ctx.is_chief:
-        logger.warning("%s Replaying to find where that began.", lead)
+    notice("non-finite", f"{lead} Replaying to find where that began.")
     began = time.monotonic()
     try:
         call = ctx.rewind(time_limit if limits_replay else None)

@@ -12,7 +12,8 @@ from jaxhooks.debug.remote.proofs import JobProof, Metadata
 from jaxhooks.debug.remote.wire import KEEPALIVE, METHOD, SERVICE, grpc, pb, to_listing
 from jaxhooks.debug.watch.choice import Form, Selection, Watchable, matches, reaches_operations
 from jaxhooks.debug.watch.packing import Value, pack
-from jaxhooks.log import logger, warn
+from jaxhooks.log import logger
+from jaxhooks.notices import notice
 
 _RETRY_SECS = 0.5
 _TICK_SECS = 0.2
@@ -97,8 +98,9 @@ class Link:
                 self.connection.reports.put_nowait(None)  # wakes the sender
             self._thread.join(_FLUSH_SECS)
             if self._thread.is_alive():
-                logger.warning(
-                    "The debugger at %s is too slow to get the last values.", self.address
+                notice(
+                    "watch-incomplete",
+                    f"The debugger at {self.address} is too slow to get the last values.",
                 )
         if self._call:
             self._call.cancel()
@@ -203,7 +205,6 @@ class Debugger:
         self._connection = connection
         self._plan = pb.Plan()
         self._watchables: dict[str, Watchable] = {}
-        self._too_big: set[str] = set()
         self._resolve()
 
     @property
@@ -221,7 +222,7 @@ class Debugger:
                 logger.info("Connected to the debugger at %s.", self.link.address)
         while not self.link.troubles.empty():
             advice = "Training goes on, and keeps trying to connect."
-            warn(f"{self.link.troubles.get()} {advice}")
+            notice("debugger-failed", f"{self.link.troubles.get()} {advice}")
         while connection and self.asked is None:
             try:
                 self._obey(connection.orders.get(timeout > 0, timeout))
@@ -296,12 +297,14 @@ class Debugger:
         for item in (item for item in watchables if item.name in forms):
             too_big = forms[item.name] == "value" and item.nbytes > self._plan.max_bytes
             fitting[item.name] = "summary" if too_big else forms[item.name]
-            if too_big and item.name not in self._too_big:
-                self._too_big.add(item.name)
-                warn(
+            if too_big:
+                notice(
+                    "debugger-failed",
                     f"{item.name!r} has {item.nbytes:,} bytes, and the debugger at "
                     f"{self.link.address} takes {self._plan.max_bytes:,} at most, so it gets a "
-                    "summary. Raise its max_bytes, or tap a slice."
+                    "summary. Raise its max_bytes, or tap a slice.",
+                    once=True,
+                    about=f"{self.link.address}/{item.name}",
                 )
         return fitting
 
@@ -309,9 +312,10 @@ class Debugger:
         """Sends what was `wanted`, and starts to hold the job if `step` is at a breakpoint."""
         if failure:
             self._watches, self._breaks = {}, []  # until its next plan
-            warn(
+            notice(
+                "debugger-failed",
                 f"Step {step} could not be watched for the debugger at {self.link.address}, so "
-                f"training goes on unwatched. {failure}"
+                f"training goes on unwatched. {failure}",
             )
         due = any(other <= step for other in self._plan.break_steps)
         self.holding = due or any(name in values for name in self._breaks)

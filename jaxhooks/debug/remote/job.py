@@ -10,7 +10,7 @@ from jaxhooks import checks
 from jaxhooks.debug.remote.wire import from_listing, pb
 from jaxhooks.debug.watch.choice import Watchable, check_pattern, matching, reaches_operations
 from jaxhooks.debug.watch.packing import Packed, Value, unpack
-from jaxhooks.log import logger
+from jaxhooks.notices import notice
 
 _NEXT_STEP = 0  # as a breakpoint: any step that is past means the next one
 
@@ -215,7 +215,11 @@ class Job:
     def _take_step(self, delivery: pb.Delivery, values: dict[str, Value]) -> Event:
         step, held = delivery.step, delivery.held
         if delivery.failure:
-            logger.warning("The job %r can watch no more: %r", self.name, delivery.failure)
+            notice(
+                "watch-incomplete",
+                f"The job {self.name!r} can watch no more: {delivery.failure!r}",
+                on_every_process=True,
+            )
         self.steps_done = step - 1
         self.latest = self.latest | {name: (step, value) for name, value in values.items()}
         if held:

@@ -14,7 +14,7 @@ from jaxhooks import checks
 from jaxhooks.debug.watch.choice import Selection, Watchable, WatchFn
 from jaxhooks.debug.watch.instrument import REDUCTIONS, Instrument
 from jaxhooks.debug.watch.packing import Packed, Value, pack, unpack
-from jaxhooks.log import logger
+from jaxhooks.notices import notice
 from jaxhooks.programs.tracing import StepCall
 from jaxhooks.protocol.hook import Context, Hook
 from jaxhooks.protocol.schedule import Schedule, ScheduleKeywords
@@ -140,10 +140,10 @@ class DumpHook(Hook):
             folder.mkdir(parents=True, exist_ok=True)
             files.remove_drafts(folder, "step-*.zip")
             if (newest := max(dumped_steps(folder), default=0)) > ctx.step:
-                logger.warning(
-                    "%s has dumps up to step %d from an earlier start. "
-                    "Each stays until its step is dumped again.",
-                    *(folder, newest),
+                notice(
+                    "old-dumps",
+                    f"{folder} has dumps up to step {newest} from an earlier start. Each stays "
+                    "until its step is dumped again.",
                 )
         self._ask_for_last_step(ctx)
 
