@@ -1,9 +1,10 @@
-"""The jobs whose workdirs are kept in tests/fixtures: in jobs-1 at step 12, else at step 5.
+"""The jobs whose workdirs are kept in tests/fixtures: in jobs-1 at step 12, else mostly at step 5.
 
 Every later version must resume those folders as they are, so never make them again.
 """
 
 import grain
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -103,6 +104,63 @@ def directions_given(workdir, steps):
     return _train(None, workdir, steps, hooks, step_fn=rising_scores, state=0.0, every_steps=99)
 
 
+def noisy_step(state, batch, key):
+    """The probe's step with a random draw. A batch that is marked as bad gives NaN."""
+    state, metrics = probe.step(state, batch)
+    state["hash"] += jax.random.bits(key, dtype=jnp.uint32)
+    return state, {"loss": jnp.where(batch["is_bad"].any(), jnp.nan, metrics["loss"])}
+
+
+def marked_batches(bad=()):
+    def batches_from(done):
+        for batch in probe.batches_from(done):
+            yield batch | {"is_bad": np.isin(batch["id"], bad)}
+
+    return batches_from
+
+
+def rolled_back(workdir, steps, hooks=()):
+    """In jobs-2 it is at step 8. Batch 7 sent it back to step 4, and batch 14 is still to come."""
+    hooks = [*hooks, jh.NanTensorHook(action="rollback"), jh.SummarySaverHook(every_steps=1)]
+    return _train(
+        marked_batches([7, 14]), workdir, steps, hooks, step_fn=noisy_step, seed=1, keep=9
+    )
+
+
+def forked(workdir, steps, hooks=()):
+    """In jobs-2 it is at step 8. It was forked at step 3 from a job with another seed."""
+    parent = probe.train(marked_batches(), step_fn=noisy_step, steps=3, seed=1)
+    hooks = [*hooks, jh.SummarySaverHook(every_steps=1)]
+    given = {"step_fn": noisy_step, "seed": 2, "start_from": parent, "keep": 9}
+    return _train(marked_batches(), workdir, steps, hooks, **given)
+
+
+def population(workdir, steps):
+    """Member 1 fails at step 3, before the checkpoint in jobs-2, and member 2 at step 7."""
+
+    def step(state, batch, member):
+        state, metrics = probe.step(state, batch)
+        loss = jnp.where(metrics["loss"] == member["fails_at"], jnp.nan, metrics["loss"])
+        return state, {"loss": loss}
+
+    hooks = [jh.NanTensorHook(), jh.SummarySaverHook(reduce="mean", every_steps=2)]
+    members = [{"fails_at": step} for step in (99, 3, 7)]
+    return _train(probe.batches_from, workdir, steps, hooks, step_fn=step, members=members)
+
+
+class SaveAgain(jh.Hook):
+    """Saves the step that the job resumes from once more, with another count."""
+
+    def begin(self, ctx):
+        ctx.replace_state(ctx.state | {"count": 98})
+        ctx.request_save()
+
+
+def saved_twice_in_a_bucket(workdir, steps, hooks=()):
+    """In jobs-2 it is a copy of a bucket in which `SaveAgain` has replaced step 5."""
+    return _train(probe.batches_from, workdir, steps, hooks)
+
+
 def _rows_of(batches, workdir, steps):
     """The rows that all starts of the job have trained on, in order."""
 
@@ -113,8 +171,8 @@ def _rows_of(batches, workdir, steps):
     return [row for row in result.state.tolist() if row]
 
 
-def _train(batches, workdir, steps, hooks, every_steps=4, **settings):
-    hooks = [*hooks, jh.CheckpointSaverHook(every_steps=every_steps, keep=1)]
+def _train(batches, workdir, steps, hooks, every_steps=4, keep=1, **settings):
+    hooks = [*hooks, jh.CheckpointSaverHook(every_steps=every_steps, keep=keep)]
     return probe.train(
         batches, workdir=workdir, steps=steps, hooks=hooks, default_hooks=False, **settings
     )

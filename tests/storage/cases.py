@@ -23,7 +23,7 @@ from jaxhooks.cli import main
 from jaxhooks.workdir import claims, files
 from tests import probe
 from tests.cluster import jobs
-from tests.cluster.processes import note, run_cluster
+from tests.cluster.processes import ROOT, note, run_cluster
 from tests.storage import gateway
 from tests.summaries.test_history import evaluation, spoiled_at_7
 
@@ -91,6 +91,16 @@ def replaced():
             [int(jh.restore(workdir())["count"]), sorted({n.split("/")[0] for n in names})]
         )
     return {"found": found, "folders": folders(), "copies": gateway.copies[:]}
+
+
+def released():
+    at = address("released")
+    fixture = ROOT / "tests/fixtures/jobs-2/saved_twice_in_a_bucket"
+    for path in fixture.rglob("*"):
+        if path.is_file():
+            files.write(at / path.relative_to(fixture), path.read_bytes())
+    outcome = train(8, at=at, keep=1)
+    return outcome | {"count": int(jh.restore(at)["count"])}
 
 
 def torn():
@@ -196,7 +206,7 @@ def race():
 
 def basic_cases():
     cases = (resumed, replaced, torn, damaged, refused, status, exported, second_trainer, race)
-    return {case.__name__: case() for case in (*cases, compared)}
+    return {case.__name__: case() for case in (*cases, compared, released)}
 
 
 # Those that take longer

@@ -47,6 +47,10 @@ def test_a_step_is_saved_again_beside_its_first_copy_which_then_goes(notes):
     assert notes["replaced"] == {"found": found, "folders": ["10", "12"], "copies": []}
 
 
+def test_a_released_job_resumes_from_the_second_save_of_a_step(notes):
+    assert notes["released"] == {"hash": probe.hash_after(8), "folders": ["8"], "count": 98 + 3}
+
+
 def test_a_save_cut_short_is_not_listed_and_is_set_aside_without_a_copy(notes):
     assert notes["torn"]["latest"] == 12
     assert "The save of step 14 was cut short" in notes["torn"]["warning"]
