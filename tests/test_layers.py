@@ -120,3 +120,14 @@ def test_no_module_has_the_name_of_a_public_function():
     # Importing such a module would replace the function.
     for package, folder in ((jh, SOURCE), (jh.debug, SOURCE / "debug")):
         assert {path.stem for path in folder.iterdir()} & set(package.__all__) <= {"debug"}
+
+
+def test_only_jaxprs_walks_over_a_jaxpr():
+    walks = {"eqns", "subjaxprs", "jaxprs_in_params", "dce_jaxpr"}
+    walkers = {
+        path.relative_to(SOURCE).parts[0]
+        for path in SOURCE.rglob("*.py")
+        if any(node.attr in walks for node in nodes(path, ast.Attribute))
+        or any(name.rpartition(".")[2] in walks for name in imports(path))
+    }
+    assert walkers == {"jaxprs"}

@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     import jax
 
     from jaxhooks.cli.dry_run import CheckedJob
-    from jaxhooks.debug.sites import Site
     from jaxhooks.devices.assignment import Device
+    from jaxhooks.jaxprs.sites import Site
     from jaxhooks.programs.program import StepProgram
 
 _SHRINK = (
@@ -136,7 +136,8 @@ def _compile(name: str, program: StepProgram, limit: int) -> jax.stages.Compiled
     from jaxhooks.cli import dry_run
 
     device = program.traced.signature.mesh.devices.flat[0]
-    kind, sites = device.platform.upper(), list(dry_run.operations(program.traced.jaxpr.jaxpr))
+    kind = device.platform.upper()
+    sites = dry_run.operations(program.traced.jaxpr.jaxpr)
     callbacks = dry_run.host_callbacks(sites)
     _list(f"Calls back to the host, which makes the {kind} wait", callbacks)
     if callbacks and kind == "GPU":
@@ -174,7 +175,7 @@ def _load(target: str) -> dict[str, Any]:
 
 def _work(program: StepProgram, compiled: jax.stages.Compiled) -> str:
     from jaxhooks.devices.chips import peak_flops
-    from jaxhooks.programs.cost import step_flops
+    from jaxhooks.jaxprs.cost import step_flops
 
     mesh = program.traced.signature.mesh
     try:

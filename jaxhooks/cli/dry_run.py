@@ -2,27 +2,27 @@
 
 import contextlib
 import inspect
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import jax
-from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxhooks.data.positions import Position
 from jaxhooks.data.sources import Source
-from jaxhooks.debug.sites import Site
 from jaxhooks.devices.assignment import Device, arrange, choose_devices, describe_devices
 from jaxhooks.engine.blueprint import Blueprint
 from jaxhooks.engine.hook_set import guards_of, overrides
 from jaxhooks.hooks.evaluation import EvalHook, first_evaluation
+from jaxhooks.jaxprs.primitives import HOST_CALLS
+from jaxhooks.jaxprs.sites import Site, operations_in
+from jaxhooks.jaxprs.structure import jaxprs_in
 from jaxhooks.programs.program import StepProgram
 from jaxhooks.programs.reuse import compile_with
 from jaxhooks.training import job_from, train
 from jaxhooks.trees import PyTree, spec_of
-
-_CALLBACKS = ("pure_callback", "io_callback", "debug_callback", "debug_print", "buffer_callback")
 
 
 class CheckedJob:
@@ -92,19 +92,17 @@ def needs_device(error: Exception) -> bool:
     return "deviceless mode" in str(error)
 
 
-def operations(jaxpr: Jaxpr, outer: Site | None = None) -> Iterator[Site]:
-    """Every operation, however deeply nested."""
-    for eqn in jaxpr.eqns:
-        site, bodies = Site(eqn, outer), list(jaxprs_in_params(eqn.params))
-        if not bodies or eqn.primitive.name == "pallas_call":
-            yield site
-        else:
-            for body in bodies:
-                yield from operations(body, site)
+def operations(jaxpr: Jaxpr) -> list[Site]:
+    """Every operation, however deeply nested. A kernel counts as one."""
+
+    def bodies(eqn: JaxprEqn) -> list[Any]:
+        return [] if eqn.primitive.name == "pallas_call" else jaxprs_in(eqn)
+
+    return [site for _, site in operations_in(jaxpr, bodies)]
 
 
 def host_callbacks(sites: Iterable[Site]) -> list[Site]:
-    return [site for site in sites if site.eqn.primitive.name in _CALLBACKS]
+    return [site for site in sites if site.eqn.primitive.name in HOST_CALLS]
 
 
 def unsupported(sites: list[Site], device: Device) -> list[Site]:

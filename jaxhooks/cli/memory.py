@@ -7,7 +7,7 @@ import jax
 
 from jaxhooks.cli.dry_run import CheckedJob
 from jaxhooks.engine.recovery import bytes_of_copies
-from jaxhooks.programs.cost import working_bytes
+from jaxhooks.jaxprs.cost import working_bytes
 from jaxhooks.programs.program import StepProgram
 from jaxhooks.trees import bytes_a_device, total_bytes
 

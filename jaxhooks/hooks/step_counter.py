@@ -6,8 +6,8 @@ from typing import Any, Unpack
 
 from jaxhooks import checks
 from jaxhooks.devices import chips
+from jaxhooks.jaxprs.cost import step_flops
 from jaxhooks.log import logger
-from jaxhooks.programs.cost import step_flops
 from jaxhooks.protocol.hook import Context, Hook
 from jaxhooks.protocol.schedule import Schedule, ScheduleKeywords
 from jaxhooks.protocol.views import Program, Run

@@ -1,1 +1,5 @@
-"""Reads, runs and rewrites jaxprs."""
+"""Reads, runs and rewrites jaxprs.
+
+No other folder walks over a jaxpr's equations, or knows how JAX's versions lay them out. Code
+elsewhere gives a rule for one equation to `interpret`, `follow` or `rewritten`.
+"""

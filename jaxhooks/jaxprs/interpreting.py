@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal, Primitive
+
+from jaxhooks.jaxprs.structure import consts_of, opened
 
 T = TypeVar("T")
 
@@ -32,7 +33,8 @@ def interpret(
 
     `equation(index, eqn, inputs)` gives an equation's outputs, and `constant(array, aval)` a value.
     """
-    consts, jaxpr = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
+    consts = consts_of(jaxpr)
+    jaxpr = opened(jaxpr)
     values = {var: constant(x, var.aval) for var, x in zip(jaxpr.constvars, consts, strict=True)}
     values.update(zip(jaxpr.invars, inputs, strict=True))
 
@@ -88,8 +90,3 @@ def call_again(eqn: JaxprEqn, fn: Callable[..., list[T]], inputs: Sequence[T]) -
         wrapped = jax.checkpoint(body, prevent_cse=prevent_cse, policy=eqn.params["policy"])
     with in_place_of(eqn):
         return wrapped(*inputs)
-
-
-def choose(mask: Any, new: Any, old: Any) -> Any:
-    """`new` where `mask`, which covers the leading axes, is set. Elsewhere `old`."""
-    return jnp.where(jnp.expand_dims(mask, range(jnp.ndim(mask), jnp.ndim(new))), new, old)

@@ -17,7 +17,8 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from jaxhooks.jaxprs.interpreting import call_again, can_call_again, interpret, rebind
-from jaxhooks.jaxprs.structure import CALLS, MOVES, SAME_VALUES, bodies_of
+from jaxhooks.jaxprs.primitives import CALLS, MOVES, SAME_VALUES
+from jaxhooks.jaxprs.structure import bodies_of
 from jaxhooks.trees import PyTree, is_key
 
 T = TypeVar("T")

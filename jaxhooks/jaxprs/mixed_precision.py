@@ -10,9 +10,10 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
 from jaxhooks.jaxprs.interpreting import call_again, can_call_again, in_place_of, interpret, rebind
+from jaxhooks.jaxprs.primitives import ELEMENTWISE, MOVES
 from jaxhooks.jaxprs.rewriting import rewritten, with_first
 from jaxhooks.jaxprs.sources import Sources, follow, one_each, union
-from jaxhooks.jaxprs.structure import ELEMENTWISE, MOVES, bodies_of, equations_in, scan_inputs
+from jaxhooks.jaxprs.structure import bodies_of, equations_in, scan_inputs
 
 # The beginnings of their names. What a custom kernel does is not known.
 _PRODUCTS = (

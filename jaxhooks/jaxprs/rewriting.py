@@ -4,7 +4,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import JaxprEqn
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn, Literal
+
+from jaxhooks.jaxprs.interpreting import bind, interpret
+from jaxhooks.jaxprs.structure import is_jaxpr, jaxprs_in, opened
 
 Rule = Callable[[JaxprEqn], JaxprEqn | list[JaxprEqn]]
 
@@ -14,9 +18,7 @@ def rewritten(jaxpr: Any, rule: Rule) -> Any:
 
     A part in which `rule` changes nothing stays the same object, so JAX's caches still know it.
     """
-    if not hasattr(jaxpr, "eqns"):  # open or closed: newer JAX has one class for both
-        return jaxpr
-    inner = getattr(jaxpr, "jaxpr", jaxpr)
+    inner = opened(jaxpr)
     if inner is not jaxpr:
         new = rewritten(inner, rule)
         return jaxpr if new is inner else jaxpr.replace(jaxpr=new)
@@ -29,7 +31,7 @@ def rewritten(jaxpr: Any, rule: Rule) -> Any:
 
 def with_first(body: Any, places: Sequence[int], making: Callable[[Any], JaxprEqn]) -> Any:
     """`body` with other inputs at `places`: the operand of the equation `making(old input)`."""
-    inner = getattr(body, "jaxpr", body)
+    inner = opened(body)
     inputs = list(inner.invars)
     first = [making(inputs[place]) for place in places]
     for place, equation in zip(places, first, strict=True):
@@ -38,9 +40,33 @@ def with_first(body: Any, places: Sequence[int], making: Callable[[Any], JaxprEq
     return new if inner is body else body.replace(jaxpr=new)
 
 
+def without_read_only_refs(closed: Any) -> Any:
+    """The jaxpr, with plain values in the place of the refs that it makes and only reads whole."""
+    refs = {eqn.outvars[0] for eqn in closed.eqns if eqn.primitive.name == "new_ref"}
+    if not refs:
+        return closed
+    for eqn in closed.eqns:
+        if eqn.primitive.name != "get" or eqn.params["tree"].num_nodes > 1:
+            refs -= {var for var in eqn.invars if not isinstance(var, Literal)}
+
+    def equation(_: int, eqn: Any, values: list[Any]) -> list[Any]:
+        ref = {"new_ref": eqn.outvars, "get": eqn.invars}.get(eqn.primitive.name)
+        if ref and ref[0] in refs:
+            return values
+        with source_info_util.user_context(eqn.source_info.traceback), eqn.ctx.manager:
+            return bind(eqn.primitive, eqn.params, values)
+
+    def run(*inputs: Any) -> list[Any]:
+        return interpret(closed, inputs, equation, lambda array, _: array)
+
+    return jax.make_jaxpr(run)(*closed.in_avals)
+
+
 def _with_rewritten_bodies(equation: JaxprEqn, rule: Rule) -> Any:
+    if not jaxprs_in(equation):
+        return equation
     old, structure = jax.tree.flatten(equation.params)
-    new = [rewritten(param, rule) for param in old]
+    new = [rewritten(param, rule) if is_jaxpr(param) else param for param in old]
     if _are_same(new, old):
         return equation
     return equation.replace(params=jax.tree.unflatten(structure, new))

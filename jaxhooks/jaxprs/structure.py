@@ -3,42 +3,47 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, subjaxprs
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 from jax.interpreters.partial_eval import dce_jaxpr
+
+from jaxhooks.jaxprs.primitives import CALLS
 
 T = TypeVar("T")
 
-# The step is differentiated already, so remats and custom derivatives are plain calls too.
-CALLS = ("jit", "closed_call", "eval_jaxpr", "remat2", "custom_jvp_call", "custom_vjp_call")
-# Arithmetic that can turn finite numbers into NaN or inf, each element of its result by itself.
-ELEMENTWISE = {
-    *("add", "add_any", "sub", "mul", "div", "rem", "pow", "integer_pow", "square", "sqrt"),
-    *("exp", "exp2", "expm1", "log", "log1p", "lgamma", "digamma", "erf_inv", "sin", "cos", "tan"),
-    *("asin", "acos", "sinh", "cosh", "acosh", "atanh", "rsqrt", "convert_element_type"),
-}
-# These give their operand again, at most in another dtype or on other devices.
-SAME_VALUES = {
-    *("copy", "name", "stop_gradient", "convert_element_type"),
-    *("sharding_constraint", "reshard", "device_put", "optimization_barrier"),
-}
-# These only pick, repeat or rearrange elements.
-MOVES = {
-    *SAME_VALUES,
-    *("reshape", "transpose", "squeeze", "broadcast_in_dim", "slice", "dynamic_slice", "gather"),
-    *("concatenate", "stack", "unstack", "split", "rev", "tile", "pad"),
-}
+# The way to an equation: an equation's index, that of one of its bodies, an equation's index...
+Place = tuple[int, ...]
+
+
+def is_jaxpr(value: object) -> bool:
+    """Whether the value is a jaxpr, open or closed."""
+    return isinstance(value, Jaxpr | ClosedJaxpr)
+
+
+def opened(jaxpr: Any) -> Any:
+    """The jaxpr without its constants. Newer JAX has one class for open and closed ones."""
+    return getattr(jaxpr, "jaxpr", jaxpr)
+
+
+def consts_of(jaxpr: Any) -> Sequence[Any]:
+    """The values that a closed jaxpr holds for its constant variables."""
+    return getattr(jaxpr, "consts", ())
+
+
+def jaxprs_in(eqn: JaxprEqn) -> list[Any]:
+    """Every jaxpr among an equation's parameters, a kernel's and a scatter's included."""
+    found: list[Any] = []
+    for param in eqn.params.values():
+        parts = param if isinstance(param, tuple | list) else [param]
+        found.extend(filter(is_jaxpr, parts))
+    return found
 
 
 def bodies_of(eqn: JaxprEqn) -> Sequence[Any]:
-    """The jaxprs of a call, a loop, a cond or a shard_map. Other equations are not opened."""
-    name, params = eqn.primitive.name, eqn.params
+    """The jaxprs that an interpreter can enter: those of a call, a loop, a cond or a shard_map."""
+    name = eqn.primitive.name
     if name == "while":
-        return params["cond_jaxpr"], params["body_jaxpr"]
-    if name == "cond":
-        return tuple(params["branches"])
-    if name in (*CALLS, "scan", "shard_map"):
-        return [params[key] for key in ("jaxpr", "call_jaxpr") if key in params]
-    return ()
+        return eqn.params["cond_jaxpr"], eqn.params["body_jaxpr"]
+    return jaxprs_in(eqn) if name in (*CALLS, "scan", "cond", "shard_map") else ()
 
 
 def scan_inputs(eqn: JaxprEqn, inputs: list[T]) -> tuple[list[T], list[T], list[T]]:
@@ -66,27 +71,47 @@ def manual_axes(eqn: JaxprEqn) -> tuple[str, ...]:
     return tuple(axis for axis in eqn.params["mesh"].axis_names if axis in manual)
 
 
-def equations_in(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
-    """Its own, and then those of its bodies, at any depth."""
-    yield from jaxpr.eqns
-    for inner in subjaxprs(jaxpr):
-        yield from equations_in(inner)
+def equations_in(jaxpr: Any) -> Iterator[JaxprEqn]:
+    """Every equation of a jaxpr, at any depth."""
+    for each in _nested(jaxpr):
+        yield from opened(each).eqns
 
 
-def primitives_in(jaxpr: Jaxpr) -> Iterator[str]:
+def primitives_in(jaxpr: Any) -> Iterator[str]:
     """The name of each operation, at any depth."""
     return (equation.primitive.name for equation in equations_in(jaxpr))
 
 
-def operands_in(jaxpr: Jaxpr) -> Iterator[Any]:
+def operands_in(jaxpr: Any) -> Iterator[Any]:
     """Each variable or literal that an equation reads or a jaxpr returns, at any depth."""
-    yield from jaxpr.outvars
-    for equation in jaxpr.eqns:
-        yield from equation.invars
-    for inner in subjaxprs(jaxpr):
-        yield from operands_in(inner)
+    for each in map(opened, _nested(jaxpr)):
+        yield from each.outvars
+        for equation in each.eqns:
+            yield from equation.invars
+
+
+def constants_in(jaxpr: Any) -> Iterator[Any]:
+    """The arrays and numbers that would be compiled into the program."""
+    for each in _nested(jaxpr):
+        yield from consts_of(each)
+        for equation in opened(each).eqns:
+            yield from (atom.val for atom in equation.invars if isinstance(atom, Literal))
+
+
+def _nested(jaxpr: Any) -> Iterator[Any]:
+    """The jaxpr itself, and then those inside it."""
+    yield jaxpr
+    for equation in opened(jaxpr).eqns:
+        for inner in jaxprs_in(equation):
+            yield from _nested(inner)
+
+
+def pruned(closed: ClosedJaxpr, kept: Sequence[bool] | bool = False) -> tuple[Jaxpr, list[bool]]:
+    """The jaxpr without its dead code, and which inputs remain. Those that are `kept` do."""
+    jaxpr, remaining = dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals), instantiate=kept)
+    return jaxpr, list(remaining)
 
 
 def used_inputs(closed: ClosedJaxpr) -> list[bool]:
     """For each input, whether an output or an effect depends on it."""
-    return list(dce_jaxpr(closed.jaxpr, [True] * len(closed.out_avals))[1])
+    return pruned(closed)[1]

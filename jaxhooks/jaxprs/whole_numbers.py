@@ -13,7 +13,8 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from jaxhooks.jaxprs.interpreting import interpret
-from jaxhooks.jaxprs.structure import CALLS, bodies_of, scan_inputs, while_inputs
+from jaxhooks.jaxprs.primitives import CALLS
+from jaxhooks.jaxprs.structure import bodies_of, scan_inputs, while_inputs
 
 _MOST_BITS = 64
 _POWER_BITS = 6  # jnp.power halves an integer exponent this many times, and ignores what is left

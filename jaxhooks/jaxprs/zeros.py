@@ -12,17 +12,14 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from jaxhooks.jaxprs.interpreting import bind, interpret
-from jaxhooks.jaxprs.structure import CALLS, ELEMENTWISE, bodies_of, scan_inputs
+from jaxhooks.jaxprs.primitives import CALLS, ELEMENTWISE, KEEP_ALL_VALUES
+from jaxhooks.jaxprs.structure import bodies_of, scan_inputs
 
 _Value = np.ndarray | int | None  # samples, the number of an input as it came, or unknown
 
 _COMPUTED = ELEMENTWISE | {
     *("abs", "and", "ceil", "clamp", "eq", "floor", "ge", "gt", "le", "logistic", "lt", "max"),
     *("min", "ne", "neg", "not", "or", "round", "select_n", "sign", "tanh"),
-}
-_KEEP_VALUES = {
-    *("broadcast_in_dim", "reshape", "squeeze", "transpose", "copy", "copy_p", "device_put"),
-    *("pvary", "reshard", "sharding_constraint", "stop_gradient"),
 }
 
 
@@ -67,7 +64,7 @@ class _ZeroSearch:
     def _result(self, eqn: JaxprEqn, inputs: list[_Value]) -> _Value:
         name, dtype = eqn.primitive.name, getattr(eqn.outvars[0].aval, "dtype", None)
         first = inputs[0] if inputs else None
-        if name in _KEEP_VALUES:
+        if name in KEEP_ALL_VALUES:
             return first
         if name == "convert_element_type":
             return first.astype(dtype) if isinstance(first, np.ndarray) else first

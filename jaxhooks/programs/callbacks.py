@@ -14,9 +14,9 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
+from jaxhooks.jaxprs.primitives import CALLBACKS
 from jaxhooks.jaxprs.rewriting import rewritten
 
-CALLBACKS = frozenset({"pure_callback", "io_callback", "debug_callback"})
 _MOST_SKIPPED = 200_000  # a loop may be waiting for a result other than zero
 
 

@@ -4,7 +4,6 @@ A scalar stands for itself, as in "0.001", so that a message can show it. Other 
 with "#".
 """
 
-import hashlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,19 +13,16 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxhooks.checkpointing.checksums import finish_checksums, start_checksums
 from jaxhooks.devices.transfers import to_devices
+from jaxhooks.jaxprs.fingerprints import (
+    bytes_digest,
+    is_number as is_number,
+    text_digest as text_digest,
+)
 from jaxhooks.trees import as_numbers, describe, is_traced, total_bytes
 
 _SMALL_BYTES = 64 << 10  # the host hashes these sooner than a checksum's program is compiled
 _WHOLE_BYTES = 4 << 20  # of a larger array on the host, only some pieces are read
 _PIECES, _PIECE_SIZE = 256, 1024
-
-
-def text_digest(*parts: object) -> str:
-    return _hashed("\0".join(map(str, parts)).encode(errors="replace"))
-
-
-def is_number(digest: str) -> bool:
-    return "#" not in digest
 
 
 def local_digest(value: Any) -> str:
@@ -94,8 +90,4 @@ def _host_digest(value: Any) -> str:
         flat = array.reshape(-1) if array.flags.c_contiguous else array.flat
         starts = np.linspace(0, array.size - _PIECE_SIZE, _PIECES, dtype=np.int64)
         array = np.concatenate([flat[start : start + _PIECE_SIZE] for start in starts])
-    return _hashed(repr(form).encode() + array.tobytes())
-
-
-def _hashed(content: bytes) -> str:
-    return "#" + hashlib.sha256(content).hexdigest()[:16]
+    return bytes_digest(repr(form).encode() + array.tobytes())

@@ -12,16 +12,16 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Literal
+from jax.extend.core import ClosedJaxpr
 
 from jaxhooks.devices.transfers import unguarded
+from jaxhooks.jaxprs.fingerprints import exact_key
 from jaxhooks.trees import as_numbers
 
 CompilerOptions = Mapping[str, str | bool | int | float]
 
 _MOST_PROGRAMS = 16
 _MOST_CONSTANT_BYTES = 16 << 20  # of the arrays that a program closes over, and so keeps alive
-_WITH_DERIVATIVES = {"custom_jvp_call", "custom_vjp_call"}
 
 
 class Stages(NamedTuple):
@@ -60,7 +60,7 @@ def compile_once(
     key: Hashable
     known = _Known.current().programs
     try:
-        key = _content(jaxpr, _Digests()), form, repr(options), repr(jax.config.values)
+        key = exact_key(jaxpr, _Digests()), form, repr(options), repr(jax.config.values)
         stages = known.pop(key, None)
     except TypeError:  # it holds something that cannot be compared
         key = stages = None
@@ -84,40 +84,6 @@ def compile_with(
         if any(name in str(error) for name in options or ()):
             error.add_note(f"Correct compiler_options={given}: they are XLA's flags, with no `--`.")
         raise
-
-
-def _content(part: Any, digest: Callable[[Any], bytes]) -> Hashable:
-    """Equal for jaxprs that compute the same. Their text is slow to make, and leaves out values."""
-    if isinstance(part, list | tuple):
-        return tuple(_content(each, digest) for each in part)
-    if isinstance(part, float | complex | np.generic):
-        return repr(part)  # or 0.0 would equal -0.0
-    if not hasattr(part, "eqns"):  # a jaxpr, open or closed: newer JAX has one class for both
-        return part  # type: ignore[no-any-return]
-    jaxpr: Any = getattr(part, "jaxpr", part)
-    numbers: dict[Any, int] = {}
-
-    def name(atom: Any) -> Hashable:
-        if isinstance(atom, Literal):
-            return atom.aval, digest(atom.val)
-        if atom in numbers:
-            return numbers[atom]
-        numbers[atom] = len(numbers)
-        return atom.aval  # type: ignore[no-any-return]
-
-    content: list[Hashable] = [tuple(map(digest, getattr(part, "consts", ())))]
-    content.append(tuple(map(name, [*jaxpr.constvars, *jaxpr.invars])))
-    for equation in jaxpr.eqns:
-        params = equation.params
-        if equation.primitive.name in _WITH_DERIVATIVES:  # their rules are new, and never run
-            params = {"call_jaxpr": params["call_jaxpr"]}
-        atoms = tuple(map(name, [*equation.invars, *equation.outvars]))
-        operation = equation.primitive, _in_words(equation.ctx), atoms
-        content.append((*operation, *params, _content([*params.values()], digest)))
-    return *content, tuple(map(name, jaxpr.outvars))
-
-
-_in_words = functools.lru_cache(maxsize=16)(repr)  # operations share a few contexts
 
 
 class _Digests:

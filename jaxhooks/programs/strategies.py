@@ -17,8 +17,8 @@ from jax.extend.core import Primitive
 from jaxhooks.data.layouts import Layout
 from jaxhooks.devices.cuda_graphs import can_branch_in_a_graph
 from jaxhooks.devices.transfers import fetched, stored_like
-from jaxhooks.programs.callbacks import CALLBACKS
-from jaxhooks.programs.cost import bytes_written, product_flops
+from jaxhooks.jaxprs.cost import bytes_written, product_flops
+from jaxhooks.jaxprs.primitives import HOST_CALLS
 from jaxhooks.programs.metrics import SKIPPED, Metrics, Tabling
 from jaxhooks.programs.reuse import CompilerOptions
 from jaxhooks.programs.tracing import COUNTER, TracedStep, next_counter
@@ -42,7 +42,7 @@ _OUTSIDE_CUDA_GRAPHS = {
     *("while", "scan", "random_gamma", "igamma", "igammac", "igamma_grad_a"),
     *("regularized_incomplete_beta", "conv_general_dilated", "fft", "sort"),
     *("ffi_call", "pallas_call", "custom_partitioning", "geqrf", "geqp3"),
-    *(*CALLBACKS, "debug_print", "buffer_callback"),
+    *HOST_CALLS,
     *(value.name for value in vars(lax.linalg).values() if isinstance(value, Primitive)),
 }
 

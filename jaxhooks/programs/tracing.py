@@ -15,9 +15,10 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxhooks.data.layouts import Layout
 from jaxhooks.devices.transfers import fetched, is_offloaded, stored_like
+from jaxhooks.jaxprs.primitives import CALLBACKS
 from jaxhooks.jaxprs.structure import primitives_in, used_inputs
 from jaxhooks.narrowing import Overflow, refuse_those_read
-from jaxhooks.programs.callbacks import CALLBACKS, CallbackTrap
+from jaxhooks.programs.callbacks import CallbackTrap
 from jaxhooks.programs.frozen_models import explain_mutation, refuse_fixed_draws
 from jaxhooks.programs.metrics import Metrics, flatten_metrics
 from jaxhooks.programs.state import Constants, conforming_leaves
@@ -189,7 +190,7 @@ class TracedStep:
             refuse_those_read(signature.overflows, self.reads.constants)
         if signature.specs:  # an evaluation has none, and may well repeat its draws
             first = len(signature.specs) + len(layout.specs)
-            refuse_fixed_draws(self.jaxpr.jaxpr, signature.constant_skeleton, first)
+            refuse_fixed_draws(self.jaxpr, signature.constant_skeleton, first)
         self.metrics: dict[str, jax.ShapeDtypeStruct] = jax.tree.map(spec_of, outputs[1])
         self.primitives = set(primitives_in(self.jaxpr.jaxpr))
         self.trap = CallbackTrap() if self.primitives & CALLBACKS else None

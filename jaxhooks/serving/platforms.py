@@ -11,8 +11,8 @@ from jax.extend.backend import get_default_device
 from jax.extend.core import JaxprEqn
 
 from jaxhooks import checks
-from jaxhooks.debug.sites import Site
-from jaxhooks.serving.kernels import for_an_h100, with_kernels
+from jaxhooks.jaxprs.kernels import for_an_h100, with_kernels
+from jaxhooks.jaxprs.sites import Site
 
 _DEFAULT = ("cpu", "cuda", "tpu")
 _BY_NAME = {"cpu": "cpu", "cuda": "cuda", "gpu": "cuda", "rocm": "rocm", "tpu": "tpu"}

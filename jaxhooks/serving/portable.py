@@ -8,18 +8,15 @@ from typing import Any
 
 import jax
 from jax.export import Exported
-from jax.extend import source_info_util
-from jax.extend.core import Literal
-from jax.interpreters.partial_eval import dce_jaxpr
 from jax.sharding import AbstractMesh
 
 from jaxhooks import checks
 from jaxhooks.devices.mesh import ambient_mesh, mesh_of
-from jaxhooks.jaxprs.interpreting import bind, interpret
-from jaxhooks.jaxprs.structure import used_inputs
+from jaxhooks.jaxprs.kernels import interpreted, with_kernels
+from jaxhooks.jaxprs.rewriting import without_read_only_refs
+from jaxhooks.jaxprs.structure import constants_in, pruned, used_inputs
 from jaxhooks.narrowing import narrowed, overflows_in, refuse_those_read
 from jaxhooks.serving.export_files import plain
-from jaxhooks.serving.kernels import interpreted, with_kernels
 from jaxhooks.serving.platforms import LoweringError, lowered_for
 from jaxhooks.serving.shapes import FreeShapes, fixed_shapes
 from jaxhooks.trees import PyTree, Skeleton, is_key, spec_of
@@ -40,7 +37,8 @@ class Function:
         self, name: str, fn: Callable[..., Any], held: PyTree, batch: PyTree, shapes: FreeShapes
     ) -> None:
         checks.function(name, fn)
-        self.name, self._fn = name, fn
+        self.name = name
+        self._fn = fn
         self._skeleton, leaves = Skeleton.split(held)
         self._leaves = list(map(narrowed, leaves))
         overflows = overflows_in(jax.tree.leaves_with_path(plain(batch)), "example_batch")
@@ -167,7 +165,7 @@ class Function:
 
     def closed_over(self) -> list[Any]:
         """The arrays that would be compiled into the program."""
-        return list({id(array): array for array in _constants_in(self._traced)}.values())
+        return list({id(array): array for array in constants_in(self._traced)}.values())
 
     def _trace(self, specs: list[jax.ShapeDtypeStruct]) -> tuple[Any, PyTree]:
         def flat_fn(leaves: list[Any], inputs: list[Any]) -> Any:
@@ -178,32 +176,11 @@ class Function:
 
         with _on_one_device(self._leaves):
             trace = jax.make_jaxpr(flat_fn, return_shape=True)
-            arguments = list(map(spec_of, self._leaves)), specs
-            traced, outputs = trace(*arguments)
-            if any(eqn.primitive.name == "new_ref" for eqn in traced.eqns):
-                traced = jax.make_jaxpr(functools.partial(_past_refs, traced))(*arguments)
-            return traced, outputs
+            traced, outputs = trace(list(map(spec_of, self._leaves)), specs)
+            return without_read_only_refs(traced), outputs  # a ref would hide a weight
 
     def _pruned(self, kept: Sequence[bool]) -> tuple[Any, list[bool]]:
-        traced, keep = self._traced, [*kept, *[True] * len(self._specs)]
-        return dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals), instantiate=keep)
-
-
-def _past_refs(jaxpr: Any, leaves: list[Any], inputs: list[Any]) -> list[Any]:
-    """Evaluates `jaxpr` without the refs that it only reads whole, which would hide weights."""
-    refs = {eqn.outvars[0] for eqn in jaxpr.eqns if eqn.primitive.name == "new_ref"}
-    for eqn in jaxpr.eqns:
-        if eqn.primitive.name != "get" or eqn.params["tree"].num_nodes > 1:
-            refs -= {var for var in eqn.invars if not isinstance(var, Literal)}
-
-    def equation(_: int, eqn: Any, values: list[Any]) -> list[Any]:
-        ref = {"new_ref": eqn.outvars, "get": eqn.invars}.get(eqn.primitive.name)
-        if ref and ref[0] in refs:
-            return values
-        with source_info_util.user_context(eqn.source_info.traceback), eqn.ctx.manager:
-            return bind(eqn.primitive, eqn.params, values)
-
-    return interpret(jaxpr, [*leaves, *inputs], equation, lambda array, _: array)
+        return pruned(self._traced, [*kept, *[True] * len(self._specs)])
 
 
 def _of_a_batch(run: FlatFunction) -> Callable[[list[Any], PyTree], Any]:
@@ -211,14 +188,6 @@ def _of_a_batch(run: FlatFunction) -> Callable[[list[Any], PyTree], Any]:
         return run(weights, jax.tree.leaves(batch))
 
     return serve
-
-
-def _constants_in(closed: Any) -> Iterator[Any]:
-    yield from getattr(closed, "consts", ())
-    for eqn in getattr(closed, "jaxpr", closed).eqns:
-        yield from (atom.val for atom in eqn.invars if isinstance(atom, Literal))
-        for inner in jax.tree.leaves([*eqn.params.values()]):
-            yield from _constants_in(inner) if hasattr(inner, "eqns") else ()
 
 
 @contextlib.contextmanager

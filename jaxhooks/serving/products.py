@@ -12,18 +12,15 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
+from jaxhooks.jaxprs.control_flow import Results, has_lanes, with_bodies
 from jaxhooks.jaxprs.interpreting import bind, interpret
-from jaxhooks.jaxprs.structure import CALLS, bodies_of, scan_inputs, while_inputs
+from jaxhooks.jaxprs.primitives import CALLS, SAME_VALUES
+from jaxhooks.jaxprs.structure import Place, bodies_of, scan_inputs, while_inputs
 
-Place = tuple[int, ...]  # an equation's index, the index of one of its bodies, an equation's...
 StoredAxis = tuple[int, int]  # a stored weight's number, and one of its axes
 Axes = tuple[frozenset[StoredAxis], ...]
 
-_SAME_PLACES = {
-    *("copy", "name", "stop_gradient", "convert_element_type"),
-    *("sharding_constraint", "reshard", "device_put", "optimization_barrier"),
-}
-_SAME_AXES = {*_SAME_PLACES, "slice", "dynamic_slice", "split", "rev", "tile"}
+_SAME_AXES = {*SAME_VALUES, "slice", "dynamic_slice", "split", "rev", "tile"}
 _SEAM = frozenset([(-1, -1)])  # an axis that runs from one weight to another, and so do the scales
 
 
@@ -51,7 +48,7 @@ class Weight:
 
 @dataclass(frozen=True)
 class Product:
-    """One of whose `operands` at least is a `Weight`."""
+    """A matrix product or a convolution with a `Weight` among its operands."""
 
     place: Place
     eqn: JaxprEqn
@@ -76,7 +73,7 @@ class Product:
 
     @property
     def input_side(self) -> int | None:
-        """That of the operand that is no weight, if there is one."""
+        """The position of the operand that is no weight, if there is one."""
         return next((i for i, x in enumerate(self.operands) if not isinstance(x, Weight)), None)
 
     def in_floats(self) -> jax.Array:
@@ -94,7 +91,8 @@ def run(
 
 def _follow(compute: Callable[[Product], Any], place: Place, jaxpr: Any, *inputs: Any) -> list[Any]:
     def equation(index: int, eqn: JaxprEqn, inputs: list[Any]) -> list[Any]:
-        name, here = eqn.primitive.name, (*place, index)
+        name = eqn.primitive.name
+        here = (*place, index)
         bodies = [
             functools.partial(_follow, compute, (*here, number), body)
             for number, body in enumerate(bodies_of(eqn))
@@ -107,9 +105,10 @@ def _follow(compute: Callable[[Product], Any], place: Place, jaxpr: Any, *inputs
                     return [product.in_floats() if product.terms == 1 else compute(product)]
                 if name in CALLS:
                     return bodies[0](*inputs)
-                if name in _CONTROL_FLOW:
-                    return _CONTROL_FLOW[name](eqn, bodies, inputs)
-                if axes := _axes_after(eqn, inputs):
+                if _can_enter(eqn):
+                    return _through_bodies(eqn, bodies, inputs)
+                axes = _axes_after(eqn, inputs)
+                if axes:
                     return _rearranged(eqn, inputs, axes)
             return bind(eqn.primitive, eqn.params, _values(inputs))
 
@@ -132,7 +131,7 @@ def _axes_after(eqn: JaxprEqn, inputs: list[Any]) -> Axes | None:
         return None
     if name in ("concatenate", "stack", "select_n"):
         return _joined(eqn, inputs[1:] if name == "select_n" else inputs)
-    if not isinstance(inputs[0], Weight) or (name in _SAME_PLACES and inputs[1:]):
+    if not isinstance(inputs[0], Weight) or (name in SAME_VALUES and inputs[1:]):
         return None
     axes, old = inputs[0].axes, inputs[0].value
     if name in _SAME_AXES:
@@ -195,7 +194,7 @@ def _rearranged(eqn: JaxprEqn, inputs: list[Any], axes: Axes) -> list[Weight]:
 
     weights = [each for each in inputs if isinstance(each, Weight)]
     moved = [replace(weights[0], value=value, axes=axes) for value in apply(_value_of)]
-    if weights[0].ints is None or eqn.primitive.name in _SAME_PLACES:
+    if weights[0].ints is None or eqn.primitive.name in SAME_VALUES:
         return moved
     # The compiler sees through the broadcast and the slice.
     scales = apply(lambda weight: jnp.broadcast_to(weight.scale, weight.ints.shape))
@@ -207,50 +206,35 @@ def _rearranged(eqn: JaxprEqn, inputs: list[Any], axes: Axes) -> list[Weight]:
     ]
 
 
-def _scan(
+def _through_bodies(
     eqn: JaxprEqn, bodies: Sequence[Callable[..., list[Any]]], inputs: list[Any]
 ) -> list[Any]:
-    consts, first, xs = scan_inputs(eqn, inputs)
-    length = eqn.params["length"]
+    """The results of a loop or a cond. What it carries or returns is no weight any more."""
+    if eqn.primitive.name == "scan":
+        consts, carry, xs = scan_inputs(eqn, inputs)
+        inputs = [*consts, *_values(carry), *(_as_rows(x, eqn.params["length"]) for x in xs)]
+    elif eqn.primitive.name == "while":
+        test_consts, body_consts, carry = while_inputs(eqn, inputs)
+        inputs = [*test_consts, *body_consts, *_values(carry)]
 
-    def as_rows(x: Any) -> Any:
-        if not isinstance(x, Weight):
-            return x
-        scale = None if x.scale is None else jnp.broadcast_to(x.scale, (length, *x.scale.shape[1:]))
-        return replace(x, axes=x.axes[1:], scale=scale)
+    def run_body(body: Callable[..., list[Any]], *args: Any) -> Results:
+        return _values(body(*args)), {}
 
-    def iterate(carry: list[Any], rows: list[Any]) -> tuple[list[Any], list[Any]]:
-        outputs = _values(bodies[0](*consts, *carry, *rows))
-        return outputs[: len(carry)], outputs[len(carry) :]
-
-    options = {name: eqn.params[name] for name in ("reverse", "unroll")}
-    options["length"] = None if xs else length  # JAX refuses to be told a free one
-    last, ys = jax.lax.scan(iterate, _values(first), list(map(as_rows, xs)), **options)
-    return last + ys
+    return with_bodies(eqn, [functools.partial(run_body, body) for body in bodies], inputs)[0]
 
 
-def _while(
-    eqn: JaxprEqn, bodies: Sequence[Callable[..., list[Any]]], inputs: list[Any]
-) -> list[Any]:
-    test_consts, body_consts, first = while_inputs(eqn, inputs)
-    if eqn.params["cond_jaxpr"].out_avals[0].shape:  # under vmap, each lane has its own condition
-        return bind(eqn.primitive, eqn.params, _values(inputs))
-    return jax.lax.while_loop(
-        lambda carry: bodies[0](*test_consts, *carry)[0],
-        lambda carry: _values(bodies[1](*body_consts, *carry)),
-        _values(first),
-    )
+def _can_enter(eqn: JaxprEqn) -> bool:
+    name = eqn.primitive.name
+    if name == "while":
+        return not has_lanes(eqn)
+    if name == "cond":  # a platform's branch may be lowered only for that platform
+        return not eqn.params.get("branches_platforms")
+    return name == "scan"
 
 
-def _cond(
-    eqn: JaxprEqn, bodies: Sequence[Callable[..., list[Any]]], inputs: list[Any]
-) -> list[Any]:
-    index, *operands = inputs
-    if eqn.params.get("branches_platforms"):  # each branch may be lowered only for its own
-        return bind(eqn.primitive, eqn.params, _values(inputs))
-    branches = [functools.partial(lambda body: _values(body(*operands)), body) for body in bodies]
-    results: list[Any] = jax.lax.switch(index, branches)
-    return results
-
-
-_CONTROL_FLOW = {"scan": _scan, "while": _while, "cond": _cond}
+def _as_rows(x: Any, length: Any) -> Any:
+    """An operand in the form in which a scan can slice it."""
+    if not isinstance(x, Weight):
+        return x
+    scale = None if x.scale is None else jnp.broadcast_to(x.scale, (length, *x.scale.shape[1:]))
+    return replace(x, axes=x.axes[1:], scale=scale)

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 import qwix
 
+from jaxhooks.jaxprs.structure import Place
 from jaxhooks.serving import products
-from jaxhooks.serving.products import Place, Product, Weight
+from jaxhooks.serving.products import Product, Weight
 
 _MOST_TERMS = 2**31 // 128**2 - 1  # whose sum is sure to fit in an int32
 

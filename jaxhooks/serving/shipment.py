@@ -12,6 +12,7 @@ from jax.experimental import multihost_utils
 from jax.export import Exported
 
 from jaxhooks import checks
+from jaxhooks.jaxprs.structure import Place
 from jaxhooks.log import logger
 from jaxhooks.narrowing import refuse_overflows
 from jaxhooks.notices import notice
@@ -20,7 +21,6 @@ from jaxhooks.serving.export_files import ONLY_SIGNATURE
 from jaxhooks.serving.loading import Signature
 from jaxhooks.serving.platforms import LoweringError, local_platform, unstable_calls
 from jaxhooks.serving.portable import FlatFunction, Function
-from jaxhooks.serving.products import Place
 from jaxhooks.serving.shapes import FreeShapes
 from jaxhooks.trees import (
     PyTree,

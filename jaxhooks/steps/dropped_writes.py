@@ -6,14 +6,14 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn
 
+from jaxhooks.jaxprs.primitives import MOVES, REF_WRITES
 from jaxhooks.jaxprs.sources import Sources, follow, one_each
-from jaxhooks.jaxprs.structure import MOVES, operands_in
+from jaxhooks.jaxprs.structure import operands_in
 from jaxhooks.trees import PyTree
 
 # From the model's leaves by name, and the batch's, to those leaves afterwards, and all else.
 Loss = Callable[[dict[str, Any], list[Any]], tuple[dict[str, Any], PyTree]]
 
-_REF_WRITES = ("swap", "addupdate")
 _CARRYING = {*MOVES, "select_n", "new_ref", "ref", "get"}  # all that `nnx.scan` and its like do
 
 
@@ -49,7 +49,7 @@ def _written(jaxpr: Any, names: list[str]) -> set[str]:
 
     def visit(eqn: JaxprEqn, sources: list[Sources]) -> Sources:
         nonlocal through_refs
-        if eqn.primitive.name in _REF_WRITES and not sources[0] & other:
+        if eqn.primitive.name in REF_WRITES and not sources[0] & other:
             through_refs |= sources[0]
         return 0 if eqn.primitive.name in _CARRYING else other
 

@@ -13,9 +13,9 @@ from jaxhooks.debug.nan.deferred import fused
 from jaxhooks.debug.nan.elements import Kind, can_be_nan, element, fetch, spoiled_rows
 from jaxhooks.debug.nan.origin import Origin
 from jaxhooks.debug.nan.tape import Given, Operation, Tape, Value, makers
-from jaxhooks.debug.sites import a_users_line
 from jaxhooks.debug.summary import numeric_summary
-from jaxhooks.jaxprs.structure import ELEMENTWISE
+from jaxhooks.jaxprs.primitives import ELEMENTWISE
+from jaxhooks.jaxprs.sites import a_users_line
 
 _NAMES = {Kind.NAN: "NaN", Kind.POS_INF: "inf", Kind.NEG_INF: "-inf"}
 

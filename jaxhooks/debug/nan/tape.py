@@ -14,10 +14,10 @@ from typing import Any
 import jax
 
 from jaxhooks.debug.nan.deferred import Deferred, fused
-from jaxhooks.debug.sites import Site
 from jaxhooks.devices.transfers import is_offloaded
-from jaxhooks.jaxprs.structure import ELEMENTWISE
-from jaxhooks.programs.cost import working_bytes
+from jaxhooks.jaxprs.cost import working_bytes
+from jaxhooks.jaxprs.primitives import ELEMENTWISE
+from jaxhooks.jaxprs.sites import Site
 from jaxhooks.trees import TreeDef, bytes_a_device
 
 # A tape with no stated room keeps values for later reads while it holds less than this.

@@ -12,22 +12,24 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import jaxprs_in_params
 from jax.sharding import PartitionSpec
 from jax.tree_util import keystr
 
 from jaxhooks.debug.nan.elements import can_be_nan, fetch
 from jaxhooks.debug.nan.origin import NoOrigin
 from jaxhooks.debug.nan.tape import Computed, Given, Operation, Tape, Value
-from jaxhooks.debug.sites import Site
 from jaxhooks.debug.workarounds import own_lines_for_custom_vjps
 from jaxhooks.devices.transfers import fetched, is_offloaded
-from jaxhooks.jaxprs.interpreting import bind, choose, interpret
-from jaxhooks.jaxprs.structure import CALLS, bodies_of, manual_axes, scan_inputs, while_inputs
+from jaxhooks.jaxprs.control_flow import choose
+from jaxhooks.jaxprs.cost import bytes_of_results, unrolled_size
+from jaxhooks.jaxprs.interpreting import bind, interpret
+from jaxhooks.jaxprs.primitives import CALLS
+from jaxhooks.jaxprs.sites import Site
+from jaxhooks.jaxprs.structure import bodies_of, manual_axes, scan_inputs, while_inputs
 from jaxhooks.programs.metrics import flatten_metrics
 from jaxhooks.programs.tracing import StepCall
 from jaxhooks.refs import is_ref
-from jaxhooks.trees import Skeleton, spec_of, total_bytes
+from jaxhooks.trees import Skeleton, spec_of
 
 # A loop that would make the tape longer than this stays one operation.
 MOST_OPERATIONS = 200_000
@@ -181,14 +183,12 @@ class Unroller:
         return int(choices[0]) if len(choices) == 1 else None
 
     def _fits(self, eqn: Any) -> bool:
-        return len(self.tape.operations) + _size(eqn) <= MOST_OPERATIONS
+        return len(self.tape.operations) + unrolled_size(eqn) <= MOST_OPERATIONS
 
     def _add(
         self, fn: _Fn, inputs: Sequence[Value], name: str | None = None, count: int = 1
     ) -> list[Value]:
         assert self.site
-        results: list[Any] = [var.aval for var in self.site.eqn.outvars]
-        nbytes = total_bytes(aval for aval in results if hasattr(aval, "dtype"))
         operation = Operation(
             number=len(self.tape.operations),
             name=name,
@@ -196,7 +196,7 @@ class Unroller:
             inputs=inputs,
             site=self.site,
             per_shard=bool(self.shards),
-            nbytes=nbytes * (self.shards.count if self.shards else 1),
+            nbytes=bytes_of_results(self.site.eqn) * (self.shards.count if self.shards else 1),
         )
         self.tape.operations.append(operation)
         return [Computed(operation, position) for position in range(count)]
@@ -235,12 +235,6 @@ def _name(path: Any) -> str:
     if path[0].idx == 2:
         return f"{path[1].key}{keystr(path[2:])}"
     return ("state", "batch")[path[0].idx] + keystr(path[1:])
-
-
-def _size(eqn: Any) -> int:
-    """About how many operations an equation unrolls into."""
-    inner = sum(_size(e) for jaxpr in jaxprs_in_params(eqn.params) for e in jaxpr.eqns)
-    return int(eqn.params["length"]) * inner if eqn.primitive.name == "scan" else inner or 1
 
 
 @functools.lru_cache(maxsize=4096)

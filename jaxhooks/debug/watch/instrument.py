@@ -8,11 +8,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxhooks.debug.sites import Site, a_users_line
 from jaxhooks.debug.summary import numeric_summary
 from jaxhooks.debug.watch.choice import OPS, Form, Frame, Watchable, matches
-from jaxhooks.debug.watch.extraction import Place, Tapped, extract_taps, find_operations, find_taps
+from jaxhooks.debug.watch.extraction import extract_taps, find_operations, find_taps
 from jaxhooks.debug.watch.taps import TapRecorder, leaf_name
+from jaxhooks.jaxprs.control_flow import Collected
+from jaxhooks.jaxprs.sites import Site, a_users_line, operations_in
+from jaxhooks.jaxprs.structure import Place
 from jaxhooks.programs.metrics import flatten_metrics
 from jaxhooks.programs.tracing import StepCall
 from jaxhooks.trees import PyTree, Skeleton, as_numbers, spec_of
@@ -20,7 +22,7 @@ from jaxhooks.trees import PyTree, Skeleton, as_numbers, spec_of
 Reduction = Callable[[jax.Array], Any] | None  # None: the whole value
 REDUCTIONS: dict[Form, Reduction] = {"value": None, "summary": numeric_summary}
 # Gives the values that are ready, and those that are still to be reduced.
-_Copy = Callable[[list[Any]], tuple[dict[str, Tapped], dict[str, Tapped]]]
+_Copy = Callable[[list[Any]], tuple[dict[str, Collected], dict[str, Collected]]]
 _COPIES_KEPT = 16  # compiled choices of one step
 
 # XLA would take minutes over a reduction for each of a thousand operations. So beyond a few, they
@@ -61,7 +63,7 @@ class Instrument:
                 for name in [*whole]:
                     value, reached = whole.pop(name)
                     reduced = jax.block_until_ready(_reduced(value, choice[name]))
-                    tapped[name] = Tapped(reduced, reached)
+                    tapped[name] = Collected(reduced, reached)
             for name, (value, reached) in jax.device_get(tapped).items():
                 if np.ndim(reached) and reached.any():
                     results[name] = jax.device_get(_reduced(value[reached], choice[name]))
@@ -133,7 +135,7 @@ class _TracedStep:
     @functools.cached_property
     def _elsewhere(self) -> list[Any]:
         """For a tap that has no line of the user's, as make_step's have not."""
-        return a_users_line(Site(eqn, None) for eqn in self._jaxpr.eqns)
+        return a_users_line(site for _, site in operations_in(self._jaxpr))
 
     def _add(self, source: int | Place, name: str, spec: Any, **facts: Any) -> Watchable:
         unique = name
@@ -161,21 +163,21 @@ class _TracedStep:
         sources = {name: self._sources[name] for name in choice}
         taps = {place: name for name, place in sources.items() if isinstance(place, tuple)}
 
-        def watched_step(arrays: list[Any]) -> tuple[dict[str, Tapped], dict[str, Tapped]]:
+        def watched_step(arrays: list[Any]) -> tuple[dict[str, Collected], dict[str, Collected]]:
             outputs, tapped = extract_taps(self._jaxpr, taps, *arrays)
             gathered, in_place = {}, {}
             for name, reduce in choice.items():
                 source = sources[name]
                 value, reached = (
-                    Tapped(outputs[source], None) if type(source) is int else tapped[name]
+                    Collected(outputs[source], None) if type(source) is int else tapped[name]
                 )
                 # How many iterations reached the tap is known only afterwards: `read` goes on.
                 if reached is not None and reached.ndim:
-                    gathered[name] = Tapped(value, reached)
+                    gathered[name] = Collected(value, reached)
                 elif reduces:
-                    gathered[name] = Tapped(_reduced(value, reduce), reached)
+                    gathered[name] = Collected(_reduced(value, reduce), reached)
                 else:
-                    in_place[name] = Tapped(value, reached)
+                    in_place[name] = Collected(value, reached)
             return gathered, in_place
 
         return jax.jit(watched_step, out_shardings=(self._everywhere, None))

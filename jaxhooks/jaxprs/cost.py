@@ -6,16 +6,16 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn
 
-from jaxhooks.jaxprs.structure import primitives_in
+from jaxhooks.jaxprs.structure import jaxprs_in, manual_axes, opened, primitives_in
 from jaxhooks.trees import total_bytes
 
 _CUDNN_PRODUCTS = ("dot_product_attention", "scaled_matmul")
 
 
 def step_flops(jaxpr: Jaxpr, compiled: jax.stages.Compiled | None, devices: int) -> float:
-    """Over all devices. Where the count would be far off, a `ValueError` gives the reason."""
+    """A step's FLOPs on all devices. Raises `ValueError` if the count would be far off."""
     if any(name.startswith(_CUDNN_PRODUCTS) for name in primitives_in(jaxpr)):
         raise ValueError("the step calls cuDNN's attention or scaled products, which have no count")
     flops = product_flops(jaxpr)
@@ -32,17 +32,26 @@ def step_flops(jaxpr: Jaxpr, compiled: jax.stages.Compiled | None, devices: int)
 
 
 def product_flops(jaxpr: Jaxpr) -> float:
-    """Of matrix products and convolutions. Infinite if a loop of unknown length has any."""
+    """The FLOPs of products and convolutions, or infinity if a `while_loop` has any."""
     return _total(jaxpr, _flops)
 
 
 def bytes_written(jaxpr: Jaxpr) -> float:
-    """By all operations, of which the compiler will merge many. Infinite with a `while_loop`."""
-    return _total(jaxpr, _bytes)
+    """The bytes that all operations write before they are fused, or infinity with a while loop."""
+    return _total(jaxpr, bytes_of_results)
+
+
+def unrolled_size(equation: JaxprEqn) -> int:
+    """About how many operations an equation becomes when its calls and scans are laid out flat."""
+    inner = sum(unrolled_size(each) for body in jaxprs_in(equation) for each in opened(body).eqns)
+    if equation.primitive.name == "scan":
+        return int(equation.params["length"]) * inner
+    return inner or 1
 
 
 def _flops(equation: JaxprEqn) -> float:
-    name, params = equation.primitive.name, equation.params
+    name = equation.primitive.name
+    params = equation.params
     if name not in ("dot_general", "ragged_dot_general", "conv_general_dilated"):
         return 0
     arrays: list[Any] = [*equation.invars[:2], *equation.outvars]
@@ -57,22 +66,22 @@ def _flops(equation: JaxprEqn) -> float:
     return float(2 * math.prod(result) * math.prod(left[axis] for axis in contracted))
 
 
-def _bytes(equation: JaxprEqn) -> float:
+def bytes_of_results(equation: JaxprEqn) -> int:
     results: list[Any] = [var.aval for var in equation.outvars]
     return total_bytes(aval for aval in results if hasattr(aval, "dtype"))
 
 
 def _total(jaxpr: Jaxpr, weigh: Callable[[JaxprEqn], float]) -> float:
-    """Over all devices, all turns of loops, and the heaviest branch of each `cond`."""
+    """Sums `weigh` over all devices, all turns of loops, and each `cond`'s heaviest branch."""
     total = 0.0
-    for equation in jaxpr.eqns:
-        bodies = [_total(body, weigh) for body in jaxprs_in_params(equation.params)]
+    for equation in opened(jaxpr).eqns:
+        bodies = [_total(body, weigh) for body in jaxprs_in(equation)]
         if not bodies:
             total += weigh(equation)
         elif equation.primitive.name == "cond":
             total += max(bodies)
-        elif any(bodies) and (repeats := _repeats(equation)):
-            total += repeats * sum(bodies)
+        elif any(bodies) and _repeats(equation):  # zero times infinity is NaN
+            total += _repeats(equation) * sum(bodies)
     return total
 
 
@@ -84,7 +93,7 @@ def _repeats(equation: JaxprEqn) -> float:
         case "scan":
             return float(params["length"])
         case "shard_map":  # its body has one device's shapes
-            return math.prod(params["mesh"].shape[axis] for axis in params["newly_manual_axes"])
+            return math.prod(params["mesh"].shape[axis] for axis in manual_axes(equation))
         case "pallas_call":
             return math.prod(n if type(n) is int else math.inf for n in params["grid_mapping"].grid)
     return 1

@@ -6,13 +6,15 @@ import itertools
 import re
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from traceback import walk_stack
 from typing import Any, NamedTuple
 
 from jax.extend.core import JaxprEqn
+
+from jaxhooks.jaxprs.structure import Place, bodies_of, opened
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "equinox", "jaxtyping", "jaxhooks")
 _INSTALLED = "an installed package"
@@ -39,7 +41,7 @@ class Site:
         return [frame for frame in self._all_frames() if _owner(frame.file_name) is None]
 
     def packages_frames(self) -> list[Any]:
-        """Those in installed packages other than JAX's own kin. The user's model may be one."""
+        """The frames in installed packages other than JAX's own kin, as a user's model may be."""
         return [frame for frame in self._all_frames() if _owner(frame.file_name) == _INSTALLED]
 
     def called_package(self) -> list[Any]:
@@ -64,7 +66,8 @@ class Site:
     def is_under(self, transformation: str) -> bool:
         return f"{transformation}(" in self._name_stack()
 
-    def _outwards(self) -> Iterator[JaxprEqn]:
+    def outwards(self) -> Iterator[JaxprEqn]:
+        """The equation, and then each that holds it."""
         site: Site | None = self
         while site:
             yield site.eqn
@@ -72,27 +75,47 @@ class Site:
 
     def _all_frames(self) -> Iterator[Any]:
         # Each equation's traceback ends where the tracing of the function around it began.
-        for eqn in self._outwards():
+        for eqn in self.outwards():
             if eqn.source_info.traceback:
                 yield from eqn.source_info.traceback.frames
 
     def _name_stack(self) -> str:
-        return "/".join(reversed([str(eqn.source_info.name_stack) for eqn in self._outwards()]))
+        return "/".join(reversed([str(eqn.source_info.name_stack) for eqn in self.outwards()]))
 
 
 class Line(NamedTuple):
-    """As much of a frame as JAX's have."""
+    """A line of Python's stack, with the fields that JAX's frames have."""
 
     file_name: str
     line_num: int
     function_name: str
 
 
+def operations_in(
+    jaxpr: Any, bodies: Callable[[JaxprEqn], Sequence[Any]] = bodies_of
+) -> Iterator[tuple[Place, Site]]:
+    """The equations that have no `bodies`, at any depth, in the order of the program."""
+
+    def walk(jaxpr: Any, place: Place, outer: Site | None) -> Iterator[tuple[Place, Site]]:
+        for index, eqn in enumerate(opened(jaxpr).eqns):
+            site = Site(eqn, outer)
+            inner = bodies(eqn)
+            if not inner:
+                yield (*place, index), site
+            for number, body in enumerate(inner):
+                yield from walk(body, (*place, index, number), site)
+
+    return walk(jaxpr, (), None)
+
+
 def a_users_line(sites: Iterable[Site]) -> list[Any]:
-    """For an operation that has none: the step's first, or else the one that began the job."""
-    in_step = (frames[-1:] for site in sites if (frames := site.users_frames()))
+    """A line for an operation that has none: the step's first, or the one that began the job."""
+    for site in sites:
+        frames = site.users_frames()
+        if frames:
+            return frames[-1:]
     callers = (Line(f.f_code.co_filename, line, f.f_code.co_name) for f, line in walk_stack(None))
-    return next(in_step, None) or [line for line in callers if _owner(line.file_name) is None][:1]
+    return [line for line in callers if _owner(line.file_name) is None][:1]
 
 
 @functools.cache
@@ -119,7 +142,7 @@ def _owner(file: str) -> str | None:
 
 
 def _has_metadata(path: Path) -> bool:
-    """As a package has that was installed with `pip --target`."""
+    """Whether the file is in a package that was installed with `pip --target`."""
     roots = [Path(root) for root in sys.path if root and path.is_relative_to(root)]
     return any(
         any(r.glob(f"{glob.escape(path.relative_to(r).parts[0])}-*.dist-info")) for r in roots
