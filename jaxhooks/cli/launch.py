@@ -7,12 +7,12 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 from typing import IO
 
 import click
 from click.core import ParameterSource
 
+from jaxhooks.background import wait_until
 from jaxhooks.cli.option_types import WholeNumber
 
 GRACE_SECS = 60.0  # for the others to save and exit after one process has failed
@@ -122,23 +122,29 @@ def _copy(index: int, source: IO[bytes], target: IO[bytes]) -> None:
 
 
 def _wait(children: "list[subprocess.Popen[bytes]]") -> int:
-    """The status of the first to fail, once all have exited or the rest have had their time."""
+    """Returns the first failure's status, once all have exited or the rest have had their time."""
     running = dict(enumerate(children))
-    status, deadline = 0, float("inf")
-    while running and time.monotonic() < deadline:
-        time.sleep(0.05)
+    failures: list[int] = []
+
+    def have_all_exited() -> bool:
         for index, child in list(running.items()):
-            if (code := child.poll()) is None:
+            code = child.poll()
+            if code is None:
                 continue
             del running[index]
-            if code:
-                how = f"was ended by signal {-code}" if code < 0 else f"exited with status {code}"
-                _say(f"Process {index} {how}.")
-            if code and not status:
-                status, deadline = 128 - code if code < 0 else code, time.monotonic() + GRACE_SECS
+            if code < 0:
+                _say(f"Process {index} was ended by signal {-code}.")
+                failures.append(128 - code)
+            elif code > 0:
+                _say(f"Process {index} exited with status {code}.")
+                failures.append(code)
+        return not running
+
+    wait_until(lambda: have_all_exited() or bool(failures), every_secs=0.05)
+    wait_until(have_all_exited, every_secs=0.05, time_limit=GRACE_SECS)
     for index in running:
         _say(f"Killing process {index}, which still runs {GRACE_SECS:g} s after the first failure.")
-    return status
+    return failures[0] if failures else 0
 
 
 def _say(text: str) -> None:

@@ -1,7 +1,6 @@
 """`jaxhooks profile`: asks a running job for a trace."""
 
 import shlex
-import time
 
 import click
 
@@ -16,6 +15,7 @@ def command(workdir: str, timeout: float) -> None:
 
     The job in WORKDIR traces its next few steps and trains on. Prints the path of the timeline.
     """
+    from jaxhooks.background import wait_until
     from jaxhooks.workdir import files, traces
     from jaxhooks.workdir.claims import trainer_is_live
     from jaxhooks.workdir.paths import resolve_path
@@ -25,21 +25,23 @@ def command(workdir: str, timeout: float) -> None:
         if not files.exists(folder) or trainer_is_live(folder) is False:
             raise click.ClickException(f"No job is running in {folder}. Name a live job's workdir.")
         earlier = traces.timelines(folder)
-        deadline = time.monotonic() + timeout
         with traces.request(folder) as accepted:
-            while True:
+
+            def has_traced() -> bool:
                 # Asked first, so that the trace of a job that then ends is not missed.
-                stopped = trainer_is_live(folder) is False
-                if accepted() and (new := traces.timelines(folder) - earlier):
-                    break
-                if stopped:
+                has_stopped = trainer_is_live(folder) is False
+                if accepted() and traces.timelines(folder) - earlier:
+                    return True
+                if has_stopped:
                     raise click.ClickException(f"The job in {folder} ended before it traced.")
-                if time.monotonic() > deadline:
-                    raise click.ClickException(_why_late(accepted(), timeout))
-                time.sleep(0.25)
+                return False
+
+            if not wait_until(has_traced, every_secs=0.25, time_limit=timeout):
+                raise click.ClickException(_why_late(accepted(), timeout))
+        timeline, _ = max(traces.timelines(folder) - earlier)
     except (ValueError, OSError, ImportError) as error:
         raise click.ClickException(str(error)) from error
-    click.echo(max(new)[0])
+    click.echo(timeline)
     click.echo(f"To see it in XProf: jaxhooks tensorboard {shlex.quote(workdir)}", err=True)
 
 

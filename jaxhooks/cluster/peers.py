@@ -22,6 +22,7 @@ import jax
 from etils import epath
 from jax.sharding import Mesh
 
+from jaxhooks.background import wait_until
 from jaxhooks.cluster import alarms, coordinator
 from jaxhooks.cluster.environments import ALONE, declared_size
 from jaxhooks.errors import Interrupted, PeerError, summary_of
@@ -294,9 +295,4 @@ def require_shared(peers: Peers, workdir: epath.Path | None) -> None:
 
 
 def _appears(path: epath.Path) -> bool:
-    deadline = time.monotonic() + VISIBLE_SECS
-    while not path.exists():
-        if time.monotonic() >= deadline:
-            return False
-        time.sleep(0.2)
-    return True
+    return wait_until(path.exists, every_secs=0.2, time_limit=VISIBLE_SECS)

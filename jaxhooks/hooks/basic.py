@@ -1,10 +1,10 @@
 """Small hooks that call a function, stop at a step, or wait for another job."""
 
-import time
 from collections.abc import Callable, Mapping
 from typing import Any, Unpack
 
 from jaxhooks import checks
+from jaxhooks.background import wait_until
 from jaxhooks.checkpointing.reading import latest_checkpoint
 from jaxhooks.log import logger
 from jaxhooks.protocol.hook import Context, Hook
@@ -128,17 +128,20 @@ class GlobalStepWaiterHook(Hook):
             self._wait(ctx)
 
     def _wait(self, ctx: Context) -> None:
-        began, secs = ctx.now(), max(_LEAST_SECS, files.system_of(self._workdir).poll_secs)
+        began = ctx.now()
+        poll_secs = max(_LEAST_SECS, files.system_of(self._workdir).poll_secs)
+
+        def is_late() -> bool:
+            return self._time_limit is not None and ctx.now() - began >= self._time_limit
+
+        def must_give_up() -> bool:
+            return ctx.stop_requested or is_late()
+
         while True:
-            for _ in range(round(secs / _NAP_SECS)):
-                if ctx.stop_requested:
-                    return
-                if late := self._time_limit is not None and ctx.now() - began >= self._time_limit:
-                    break
-                time.sleep(_NAP_SECS)
-            if self._is_reached():
+            gives_up = wait_until(must_give_up, every_secs=_NAP_SECS, time_limit=poll_secs)
+            if ctx.stop_requested or self._is_reached():
                 return
-            if late:
+            if gives_up:
                 raise TimeoutError(self._complaint())
 
     def _is_reached(self) -> bool:

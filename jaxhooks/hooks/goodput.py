@@ -5,8 +5,8 @@ from typing import Unpack
 
 import jax
 
+from jaxhooks.background import BackgroundWriter
 from jaxhooks.notices import notice
-from jaxhooks.periodic import PeriodicThread
 from jaxhooks.protocol.hook import Context, Hook
 from jaxhooks.protocol.schedule import Schedule, ScheduleKeywords
 from jaxhooks.protocol.views import Program, Run
@@ -99,10 +99,12 @@ class _Account:
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
         self.has_work = ctx.step == 0  # a resumed job that takes no step leaves the journal alone
-        self._thread: PeriodicThread | None = None
-        workdir, earlier = ctx.workdir if ctx.is_chief else None, Goodput()
+        self._writer: BackgroundWriter | None = None
+        workdir = ctx.workdir if ctx.is_chief else None
+        earlier = Goodput()
         try:
-            earlier = (workdir and read_goodput(workdir)) or earlier
+            if workdir is not None:
+                earlier = read_goodput(workdir) or earlier
         except Exception as error:
             notice("record-failed", f"Goodput covers this start only, and is not stored: {error}")
             workdir = None
@@ -110,8 +112,14 @@ class _Account:
         # The total less this start's time. Only ever replaced whole, since the thread reads it.
         self._base = replace(earlier, starts=earlier.starts + 1)
         if workdir is not None:
-            every_secs = WRITE_INTERVALS * files.system_of(workdir).write_secs
-            self._thread = PeriodicThread(self._store, every_secs, "jaxhooks-goodput")
+            self._writer = BackgroundWriter(
+                lambda: write_goodput(workdir, self.total()),
+                name="jaxhooks-goodput",
+                every_secs=WRITE_INTERVALS * files.system_of(workdir).write_secs,
+                is_needed=lambda: self.has_work,
+                may_write=lambda: ctx.owns_workdir,
+                failure=f"Could not store goodput in {workdir}",
+            )
 
     def total(self) -> Goodput:
         return self._base.plus(_spent(self._ctx))
@@ -125,22 +133,9 @@ class _Account:
         self._base = total.plus({kind: -secs for kind, secs in spent.items()})
 
     def close(self) -> None:
-        if self._thread:
+        if self._writer:
             self.mark(self._ctx.step)
-            self._thread.close()
-
-    def _store(self) -> None:
-        assert self._ctx.workdir is not None
-        try:
-            if self.has_work and self._ctx.owns_workdir:
-                write_goodput(self._ctx.workdir, self.total())
-        except Exception as error:
-            notice(
-                "record-failed",
-                f"Could not store goodput in {self._ctx.workdir}: {error}",
-                once=True,
-                about="goodput",
-            )
+            self._writer.close()
 
 
 def _spent(ctx: Context) -> dict[str, float]:

@@ -16,8 +16,7 @@ import jax
 import numpy as np
 from etils import epath
 
-from jaxhooks.notices import notice
-from jaxhooks.periodic import PeriodicThread
+from jaxhooks.background import BackgroundWriter
 from jaxhooks.protocol.hook import Context, Hook
 from jaxhooks.protocol.views import Program
 from jaxhooks.workdir import files
@@ -73,7 +72,7 @@ class ProvenanceHook(Hook):
 
 
 class _Recorder:
-    """Does all that can be slow or fail on a thread of its own."""
+    """Records one start. A thread does all that can be slow or fail, and gives up at an error."""
 
     def __init__(self, ctx: Context) -> None:
         self.programs: deque[Program] = deque()
@@ -85,20 +84,30 @@ class _Recorder:
             "jax_options": {name: getattr(jax.config, name, None) for name in _JAX_OPTIONS},
         }
         self._record: StartRecord | None = None
-        self._is_closed = self._has_failed = False
-        self._thread = PeriodicThread(self._store, _EVERY_SECS, "jaxhooks-provenance")
+        self._is_closed = False
+        self._has_failed = False
+        self._writer = BackgroundWriter(
+            self._store,
+            name="jaxhooks-provenance",
+            every_secs=_EVERY_SECS,
+            is_needed=self._has_news,
+            may_write=lambda: ctx.owns_workdir,
+            failure=f"Could not record this start in {ctx.workdir}",
+        )
 
     def close(self) -> None:
         self._is_closed = True
-        self._thread.close()
+        self._writer.close()
+
+    def _has_news(self) -> bool:
+        if self._has_failed:
+            return False
+        # A resumed job that has no step left to take traces no program, and is not recorded.
+        return bool(self.programs) or (self._record is None and self._start["first_step"] == 0)
 
     def _store(self) -> None:
         ctx = self._ctx
         assert ctx.workdir is not None
-        # A resumed job that has no step left to take traces no program, and is not recorded.
-        has_news = self.programs or (self._record is None and self._start["first_step"] == 0)
-        if self._has_failed or not (has_news and ctx.owns_workdir):
-            return
         try:
             if self._record is None:
                 facts = {
@@ -107,13 +116,14 @@ class _Recorder:
                     "settings": _settings(ctx),
                 }
                 self._record = StartRecord(ctx.workdir, self._start | facts)
-            # One that failed to compile is kept too, when the compiler has let go of it.
+            # A program that failed to compile is kept too, when the compiler has let go of it.
             while self.programs and (self._is_closed or self.programs[0].compiled):
-                if (program := self.programs.popleft()).lowered:
+                program = self.programs.popleft()
+                if program.lowered:
                     self._record.add_program(program.batch_types, _stablehlo(program.lowered))
-        except Exception as error:
+        except Exception:
             self._has_failed = True
-            notice("record-failed", f"Could not record this start in {ctx.workdir}: {error}")
+            raise
 
 
 def _stablehlo(lowered: jax.stages.Lowered) -> str:

@@ -12,8 +12,8 @@ from typing import Literal
 import jax
 
 from jaxhooks import checks
+from jaxhooks.background import PeriodicThread
 from jaxhooks.log import logger
-from jaxhooks.periodic import PeriodicThread
 from jaxhooks.protocol.hook import Context, Hook
 from jaxhooks.protocol.views import ActivityKind
 

@@ -11,10 +11,10 @@ from typing import Any
 from etils import epath
 
 from jaxhooks import checks
+from jaxhooks.background import BackgroundWriter
 from jaxhooks.config import Config
 from jaxhooks.members import MemberConfig
 from jaxhooks.notices import notice
-from jaxhooks.periodic import PeriodicThread
 from jaxhooks.summaries.buffers import FileWriter
 from jaxhooks.summaries.json_lines import JsonLinesWriter, prefix_of, scalars_at
 from jaxhooks.summaries.memory import MemoryWriter
@@ -52,7 +52,7 @@ class Summaries:
         self._trackers = tuple(trackers)
         self._writers: dict[str, Writer] = {}
         self._files: dict[str, list[FileWriter]] = {}  # by name
-        self._thread: PeriodicThread | None = None
+        self._thread: BackgroundWriter | None = None
         self._earliest_rewind: int | None = None
         self._failed: set[object] = set()
         self._unreported: list[str] = []
@@ -228,17 +228,19 @@ class Summaries:
             for file in self._files[name]:
                 file.rewind(self._earliest_rewind)
         if self._thread is None:
-            every_secs = files.system_of(logs).write_secs
-            self._thread = PeriodicThread(self._store, every_secs, "jaxhooks-summaries")
+            self._thread = BackgroundWriter(
+                self._store,
+                name="jaxhooks-summaries",
+                every_secs=files.system_of(logs).write_secs,
+                # A start that has taken no step and written nothing must not store even its rewind.
+                is_needed=lambda: self._is_confirmed or self.furthest >= 0,
+                may_write=self._may_write,
+            )
 
     def _all_files(self) -> list[FileWriter]:
         return [file for each in list(self._files.values()) for file in each]
 
     def _store(self) -> None:
-        # A start that has taken no step and written nothing must not store even its rewind.
-        is_idle = not self._is_confirmed and self.furthest < 0
-        if is_idle or not self._may_write():
-            return
         for buffer in (file.buffer for file in self._all_files()):
             if buffer.overflowed:
                 problem = f"Summaries for {buffer.folder} piled up, and some were dropped."

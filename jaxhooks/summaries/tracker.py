@@ -13,10 +13,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from jaxhooks.background import Backoff, PeriodicThread
 from jaxhooks.errors import summary_of
 from jaxhooks.members import settings_in_words
 from jaxhooks.notices import notice
-from jaxhooks.periodic import PeriodicThread
 from jaxhooks.summaries.json_lines import LogPart, log_parts
 from jaxhooks.summaries.log_follower import LogFollower, Piece
 from jaxhooks.summaries.sent_note import SentNote, note_path
@@ -97,7 +97,7 @@ class _Sender:
         self._logs = _LogSender(name, info) if isinstance(info, LoggedJobInfo) else None
         self._spool = Spool()
         self._requests = 0
-        self._pause = 0.0
+        self._backoff = Backoff(_EVERY_SECS, _MOST_PAUSE_SECS)
         self._next_try = 0.0
         self._is_closing = False
         self._is_out_of_time = False
@@ -164,8 +164,8 @@ class _Sender:
                 once=True,
                 about=self._name,
             )
-            self._pause = min(2 * self._pause or _EVERY_SECS, _MOST_PAUSE_SECS)
-            self._next_try = time.monotonic() + self._pause
+            self._backoff.lengthen()
+            self._next_try = time.monotonic() + self._backoff.secs
             return False
         return True
 
@@ -178,7 +178,7 @@ class _Sender:
         requests = self._each_request(self._run)
         while not self._is_out_of_time and next(requests, False):
             self._requests += 1
-            self._pause = 0.0
+            self._backoff.reset()
         if is_last:
             self._run.finish(self.reason)
             if self._logs:

@@ -12,6 +12,7 @@ from weakref import WeakSet
 
 from etils import epath
 
+from jaxhooks.background import wait_until
 from jaxhooks.notices import notice
 from jaxhooks.workdir import files
 from jaxhooks.workdir.buckets import CloudStorage
@@ -128,7 +129,6 @@ class Lease:
         if found is None or time.time() - found.renewed_at > TERM_SECS + _SKEW_SECS:
             return found
         workdir = self._path.parent
-        end = time.monotonic() + TERM_SECS
         host = found.host or "some host"
         notice(
             "workdir-held",
@@ -136,12 +136,15 @@ class Lease:
             "see if it has died.",
             on_every_process=True,
         )
-        while time.monotonic() < end:
-            time.sleep(RENEWAL_SECS / 5)
-            if (now := self._read()) is None:
-                return None
-            if now != found:
+
+        def is_released() -> bool:
+            now = self._read()
+            if now is not None and now != found:
                 raise _refusal(workdir, now.host)
+            return now is None
+
+        if wait_until(is_released, every_secs=RENEWAL_SECS / 5, time_limit=TERM_SECS):
+            return None
         return found
 
     def _read(self) -> _Term | None:

@@ -10,9 +10,9 @@ from typing import Any
 
 from etils import epath
 
+from jaxhooks.background import BackgroundWriter
 from jaxhooks.errors import WorkdirLostError
 from jaxhooks.notices import notice
-from jaxhooks.periodic import PeriodicThread
 from jaxhooks.workdir import claims, files
 from jaxhooks.workdir.claims import Lease, Standing, trainer_is_live
 from jaxhooks.workdir.documents import Format
@@ -65,9 +65,15 @@ class WorkdirLock:
         self._recording = threading.Lock()
         self._claim = None if workdir is None else claims.claim(workdir)
         self._is_closed = False
-        self._renewer: PeriodicThread | None = None
+        self._renewer: BackgroundWriter | None = None
         if isinstance(self._claim, Lease):
-            self._renewer = PeriodicThread(self._renew, claims.RENEWAL_SECS, "jaxhooks-lease")
+            self._renewer = BackgroundWriter(  # after an error, the next try is within the term
+                self._claim.renew,
+                name="jaxhooks-lease",
+                every_secs=claims.RENEWAL_SECS,
+                is_needed=lambda: not self._is_closed,
+                may_write=self.may_write,
+            )
         if workdir is not None:
             with suppress(Exception):  # the record is about to be replaced
                 fields = _FORMAT.read(workdir / _LAST_START, dict)
@@ -133,11 +139,6 @@ class WorkdirLock:
             self._renewer.close()
         if self._claim:
             self._claim.release()
-
-    def _renew(self) -> None:
-        with suppress(Exception):  # the next try comes well within the term
-            if isinstance(self._claim, Lease) and not self._is_closed and self.may_write():
-                self._claim.renew()
 
     def _is_ours(self, workdir: epath.Path) -> bool:
         standing = self._claim.standing() if self._claim else Standing.OURS

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from etils import epath
 
-from jaxhooks.periodic import PeriodicThread
+from jaxhooks.background import PeriodicThread
 from jaxhooks.workdir import files
 
 EVERY_SECS = 1.0

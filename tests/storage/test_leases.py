@@ -7,6 +7,7 @@ import pytest
 from etils import epath
 
 import jaxhooks as jh
+from jaxhooks import background
 from jaxhooks.workdir import claims, files
 from tests import probe
 from tests.storage.servers import run_with_bucket
@@ -29,7 +30,7 @@ def train_with_an_emptied_lease():
         while not renewals:
             time.sleep(0.01)
         with (
-            mock.patch.object(claims, "time", wraps=time, sleep=renew_meanwhile),
+            mock.patch.object(background, "time", wraps=time, sleep=renew_meanwhile),
             pytest.raises(RuntimeError, match="Another trainer is running"),
         ):
             claims.claim(workdir)

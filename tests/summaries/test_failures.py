@@ -8,7 +8,7 @@ import pytest
 from etils import epath
 
 import jaxhooks as jh
-from jaxhooks import periodic
+from jaxhooks import background
 from jaxhooks.summaries import buffers
 from jaxhooks.summaries.fan_out import Summaries
 from tests import probe
@@ -83,10 +83,10 @@ def test_storage_that_hangs_is_waited_for_once(summaries, tmp_path, monkeypatch)
     answers, store = threading.Event(), buffers.LogBuffer.store
     monkeypatch.setattr(buffers.LogBuffer, "store", lambda self: answers.wait() and store(self))
     with monkeypatch.context() as patch:
-        patch.setattr(periodic, "WAIT_LIMIT_SECS", 0.01)
+        patch.setattr(background, "WAIT_LIMIT_SECS", 0.01)
         with pytest.warns(UserWarning, match="storage does not answer"):
             write(summaries, [1])
-        patch.setattr(periodic, "WAIT_LIMIT_SECS", 10_000)
+        patch.setattr(background, "WAIT_LIMIT_SECS", 10_000)
         write(summaries, [2])
     answers.set()
     summaries.close()

@@ -13,7 +13,7 @@ from etils import epath
 from hypothesis import Phase, given, settings, strategies as st
 
 import jaxhooks as jh
-from jaxhooks import periodic
+from jaxhooks import background
 from jaxhooks.summaries import spool
 from jaxhooks.summaries.fan_out import Summaries
 from jaxhooks.summaries.json_lines import prefix_of
@@ -240,7 +240,7 @@ def test_a_job_that_a_signal_ends_leaves_a_backlog_to_its_next_start(tmp_path, m
         tracker.calls += calls
 
     tracker = Listed()
-    monkeypatch.setattr(periodic, "WAIT_LIMIT_SECS", 1)
+    monkeypatch.setattr(background, "WAIT_LIMIT_SECS", 1)
     with (
         mock.patch.object(tracker, "send_scalars", send_slowly),
         started(tmp_path, tracker, reason="SIGTERM") as summaries,

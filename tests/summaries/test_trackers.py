@@ -17,7 +17,7 @@ import numpy as np
 import pytest
 
 import jaxhooks as jh
-from jaxhooks import periodic
+from jaxhooks import background
 from tests import probe
 from tests.summaries import clients
 from tests.summaries.clients import Mlflow, MlflowFiles, Wandb
@@ -242,7 +242,7 @@ def test_long_names_stay_apart_in_mlflow_wherever_their_slashes_fall(tmp_path):
 
 def test_a_server_that_never_answers_holds_up_no_step(tmp_path, monkeypatch, caplog):
     """The job ends while the client's first request is still open, so no step waited for it."""
-    monkeypatch.setattr(periodic, "WAIT_LIMIT_SECS", 2)
+    monkeypatch.setattr(background, "WAIT_LIMIT_SECS", 2)
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
     with socket.create_server(("127.0.0.1", 0)) as server:
         writer = jh.MlflowWriter(tracking_uri=f"http://127.0.0.1:{server.getsockname()[1]}")
@@ -255,7 +255,7 @@ def test_a_server_that_never_answers_holds_up_no_step(tmp_path, monkeypatch, cap
         asked[0].close()
     wait_until(lambda: "jaxhooks-tracker" not in [thread.name for thread in threading.enumerate()])
 
-    monkeypatch.setattr(periodic, "WAIT_LIMIT_SECS", 20)
+    monkeypatch.setattr(background, "WAIT_LIMIT_SECS", 20)
     history = job((tracker := Mlflow(tmp_path)).writer(), tmp_path / "job", steps=22).history
     assert dict(tracker.curve("loss")) == points(history["loss"])
 
@@ -297,7 +297,7 @@ def test_a_slow_tracker_gets_all_of_a_population_once(workdir, tmp_path, monkeyp
     tracker = MlflowFiles(tmp_path)
     tracker.client.search_experiments()  # MLflow imports its store now, and not while it is timed
     monkeypatch.setattr(MlflowClient, "log_batch", slow)
-    monkeypatch.setattr(periodic, "WAIT_LIMIT_SECS", 2)
+    monkeypatch.setattr(background, "WAIT_LIMIT_SECS", 2)
     given = {"state": 0.0, "step_fn": step, "members": jh.grid(rate=range(1100)), "steps": 12}
     for _ in range(2 if workdir else 1):
         hooks = [jh.SummarySaverHook(every_steps=1)]
