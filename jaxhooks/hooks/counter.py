@@ -10,23 +10,22 @@ from typing import Any, Unpack
 import numpy as np
 
 from jaxhooks import checks
+from jaxhooks.hooks.reporting import IntervalHook, intervals_in
 from jaxhooks.notices import notice
-from jaxhooks.protocol.hook import Context, Hook
+from jaxhooks.protocol.hook import Context
 from jaxhooks.protocol.schedule import Schedule, ScheduleKeywords
 from jaxhooks.protocol.views import Program, Run
 
 _RECENT_STEPS = 1 << 20  # whose amounts are kept, so that a rewind can take them back
 
 
-class CounterHook(Hook):
+class CounterHook(IntervalHook):
     """Writes `total/<name>` and `<name>/sec` for each metric, without pausing the device.
 
     A total covers every step that counts, through resumes, rollbacks and forks. Integers are
     added exactly, and floats in float64. An array counts with its sum, and what is not finite
     as nothing. By default it writes every 100 steps and at the end.
     """
-
-    schedule: Schedule
 
     def __init__(self, *metrics: str, **schedule: Unpack[ScheduleKeywords]) -> None:
         if not metrics:
@@ -42,11 +41,12 @@ class CounterHook(Hook):
 
     @property
     def totals(self) -> dict[str, float]:
-        """By metric, up to the last step that hooks have been told of."""
+        """Each metric's total, up to the last step that hooks have been told of."""
         return {name: tally.total for name, tally in self._tallies.items()}
 
     def begin(self, ctx: Context) -> None:
-        self._step, self._written_at = ctx.step, -1
+        super().begin(ctx)
+        self._step = ctx.step
         self._since: tuple[float, dict[str, float]] | None = None  # a time, and the totals then
         if ctx.step and self._uncounted:
             notice(
@@ -63,29 +63,29 @@ class CounterHook(Hook):
 
     def after_run(self, ctx: Context, run: Run) -> None:
         amounts = {name: _amounts(run.metrics[name]) for name in self._tallies}
-        start, first = 0, ctx.step - len(run.steps)
-        for step in run.due.tolist():
-            self._add(amounts, start, step - first)
-            self._write_totals(ctx, step)
-            start = step - first
-        self._add(amounts, start, len(run.steps))
-        self._step, self._time = ctx.step, run.finished_at
-        if len(run.due) or self._since is None:  # the first run only starts the clock
-            self._write_rates(ctx, self._written_at)
+        for rows, due in intervals_in(run):
+            for name, tally in self._tallies.items():
+                tally.add(amounts[name][rows])
+            if due is not None:
+                self._write_totals(ctx, due)
+        self._step = ctx.step
+        self._time = run.finished_at
+        if self._since is None:  # the first run only starts the clock
+            self._since = self._time, self.totals
+        elif len(run.due):
+            self._write_rates(ctx, int(run.due[-1]))
 
     def after_rewind(self, ctx: Context) -> None:
+        super().after_rewind(ctx)
         for tally in self._tallies.values():
             tally.take_back(self._step - ctx.step)
-        self._step, self._since = ctx.step, None
-        if self._written_at > ctx.step:
-            self._written_at = -1
+        self._step = ctx.step
+        self._since = None
 
-    def end(self, ctx: Context) -> None:
-        was_due = ctx.in_steps(self.schedule).steps_in(ctx.step, ctx.step)
-        if self.schedule.at_end and not was_due and self._written_at != ctx.step:
+    def _report_at_end(self, ctx: Context) -> None:
+        if not self._was_due(ctx):
             self._write_totals(ctx, ctx.step)
-            if self._since:
-                self._write_rates(ctx, ctx.step)
+            self._write_rates(ctx, ctx.step)
 
     def get_state(self) -> Any:
         return self.totals
@@ -94,19 +94,20 @@ class CounterHook(Hook):
         self._tallies = {name: _Tally(saved.get(name, 0)) for name in self._tallies}
         self._uncounted = self._tallies.keys() - saved.keys()
 
-    def _add(self, amounts: dict[str, np.ndarray], start: int, stop: int) -> None:
-        for name, tally in self._tallies.items():
-            tally.add(amounts[name][start:stop])
-
     def _write_totals(self, ctx: Context, step: int) -> None:
         ctx.writer.scalars(step, {f"total/{name}": total for name, total in self.totals.items()})
-        self._written_at = step
+        self._reported_at = step
 
     def _write_rates(self, ctx: Context, step: int) -> None:
+        if self._since is None:
+            return
+        then, before = self._since
         now = self.totals
-        if self._since and (secs := self._time - self._since[0]) > 0:
-            before = self._since[1]
-            ctx.writer.scalars(step, {f"{n}/sec": (now[n] - before[n]) / secs for n in now})
+        secs = self._time - then
+        if secs > 0:
+            ctx.writer.scalars(
+                step, {f"{name}/sec": (now[name] - before[name]) / secs for name in now}
+            )
         self._since = self._time, now
 
 
@@ -114,7 +115,8 @@ class _Tally:
     """A total that does not depend on how steps were grouped into runs."""
 
     def __init__(self, total: float) -> None:
-        self.total = self._before_recent = total
+        self.total = total
+        self._before_recent = total
         self._recent: array[Any] = array("q")
 
     def add(self, amounts: np.ndarray) -> None:
@@ -128,7 +130,7 @@ class _Tally:
             del self._recent[:_RECENT_STEPS]
 
     def take_back(self, steps: int) -> None:
-        """After a rollback it has the checkpoint's total already, and no recent amounts."""
+        """Undoes the latest steps. After a rollback there are none, as `set_state` has run."""
         if 0 < len(self._recent) < steps:
             notice(
                 "count-incomplete",
@@ -140,7 +142,7 @@ class _Tally:
 
 
 def _amounts(rows: np.ndarray) -> np.ndarray:
-    """What each step adds."""
+    """The amount that each step adds to a total."""
     rows = rows.reshape(len(rows), -1)
     if rows.dtype.kind in "biu":
         return np.asarray(rows.sum(1, dtype=np.int64))

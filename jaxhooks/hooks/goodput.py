@@ -6,33 +6,32 @@ from typing import Unpack
 import jax
 
 from jaxhooks.background import BackgroundWriter
+from jaxhooks.hooks.reporting import IntervalHook
 from jaxhooks.notices import notice
-from jaxhooks.protocol.hook import Context, Hook
+from jaxhooks.protocol.hook import Context
 from jaxhooks.protocol.schedule import Schedule, ScheduleKeywords
 from jaxhooks.protocol.views import Program, Run
 from jaxhooks.workdir import files
 from jaxhooks.workdir.goodput import Goodput, read_goodput, write_goodput
 
-WRITE_INTERVALS = 5  # of the file system, between two writes of the journal
+WRITE_INTERVALS = 5  # of the file system, between two writes of the record
 _EVIDENCE_SECS = 30.0  # of training, before waiting for data is worth a remark
 
 
-class GoodputHook(Hook):
+class GoodputHook(IntervalHook):
     """Writes `goodput/fraction`, the share of wall time in steps that still count, and its parts.
 
     With a workdir, the figures are sums over all starts, and `jaxhooks status` shows them.
     It logs once if the device mostly waits for data.
     """
 
-    schedule: Schedule
-
     def __init__(self, **schedule: Unpack[ScheduleKeywords]) -> None:
         self.schedule = Schedule(**schedule)
         self._account: _Account | None = None
 
     def begin(self, ctx: Context) -> None:
+        super().begin(ctx)
         self._account = _Account(ctx)
-        self._started_at = self._reported = ctx.step
         self._judged: dict[str, float] | None = None  # the time that was spent by the last look
 
     def on_compile(self, ctx: Context, program: Program) -> None:
@@ -48,18 +47,16 @@ class GoodputHook(Hook):
                 self._report(ctx)
 
     def after_rewind(self, ctx: Context) -> None:
+        super().after_rewind(ctx)
         assert self._account
         self._account.go_back(ctx.step)
-        self._started_at = min(self._started_at, ctx.step)
-        if self._reported > ctx.step:
-            self._reported = 0
 
     def before_save(self, ctx: Context) -> None:
         assert self._account
         self._account.mark(ctx.step)
 
-    def end(self, ctx: Context) -> None:
-        if self.schedule.at_end and ctx.step > self._started_at and ctx.step != self._reported:
+    def _report_at_end(self, ctx: Context) -> None:
+        if self._has_trained(ctx):
             self._report(ctx)
 
     def close(self) -> None:
@@ -72,11 +69,12 @@ class GoodputHook(Hook):
         total = self._account.total()
         parts = {f"goodput/{kind}_secs": secs for kind, secs in total.seconds.items()}
         ctx.writer.scalars(ctx.step, {"goodput/fraction": total.fraction, **parts})
-        self._reported = ctx.step
+        self._reported_at = ctx.step
 
     def _judge_data(self, ctx: Context, before: dict[str, float]) -> None:
         now = _spent(ctx)
-        waiting, stepping = (now[kind] - before[kind] for kind in ("data", "stepping"))
+        waiting = now["data"] - before["data"]
+        stepping = now["stepping"] - before["stepping"]
         if waiting + stepping < _EVIDENCE_SECS:
             return
         self._judged = now
@@ -94,11 +92,11 @@ class GoodputHook(Hook):
 
 
 class _Account:
-    """Adds this start's time to the journal's, which a thread on the chief keeps up to date."""
+    """Adds this start's time to the workdir's record, which a thread on the chief writes."""
 
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
-        self.has_work = ctx.step == 0  # a resumed job that takes no step leaves the journal alone
+        self.has_work = ctx.step == 0  # a resumed job that takes no step leaves the record alone
         self._writer: BackgroundWriter | None = None
         workdir = ctx.workdir if ctx.is_chief else None
         earlier = Goodput()

@@ -6,14 +6,15 @@ from typing import Any, Unpack
 import numpy as np
 
 from jaxhooks import checks
+from jaxhooks.hooks.reporting import IntervalHook
 from jaxhooks.hooks.scorers import metric_adders, scorer_of
 from jaxhooks.notices import notice
-from jaxhooks.protocol.hook import Context, Hook
+from jaxhooks.protocol.hook import Context
 from jaxhooks.protocol.schedule import Schedule, ScheduleKeywords
 from jaxhooks.protocol.views import Program, Run
 
 
-class HistoryHook(Hook):
+class HistoryHook(IntervalHook):
     """Keeps this start's metrics in memory, for every step unless it is given a schedule.
 
     `metrics` are by default the step's own. One that another hook adds, such as "eval/loss", is
@@ -24,8 +25,6 @@ class HistoryHook(Hook):
         metrics: by name, a list with the value at each of `steps`, or NaN where it has none.
     """
 
-    schedule: Schedule
-
     def __init__(
         self, metrics: str | Iterable[str] | None = None, **schedule: Unpack[ScheduleKeywords]
     ) -> None:
@@ -35,16 +34,20 @@ class HistoryHook(Hook):
         self.metrics: dict[str, list[Any]] = {}
 
     def begin(self, ctx: Context) -> None:
-        self.steps, self.metrics = [], {name: [] for name in self._names or ()}
-        self._added, self._unseen = set(self.metrics), set(self.metrics)
+        super().begin(ctx)
+        self.steps = []
+        self.metrics = {name: [] for name in self._names or ()}
+        self._added = set(self.metrics)  # by other hooks, once the step's own are taken out
+        self._unseen = set(self.metrics)
 
     def on_compile(self, ctx: Context, program: Program) -> None:
         self._added -= program.metrics.keys()
         if not metric_adders(ctx.settings.hooks):
             own = [name for name in self._names or () if not scorer_of(ctx, name)]
             checks.known_metrics(type(self).__name__, own, program.metrics)
-        for name in program.metrics if self._names is None else ():
-            self.metrics.setdefault(name, [np.nan] * len(self.steps))
+        if self._names is None:
+            for name in program.metrics:
+                self.metrics.setdefault(name, [np.nan] * len(self.steps))
 
     def after_run(self, ctx: Context, run: Run) -> None:
         if self._holds_only_added:
@@ -57,14 +60,17 @@ class HistoryHook(Hook):
             values += rows.tolist() if rows.ndim == 1 else list(rows)
 
     def after_pause(self, ctx: Context) -> None:
-        if found := self._added & ctx.metrics.keys():
+        found = self._added & ctx.metrics.keys()
+        if found:
             self._unseen -= found
             self._keep(ctx.step, ctx.metrics)
 
-    def end(self, ctx: Context) -> None:
-        is_lacking = self.metrics and self.steps[-1:] != [ctx.step]
-        if self.schedule.at_end and is_lacking and not self._holds_only_added:
+    def _report_at_end(self, ctx: Context) -> None:
+        if self.metrics and self.steps[-1:] != [ctx.step] and not self._holds_only_added:
             self._keep(ctx.step, ctx.metrics)
+
+    def end(self, ctx: Context) -> None:
+        super().end(ctx)
         unseen = self._added & self._unseen - ctx.metrics.keys()
         if unseen:
             notice(
@@ -74,6 +80,7 @@ class HistoryHook(Hook):
             )
 
     def after_rewind(self, ctx: Context) -> None:
+        super().after_rewind(ctx)
         while self.steps and self.steps[-1] > ctx.step:
             self._drop_last()
 

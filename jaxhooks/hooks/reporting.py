@@ -1,7 +1,7 @@
-"""The hooks that report metrics on a schedule: to the log, and to the summaries."""
+"""The base of all hooks that report on an interval, and the two that report the step's metrics."""
 
 import abc
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, Unpack
 
 import numpy as np
@@ -21,9 +21,58 @@ WindowReduce = Literal["last", "mean"] | Callable[[np.ndarray], Any]
 _CURVES = "jaxhooks.curves"  # in the state of a `SummarySaverHook`, how it reduces steps to points
 
 
-class Window:
-    """Its result does not depend on how steps were grouped into runs, or on a resume.
+class IntervalHook(Hook, abc.ABC):
+    """Reports from `after_run`, without pausing the device, and with `at_end` on what is left.
 
+    A report whose step a subclass notes in `_reported_at` is not repeated at the end, unless a
+    rewind has undone it.
+    """
+
+    schedule: Schedule
+    _started_at = 0  # the earliest step that this start has been at
+    _reported_at: int | None = None
+
+    @abc.abstractmethod
+    def _report_at_end(self, ctx: Context) -> None:
+        """Reports on the last interval, which the end of training has cut short."""
+
+    def begin(self, ctx: Context) -> None:
+        self._started_at = ctx.step
+        self._reported_at = None
+
+    def after_rewind(self, ctx: Context) -> None:
+        self._started_at = min(self._started_at, ctx.step)
+        if self._reported_at is not None and self._reported_at > ctx.step:
+            self._reported_at = None
+
+    def end(self, ctx: Context) -> None:
+        if self.schedule.at_end and self._reported_at != ctx.step:
+            self._report_at_end(ctx)
+
+    def _has_trained(self, ctx: Context) -> bool:
+        """Whether it was this start that took the current step."""
+        return ctx.step > self._started_at
+
+    def _was_due(self, ctx: Context) -> bool:
+        """Whether the schedule picks the current step, which an earlier start may have taken."""
+        return bool(ctx.in_steps(self.schedule).steps_in(ctx.step, ctx.step))
+
+
+def intervals_in(run: Run) -> Iterator[tuple[slice, int | None]]:
+    """Cuts a run after each due step. Yields each part's rows, and its due step if it has one."""
+    start = 0
+    for step in run.due.tolist():
+        stop = step - int(run.steps[0]) + 1
+        yield slice(start, stop), step
+        start = stop
+    if start < len(run.steps):
+        yield slice(start, None), None
+
+
+class Window:
+    """The metrics of the steps since the last report, and their reduction.
+
+    The result does not depend on how steps were grouped into runs, or on a resume.
     "mean" keeps a sum. A function gets each metric's rows, so it keeps all of them.
     """
 
@@ -39,10 +88,10 @@ class Window:
         self._held: dict[str, Any] = {}
         self._counts: dict[str, int] = {}
 
-    def add(self, metrics: Mapping[str, np.ndarray], start: int, stop: int) -> None:
-        """Takes in those rows of each metric."""
+    def add(self, metrics: Mapping[str, np.ndarray], steps: slice) -> None:
+        """Takes in that slice of each metric's rows."""
         for name, values in metrics.items():
-            rows = values[start:stop]
+            rows = values[steps]
             if self._reduce == "last":
                 self._held[name] = rows[-1]
             elif self._reduce == "mean":
@@ -50,7 +99,8 @@ class Window:
             else:
                 held = self._held.get(name)
                 if not held or held[0].shape[1:] != rows.shape[1:]:
-                    held = self._held[name] = []
+                    held = []
+                    self._held[name] = held
                 held.append(rows.copy())
 
     def result(self) -> dict[str, Any]:
@@ -69,7 +119,8 @@ class Window:
     def set_state(self, saved: dict[str, Any]) -> None:
         self.clear()
         if saved["reduce"] == self.kind:  # the hook may differ from the one that saved
-            self._held, self._counts = saved["held"], saved["counts"]
+            self._held = saved["held"]
+            self._counts = saved["counts"]
 
     @property
     def kind(self) -> str:
@@ -78,17 +129,16 @@ class Window:
     def _add_to_sum(self, name: str, rows: np.ndarray) -> None:
         terms = rows.astype(np.complex128 if np.iscomplexobj(rows) else np.float64)
         if name not in self._held or np.shape(self._held[name]) != terms.shape[1:]:
-            self._held[name], self._counts[name] = np.zeros(terms.shape[1:]), 0
+            self._held[name] = np.zeros(terms.shape[1:])
+            self._counts[name] = 0
         with np.errstate(invalid="ignore", over="ignore"):
             terms[0] += self._held[name]
             self._held[name] = terms.cumsum(axis=0)[-1]  # in order, unlike sum
         self._counts[name] += len(terms)
 
 
-class ReportingHook(Hook, abc.ABC):
-    """Reduces the chosen metrics since its last report, without pausing the device."""
-
-    schedule: Schedule
+class _WindowHook(IntervalHook):
+    """Reports the chosen metrics, each reduced over the steps since the last report."""
 
     def __init__(
         self, metrics: str | Iterable[str] | None, reduce: WindowReduce, schedule: Schedule
@@ -97,62 +147,56 @@ class ReportingHook(Hook, abc.ABC):
         self._names = None if metrics is None else checks.names("metrics", metrics)
         self._window = Window(reduce)
         self._seen = 0  # the last step in the window, or else the last reported
-        self._started_at = self._reported_at = 0
         self._own: list[str] = []  # the step's metrics, and not those that hooks add
 
     @abc.abstractmethod
     def _report(self, ctx: Context, step: int, values: dict[str, Any]) -> None:
-        """Called on the chief only."""
+        """Writes the reduced metrics. Only the chief calls it."""
 
     def _unreported(self, ctx: Context, values: dict[str, Any]) -> dict[str, Any]:
-        """Which of `values` to report at the end, if an earlier start took their step."""
+        """The values that are still to be reported, given that an earlier start took their step."""
         return values
-
-    def begin(self, ctx: Context) -> None:
-        self._started_at = self._reported_at = ctx.step
 
     def on_compile(self, ctx: Context, program: Program) -> None:
         checks.known_metrics(type(self).__name__, self._names or (), program.metrics)
         self._own = list(program.metrics)
 
     def after_run(self, ctx: Context, run: Run) -> None:
-        first = int(run.steps[0])
-        if first != self._seen + 1:  # a window is of consecutive steps, also across a resume
+        last = ctx.step
+        if last - len(run.steps) != self._seen:  # a window's steps are consecutive, across resumes
             self._window.clear()
-        metrics, start = self._chosen(run.metrics), 0
-        for step in run.due.tolist():
-            self._window.add(metrics, start, step - first + 1)
-            if ctx.is_chief:
-                self._report(ctx, step, self._chosen(self._window.result()))
-            self._window.clear()
-            start, self._reported_at = step - first + 1, step
-        if start < len(run.steps):
-            self._window.add(metrics, start, len(run.steps))
-        self._seen = ctx.step
+        metrics = self._chosen(run.metrics)
+        for rows, due in intervals_in(run):
+            self._window.add(metrics, rows)
+            if due is not None:
+                if ctx.is_chief:
+                    self._report(ctx, due, self._chosen(self._window.result()))
+                self._window.clear()
+                self._reported_at = due
+        self._seen = last
 
-    def after_rewind(self, ctx: Context) -> None:
-        self._started_at = min(self._started_at, ctx.step)
-        if self._reported_at > ctx.step:
-            self._reported_at = 0
-
-    def end(self, ctx: Context) -> None:
-        if not (self.schedule.at_end and ctx.is_chief):
+    def _report_at_end(self, ctx: Context) -> None:
+        if not ctx.is_chief:
             return
-        step = ctx.step
-        last = {name: v for name, v in ctx.metrics.items() if name in self._own or not self._own}
-        values = self._chosen(self._window.result() if self._seen == step else last)
-        if step <= self._started_at:  # no checkpoint can tell, since this follows the last save
+        if self._seen == ctx.step:
+            values = self._window.result()
+        else:
+            own = self._own or ctx.metrics
+            values = {name: value for name, value in ctx.metrics.items() if name in own}
+        values = self._chosen(values)
+        if not self._has_trained(ctx):  # no checkpoint can tell, since this follows the last save
             values = self._unreported(ctx, values)
-        elif step == self._reported_at or ctx.in_steps(self.schedule).steps_in(step, step):
-            return  # it was due there, perhaps before a rewind
+        elif self._was_due(ctx):  # and so it was reported, before a rewind
+            return
         if values:
-            self._report(ctx, step, values)
+            self._report(ctx, ctx.step, values)
 
     def get_state(self) -> Any:
         return {"seen": self._seen, "window": self._window.get_state(), "own": self._own}
 
     def set_state(self, saved: Any) -> None:
-        self._seen, self._own = saved["seen"], saved.get("own", [])
+        self._seen = saved["seen"]
+        self._own = saved.get("own", [])
         self._window.set_state(saved["window"])
 
     def _state_for_members(self, saved: Any, parents: list[int]) -> Any:
@@ -169,7 +213,7 @@ class ReportingHook(Hook, abc.ABC):
         return {name: metrics[name] for name in self._names if name in metrics}
 
 
-class LoggingTensorHook(ReportingHook):
+class LoggingTensorHook(_WindowHook):
     """Logs a line of metrics to the `jaxhooks` logger.
 
     Args:
@@ -199,7 +243,7 @@ class LoggingTensorHook(ReportingHook):
             logger.info("step %d: %s", step, printable(listed))
 
 
-class SummarySaverHook(ReportingHook):
+class SummarySaverHook(_WindowHook):
     """Writes metrics to `ctx.writer`: each number as a curve, and arrays as histograms too.
 
     In a population each member gets its own, such as `loss/member_3`, beside `loss/member_median`.
@@ -224,7 +268,8 @@ class SummarySaverHook(ReportingHook):
         return super().get_state() | {_CURVES: self._window.kind}
 
     def _report(self, ctx: Context, step: int, values: dict[str, Any]) -> None:
-        if population := ctx.population:
+        population = ctx.population
+        if population:
             took = population.took(step)
             alive = took.sum() - sum(at == step for at in population.failed_at.values())
             values = by_member(values, took) | {"members/alive": alive}
@@ -237,7 +282,7 @@ class SummarySaverHook(ReportingHook):
         super().after_run(ctx, run)
 
     def _report_stopped(self, ctx: Context, population: Population, step: int) -> None:
-        """For the members that have stopped at that step, it is the end."""
+        """Writes the last point of the members that have stopped at that step."""
         if step == self._seen and step in population.stopped_at.values():
             stopped = np.array(
                 [population.stopped_at.get(m) == step for m in range(len(population))]
@@ -253,9 +298,10 @@ class SummarySaverHook(ReportingHook):
 
 
 def reductions_in(states: Mapping[str, Any]) -> set[str]:
-    """From the saved states of a job's hooks, how its curves reduce the steps between points."""
+    """How a job's curves reduce the steps between points, as its hooks' saved states tell."""
     dicts = {key: state for key, state in states.items() if isinstance(state, dict)}
-    if declared := {state[_CURVES] for state in dicts.values() if _CURVES in state}:
+    declared = {state[_CURVES] for state in dicts.values() if _CURVES in state}
+    if declared:
         return declared
     # In the records of release 0.1.0, only the form of a window tells.
     windows = [s.get("window") for k, s in dicts.items() if not k.startswith("LoggingTensorHook/")]

@@ -6,14 +6,15 @@ from typing import Any, Unpack
 
 from jaxhooks import checks
 from jaxhooks.devices import chips
+from jaxhooks.hooks.reporting import IntervalHook
 from jaxhooks.jaxprs.cost import step_flops
 from jaxhooks.log import logger
-from jaxhooks.protocol.hook import Context, Hook
+from jaxhooks.protocol.hook import Context
 from jaxhooks.protocol.schedule import Schedule, ScheduleKeywords
 from jaxhooks.protocol.views import Program, Run
 
 
-class StepCounterHook(Hook):
+class StepCounterHook(IntervalHook):
     """Writes `global_step/sec`, `examples/sec` and `utilisation`, without pausing the device.
 
     Its first run only starts the clock. It then reports at the first end of a run that is a full
@@ -23,8 +24,6 @@ class StepCounterHook(Hook):
         flops_per_step: of the whole step, over all devices. By default they are counted.
         peak_flops: a second, of one device. By default its dense bfloat16 peak, if that is known.
     """
-
-    schedule: Schedule
 
     def __init__(
         self,
@@ -44,48 +43,49 @@ class StepCounterHook(Hook):
         self._peak_flops = _positive("peak_flops", peak_flops)
 
     def begin(self, ctx: Context) -> None:
+        super().begin(ctx)
         self._every_steps = ctx.in_steps(self.schedule).every_steps or math.inf
         peak = self._peak_flops or chips.peak_flops(ctx.mesh.devices.flat[0])
         self._capacity = peak * ctx.mesh.size if peak and ctx.is_chief else None
         self._flop_count = FlopCount(ctx.mesh.size)
         self._steps: Counter[int] = Counter()  # since the last report, by their batches' rows
-        self._step = self._first_step = 0
-        self._is_timing = False
-        self._time = self._first_time = 0.0
+        self._since: tuple[int, float] | None = None  # the step and time that began the interval
+        self._time = 0.0
 
     def on_compile(self, ctx: Context, program: Program) -> None:
         if self._capacity and not self._flops_per_step:
             self._flop_count.add(program)
 
     def after_run(self, ctx: Context, run: Run) -> None:
-        self._step, self._time, count = ctx.step, run.finished_at, len(run.steps)
-        if not self._is_timing:
-            self._start_interval()
+        self._time = run.finished_at
+        if self._since is None:
+            self._start_interval(ctx)
             return
+        count = len(run.steps)
         self._steps[run.examples // count] += count
-        if (
-            self._step - self._first_step >= self._every_steps
-            or self._time - self._first_time >= self._every_secs
-        ):
-            self._report(ctx)
+        step, time = self._since
+        if ctx.step - step >= self._every_steps or self._time - time >= self._every_secs:
+            self._report(ctx, self._time - time)
 
     def after_rewind(self, ctx: Context) -> None:
-        self._is_timing = False
+        super().after_rewind(ctx)
+        self._since = None
 
-    def end(self, ctx: Context) -> None:
-        if self.schedule.at_end and self._steps and self._is_timing:
-            self._report(ctx)
+    def _report_at_end(self, ctx: Context) -> None:
+        if self._steps and self._since is not None:
+            _, time = self._since
+            self._report(ctx, self._time - time)
 
-    def _start_interval(self) -> None:
-        self._first_step, self._first_time, self._steps = self._step, self._time, Counter()
-        self._is_timing = True
+    def _start_interval(self, ctx: Context) -> None:
+        self._since = ctx.step, self._time
+        self._steps = Counter()
 
-    def _report(self, ctx: Context) -> None:
-        secs = self._time - self._first_time
+    def _report(self, ctx: Context, secs: float) -> None:
         if secs <= 0:
             return
-        rates = {"global_step/sec": (self._step - self._first_step) / secs}
-        if examples := sum(rows * count for rows, count in self._steps.items()):
+        rates = {"global_step/sec": self._steps.total() / secs}
+        examples = sum(rows * count for rows, count in self._steps.items())
+        if examples:
             rates["examples/sec"] = examples / secs
         if self._capacity:
             flops = sum(
@@ -95,7 +95,8 @@ class StepCounterHook(Hook):
             if not math.isnan(flops):
                 rates["utilisation"] = flops / secs / self._capacity
         ctx.writer.scalars(ctx.step, rates)
-        self._start_interval()
+        self._reported_at = ctx.step
+        self._start_interval(ctx)
 
 
 def _positive(name: str, value: Any) -> float | None:
@@ -105,7 +106,10 @@ def _positive(name: str, value: Any) -> float | None:
 
 
 class FlopCount:
-    """Counts over all devices, when first asked. Where it would be far off, it says so once."""
+    """A step's operations over all devices, counted when first asked for.
+
+    If the count would be far off there is none, and the reason is logged once.
+    """
 
     def __init__(self, devices: int) -> None:
         self._devices = devices
@@ -119,7 +123,8 @@ class FlopCount:
     def of(self, rows: int) -> float:
         """The count for a batch of that many rows, or NaN."""
         while self._uncounted and not self._has_failed:
-            if obstacle := self._count(self._uncounted.pop()):
+            obstacle = self._count(self._uncounted.pop())
+            if obstacle:
                 self._has_failed = True
                 logger.info(
                     "Utilisation is not reported, because %s. To have it, give "
@@ -129,7 +134,7 @@ class FlopCount:
         return math.nan if self._has_failed else self._by_rows[rows]
 
     def _count(self, program: Program) -> str | None:
-        """What stood in the way, if anything did."""
+        """Counts a program's operations. Returns the reason if it cannot."""
         try:
             flops = step_flops(program.jaxpr.jaxpr, program.compiled, self._devices)
         except ValueError as error:
