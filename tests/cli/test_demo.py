@@ -16,7 +16,7 @@ TEXT = "Über den Fluß läuft der Bär, während die Möwe schön grüßt.\nDan
 @pytest.mark.slow
 def test_the_demo_learns_a_text_resumes_and_refuses_another(tmp_path):
     text, workdir = tmp_path / "my text.txt", tmp_path / "a run"
-    text.write_text(TEXT, encoding="utf-16")
+    text.write_text(TEXT, encoding="utf-8")
 
     def demo(steps):
         options = ["--data", text, "--workdir", workdir, "--steps", str(steps)]
@@ -41,8 +41,8 @@ def test_the_demo_learns_a_text_resumes_and_refuses_another(tmp_path):
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"])
-def test_encodings_and_line_endings_give_the_same_bytes(encoding, newline, tmp_path):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_a_byte_order_mark_and_line_endings_give_the_same_bytes(encoding, newline, tmp_path):
     (tmp_path / "plain").write_bytes(TEXT.encode())
     (tmp_path / "other").write_bytes(TEXT.replace("\n", newline).encode(encoding))
     assert (
@@ -55,11 +55,14 @@ def test_encodings_and_line_endings_give_the_same_bytes(encoding, newline, tmp_p
     [
         (None, "No such file"),
         (b"", "is empty"),
-        (b"\xff\xfe", "is empty"),
+        (b"\xef\xbb\xbf", "is empty"),
         (b"Hi", "too short"),
         (np.random.default_rng(0).bytes(4000), "is not text"),
+        (TEXT.encode("cp1252"), "is not text in UTF-8: it has the byte 0xdc. Save it as UTF-8"),
+        (TEXT.encode("utf-16"), "is not text in UTF-8: it has the byte 0xff"),
+        (("Plain words. " * 99).encode("utf-16-be"), "NUL bytes, as UTF-16 does"),
     ],
-    ids=["missing", "empty", "only a mark", "short", "binary"],
+    ids=["missing", "empty", "only a mark", "short", "binary", "cp1252", "utf-16", "no mark"],
 )
 def test_a_bad_file_gets_one_line(content, message, tmp_path):
     if content is not None:
@@ -86,11 +89,7 @@ def test_help_and_importing_start_no_jax():
     assert "demo" in CliRunner().invoke(main, ["--help"]).output
 
 
-def test_utf_8_full_of_symbols_is_kept_and_a_guess_is_announced(tmp_path, capsys):
+def test_utf_8_full_of_symbols_is_kept(tmp_path):
     tree = "".join(f"│   ├── file{number}.py\n" for number in range(100)).encode()
     (tmp_path / "tree").write_bytes(tree)
     assert tree.startswith(Corpus.read(tmp_path / "tree").train[:500].tobytes())
-    assert capsys.readouterr().err == ""
-    (tmp_path / "old").write_bytes(TEXT.encode("cp1252"))
-    Corpus.read(tmp_path / "old")
-    assert "which is a guess" in capsys.readouterr().err

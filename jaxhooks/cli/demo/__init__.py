@@ -12,7 +12,7 @@ from jaxhooks.cli.option_types import WholeNumber
     "--data",
     type=click.Path(path_type=Path, readable=False),
     metavar="FILE",
-    help="A text in any encoding.  [default: Python's language reference]",
+    help="A text in UTF-8.  [default: Python's language reference]",
 )
 @click.option(
     "--workdir",

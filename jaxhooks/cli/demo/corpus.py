@@ -7,7 +7,6 @@ from typing import Self
 
 import click
 import numpy as np
-from charset_normalizer import from_bytes
 
 CONTEXT = 64
 _ROW = CONTEXT + 1  # the inputs, and one more byte for the last target
@@ -34,19 +33,21 @@ class Corpus:
 
     @classmethod
     def read(cls, path: Path) -> Self:
+        not_utf_8 = f"{str(path)!r} is not text in UTF-8"
+        advice = "Save it as UTF-8, or give --data another file."
         try:
-            raw = path.expanduser().read_bytes()
+            text = path.expanduser().read_text(encoding="utf-8-sig")
         except OSError as error:
             raise click.ClickException(
                 f"Cannot read {str(path)!r}: {error.strerror}. Give --data a text file."
             ) from None
-        # With its defaults, it would take UTF-8 that has many symbols for another encoding.
-        decoded = from_bytes(raw, threshold=0.05, preemptive_behaviour=False).best()
-        if decoded is None:
-            raise click.ClickException(f"{str(path)!r} is not text. Give --data one in UTF-8.")
-        if not decoded.encoding.startswith(("ascii", "utf")):
-            click.echo(f"Reading {str(path)!r} as {decoded.encoding}, which is a guess.", err=True)
-        text = str(decoded).removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+        except UnicodeDecodeError as error:
+            byte = error.object[error.start]
+            raise click.ClickException(
+                f"{not_utf_8}: it has the byte {byte:#x}. {advice}"
+            ) from None
+        if "\0" in text:
+            raise click.ClickException(f"{not_utf_8}: it has NUL bytes, as UTF-16 does. {advice}")
         data = text.encode()
         if len(data) < _LEAST_BYTES:
             fault = f"is too short, with {len(data)} bytes of text" if data else "is empty"
