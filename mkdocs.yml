@@ -58,6 +58,7 @@ nav:
   - Watch and debug:
       - summaries.md
       - monitoring.md
+      - notices.md
       - profiling.md
       - nan.md
       - debugging.md

@@ -186,7 +186,7 @@ def notice(
     text = presentable(text)
     job.add(code, text)
     if not is_python_warning:
-        logger.warning("%s", text, extra={"notice": code}, stacklevel=2)
+        logger.warning(text, extra={"notice": code}, stacklevel=2)
         return
     record = logger.makeRecord(logger.name, logging.WARNING, "", 0, text, (), None)
     record.notice = code

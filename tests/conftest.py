@@ -34,6 +34,7 @@ import numpy as np
 import pytest
 from hypothesis import settings
 
+from jaxhooks import notices
 from tests import skips
 
 if DEVICES != "accelerator":
@@ -76,6 +77,13 @@ def _require_devices(count):
 def pytest_runtest_setup(item):
     for mark in item.iter_markers("devices"):
         _require_devices(*mark.args)
+
+
+@pytest.fixture(autouse=True)
+def _notices_of_this_test():
+    """Outside a job, a notice that is given once would otherwise go to the first test alone."""
+    with notices.of_job():
+        yield
 
 
 def _mesh_of(count):

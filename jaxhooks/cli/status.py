@@ -25,6 +25,8 @@ _REASONS = {
     "SIGINT": "it was interrupted (SIGINT)",
 }
 _MOST_METRICS = 4  # in the table of members
+_MOST_NOTICES = 10
+_MOST_LINES = 5  # of one notice
 _FULL = "Its disk is full, so the job's latest records may be missing."
 
 
@@ -35,7 +37,7 @@ _FULL = "Its disk is full, so the job's latest records may be missing."
 )
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def command(workdir: str, verify: bool, as_json: bool) -> None:
-    """Show a job's checkpoints, last metrics and state.
+    """Show a job's checkpoints, last metrics, notices and state.
 
     Says whether the job in WORKDIR is running, or why it stopped. It changes nothing and uses no
     accelerator, so it is safe beside a running trainer.
@@ -64,6 +66,7 @@ def _gather(path: str, verify: bool) -> dict[str, Any]:
     from jaxhooks.workdir.goodput import read_goodput
     from jaxhooks.workdir.holds import read_hold
     from jaxhooks.workdir.lock import last_start
+    from jaxhooks.workdir.notice_file import read_notices
     from jaxhooks.workdir.paths import resolve_path
 
     workdir = resolve_path(path, "WORKDIR")
@@ -100,6 +103,7 @@ def _gather(path: str, verify: bool) -> dict[str, Any]:
             if points
         },
         **({"members": members} if members else {}),
+        "notices": [asdict(notice) for notice in read_notices(workdir)],
         "goodput": goodput
         and {"fraction": goodput.fraction, "starts": goodput.starts, "seconds": goodput.seconds},
     }
@@ -155,7 +159,23 @@ def _describe(report: dict[str, Any]) -> list[str]:
             [name, f"{at['value']:.6g}", f"step {at['step']}"] for name, at in points.items()
         )
     lines += _describe_members(report["members"]) if "members" in report else []
-    return lines + (_describe_goodput(**report["goodput"]) if report["goodput"] else [])
+    lines += _describe_goodput(**report["goodput"]) if report["goodput"] else []
+    lines += _describe_notices(report["notices"]) if report["notices"] else []
+    return lines
+
+
+def _describe_notices(notices: list[dict[str, Any]]) -> list[str]:
+    lines = ["", "Notices"]
+    if len(notices) > _MOST_NOTICES:
+        lines[-1] += f": the last {_MOST_NOTICES} of {len(notices)}. --json has them all."
+    for notice in notices[-_MOST_NOTICES:]:
+        repeats = f", {notice['count']} times, last" if notice["count"] > 1 else ""
+        lines.append(f"  {notice['code']}{repeats} at {_time(notice['time'])}")
+        text = [line for line in notice["text"].splitlines() if line]
+        if len(text) > _MOST_LINES:
+            text = [*text[:_MOST_LINES], "..."]
+        lines += [f"    {line}" for line in text]
+    return lines
 
 
 def _describe_members(members: list[dict[str, Any]]) -> list[str]:
