@@ -1,14 +1,12 @@
-"""The `jaxhooks` logger, which is visible without any set-up, and warnings.
+"""The `jaxhooks` logger, which is visible without any set-up. `notices` has the warnings.
 
-Neither shows a secret or a control character. Newlines stay, so whoever puts a user's name in a
+It shows no secret or control character. Newlines stay, so whoever puts a user's name in a
 message gives its `repr`, or makes it `printable`.
 """
 
 import contextlib
-import inspect
 import logging
 import sys
-import traceback
 import warnings
 from collections.abc import Iterator
 
@@ -17,8 +15,6 @@ from tqdm import tqdm
 from jaxhooks.escaping import presentable
 
 VERBATIM = {"is_verbatim": True}  # as `extra`, for a line that the user's own code has made
-
-_told: set[tuple[str, str]] = set()
 
 
 class _Console(logging.Handler):
@@ -51,16 +47,6 @@ def _make_presentable(record: logging.LogRecord) -> bool:
 
 def warn(message: str) -> None:
     warnings.warn(presentable(message), stacklevel=3)
-
-
-def deprecated(old: str, instead: str) -> None:
-    """Gives one notice for each line of the user's that uses `old`."""
-    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    caller = next(f for f in frames if not f.f_globals.get("__name__", "").startswith("jaxhooks."))
-    place = f"{caller.f_code.co_filename}:{caller.f_lineno}"
-    if (old, place) not in _told:
-        _told.add((old, place))
-        logger.warning("%s: %s is deprecated, and will keep working. Use %s.", place, old, instead)
 
 
 @contextlib.contextmanager

@@ -1,11 +1,12 @@
-"""The public names, signatures and options change only on purpose, and break no released program.
+"""What a release's docs showed keeps working, unless the changelog names the break.
 
-After adding to them, record that with `python -m tests.test_public_surface`. That leaves the
-records of released versions, tests/fixtures/surface-*.txt, as they are.
+tests/fixtures/surface-*.txt record the releases. `python -m tests.test_public_surface` prints the
+record of a new one.
 """
 
 import ast
 import dataclasses
+import functools
 import inspect
 import re
 from pathlib import Path
@@ -17,8 +18,9 @@ from jaxhooks_tpu import cli as tpu_cli
 import jaxhooks as jh
 from jaxhooks import cli
 
-RECORD = Path(__file__).with_name("public_surface.txt")
-RELEASED = sorted(RECORD.with_name("fixtures").glob("surface-*.txt"))
+ROOT = Path(__file__).parents[1]
+RELEASED = sorted(ROOT.glob("tests/fixtures/surface-*.txt"))
+NEVER_DOCUMENTED = {"jh.Schedule.steps_in", "jh.debug.Origin.notes"}  # but in those records
 MADE_BY_US = {
     "jh.Activity",
     "jh.Context",
@@ -28,17 +30,6 @@ MADE_BY_US = {
     "jh.debug.Job",
     "jh.debug.PastStep",
 }  # from private objects
-# Defaults that gave a wrong result.
-CORRECTED = {
-    "best_checkpoint(workdir, metric='eval/loss', *, best='min')": (
-        "best_checkpoint(workdir, metric='eval/loss', *, best=None)"
-    ),
-    "keep_best=None, best='min'": "keep_best=None, best=None",
-    "keep_best(metric, best='min')": "keep_best(metric, best=None)",
-    "patience=3, best='min'": "patience=3, best=None",
-    "epochs=None, shuffle=True": "epochs=None, shuffle=None",
-    "MlflowWriter(experiment='Default'": "MlflowWriter(experiment=None",
-}
 OVERRIDDEN = ("jh.Hook.", "jh.Writer.")  # we call the user's, so not even a default may be added
 
 
@@ -102,6 +93,23 @@ def surface():
     return [*lines, *commands("jaxhooks", cli.main), *commands("jaxhooks-tpu", tpu_cli.main)]
 
 
+@functools.cache
+def words_of_the_docs():
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    text = "\n".join(page.read_text() for page in pages if page.name != "internals.md")
+    return words_in_code(text)
+
+
+def words_in_code(markdown):
+    code = " ".join(re.findall(r"```.*?```|`[^`]+`", markdown, re.DOTALL))
+    return {*re.findall(r"\w+", code), *re.findall(r"[\w-]+", code)}
+
+
+def last_word(name):
+    """`jh.Loop.save` gives `save`, and `jaxhooks demo --steps is required` gives `--steps`."""
+    return re.split(r"[. ]", re.split(r"\(| is | #", name)[0])[-1]
+
+
 def parameters_of(text):
     """The positional names, each name's default or None, and whether it takes * and **."""
     found = ast.parse(f"def f{text}: ...").body[0].args
@@ -114,47 +122,66 @@ def parameters_of(text):
     return positional, shown, {star for star in ("vararg", "kwarg") if getattr(found, star)}
 
 
-def takes_the_same_calls(old, new):
-    (order, defaults, stars), (new_order, new_defaults, new_stars) = map(parameters_of, (old, new))
-    return (
-        new_order[: len(order)] == order
-        and stars <= new_stars
-        and defaults.keys() <= new_defaults.keys()
-        and all(new_defaults[name] == value for name, value in defaults.items() if value)
-        and all(value for name, value in new_defaults.items() if name not in defaults)
-    )
+def broken_parameters(old, new):
+    """The parameters through which a call that fitted `old` could fail or differ under `new`."""
+    order, defaults, stars = parameters_of(old)
+    new_order, new_defaults, new_stars = parameters_of(new)
+    yield from stars - new_stars
+    for place, name in enumerate(order):
+        if new_order[place : place + 1] != [name]:
+            yield name
+    for name, value in defaults.items():
+        if name not in new_defaults or (value and new_defaults[name] != value):
+            yield name
+    for name, value in new_defaults.items():
+        if name not in defaults and not value:
+            yield name
+
+
+def by_name(lines):
+    return dict(re.fullmatch(r"([^(]*)(.*)", line).groups() for line in lines)
 
 
 def breaks(released, current):
-    """The names that a program written against `released` could no longer use as it does."""
-    old, new = (
-        dict(re.fullmatch(r"([^(]*)(.*)", line).groups() for line in lines)
-        for lines in (released, current)
-    )
+    """What a released program could no longer use: each a name, or a name and its parameter."""
+    old = by_name(released)
+    new = by_name(current)
     for name, was in old.items():
-        if name not in new:
-            yield from [] if name.endswith(" is required") else [name]
-        elif was and was != new[name]:
-            fits = new[name] and not name.startswith(OVERRIDDEN)
-            yield from [] if fits and takes_the_same_calls(was, new[name]) else [name]
-        elif not was and new[name] and not takes_the_same_calls("()", new[name]):
-            yield name
+        now = new.get(name)
+        if now == was or name in NEVER_DOCUMENTED:
+            continue
+        if now is None and name.endswith(" is required"):
+            continue
+        if not now or name.startswith(OVERRIDDEN):
+            yield (name,)
+        else:
+            yield from ((name, parameter) for parameter in broken_parameters(was or "()", now))
     for name in new.keys() - old.keys():
         if name.endswith(" is required") and name.rsplit(" ", 3)[0] in old:
-            yield name
+            yield (name,)
 
 
-def test_the_public_surface_is_the_recorded_one():
-    assert surface() == RECORD.read_text().splitlines()
+def is_named(broken, changelog):
+    """Whether one row of the upgrade tables has each part of `broken` as code."""
+    rows = [row for row in changelog.splitlines() if row.startswith("| ")]
+    return any(set(map(last_word, broken)) <= words_in_code(row) for row in rows)
 
 
-def test_no_released_program_is_broken():
+def test_the_changelog_names_every_break_of_a_released_program():
     assert RELEASED
+    changelog = (ROOT / "CHANGELOG.md").read_text()
+    current = surface()
     for path in RELEASED:
-        released = path.read_text()
-        for old, new in CORRECTED.items():
-            released = released.replace(old, new)
-        assert list(breaks(released.splitlines(), surface())) == []
+        found = set(breaks(path.read_text().splitlines(), current))
+        assert {broken for broken in found if not is_named(broken, changelog)} == set()
+
+
+def test_a_row_excuses_only_the_break_that_it_names():
+    changelog = "| `f(old=)` is gone, and other is not. | Use `cmd --new`. |\n| `g` | `other` |"
+    assert is_named(("jh.f", "old"), changelog)
+    assert is_named(("cmd --new is required",), changelog)
+    assert not is_named(("jh.f", "other"), changelog)
+    assert not is_named(("jh.h",), changelog)
 
 
 @pytest.mark.parametrize(
@@ -185,7 +212,7 @@ def test_a_break_is_told_from_an_addition(old, new, is_broken):
 
 
 def test_every_public_name_and_command_is_explained():
-    reference = (Path(__file__).parents[1] / "docs" / "api.md").read_text()
+    reference = (ROOT / "docs" / "api.md").read_text()
     for name, value in public_objects():
         assert inspect.getdoc(value), name
         assert f"`{name.removeprefix('jh.')}" in reference, name
@@ -193,5 +220,14 @@ def test_every_public_name_and_command_is_explained():
         assert f"`jaxhooks {name}" in reference, name
 
 
+def test_every_name_that_the_docs_show_exists():
+    text = "\n".join(page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
+    text = re.sub(r"\bctx\.", "jh.Context.", text)
+    shown = set(re.findall(r"\bjh\.(?:debug\.|Context\.)?\w+", text))
+    assert shown - by_name(surface()).keys() <= {"jh.debug", "jh.NAME"}
+
+
 if __name__ == "__main__":
-    RECORD.write_text("\n".join(surface()) + "\n")
+    for line in surface():
+        if not line.startswith("jh.") or last_word(line) in words_of_the_docs():
+            print(line)

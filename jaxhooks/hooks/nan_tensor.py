@@ -7,10 +7,8 @@ from typing import TYPE_CHECKING, Any, Literal
 from jaxhooks import checks
 from jaxhooks.errors import NanLossDuringTrainingError
 from jaxhooks.hooks.rollbacks import Rollbacks
-from jaxhooks.hooks.spike_detector import SpikeDetector
 from jaxhooks.jaxprs.cost import working_bytes
 from jaxhooks.lineage import by_heir
-from jaxhooks.log import deprecated
 from jaxhooks.members import label
 from jaxhooks.notices import notice
 from jaxhooks.patterns import LeafChoice, Patterns
@@ -22,13 +20,7 @@ if TYPE_CHECKING:
     from jaxhooks.debug.nan.diagnosis import Findings
 
 _MOST_ORIGINS = 3  # of a population's members
-
-
-class _Default(int):
-    """Can be told from the same number when a caller gives that."""
-
-
-_SEARCH_SECS = _Default(600)
+_SEARCH_SECS = 600
 
 
 class NanTensorHook(Hook):
@@ -45,10 +37,9 @@ class NanTensorHook(Hook):
             expressions, searched for in names such as `buffer/priority`, or a function of a name.
         max_skips: How many steps in a row may be skipped. The next one raises.
         max_rollbacks: How many times a workdir's job may roll back. The next time it raises.
-        spike_factor: Deprecated: use `SpikeHook`. Also rolls back when the first of `metrics` is
-            over that many times its median of the last 50 steps.
-        time_limit: The seconds that finding the origin may take. With 0 it is not looked for.
-            Unless it is given, it counts only the search, and not the replay before it.
+        time_limit: The seconds that the replay and the search for the origin may take together.
+            With 0 the origin is not looked for. By default the replay has no limit, and the search
+            has 600.
 
     Attributes:
         skips: How many updates it has dropped, counting from the job's first start.
@@ -72,38 +63,37 @@ class NanTensorHook(Hook):
         ignore: Patterns = (),
         max_skips: int = 10,
         max_rollbacks: int = 3,
-        spike_factor: float | None = None,
-        time_limit: float = _SEARCH_SECS,
+        time_limit: float | None = None,
     ) -> None:
         checks.one_of("action", action, ("raise", "stop", "skip", "rollback"))
         self._metrics = checks.names("metrics", "loss" if metrics is None else metrics)
         if not self._metrics and action != "raise":
             raise ValueError(f"action={action!r} needs a metric to watch, but metrics is empty.")
         self._action = action
-        self.needs_workdir = self.may_roll_back = action == "rollback"
+        self.may_roll_back = action == "rollback"
+        self.needs_workdir = self.may_roll_back
         self._choice = LeafChoice("ignore", ignore) if ignore != () else None
         self._ignored: list[str] = []
         self._loss_is_optional = metrics is None and action == "raise"
         self._max_skips = checks.whole_number("max_skips", max_skips)
         self._rollbacks = Rollbacks(max_rollbacks, "nan/rollbacks")
-        self._spikes = None if spike_factor is None else self._detector(spike_factor)
-        self._time_limit = 0 if time_limit == 0 else checks.seconds("time_limit", time_limit)
-        self._limits_replay = time_limit is not _SEARCH_SECS and action != "stop"
+        self._time_limit: float = _SEARCH_SECS
+        if time_limit is not None:
+            self._time_limit = 0 if time_limit == 0 else checks.seconds("time_limit", time_limit)
+        self._limits_replay = time_limit is not None and action != "stop"
         if action == "skip":
             self.skip_on = self._metrics
         else:
             self.halt_on = self._metrics
-        self.skips = self.stops = self._skips_in_a_row = 0
+        self.skips = 0
+        self.stops = 0
+        self._skips_in_a_row = 0
         self._origins: dict[int, Any] = {}  # by member, in plain form, or None if none was found
         self._programs: list[Program] = []
 
     @property
     def rollbacks(self) -> int:
         return self._rollbacks.count
-
-    @rollbacks.setter
-    def rollbacks(self, count: int) -> None:
-        self._rollbacks.count = count
 
     def begin(self, ctx: Context) -> None:
         if ctx.population:
@@ -136,8 +126,6 @@ class NanTensorHook(Hook):
         self._rollbacks.after_run(ctx, run)
         if self._action == "skip":
             self._count_skips(ctx, run)
-        elif self._spikes and (rises := self._spikes.find(run, self._metrics[0])):
-            ctx.request_halt(rises[0].step, rises[0].in_words(self._metrics[0]))
 
     def on_halt(self, ctx: Context) -> None:
         if ctx.step < ctx.halt.step:
@@ -147,8 +135,8 @@ class NanTensorHook(Hook):
             return
         lead = str(ctx.halt)
         if self._action == "rollback":
-            if (obstacle := self._rollbacks.roll_back(ctx)) is None:
-                self._recall([])  # the checkpoint's higher losses would look like a spike
+            obstacle = self._rollbacks.roll_back(ctx)
+            if obstacle is None:
                 return
             lead += f" {obstacle}"
 
@@ -166,35 +154,28 @@ class NanTensorHook(Hook):
         self._programs.clear()
 
     def get_state(self) -> Any:
-        counts = {"skips": self.skips, "rollbacks": self.rollbacks, "stops": self.stops}
-        losses = self._spikes.recent if self._spikes else []
-        recent = {"skips_in_a_row": self._skips_in_a_row, "losses": losses}
-        origins = {"origins": self._origins} if self._origins else {}
-        return counts | recent | origins | {"last_rollback": [*self._rollbacks.last]}
+        state = {
+            "skips": self.skips,
+            "rollbacks": self.rollbacks,
+            "stops": self.stops,
+            "skips_in_a_row": self._skips_in_a_row,
+            "losses": [],  # unused, but a stored format loses no field
+            "last_rollback": list(self._rollbacks.last),
+        }
+        if self._origins:
+            state["origins"] = self._origins
+        return state
 
     def set_state(self, saved: Any) -> None:
-        self.skips, self.rollbacks, self.stops = saved["skips"], saved["rollbacks"], saved["stops"]
+        self.skips = saved["skips"]
+        self.stops = saved["stops"]
         self._skips_in_a_row = saved["skips_in_a_row"]
-        self._recall(saved["losses"])
+        self._rollbacks.count = saved["rollbacks"]
         self._rollbacks.last = tuple(saved.get("last_rollback", (None, False)))
         self._origins = saved.get("origins", {})
 
     def _state_for_members(self, saved: Any, parents: list[int]) -> Any:
         return saved | {"origins": by_heir(saved.get("origins", {}), parents)}
-
-    def _detector(self, factor: float) -> SpikeDetector:
-        detector = SpikeDetector("spike_factor", factor)
-        if self._action != "rollback":
-            raise ValueError(
-                f"spike_factor needs action='rollback', but action is {self._action!r}."
-            )
-        instead = f"SpikeHook({self._metrics[0]!r}, factor={factor!r}, action='rollback')"
-        deprecated("NanTensorHook(spike_factor=)", f"jh.{instead}, which also says why it spiked")
-        return detector
-
-    def _recall(self, losses: list[float]) -> None:
-        if self._spikes:
-            self._spikes.start_from(losses)
 
     def _investigate(
         self, ctx: Context, lead: str, *, must_rewind: bool = False, keeps_step: bool = True

@@ -96,7 +96,7 @@ class SpikeHook(Hook):
             raise TypeError(f"metric must be the name of a metric, but is {metric!r}.")
         checks.one_of("action", action, ("report", "raise", "stop", "rollback"))
         self._metric, self._action = metric, action
-        self._detector = SpikeDetector("factor", factor)
+        self._detector = SpikeDetector(factor)
         self._rollbacks = Rollbacks(max_rollbacks, "spikes/rollbacks")
         self._time_limit = 0 if time_limit == 0 else checks.seconds("time_limit", time_limit)
         self.needs_workdir = self.may_roll_back = action == "rollback"

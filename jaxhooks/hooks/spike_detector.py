@@ -30,9 +30,10 @@ class SpikeDetector:
         recent: the values of those steps.
     """
 
-    def __init__(self, name: str, factor: Any) -> None:
+    def __init__(self, factor: Any) -> None:
         self.start_from([])
-        self._factor = checks.positive_number(name, factor, "a number above 1, such as 10", above=1)
+        wanted = "a number above 1, such as 10"
+        self._factor = checks.positive_number("factor", factor, wanted, above=1)
 
     def start_from(self, recent: list[float]) -> None:
         self.recent = recent

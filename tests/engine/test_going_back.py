@@ -192,7 +192,8 @@ class Mishaps(jh.Hook):
             if thread.name.startswith("jaxhooks-save"):
                 thread.join()
         ctx.writer.flush()
-        shutil.copytree(ctx.workdir, f"{ctx.workdir} as killed", ignore=lambda *_: ["goodput.json"])
+        in_flux = shutil.ignore_patterns("goodput.json", "notices.json*")
+        shutil.copytree(ctx.workdir, f"{ctx.workdir} as killed", ignore=in_flux)
         raise Killed
 
     def after_run(self, ctx, run):
@@ -227,18 +228,15 @@ class Job:
             return {"loss": (state["hash"] % 97).astype("f4") + 0 * state["w"].sum()}
 
         stopping = [jh.EarlyStoppingHook(patience=self.patience)] if self.patience else []
+        limits = {"action": self.action, "max_rollbacks": 9, "time_limit": 0}
+        guards = [jh.NanTensorHook(**limits)]
+        if self.spike_factor:
+            guards.append(jh.SpikeHook(factor=self.spike_factor, **limits))
         groups = [
             [jh.EvalHook(noisy, probe.batches(2), **self.evaluating), *stopping],
             [jh.CheckpointSaverHook(**self.saving)],
             [jh.SummarySaverHook(**self.reporting)],
-            [
-                jh.NanTensorHook(
-                    action=self.action,
-                    max_rollbacks=9,
-                    time_limit=0,
-                    spike_factor=self.spike_factor,
-                )
-            ],
+            guards,
             [mishaps, jh.CallbackHook(lambda ctx: mishaps.meet(ctx, "at_pause"), every_steps=6)],
         ]
         random.Random(self.order).shuffle(groups)

@@ -1,6 +1,5 @@
 """SpikeHook sees every step, explains a spike, and leaves training alone unless told otherwise."""
 
-import inspect
 import signal
 
 import jax
@@ -213,11 +212,3 @@ def test_bad_arguments_are_refused():
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             make()
-
-
-def test_spike_factor_gives_one_notice_with_the_callers_line(caplog):
-    for _ in range(2):
-        jh.NanTensorHook(action="rollback", spike_factor=5)
-    [notice] = caplog.messages
-    assert notice.startswith(f"{__file__}:{inspect.currentframe().f_lineno - 2}: NanTensorHook(")
-    assert "SpikeHook('loss', factor=5, action='rollback')" in notice

@@ -235,9 +235,6 @@ def test_a_failed_step_of_a_newer_format_is_refused(tmp_path, monkeypatch):
         ({"metrics": [], "action": "skip"}, ValueError, "needs a metric to watch"),
         ({"max_skips": 0}, ValueError, "max_skips must be a whole number of at least 1"),
         ({"max_rollbacks": 1.5}, ValueError, "max_rollbacks must be a whole number"),
-        ({"spike_factor": 10}, ValueError, "spike_factor needs action='rollback'"),
-        ({"spike_factor": 1, "action": "rollback"}, ValueError, "a number above 1"),
-        ({"spike_factor": "9", "action": "rollback"}, TypeError, "a number above 1"),
         ({"time_limit": -1}, ValueError, "time_limit must be a positive number of seconds"),
     ],
 )

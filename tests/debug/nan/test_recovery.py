@@ -107,10 +107,11 @@ def test_rollback_returns_to_a_checkpoint_and_goes_on_past_the_bad_batches(run, 
 
 
 def test_a_spike_rolls_back_even_if_a_nan_or_a_save_comes_next(run, tmp_path, caplog):
-    guard = jh.NanTensorHook(action="rollback", spike_factor=10)
-    result = run(batches(18, spike=[7, 16], loss=[8]), guard, saver(), workdir=tmp_path)
+    guard = jh.NanTensorHook(action="rollback")
+    spikes = jh.SpikeHook(action="rollback", time_limit=0)
+    result = run(batches(18, spike=[7, 16], loss=[8]), guard, spikes, saver(), workdir=tmp_path)
     assert result.state["hash"] == hash_after(18, but=[5, 6, 7, 8, 13, 14, 15, 16])
-    assert (result.step, guard.rollbacks) == (10, 3)
+    assert (result.step, guard.rollbacks) == (10, 1)
     assert "At step 7 the metric 'loss' spiked to 69.0776 from a median of 0.693147." in caplog.text
 
 
@@ -175,7 +176,7 @@ def test_a_spike_is_judged_by_the_median_of_the_fifty_losses_before_it(losses, c
     cut %= len(losses)
     medians = {i: median_before(i) for i in range(cut, len(losses))}
     spikes = [(i - cut, m) for i, m in medians.items() if m and losses[i] > m + 2 * abs(m)]
-    detector = SpikeDetector("factor", 3)
+    detector = SpikeDetector(3)
     detector.start_from(losses[:cut][-50:])
     steps = np.arange(len(losses) - cut)
     run = jh.Run(steps, {"loss": np.array(losses[cut:], float)}, steps, steps, 0, 0.0)
