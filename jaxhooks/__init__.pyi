@@ -55,6 +55,7 @@ from .programs.tracing import StepCall as StepCall
 from .protocol.hook import Context as Context, Hook as Hook, Settings as Settings
 from .protocol.schedule import Schedule as Schedule
 from .protocol.views import Activity as Activity, Halt as Halt, Program as Program, Run as Run
+from .reader import history as history
 from .serving.exporting import export as export
 from .serving.loading import (
     ExportedModel as ExportedModel,
@@ -65,7 +66,6 @@ from .serving.prediction import predict as predict
 from .steps.step import make_step as make_step
 from .steps.train_state import TrainState as TrainState, make_state as make_state
 from .summaries.mlflow_writer import MlflowWriter as MlflowWriter
-from .summaries.reading import history as history
 from .summaries.series import History as History, Series as Series
 from .summaries.wandb_writer import WandbWriter as WandbWriter
 from .summaries.writer import Histogram as Histogram, JobInfo as JobInfo, Writer as Writer

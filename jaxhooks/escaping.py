@@ -1,6 +1,9 @@
-"""Spells out control characters, so that a name cannot drive a terminal or forge a line."""
+"""Text for a terminal: lists, tables, and names with their control characters spelled out.
 
-from collections.abc import Iterable
+A name must not be able to drive a terminal or forge a line.
+"""
+
+from collections.abc import Container, Iterable, Sequence
 
 from jaxhooks.redaction import redacted_text
 
@@ -22,8 +25,28 @@ def presentable(message: str) -> str:
     return printable_lines(redacted_text(message))
 
 
-def columns(rows: Iterable[Iterable[str]]) -> list[str]:
-    """The lines of a table, with its cells made printable."""
+def some_of(names: Iterable[str], most: int = 12) -> str:
+    """A list of names that is short enough for a message."""
+    names = list(names)
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(map(repr, names[:most])) + more or "none"
+
+
+def some_lines(lines: Sequence[str], most: int = 10) -> str:
+    """An indented list that is short enough for a message."""
+    more = [f"and {len(lines) - most} more"] if len(lines) > most else []
+    return "\n".join(f"  {line}" for line in [*lines[:most], *more])
+
+
+def table(rows: Iterable[Iterable[str]], right: Container[int] = (), indent: str = "") -> list[str]:
+    """The lines of a table, with its cells made printable. The columns in `right` align right."""
     cells = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+    lines = []
+    for row in cells:
+        padded = [
+            cell.rjust(widths[column]) if column in right else cell.ljust(widths[column])
+            for column, cell in enumerate(row)
+        ]
+        lines.append((indent + "  ".join(padded)).rstrip())
+    return lines

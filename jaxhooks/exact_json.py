@@ -1,6 +1,7 @@
 """Exact JSON copies of small values: hook state, iterator state and metrics.
 
 What JSON lacks is written as `{"$": kind, ...}`. Nothing is pickled, so reading runs no code.
+JAX is imported only for a value of its own, since the reader of a workdir does without it.
 """
 
 import base64
@@ -9,12 +10,9 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxhooks.extras import loaded
-from jaxhooks.trees import is_key, with_weak_type
 
 Json = Any  # what `json` can write
 
@@ -35,8 +33,10 @@ def encode(value: Any, name: str = "value") -> Json:
 
 
 def _encode(value: Any, name: str) -> Json:
-    if isinstance(value, np.ndarray | np.generic | jax.Array):
+    if isinstance(value, np.ndarray | np.generic):
         return _encode_array(value, name)
+    if isinstance(value, loaded("jax", "Array")):
+        return _encode_jax_array(value, name)
     if value is None or isinstance(value, bool):
         return value
     if isinstance(value, str):
@@ -77,12 +77,18 @@ def decode(encoded: Json) -> Any:
         case {"$": "dict", "value": pairs}:
             return dict(decode(pairs))
         case {"$": "ndarray", "dtype": dtype, "shape": shape, "value": text}:
-            return np.ndarray(shape, jnp.dtype(dtype), bytearray(base64.b64decode(text)))
+            return np.ndarray(shape, _dtype(dtype), bytearray(base64.b64decode(text)))
         case {"$": "scalar", "value": array}:
             return decode(array)[()]
         case {"$": "jax", "value": array, "weak": weak}:
+            import jax
+
+            from jaxhooks.trees import with_weak_type
+
             return with_weak_type(jax.device_put(decode(array)), weak)
         case {"$": "key", "impl": impl, "value": array}:
+            import jax
+
             return jax.random.wrap_key_data(decode(array), impl=impl)
         case {"$": "torch", "value": array}:
             return importlib.import_module("torch").from_numpy(decode(array))
@@ -91,13 +97,28 @@ def decode(encoded: Json) -> Any:
     return encoded
 
 
+def _dtype(name: str) -> np.dtype[Any]:
+    try:
+        return np.dtype(name)
+    except TypeError:
+        import jax.numpy as jnp  # which teaches NumPy the names of bfloat16 and its kin
+
+        return jnp.dtype(name)
+
+
+def _encode_jax_array(array: Any, name: str) -> dict[str, Any]:
+    import jax
+
+    from jaxhooks.trees import is_key
+
+    if is_key(array):
+        data = _encode_array(jax.device_get(jax.random.key_data(array)), name)
+        return {_TAG: "key", "impl": str(jax.random.key_impl(array)), "value": data}
+    data = _encode_array(jax.device_get(array), name)
+    return {_TAG: "jax", "weak": jax.typeof(array).weak_type, "value": data}
+
+
 def _encode_array(array: Any, name: str) -> dict[str, Any]:
-    if isinstance(array, jax.Array):
-        if is_key(array):
-            data = _encode_array(jax.device_get(jax.random.key_data(array)), name)
-            return {_TAG: "key", "impl": str(jax.random.key_impl(array)), "value": data}
-        data = _encode_array(jax.device_get(array), name)
-        return {_TAG: "jax", "weak": jax.typeof(array).weak_type, "value": data}
     if isinstance(array, np.generic):
         return {_TAG: "scalar", "value": _encode_array(np.asarray(array), name)}
     if array.dtype.hasobject or array.dtype.names:

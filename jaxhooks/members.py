@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxhooks import checks, exact_json
 from jaxhooks.config import are_same
-from jaxhooks.trees import some_lines
+from jaxhooks.escaping import some_lines
 
 MemberConfig = Mapping[str, bool | int | float]
 

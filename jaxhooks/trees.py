@@ -11,6 +11,7 @@ import numpy as np
 from jax.extend.core.primitives import convert_element_type_p
 from jax.tree_util import keystr
 
+from jaxhooks.escaping import some_lines as some_lines, some_of as some_of
 from jaxhooks.ties import KeyPath as KeyPath, Ties, tied, ties_in, untied
 
 PyTree = Any  # a structure that the user chooses
@@ -72,19 +73,6 @@ def total_bytes(specs: Iterable[jax.ShapeDtypeStruct]) -> int:
 
 def bytes_a_device(arrays: Iterable[jax.ShapeDtypeStruct]) -> int:
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in arrays)
-
-
-def some_of(names: Iterable[str], most: int = 12) -> str:
-    """A list of names that is short enough for a message."""
-    names = list(names)
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(map(repr, names[:most])) + more or "none"
-
-
-def some_lines(lines: Sequence[str], most: int = 10) -> str:
-    """An indented list that is short enough for a message."""
-    more = [f"and {len(lines) - most} more"] if len(lines) > most else []
-    return "\n".join(f"  {line}" for line in [*lines[:most], *more])
 
 
 def promoted(weak: jax.ShapeDtypeStruct, dtype: Any) -> jax.ShapeDtypeStruct:

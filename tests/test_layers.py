@@ -9,9 +9,12 @@ import jaxhooks as jh
 
 ROOT = Path(__file__).parents[1]
 SOURCE = ROOT / "jaxhooks"
-# Each imports only from those before it, and from the small modules at the top.
-LAYERS = """jaxprs devices cluster workdir summaries checkpointing data programs protocol engine
-    debug steps evaluation serving hooks training debug.past cli""".split()  # noqa: SIM905
+# Each module or folder imports only from those before it. `jaxhooks` stands for the public names.
+LAYERS = """errors extras checks patterns goal redaction config escaping log notices background
+    ties trees narrowing modes refs exact_json members lineage
+    jaxprs devices cluster workdir summaries checkpointing reader data programs protocol engine
+    debug steps old_pickles evaluation serving hooks training debug.past jaxhooks cli __main__
+    """.split()  # noqa: SIM905
 
 
 @functools.cache
@@ -20,12 +23,15 @@ def nodes(path, kind):
 
 
 def imports(path):
-    """All of them, also those in functions and under TYPE_CHECKING."""
+    """All of them, also those in functions, under TYPE_CHECKING and by `import_module`."""
     for node in nodes(path, ast.Import | ast.ImportFrom):
         package = f"{node.module or ''}." if isinstance(node, ast.ImportFrom) else ""
         if getattr(node, "level", 0):
             package = f"{module_of(path.parent)}.{package}".replace("..", ".")
         yield from (package + alias.name for alias in node.names)
+    for call in nodes(path, ast.Call):
+        if getattr(call.func, "attr", None) == "import_module":
+            yield from (name.value for name in call.args if isinstance(name, ast.Constant))
 
 
 def module_of(path):
@@ -44,14 +50,24 @@ def sources():
     return [*SOURCE.rglob("*.py"), *(ROOT / "tpu").glob("*.py")]
 
 
-def test_a_folder_imports_only_from_those_before_it():
-    assert {path.parent.name for path in SOURCE.glob("*/__init__.py")} <= set(LAYERS)
-    for place, layer in enumerate(LAYERS):
-        paths = (
-            path.replace("debug/past", "debug.past") for path in importers(f"jaxhooks.{layer}")
-        )
-        users = {path.split("/")[0].removesuffix(".py") for path in paths}
-        assert users <= {*LAYERS[place:], "__main__"}, layer
+def layer_of(name):
+    """The layer of a module, or of a name that is imported from one."""
+    parts = name.split(".")[1:3]
+    if ".".join(parts) in LAYERS:
+        return ".".join(parts)
+    public = {"": jh.__all__, "debug": jh.debug.__all__}.get(".".join(parts[:-1]), ())
+    return "jaxhooks" if not parts or parts[-1] in public else parts[0]
+
+
+def test_no_import_runs_upward():
+    upward = []
+    for path in SOURCE.rglob("*.py"):
+        own = layer_of(module_of(path))
+        assert own in LAYERS, f"Give {own} its place in LAYERS."
+        allowed = LAYERS[: LAYERS.index(own) + 1]
+        ours = [name for name in imports(path) if name.split(".")[0] == "jaxhooks"]
+        upward += [(module_of(path), name) for name in ours if layer_of(name) not in allowed]
+    assert upward == []
 
 
 def test_no_module_is_in_an_import_cycle():

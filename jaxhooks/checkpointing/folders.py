@@ -6,15 +6,15 @@
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from etils import epath
 
-from jaxhooks.checkpointing.manifest import FIRST_NAMES, MANIFEST, SECOND_NAMES, Manifest
+from jaxhooks.checkpointing.manifest import FIRST_NAMES, MANIFEST, SECOND_NAMES, Manifest, record_in
 from jaxhooks.checkpointing.plain_orbax import PlainOrbaxError, refuse_orbax_workdir
-from jaxhooks.errors import CheckpointChanging, CheckpointError
+from jaxhooks.errors import CheckpointChanging, CheckpointError, DamagedCheckpointError
 from jaxhooks.workdir import files
 from jaxhooks.workdir.lock import last_start
 
@@ -44,6 +44,19 @@ class CheckpointFolders:
         if not steps and not suffix:
             refuse_mistaken_workdir(self.root.parent)
         return steps
+
+    def complete(self, steps: Sequence[int]) -> Iterator[Manifest]:
+        """The manifests of those of the steps whose checkpoints have all their files."""
+        for step in steps:
+            with suppress(DamagedCheckpointError):
+                yield Manifest.read_complete(self.folder(step))
+
+    def newest_record(self, steps: Sequence[int]) -> dict[str, Any]:
+        """The record of the last of the steps that has a complete checkpoint, or an empty one."""
+        for manifest in self.complete(steps[::-1]):
+            with suppress(DamagedCheckpointError):  # a trainer may have deleted it meanwhile
+                return record_in(self.folder(manifest.step), manifest)
+        return {}
 
     def broken_links(self) -> dict[int, str]:
         """By step, where those links lead that lead nowhere."""

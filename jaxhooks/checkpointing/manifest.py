@@ -14,14 +14,11 @@ from itertools import count
 from typing import Any, NamedTuple, Self, cast
 
 from etils import epath
-from jax.tree_util import SequenceKey, keystr
 
 from jaxhooks import exact_json
 from jaxhooks.checkpointing.plain_orbax import refuse_plain_orbax
 from jaxhooks.errors import CheckpointError, DamagedCheckpointError
 from jaxhooks.exact_json import Json
-from jaxhooks.ties import untied
-from jaxhooks.trees import PyTree, children, is_traced
 from jaxhooks.workdir import documents, files
 from jaxhooks.workdir.documents import DamagedDocument, Format
 
@@ -44,9 +41,38 @@ FIRST_NAMES, SECOND_NAMES = PartNames(), PartNames("state.2", "record.2.json")
 _SMALL_FILE_BYTES = 2**20
 
 
-def outline_of(tree: PyTree) -> Outline:
+def outline_of(tree: Any) -> Outline:
     """The outline of `tree`, with its traced leaves numbered in the order of flattening."""
-    return _outline(untied(tree), count())
+    # The reader of a workdir needs the rest of this module, and loads no JAX.
+    from jax.tree_util import SequenceKey, keystr
+
+    from jaxhooks.ties import untied
+    from jaxhooks.trees import children, is_traced
+
+    numbers = count()
+
+    def outline(node: Any) -> Outline:
+        parts = children(node)
+        if parts is None:
+            if is_traced(node):
+                return next(numbers)
+            return node if type(node) in (str, bytes, bool) else None
+        if not parts:
+            return type(node)() if type(node) in (dict, list, tuple) else None
+        keys = [key for key, _ in parts]
+        outlines = [outline(child) for _, child in parts]
+        if all(isinstance(key, SequenceKey) for key in keys):
+            return tuple(outlines) if isinstance(node, tuple) else outlines
+        names: list[Any] = [keystr((key,), simple=True) for key in keys]
+        if len(set(names)) < len(names):
+            raise ValueError(
+                f"A {type(node).__name__} in the state has two parts of one name: {names}."
+            )
+        if all(type(getattr(key, "key", None)) is int for key in keys):
+            names = [key.key for key in keys]
+        return dict(zip(names, outlines, strict=True))
+
+    return outline(untied(tree))
 
 
 def addresses(outline: Outline) -> dict[Address, int]:
@@ -77,27 +103,6 @@ def for_orbax(outline: Outline, leaves: Sequence[Any]) -> Any:
         return str(key).replace("%", "%25").replace(".", "%2E") if clash else str(key)
 
     return _rebuild(outline, lambda leaf: leaves[leaf] if type(leaf) is int else None, name)
-
-
-def _outline(node: Any, numbers: Iterator[int]) -> Outline:
-    parts = children(node)
-    if parts is None:
-        if is_traced(node):
-            return next(numbers)
-        return node if type(node) in (str, bytes, bool) else None
-    if not parts:
-        return type(node)() if type(node) in (dict, list, tuple) else None
-    keys, outlines = [key for key, _ in parts], [_outline(child, numbers) for _, child in parts]
-    if all(isinstance(key, SequenceKey) for key in keys):
-        return tuple(outlines) if isinstance(node, tuple) else outlines
-    names: list[Any] = [keystr((key,), simple=True) for key in keys]
-    if len(set(names)) < len(names):
-        raise ValueError(
-            f"A {type(node).__name__} in the state has two parts of one name: {names}."
-        )
-    if all(type(getattr(key, "key", None)) is int for key in keys):
-        names = [key.key for key in keys]
-    return dict(zip(names, outlines, strict=True))
 
 
 def _items(node: Outline) -> list[tuple[Any, Outline]]:
@@ -198,6 +203,12 @@ def read_record(folder: epath.Path, name: str = RECORD) -> Json:
     """The record of a complete checkpoint. Its size has no limit but that in the manifest."""
     with _as_damage(name):
         return documents.parse(files.read(folder / name))
+
+
+def record_in(folder: epath.Path, manifest: Manifest) -> dict[str, Any]:
+    """The checkpoint's record, or an empty one if it is no dict."""
+    record = read_record(folder, manifest.names.record)
+    return record if isinstance(record, dict) else {}
 
 
 def read_part(folder: epath.Path, name: str) -> bytes:

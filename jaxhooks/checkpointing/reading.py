@@ -4,20 +4,15 @@ import functools
 import math
 import random
 import time
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import TypeVar
 
 from etils import epath
 
 from jaxhooks import checks
-from jaxhooks.checkpointing.folders import CheckpointFolders, step_of
+from jaxhooks.checkpointing.folders import CheckpointFolders
 from jaxhooks.checkpointing.loading import in_groups, load_checked
-from jaxhooks.checkpointing.manifest import (
-    Manifest,
-    read_record,
-)
+from jaxhooks.checkpointing.manifest import Manifest
 from jaxhooks.checkpointing.scores import ExtremeScores
 from jaxhooks.cluster.peers import compile_alike
 from jaxhooks.errors import CheckpointChanging, CheckpointError, DamagedCheckpointError
@@ -40,7 +35,7 @@ def latest_checkpoint(workdir: PathLike) -> int | None:
     folders = CheckpointFolders(resolve_path(workdir))
     while True:
         steps = folders.steps()
-        latest = next(_complete(folders, steps[::-1]), None)
+        latest = next(folders.complete(steps[::-1]), None)
         # A trainer may have deleted all of these, after it committed a newer one.
         if latest is not None or folders.steps() == steps:
             return None if latest is None else latest.step
@@ -48,12 +43,8 @@ def latest_checkpoint(workdir: PathLike) -> int | None:
 
 def checkpoints(workdir: PathLike) -> list[int]:
     """The steps of the complete checkpoints in `workdir`, ascending."""
-    return [manifest.step for manifest in complete_manifests(resolve_path(workdir))]
-
-
-def complete_manifests(workdir: epath.Path) -> Iterator[Manifest]:
-    folders = CheckpointFolders(workdir)
-    return _complete(folders, folders.steps())
+    folders = CheckpointFolders(resolve_path(workdir))
+    return [manifest.step for manifest in folders.complete(folders.steps())]
 
 
 def read_newest(
@@ -102,61 +93,10 @@ def read_newest(
         time.sleep(max(0, min(secs, deadline - time.monotonic())))
 
 
-def _complete(folders: CheckpointFolders, steps: list[int]) -> Iterator[Manifest]:
-    for step in steps:
-        with suppress(DamagedCheckpointError):
-            yield Manifest.read_complete(folders.folder(step))
-
-
-@dataclass(frozen=True)
-class FolderHealth:
-    """One folder.
-
-    `health` is "complete" (every file is there), "verified" (and the checksums hold), "damaged",
-    "unreadable" (a newer format), "unfinished" (being saved, or cut short) or "set aside".
-    """
-
-    folder: str
-    step: int
-    health: str
-    bytes: int
-    detail: str = ""
-    metrics: dict[str, float] = field(default_factory=dict)
-
-
-def examine(workdir: epath.Path, verify: bool) -> list[FolderHealth]:
-    """A finding for each folder, by step. With `verify` all arrays are read, a few at a time."""
-    folders = CheckpointFolders(workdir)
-    found = [_examine(folders, step, verify) for step in folders.steps()]
-    others = {folders.staging(step).name: "unfinished" for step in folders.steps(".saving")}
-    others |= dict.fromkeys(folders.set_aside_names(), "set aside")
-    for name, health in others.items():
-        found.append(FolderHealth(name, step_of(name), health, _size(folders.root / name)))
-    return sorted(filter(None, found), key=lambda finding: (finding.step, finding.folder))
-
-
-def _examine(folders: CheckpointFolders, step: int, verify: bool) -> FolderHealth | None:
-    folder = folders.folder(step)
-    try:
-        manifest = folders.read_beside_trainer(step, lambda m: _verify(folder, m) if verify else m)
-    except CheckpointError as error:
-        health = "damaged" if isinstance(error, DamagedCheckpointError) else "unreadable"
-        return FolderHealth(folder.name, step, health, _size(folder), detail=str(error))
-    except CheckpointChanging:
-        return None
-    size = sum(file.size for file in manifest.files.values())
-    health = "verified" if verify else "complete"
-    return FolderHealth(folder.name, step, health, size, metrics=manifest.metrics)
-
-
-def _verify(folder: epath.Path, manifest: Manifest) -> Manifest:
+def verify_arrays(folder: epath.Path, manifest: Manifest) -> None:
+    """Reads all arrays, a few at a time. Raises `DamagedCheckpointError` if a checksum fails."""
     for group in in_groups(manifest, range(len(manifest.leaves)), ELEMENTS_AT_ONCE):
         load_checked(folder, manifest, dict.fromkeys(group))
-    return manifest
-
-
-def _size(folder: epath.Path) -> int:
-    return sum(files.sizes(folder).values())
 
 
 def best_checkpoint(
@@ -195,10 +135,10 @@ def _best_of(
     folders: CheckpointFolders, steps: list[int], metric: str, best: str | None, member: int | None
 ) -> int:
     workdir = folders.root.parent
-    saved = {each.step: each.metrics for each in _complete(folders, steps)}
+    saved = {each.step: each.metrics for each in folders.complete(steps)}
     if not saved:
         raise FileNotFoundError(f"{workdir} has no checkpoint. Check the path.")
-    record = _newest_record(folders, [*saved])
+    record = folders.newest_record([*saved])
     population = population_in(record)
     members, name, failed_at = len(population or ()), metric, math.inf
     if member is not None:
@@ -271,21 +211,3 @@ def _logged_scores(workdir: epath.Path, name: str, newest: int) -> dict[int, flo
     if trainer_is_live(workdir):  # a later step may be on its way to storage
         return {step: value for step, value in points.items() if step <= newest}
     return points
-
-
-def directions(workdir: PathLike) -> Directions:
-    """Those that the newest checkpoint in `workdir` records."""
-    folders = CheckpointFolders(resolve_path(workdir))
-    return Directions.of(_newest_record(folders, folders.steps()))
-
-
-def _newest_record(folders: CheckpointFolders, steps: list[int]) -> dict[str, Any]:
-    for manifest in _complete(folders, steps[::-1]):
-        with suppress(DamagedCheckpointError):  # a trainer may have deleted it meanwhile
-            return record_in(folders.folder(manifest.step), manifest)
-    return {}
-
-
-def record_in(folder: epath.Path, manifest: Manifest) -> dict[str, Any]:
-    record = read_record(folder, manifest.names.record)
-    return record if isinstance(record, dict) else {}

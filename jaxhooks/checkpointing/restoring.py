@@ -16,8 +16,15 @@ from jaxhooks import checks
 from jaxhooks.checkpointing import safetensors_files, safetensors_shards
 from jaxhooks.checkpointing.filling import Options, Rename, Request, Stored, Transform, filled
 from jaxhooks.checkpointing.loading import in_groups, leaf_name, load_checked
-from jaxhooks.checkpointing.manifest import Address, Manifest, addresses, fill, outline_of
-from jaxhooks.checkpointing.reading import ELEMENTS_AT_ONCE, read_newest, record_in
+from jaxhooks.checkpointing.manifest import (
+    Address,
+    Manifest,
+    addresses,
+    fill,
+    outline_of,
+    record_in,
+)
+from jaxhooks.checkpointing.reading import ELEMENTS_AT_ONCE, read_newest
 from jaxhooks.devices.mesh import ambient_mesh
 from jaxhooks.log import logger
 from jaxhooks.members import checked_member, label, population_in

@@ -1,14 +1,18 @@
 """`jaxhooks compare`: jobs side by side, from their workdirs alone."""
 
+from __future__ import annotations
+
 import math
 import os
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
-from jaxhooks.cli.members import fate_in_words, fate_of
-from jaxhooks.cli.terminal import strict_json
-from jaxhooks.escaping import columns, presentable, printable
+from jaxhooks.cli.terminal import ending_in_words, strict_json
+from jaxhooks.escaping import presentable, printable, some_of, table
+
+if TYPE_CHECKING:  # it is imported late, so that --help does not wait for NumPy
+    from jaxhooks.reader import WorkdirReader
 
 _MOST_LETTERS = 40  # of a setting in the table
 
@@ -50,38 +54,47 @@ def command(
     nothing, so it is safe beside running trainers.
     """
     try:
-        histories = _histories(workdirs)
+        readers = _readers(workdirs)
+        histories = _histories(readers)
         metrics = _chosen(metrics, histories)
-        report = _report(histories, _goals(metrics, best, {row.workdir for row in histories}))
+        report = _report(readers, histories, _goals(metrics, best, readers))
         if plot:
             _draw(histories, metrics, plot)
     except (OSError, ValueError, ImportError, RuntimeError) as error:
         raise click.ClickException(presentable(str(error))) from None
-    click.echo(strict_json(report) if as_json else "\n".join(_table(report)))
+    click.echo(strict_json(report) if as_json else "\n".join(_describe(report)))
 
 
-def _histories(workdirs: tuple[str, ...]) -> dict[_Row, Any]:
-    from jaxhooks.summaries.reading import history
+def _readers(workdirs: tuple[str, ...]) -> dict[str, WorkdirReader]:
+    """A reader for each of the workdirs in which a job has run."""
+    from jaxhooks.reader import WorkdirReader
 
-    histories: dict[_Row, Any] = {}
+    readers = {}
     for workdir in dict.fromkeys(workdirs):
         try:
-            whole = history(workdir)
+            reader = WorkdirReader(workdir)
+            _ = reader.history
         except (FileNotFoundError, NotADirectoryError):
             if len(workdirs) == 1 or not os.path.exists(workdir):
                 raise
             click.echo(printable(f"Leaving out {workdir}, where no job has run."), err=True)
         else:
-            members = {_Row(workdir, i): whole.member(i) for i in range(len(whole.members))}
-            histories |= members or {_Row(workdir, None): whole}
-    if not histories:
+            readers[workdir] = reader
+    if not readers:
         raise FileNotFoundError("No job has run in any of these. Give workdirs, such as runs/*.")
+    return readers
+
+
+def _histories(readers: dict[str, WorkdirReader]) -> dict[_Row, Any]:
+    histories: dict[_Row, Any] = {}
+    for workdir, reader in readers.items():
+        whole = reader.history
+        members = {_Row(workdir, i): whole.member(i) for i in range(len(whole.members))}
+        histories |= members or {_Row(workdir, None): whole}
     return histories
 
 
 def _chosen(metrics: tuple[str, ...], histories: dict[_Row, Any]) -> tuple[str, ...]:
-    from jaxhooks.trees import some_of
-
     known = dict.fromkeys(name for history in histories.values() for name in history)
     metrics = (*dict.fromkeys(metrics),) or ("eval/loss" if "eval/loss" in known else "loss",)
     for metric in metrics:
@@ -93,8 +106,9 @@ def _chosen(metrics: tuple[str, ...], histories: dict[_Row, Any]) -> tuple[str, 
     return metrics
 
 
-def _goals(metrics: tuple[str, ...], best: tuple[str, ...], workdirs: set[str]) -> list[Any]:
-    from jaxhooks.checkpointing.reading import directions
+def _goals(
+    metrics: tuple[str, ...], best: tuple[str, ...], readers: dict[str, WorkdirReader]
+) -> list[Any]:
     from jaxhooks.goal import Directions, Goal
 
     if len(best) == 1:
@@ -106,7 +120,7 @@ def _goals(metrics: tuple[str, ...], best: tuple[str, ...], workdirs: set[str]) 
             f"--best is given {len(best)} times, for {len(metrics)} metrics. Give it once, or once "
             "for each --metric."
         )
-    recorded = list(map(directions, workdirs))
+    recorded = [Directions.of(reader.record) for reader in readers.values()]
     goals = []
     for metric in metrics:
         own = {each.own(metric) for each in recorded} - {None}
@@ -116,13 +130,11 @@ def _goals(metrics: tuple[str, ...], best: tuple[str, ...], workdirs: set[str]) 
     return goals
 
 
-def _report(histories: dict[_Row, Any], goals: list[Any]) -> dict[str, Any]:
+def _report(
+    readers: dict[str, WorkdirReader], histories: dict[_Row, Any], goals: list[Any]
+) -> dict[str, Any]:
     from jaxhooks.config import are_same, flattened
-    from jaxhooks.workdir.lock import last_start
-    from jaxhooks.workdir.paths import resolve_path
 
-    workdirs = {row.workdir for row in histories}
-    starts = {workdir: last_start(resolve_path(workdir)) for workdir in workdirs}
     configs = {row: flattened(history.config) for row, history in histories.items()}
     first = next(iter(configs.values()))
     settings = [
@@ -135,7 +147,7 @@ def _report(histories: dict[_Row, Any], goals: list[Any]) -> dict[str, Any]:
     jobs = [
         {
             "workdir": row.workdir,
-            **_fate(row, histories[row], starts[row.workdir], goals[0].metric),
+            **_ending(row, histories[row], readers[row.workdir].start, goals[0].metric),
             "settings": {name: config[name] for name in settings if name in config},
             "metrics": {goal.metric: _scores(histories[row], goal) for goal in goals},
         }
@@ -151,21 +163,22 @@ def _report(histories: dict[_Row, Any], goals: list[Any]) -> dict[str, Any]:
     return {"settings": settings, "best": best, "jobs": sorted(jobs, key=rank)}
 
 
-def _fate(row: _Row, history: Any, start: Any, metric: str) -> dict[str, Any]:
-    """A member's number and fate. A job of its own has only `failed_at`, and only if it failed."""
+def _ending(row: _Row, history: Any, start: Any, metric: str) -> dict[str, Any]:
+    """A member's number and ending. A lone job has only `failed_at`, and only if it failed."""
     from jaxhooks.errors import FAILURES
+    from jaxhooks.reader import ending_of
 
-    fate = {} if row.member is None else {"member": row.member, **fate_of(history)}
-    if fate.get("failed_at") is not None:
-        return fate
-    if start and start.reason in FAILURES and fate.get("stopped_at") is None:
-        return fate | {"failed_at": start.last_step}
+    ending = {} if row.member is None else {"member": row.member, **ending_of(history)}
+    if ending.get("failed_at") is not None:
+        return ending
+    if start and start.reason in FAILURES and ending.get("stopped_at") is None:
+        return ending | {"failed_at": start.last_step}
     if "nan/skips" in history:  # then a step that is not finite has done no harm
-        return fate
+        return ending
     for name in (metric, "loss"):  # which no guard may have watched
         if name in history and not math.isfinite(history[name].values[-1]):
-            return fate | {"failed_at": int(history[name].steps[-1])}
-    return fate
+            return ending | {"failed_at": int(history[name].steps[-1])}
+    return ending
 
 
 def _scores(history: Any, goal: Any) -> dict[str, Any] | None:
@@ -186,15 +199,15 @@ def _scores(history: Any, goal: Any) -> dict[str, Any] | None:
     return scores
 
 
-def _table(report: dict[str, Any]) -> list[str]:
+def _describe(report: dict[str, Any]) -> list[str]:
     from jaxhooks.config import as_text
 
     has_members = any("member" in job for job in report["jobs"])
-    has_fates = any("failed_at" in job for job in report["jobs"])
+    has_endings = any("failed_at" in job for job in report["jobs"])
     head = ["workdir", *["member"] * has_members, *report["settings"]]
     for metric, best in report["best"].items():
         head += [f"last {metric}", "step", f"best ({best})", "step"]
-    rows = [head + ["ended"] * has_fates]
+    rows = [head + ["ended"] * has_endings]
     for job in report["jobs"]:
         settings = {name: as_text(value) for name, value in job["settings"].items()}
         row = [
@@ -206,8 +219,8 @@ def _table(report: dict[str, Any]) -> list[str]:
             for which in ("last", "best"):
                 is_known = scores and scores[which] is not None
                 row += [f"{scores[which]:.6g}", str(scores[f"{which}_step"])] if is_known else "--"
-        rows.append(row + [fate_in_words(job)] * has_fates)
-    return columns(rows)
+        rows.append(row + [ending_in_words(job)] * has_endings)
+    return table(rows)
 
 
 def _shortened(text: str) -> str:

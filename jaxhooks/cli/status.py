@@ -1,18 +1,21 @@
 """`jaxhooks status`: how a job is doing, from its workdir alone."""
 
+from __future__ import annotations
+
 import contextlib
 import sys
 import time
-from collections.abc import Iterable
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from jaxhooks.cli.members import fate_in_words, fate_of
-from jaxhooks.cli.terminal import strict_json
-from jaxhooks.escaping import columns, presentable, printable
+from jaxhooks.cli.terminal import ending_in_words, strict_json
+from jaxhooks.escaping import presentable, printable, table
 from jaxhooks.redaction import redacted
+
+if TYPE_CHECKING:  # it is imported late, so that --help does not wait for NumPy
+    from jaxhooks.reader import WorkdirReader
 
 _REASONS = {
     "steps": "it reached its last step",
@@ -42,9 +45,6 @@ def command(workdir: str, verify: bool, as_json: bool) -> None:
     Says whether the job in WORKDIR is running, or why it stopped. It changes nothing and uses no
     accelerator, so it is safe beside a running trainer.
     """
-    import jax
-
-    jax.config.update("jax_platforms", "cpu")
     try:
         report = _gather(workdir, verify)
     except (OSError, ValueError, ImportError, RuntimeError) as error:
@@ -58,37 +58,32 @@ def command(workdir: str, verify: bool, as_json: bool) -> None:
 
 
 def _gather(path: str, verify: bool) -> dict[str, Any]:
-    from jaxhooks.checkpointing.reading import examine
     from jaxhooks.members import MEDIAN, split_curve_name
-    from jaxhooks.summaries.json_lines import last_metrics, log_names
+    from jaxhooks.reader import WorkdirReader
     from jaxhooks.workdir import files
-    from jaxhooks.workdir.claims import trainer_is_live
-    from jaxhooks.workdir.goodput import read_goodput
-    from jaxhooks.workdir.holds import read_hold
-    from jaxhooks.workdir.lock import last_start
-    from jaxhooks.workdir.notice_file import read_notices
     from jaxhooks.workdir.paths import resolve_path
 
     workdir = resolve_path(path, "WORKDIR")
     if not files.exists(workdir):
         raise FileNotFoundError(f"{workdir} does not exist. Give the workdir of a job.")
-    start = last_start(workdir)
-    findings = examine(workdir, verify)
+    reader = WorkdirReader(workdir)
+    start = reader.start
+    findings = reader.examine(_verify_on_cpu if verify else None)
     good = [finding.step for finding in findings if finding.health in ("complete", "verified")]
-    metrics = {name: last_metrics(workdir, name) for name in log_names(workdir)}
-    running, goodput = trainer_is_live(workdir), read_goodput(workdir)
+    metrics = reader.last_metrics
+    running = reader.is_running
+    goodput = reader.goodput
     if not (start or findings or running or any(metrics.values())):
         if files.is_full(workdir):
             raise OSError(f"No job is on record in {workdir}. {_FULL}")
         near = _workdir_near(workdir) if files.system_of(workdir).reads_are_cheap else None
         example = f", such as {near}" if near else ""
         raise FileNotFoundError(f"No job has run in {workdir}. Give the workdir of a job{example}.")
-    hold = read_hold(workdir, start.started_at) if start and start.reason is None else None
-    members = _members(workdir)
+    members = _members(reader)
     return {
         "workdir": str(workdir),
         "running": running,
-        "held": hold and asdict(hold),
+        "held": reader.hold and asdict(reader.hold),
         "disk_is_full": files.is_full(workdir),
         "last_start": start and redacted(asdict(start)),
         "latest_checkpoint": max(good, default=None),
@@ -103,28 +98,36 @@ def _gather(path: str, verify: bool) -> dict[str, Any]:
             if points
         },
         **({"members": members} if members else {}),
-        "notices": [asdict(notice) for notice in read_notices(workdir)],
+        "notices": [asdict(notice) for notice in reader.notices],
         "goodput": goodput
         and {"fraction": goodput.fraction, "starts": goodput.starts, "seconds": goodput.seconds},
     }
 
 
-def _members(workdir: Any) -> list[dict[str, Any]]:
-    from jaxhooks.members import FATES
-    from jaxhooks.summaries.reading import history
-    from jaxhooks.workdir.identity import Identity
+def _verify_on_cpu(folder: Any, manifest: Any) -> None:
+    import jax
 
-    if not ((identity := Identity.read(workdir)) and identity.members):
+    jax.config.update("jax_platforms", "cpu")  # a trainer may have the accelerator
+    from jaxhooks.checkpointing.reading import verify_arrays
+
+    verify_arrays(folder, manifest)
+
+
+def _members(reader: WorkdirReader) -> list[dict[str, Any]]:
+    from jaxhooks.members import FATES
+    from jaxhooks.reader import ending_of
+
+    if not (reader.identity and reader.identity.members):
         return []
-    whole, members = history(workdir), []
-    for index, config in enumerate(whole.members):
-        own = whole.member(index)
+    members = []
+    for index, config in enumerate(reader.history.members):
+        own = reader.history.member(index)
         last = {
             name: {"step": int(curve.steps[-1]), "value": float(curve.values[-1])}
             for name, curve in own.items()
             if name not in FATES
         }
-        members.append({"member": index, "config": config, **fate_of(own), "metrics": last})
+        members.append({"member": index, "config": config, **ending_of(own), "metrics": last})
     return members
 
 
@@ -143,21 +146,17 @@ def _describe(report: dict[str, Any]) -> list[str]:
     job = _describe_job(report["running"], report["last_start"], report["held"])
     lines = [report["workdir"], *job, *([_FULL] if report["disk_is_full"] else [])]
     lines += ["", "Checkpoints" if report["checkpoints"] else "No checkpoints"]
-    lines += _table(
-        [
-            row["folder"],
-            _size(row["bytes"]),
-            ": ".join(filter(None, (row["health"], row["detail"]))),
-        ]
-        for row in report["checkpoints"]
-    )
+    rows = []
+    for row in report["checkpoints"]:
+        health = ": ".join(filter(None, (row["health"], row["detail"])))
+        rows.append([row["folder"], _size(row["bytes"]), health])
+    lines += table(rows, right=[1], indent="  ")
     for log, points in report["metrics"].items():
         if report["goodput"]:  # which has a section of its own
             points = {name: at for name, at in points.items() if not name.startswith("goodput/")}
         lines += ["", f"Last metrics of {log}"]
-        lines += _table(
-            [name, f"{at['value']:.6g}", f"step {at['step']}"] for name, at in points.items()
-        )
+        rows = [[name, f"{at['value']:.6g}", f"step {at['step']}"] for name, at in points.items()]
+        lines += table(rows, right=[1], indent="  ")
     lines += _describe_members(report["members"]) if "members" in report else []
     lines += _describe_goodput(**report["goodput"]) if report["goodput"] else []
     lines += _describe_notices(report["notices"]) if report["notices"] else []
@@ -185,19 +184,20 @@ def _describe_members(members: list[dict[str, Any]]) -> list[str]:
         last = (each["metrics"].get(name) for name in metrics)
         values = [f"{at['value']:.6g}" if at else "-" for at in last]
         settings = map(repr, each["config"].values())
-        rows.append([str(each["member"]), *settings, *values, fate_in_words(each)])
+        rows.append([str(each["member"]), *settings, *values, ending_in_words(each)])
     failed, stopped = (
         sum(each[name] is not None for each in members) for name in ("failed_at", "stopped_at")
     )
     counts = f"{len(members) - failed - stopped} alive, {stopped} stopped, {failed} failed"
-    return ["", f"Members: {counts}", *(f"  {line}" for line in columns(rows))]
+    return ["", f"Members: {counts}", *table(rows, indent="  ")]
 
 
 def _describe_goodput(fraction: float, starts: int, seconds: dict[str, float]) -> list[str]:
     from jaxhooks.workdir.goodput import KINDS
 
     rows = ([kind, f"{seconds[kind]:,.1f} s", words] for kind, words in KINDS.items())
-    return ["", f"Goodput: {fraction:.0%} over {starts} start{'s' * (starts != 1)}", *_table(rows)]
+    title = f"Goodput: {fraction:.0%} over {starts} start{'s' * (starts != 1)}"
+    return ["", title, *table(rows, right=[1], indent="  ")]
 
 
 def _describe_job(
@@ -221,12 +221,6 @@ def _describe_job(
     why = _REASONS.get(start["reason"], f"a hook gave the reason {start['reason']!r}")
     stopped = f"Stopped at step {start['last_step']} at {_time(start['stopped_at'])}: {why}."
     return [stopped, *(f"  {line}" for line in start["detail"].splitlines())]
-
-
-def _table(cells: Iterable[list[str]]) -> list[str]:
-    rows = list(cells)
-    names, values = (max((len(row[i]) for row in rows), default=0) for i in (0, 1))
-    return [f"  {name:<{names}}  {value:>{values}}  {note}" for name, value, note in rows]
 
 
 def _size(count: int) -> str:

@@ -11,8 +11,8 @@ from jax.sharding import Mesh
 
 from jaxhooks import checks
 from jaxhooks.checkpointing.folders import CheckpointFolders
-from jaxhooks.checkpointing.manifest import Manifest
-from jaxhooks.checkpointing.reading import read_newest, record_in
+from jaxhooks.checkpointing.manifest import Manifest, record_in
+from jaxhooks.checkpointing.reading import read_newest
 from jaxhooks.checkpointing.restoring import restore
 from jaxhooks.cluster.peers import Peers, joined
 from jaxhooks.data.sources import Batches

@@ -1,4 +1,4 @@
-"""`history`: reads a workdir's curves, from the first line on."""
+"""Reads a workdir's curves, from the first line on."""
 
 from array import array
 from collections import defaultdict
@@ -14,7 +14,6 @@ from jaxhooks.summaries.series import History, Series, series_of
 from jaxhooks.workdir import documents, files
 from jaxhooks.workdir.documents import MOST_BYTES, DamagedDocument
 from jaxhooks.workdir.identity import Identity
-from jaxhooks.workdir.lock import last_start
 from jaxhooks.workdir.paths import PathLike, resolve_path
 
 _BLOCK_BYTES = 4 << 20
@@ -22,28 +21,11 @@ _LINES_AT_ONCE = documents.MOST_DEPTH // 2 - 1  # so few brackets need no check 
 _MOST_DAMAGE = 100_000  # lines, after which a file is taken for something else
 
 
-def history(workdir: PathLike, *, member: int | None = None) -> History:
-    """The curves of the job in `workdir`, through all its resumes and without what was undone.
-
-    Those of logs/train have the metrics' names, and the others a prefix, as in "eval/loss".
-    With `member` they are that member's own, as a job of its own would have them.
-    It changes nothing, so it is safe beside a running job.
-
-    Examples:
-        >>> def step(count, batch):
-        ...     return count + 1, {"loss": 1 / (count + 1)}
-        >>> result = jh.train(step, 0, None, steps=200, workdir="run")
-        >>> loss = jh.history("run")["loss"]
-        >>> int(loss.steps[-1]), round(float(loss.values[-1]), 3)
-        (200, 0.005)
-    """
+def history(workdir: PathLike) -> History:
+    """Kept only until engine/result.py imports `jaxhooks.reader.history`."""
     folder = resolve_path(workdir)
-    series, identity = read_series(folder), Identity.read(folder)
-    if not (series or identity or last_start(folder)):
-        why = "No job has run in" if files.exists(folder) else "There is no folder"
-        raise FileNotFoundError(f"{why} {folder}. Give the workdir of a job.")
-    whole = History(series, identity.config, identity.members) if identity else History(series, {})
-    return whole if member is None else whole.member(member)
+    identity = Identity.read(folder) or Identity()
+    return History(read_series(folder), identity.config, identity.members)
 
 
 def read_series(workdir: epath.Path) -> dict[str, Series]:

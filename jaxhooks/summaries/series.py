@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxhooks import extras
 from jaxhooks.config import Config
+from jaxhooks.escaping import some_of
 from jaxhooks.members import (
     FATES,
     MEDIAN,
@@ -19,7 +20,6 @@ from jaxhooks.members import (
     label,
     split_curve_name,
 )
-from jaxhooks.trees import some_of
 
 
 @dataclass(frozen=True, eq=False)

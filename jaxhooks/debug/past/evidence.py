@@ -1,7 +1,6 @@
 """What a job has recorded, and whether a replay gives the same."""
 
 import bisect
-import contextlib
 import math
 from collections.abc import Mapping
 
@@ -9,27 +8,25 @@ import jax
 import numpy as np
 from etils import epath
 
-from jaxhooks.checkpointing.folders import CheckpointFolders
 from jaxhooks.checkpointing.loading import check_leaves, match_leaves
 from jaxhooks.checkpointing.manifest import Manifest
-from jaxhooks.checkpointing.reading import complete_manifests, record_in
 from jaxhooks.engine.course import Course
 from jaxhooks.errors import FAILURES, DamagedCheckpointError
 from jaxhooks.hooks.reporting import reductions_in
 from jaxhooks.members import curve_name
 from jaxhooks.protocol.views import Run
-from jaxhooks.summaries.reading import history
+from jaxhooks.reader import WorkdirReader
 from jaxhooks.summaries.series import Series
 from jaxhooks.trees import PyTree, Skeleton
-from jaxhooks.workdir.lock import Start, last_start
+from jaxhooks.workdir.lock import Start
 
 
 class Evidence:
-    """A workdir, as it was when this was made. Without one there is none.
+    """What a workdir held when this object was made. It is empty for a job with no workdir.
 
     Attributes:
-        checkpoints: by step.
-        course: that of the newest.
+        checkpoints: the complete ones, by step.
+        course: the newest checkpoint's.
         wraps: False if `jh.epochs` gave the job no rows that were left over from an epoch.
         first_rows: a sample of this process's first batch, if that is known.
         windows: how the job's summaries reduce the steps since their last point.
@@ -38,15 +35,20 @@ class Evidence:
     def __init__(self, workdir: epath.Path | None, member: int | None) -> None:
         self.checkpoints: dict[int, Manifest] = {}
         self.curves: Mapping[str, Series] = {}
-        self.course, self.windows = Course(), {"last", "mean"}
+        self.course = Course()
+        self.windows = {"last", "mean"}
         self.start: Start | None = None
         self.wraps = True
         self.first_rows: list[int] = []
-        self._workdir = workdir
-        if workdir is not None:
-            self.curves, self.start = history(workdir, member=member), last_start(workdir)
-            self.checkpoints = {each.step: each for each in complete_manifests(workdir)}
-        if record := next(filter(None, map(self._record_of, [*self.checkpoints][::-1])), None):
+        self._reader = None if workdir is None else WorkdirReader(workdir)
+        if self._reader is None:
+            return
+        whole = self._reader.history
+        self.curves = whole if member is None else whole.member(member)
+        self.start = self._reader.start
+        self.checkpoints = self._reader.checkpoints
+        record = self._reader.record
+        if record:
             self.course = Course.from_json(record.get("course"))
             cut = record["data"][0].get("cut") or {}  # older checkpoints lack it, or its `wraps`
             self.wraps = "wraps" in cut
@@ -65,16 +67,10 @@ class Evidence:
 
     def replacement(self, first: int, last: int) -> int | None:
         """A step up to `last` after which a hook replaced the state, unknown to `first`'s save."""
-        known = Course.from_json((self._record_of(first) or {}).get("course")).replaced_at
+        record = self._reader.record_at(first) if self._reader else {}
+        known = Course.from_json(record.get("course")).replaced_at
         steps = [step for step in self.course.replaced_at if first <= step <= last]
         return next((step for step in steps if step not in known), None)
-
-    def _record_of(self, step: int) -> dict[str, PyTree] | None:
-        if self._workdir is not None and step in self.checkpoints:
-            with contextlib.suppress(DamagedCheckpointError):  # or a trainer has deleted it since
-                folder = CheckpointFolders(self._workdir).folder(step)
-                return record_in(folder, self.checkpoints[step])
-        return None
 
 
 class Verifier:
@@ -86,14 +82,18 @@ class Verifier:
     """
 
     def __init__(self, evidence: Evidence, first: int, member: int | None) -> None:
-        self.confirmed, self.difference = 0, ""
-        self._evidence, self._first, self._member = evidence, first, member
+        self.confirmed = 0
+        self.difference = ""
+        self._evidence = evidence
+        self._first = first
+        self._member = member
         self._names: set[str] = set()
         self._sums: dict[str, tuple[float, list[tuple[int, float]]]] = {}
 
     def next_chance(self, step: int) -> int | None:
         """The first step from that one on for which the job has recorded anything."""
-        curves, skipped = self._evidence.curves, int("mean" in self._evidence.windows)
+        curves = self._evidence.curves
+        skipped = int("mean" in self._evidence.windows)
         found = [at for at in self._evidence.checkpoints if at >= step]
         for steps in (curves[name].steps for name in self._names if name in curves):
             later = steps[bisect.bisect_right(steps, self._first) + skipped :]
@@ -132,10 +132,12 @@ class Verifier:
     def _with_checkpoints(
         self, name: str, steps: np.ndarray, values: np.ndarray
     ) -> list[tuple[int, str, float, float]]:
-        key, found = name if self._member is None else curve_name(name, self._member), []
+        key = name if self._member is None else curve_name(name, self._member)
+        found = []
         for step, manifest in self._evidence.checkpoints.items():
             if steps[0] <= step <= steps[-1] and key in manifest.metrics:
-                value, recorded = float(values[step - steps[0]]), manifest.metrics[key]
+                value = float(values[step - steps[0]])
+                recorded = manifest.metrics[key]
                 if _are_same(value, recorded):
                     self.confirmed = max(self.confirmed, step)
                 else:
@@ -146,15 +148,19 @@ class Verifier:
         self, name: str, steps: np.ndarray, values: np.ndarray
     ) -> list[tuple[int, str, float, float]]:
         """A point is that step's value, or the mean since one of the last two points."""
-        if (curve := self._evidence.curves.get(name)) is None:
+        curve = self._evidence.curves.get(name)
+        if curve is None:
             return []
-        windows, found = self._evidence.windows, []
+        windows = self._evidence.windows
+        found = []
         total, marks = self._sums.get(name, (0.0, [(self._first, 0.0)]))
         with np.errstate(invalid="ignore", over="ignore"):
             sums = total + values.cumsum()
         for at in range(*np.searchsorted(curve.steps, [steps[0], steps[-1] + 1])):
-            step, recorded = int(curve.steps[at]), float(curve.values[at])
-            value, so_far = float(values[step - steps[0]]), float(sums[step - steps[0]])
+            step = int(curve.steps[at])
+            recorded = float(curve.values[at])
+            value = float(values[step - steps[0]])
+            so_far = float(sums[step - steps[0]])
             means = [(so_far - then) / (step - since) for since, then in marks[::-1]]
             is_mean = "mean" in windows and any(math.isclose(x, recorded) for x in means)
             can_tell = "mean" not in windows or (len(marks) > 1 and math.isfinite(so_far))

@@ -16,8 +16,8 @@ from jaxhooks.debug.remote.server import DebugServer
 from jaxhooks.debug.summary import NumericSummary
 from jaxhooks.debug.watch.choice import Watchable, matching
 from jaxhooks.debug.watch.packing import Value
-from jaxhooks.escaping import columns, printable, printable_lines
-from jaxhooks.trees import describe, some_of
+from jaxhooks.escaping import printable, printable_lines, some_of, table
+from jaxhooks.trees import describe
 
 _QUIET_SECS = 1.0  # between two showings of a running job's values
 _MOST_ROWS = 12
@@ -102,7 +102,7 @@ class Console(cmd.Cmd):
     def do_list(self, pattern: str) -> None:
         """list [PATTERN]: what can be watched"""
         found = self._matching(pattern or ".*")
-        self.say(*columns([item.name, item.phase or item.kind, describe(item)] for item in found))
+        self.say(*table([item.name, item.phase or item.kind, describe(item)] for item in found))
 
     def do_watch(self, words: str) -> None:
         """watch PATTERN [every N]: show summaries as the job runs"""
@@ -155,7 +155,7 @@ class Console(cmd.Cmd):
         names = [item.name for item in self._matching(pattern)]
         summaries = job.read(pattern, summary=True)
         absent = dict.fromkeys(names, "not reached in this step")
-        self.say(*columns([name, str(text)] for name, text in (absent | summaries).items()))
+        self.say(*table([name, str(text)] for name, text in (absent | summaries).items()))
         if len(names) == 1 and reached_by(pattern, job)[names[0]].shape:
             for value in job.read(pattern).values():
                 self.say(_elements(np.asarray(value), most=200))
@@ -183,13 +183,13 @@ class Console(cmd.Cmd):
             self._chosen = jobs[int(number) - 1]
         marks = ("*" if job is self._chosen else " " for job in jobs)
         rows = enumerate(zip(marks, jobs, strict=True), 1)
-        self.say(*columns([f"{m} {n}", job.name, _status(job)] for n, (m, job) in rows))
+        self.say(*table([f"{m} {n}", job.name, _status(job)] for n, (m, job) in rows))
 
     def do_help(self, _: str) -> None:
         """help: this list"""
         rows = (getattr(self, f"do_{name}").__doc__.split(": ", 1) for name in self._commands)
         self.say(
-            *columns(rows),
+            *table(rows),
             "A pattern is a regular expression for a whole name, or for all before a slash.",
             "One that begins with ops reaches the step's operations, as in: list ops/.*dot_general",
             "A command's first letters are enough, and Tab completes names.",
@@ -249,7 +249,7 @@ def _wait_for_hold(job: Job) -> None:
 def _rows(event: Event) -> list[str]:
     rows = [[f"step {event.step}", name, _brief(value)] for name, value in event.values.items()]
     more = [f"and {len(rows) - _MOST_ROWS} more"] if len(rows) > _MOST_ROWS else []
-    return columns(rows[:_MOST_ROWS]) + more
+    return table(rows[:_MOST_ROWS]) + more
 
 
 def _brief(value: Value) -> str:

@@ -1,0 +1,175 @@
+"""Reads what a job has left in its workdir, for `history`, `status`, `compare` and `replay`.
+
+It changes nothing, so it is safe beside a running job. It imports no JAX, so it starts fast and
+never takes an accelerator.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from etils import epath
+
+from jaxhooks.checkpointing.folders import CheckpointFolders, step_of
+from jaxhooks.checkpointing.manifest import Manifest, record_in
+from jaxhooks.errors import CheckpointChanging, CheckpointError, DamagedCheckpointError
+from jaxhooks.members import FATES
+from jaxhooks.notices import Notice
+from jaxhooks.summaries.json_lines import Point, last_metrics, log_names
+from jaxhooks.summaries.reading import read_series
+from jaxhooks.summaries.series import History
+from jaxhooks.workdir import files
+from jaxhooks.workdir.claims import trainer_is_live
+from jaxhooks.workdir.goodput import Goodput, read_goodput
+from jaxhooks.workdir.holds import Hold, read_hold
+from jaxhooks.workdir.identity import Identity
+from jaxhooks.workdir.lock import Start, last_start
+from jaxhooks.workdir.notice_file import read_notices
+from jaxhooks.workdir.paths import PathLike, resolve_path
+
+Verify = Callable[[epath.Path, Manifest], None]  # raises if a checkpoint's arrays are damaged
+
+
+def history(workdir: PathLike, *, member: int | None = None) -> History:
+    """The curves of the job in `workdir`, through all its resumes and without what was undone.
+
+    Those of logs/train have the metrics' names, and the others a prefix, as in "eval/loss".
+    With `member` they are that member's own, as a job of its own would have them.
+    It changes nothing, so it is safe beside a running job.
+
+    Examples:
+        >>> def step(count, batch):
+        ...     return count + 1, {"loss": 1 / (count + 1)}
+        >>> result = jh.train(step, 0, None, steps=200, workdir="run")
+        >>> loss = jh.history("run")["loss"]
+        >>> int(loss.steps[-1]), round(float(loss.values[-1]), 3)
+        (200, 0.005)
+    """
+    whole = WorkdirReader(workdir).history
+    return whole if member is None else whole.member(member)
+
+
+def ending_of(member: History) -> dict[str, int | None]:
+    """The steps at which a member has failed and stopped, as "failed_at" and "stopped_at"."""
+    return {name: int(member[name].steps[-1]) if name in member else None for name in FATES}
+
+
+@dataclass(frozen=True)
+class FolderHealth:
+    """The condition of one folder in `checkpoints/`.
+
+    `health` is "complete" (every file is there), "verified" (and the checksums hold), "damaged",
+    "unreadable" (a newer format), "unfinished" (being saved, or cut short) or "set aside".
+    """
+
+    folder: str
+    step: int
+    health: str
+    bytes: int
+    detail: str = ""
+    metrics: dict[str, float] = field(default_factory=dict)
+
+
+class WorkdirReader:
+    """One workdir. Each part is read when it is first asked for, and stays as it was then."""
+
+    def __init__(self, workdir: PathLike) -> None:
+        self.path = resolve_path(workdir)
+        self._folders = CheckpointFolders(self.path)
+
+    @cached_property
+    def start(self) -> Start | None:
+        """The job's last start, and how that ended."""
+        return last_start(self.path)
+
+    @cached_property
+    def is_running(self) -> bool | None:
+        """Whether a trainer has the workdir, or None if the storage cannot tell."""
+        return trainer_is_live(self.path)
+
+    @cached_property
+    def hold(self) -> Hold | None:
+        """Where the running job is held, if it is."""
+        if self.start is None or self.start.reason is not None:
+            return None
+        return read_hold(self.path, self.start.started_at)
+
+    @cached_property
+    def identity(self) -> Identity | None:
+        return Identity.read(self.path)
+
+    @cached_property
+    def goodput(self) -> Goodput | None:
+        return read_goodput(self.path)
+
+    @cached_property
+    def notices(self) -> tuple[Notice, ...]:
+        return read_notices(self.path)
+
+    @cached_property
+    def history(self) -> History:
+        """The job's curves. Raises `FileNotFoundError` if no job has run here."""
+        series = read_series(self.path)
+        if self.identity:
+            return History(series, self.identity.config, self.identity.members)
+        if not (series or self.start):
+            why = "No job has run in" if files.exists(self.path) else "There is no folder"
+            raise FileNotFoundError(f"{why} {self.path}. Give the workdir of a job.")
+        return History(series, {})
+
+    @cached_property
+    def last_metrics(self) -> dict[str, dict[str, Point]]:
+        """By log, the latest point of each curve. Only the logs' ends are read."""
+        return {log: last_metrics(self.path, log) for log in log_names(self.path)}
+
+    @cached_property
+    def checkpoints(self) -> dict[int, Manifest]:
+        """The complete checkpoints by step, oldest first."""
+        return {each.step: each for each in self._folders.complete(self._folders.steps())}
+
+    @cached_property
+    def record(self) -> dict[str, Any]:
+        """The newest checkpoint's record as it is stored, or an empty one."""
+        return self._folders.newest_record(self._folders.steps())
+
+    def record_at(self, step: int) -> dict[str, Any]:
+        """The record of that step's checkpoint, or an empty one."""
+        if step in self.checkpoints:
+            with suppress(DamagedCheckpointError):  # a trainer may have deleted it since
+                return record_in(self._folders.folder(step), self.checkpoints[step])
+        return {}
+
+    def examine(self, verify: Verify | None = None) -> list[FolderHealth]:
+        """The health of each folder in `checkpoints/`, by step."""
+        folders = self._folders
+        found = [self._examine(step, verify) for step in folders.steps()]
+        others = {folders.staging(step).name: "unfinished" for step in folders.steps(".saving")}
+        others |= dict.fromkeys(folders.set_aside_names(), "set aside")
+        for name, health in others.items():
+            found.append(FolderHealth(name, step_of(name), health, _size(folders.root / name)))
+        return sorted(filter(None, found), key=lambda finding: (finding.step, finding.folder))
+
+    def _examine(self, step: int, verify: Verify | None) -> FolderHealth | None:
+        folder = self._folders.folder(step)
+
+        def checked(manifest: Manifest) -> Manifest:
+            if verify:
+                verify(folder, manifest)
+            return manifest
+
+        try:
+            manifest = self._folders.read_beside_trainer(step, checked)
+        except CheckpointError as error:
+            health = "damaged" if isinstance(error, DamagedCheckpointError) else "unreadable"
+            return FolderHealth(folder.name, step, health, _size(folder), detail=str(error))
+        except CheckpointChanging:
+            return None
+        size = sum(file.size for file in manifest.files.values())
+        health = "verified" if verify else "complete"
+        return FolderHealth(folder.name, step, health, size, metrics=manifest.metrics)
+
+
+def _size(folder: epath.Path) -> int:
+    return sum(files.sizes(folder).values())
