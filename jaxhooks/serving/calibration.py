@@ -62,7 +62,7 @@ def _listed(name: str, batches: Batches) -> list[PyTree]:
 def movement(
     before: Callable[[PyTree], PyTree], after: Callable[[PyTree], PyTree], batches: Sequence[PyTree]
 ) -> str:
-    """In words, for each output."""
+    """Says in words how far each output has moved from `before` to `after`."""
     sums: dict[tuple[str, bool], np.ndarray] = defaultdict(lambda: np.zeros(2))
     for batch in batches:
         pairs = zip(

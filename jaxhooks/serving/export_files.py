@@ -78,7 +78,8 @@ def read_contents(folder: epath.Path) -> Contents:
             f"There is no export in {folder}: it has no {MANIFEST}. "
             "Name the directory that jh.export was given."
         )
-    name, read = f"The export in {folder}", functools.partial(_read_format_1, folder)
+    name = f"The export in {folder}"
+    read = functools.partial(_read_format_1, folder)
     try:
         return FORMAT.read(folder / MANIFEST, read, name)
     except (DamagedDocument, FileNotFoundError, EOFError, BadZipFile) as error:
@@ -122,12 +123,12 @@ def _read_program(path: epath.Path, checksum: str, writer: str) -> Exported:
 
 
 def _stored_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """NumPy's format does not know bfloat16 and its kin: their bits go as unsigned integers."""
+    """The dtype in the file. NumPy's format lacks bfloat16 and its kin, so they go as bits."""
     return dtype if dtype.isbuiltin == 1 else np.dtype(f"u{dtype.itemsize}")
 
 
 def _digest_weights(weights: Sequence[np.ndarray]) -> str:
-    """Of the values and not of the file, which then need be read only once."""
+    """A digest of the values and not of the file, which then need be read only once."""
     digest = hashlib.sha256()
     for weight in weights:
         digest.update(weight.ravel().data)
@@ -185,7 +186,10 @@ def _read_format_1(folder: epath.Path, manifest: dict[str, Any]) -> Contents:
 
 
 def plain(tree: PyTree) -> Any:
-    """`tree` as lists, tuples and dicts with string keys. Other nodes become dicts of fields."""
+    """Converts `tree` to lists, tuples and dicts with string keys.
+
+    Other nodes become dicts of their fields.
+    """
     if tree is None:
         return None
     if type(tree) in (list, tuple):

@@ -14,6 +14,7 @@ from jaxhooks import checks, extras
 from jaxhooks.data import foreign
 from jaxhooks.refs import Refs, values_of
 from jaxhooks.serving.calibration import batches_by_signature
+from jaxhooks.serving.export_builder import ExportBuilder
 from jaxhooks.serving.export_files import (
     ASSETS,
     MANIFEST,
@@ -24,7 +25,6 @@ from jaxhooks.serving.export_files import (
 )
 from jaxhooks.serving.platforms import platform_names
 from jaxhooks.serving.shapes import FreeShapes, Shapes
-from jaxhooks.serving.shipment import Shipment
 from jaxhooks.trees import PyTree
 from jaxhooks.workdir import files
 from jaxhooks.workdir.paths import PathLike, resolve_path
@@ -89,26 +89,26 @@ def export(
     typical = None if calibration is None else batches_by_signature(calibration, functions)
     refs = Refs.of(state, constants)
     functions = {name: refs.reading(f) if callable(f) else f for name, f in functions.items()}
-    shipment = Shipment(
+    builder = ExportBuilder(
         functions, values_of(state), values_of(dict(constants or {})), batches, free, platforms
     )
     if jax.process_index() == 0:
         if quantize:
-            shipment.quantise(typical)
+            builder.quantise(typical)
         with _staged(target) as folder:
             x64 = jax.enable_x64.value
             contents = Contents(
-                shipment.programs,
-                shipment.weights,
+                builder.programs,
+                builder.weights,
                 assets=[*sources],
                 x64=x64,
                 constraints=free.constraints,
-                unread=shipment.unread,
+                unread=builder.unread,
             )
             for name, source in sources.items():
                 (folder / ASSETS).mkdir(exist_ok=True)
                 shutil.copyfile(source, folder / ASSETS / name)
-            write_contents(folder, contents, shipment.names, as_text=as_text)
+            write_contents(folder, contents, builder.names, as_text=as_text)
     return target
 
 

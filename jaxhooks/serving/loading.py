@@ -53,7 +53,9 @@ class Signature:
         count = len(program.in_avals)
         (_, self.inputs), _ = jax.tree.unflatten(program.in_tree, specs[:count])
         self.outputs: Any = jax.tree.unflatten(program.out_tree, specs[count:])
-        self._call, self._weights, self._x64 = jax.jit(program.call), weights, x64
+        self._call = jax.jit(program.call)
+        self._weights = weights
+        self._x64 = x64
         self._unread = unread
 
     def __call__(self, batch: PyTree) -> Any:
@@ -73,7 +75,7 @@ class Signature:
                 raise
 
     def _fitted(self, batch: PyTree) -> PyTree:
-        """`batch` in the form and the dtypes that it takes. Raises if it does not fit."""
+        """Converts `batch` to the signature's form and dtypes. Raises if it does not fit."""
         entries = [*_arrays(self.inputs, plain(batch), "batch")]
         for dim, size in check_free_sizes(entries).items():
             if not size:
@@ -85,7 +87,7 @@ class Signature:
     def _narrowed(
         self, index: int, name: str, array: np.ndarray, spec: jax.ShapeDtypeStruct
     ) -> np.ndarray:
-        """From 64 bits, as JAX does."""
+        """Narrows an array from 64 bits, as JAX does."""
         if array.dtype == spec.dtype:
             return array
         narrowed = np.empty(array.shape, spec.dtype)
@@ -135,7 +137,7 @@ def load_export(directory: PathLike) -> ExportedModel:
 
 
 def _for_this_device(programs: list[Exported], directory: epath.Path, writer: str) -> Exported:
-    """Among a signature's programs, that for the default device. JAX `writer` has exported them."""
+    """Picks the program for the default device. `writer` is the JAX that exported them."""
     here = local_platform()
     by_platform = {platform: each for each in programs for platform in each.platforms}
     if here not in by_platform:
@@ -161,7 +163,8 @@ def _arrays(wanted: Any, given: Any, name: str) -> Iterator[tuple[str, np.ndarra
     if isinstance(wanted, jax.ShapeDtypeStruct):
         yield name, _array(wanted, given, name), wanted
         return
-    parts, found = fields_of(wanted) or {}, fields_of(given)
+    parts = fields_of(wanted) or {}
+    found = fields_of(given)
     if found is None or found.keys() != parts.keys():
         has = f"is of type {type(given).__name__}" if found is None else f"holds {list(found)}"
         raise ValueError(f"{name} {has}, but the export takes {jax.tree.map(describe, wanted)}.")

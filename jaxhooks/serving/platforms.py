@@ -24,7 +24,7 @@ class LoweringError(ValueError):
 
 
 def platform_names(platforms: str | Iterable[str] | None) -> tuple[str, ...]:
-    """`export`'s argument, in the names that `jax.export` knows."""
+    """Translates the `platforms` of `export` into the names that `jax.export` knows."""
     if platforms is None:
         return _DEFAULT
     given = ",".join(checks.names("platforms", platforms))
@@ -76,7 +76,7 @@ def _with_any_custom_calls(platform: str, jitted: Any, arguments: Sequence[Any])
 
 
 def _require_known_sizes(program: Exported) -> None:
-    """JAX lowers cuDNN's attention for a free size too, to a call that can never be compiled."""
+    """Refuses cuDNN's attention of a free size, which JAX lowers to a call that never compiles."""
     targets = unstable_calls(program)
     if not targets:
         return
@@ -89,7 +89,7 @@ def _require_known_sizes(program: Exported) -> None:
 
 
 def _failing_operation(error: Exception) -> str:
-    """JAX's message may not name it, but JAX's frames hold the equations that it was lowering."""
+    """Names the operation that failed to lower. JAX's message may not, but its frames hold it."""
     site = None
     for frame, _ in traceback.walk_tb(error.__traceback__):
         for value in frame.f_locals.values():

@@ -25,7 +25,7 @@ FlatFunction = Callable[[list[Any], list[Any]], Any]  # of the weights and a bat
 
 
 class Function:
-    """`fn(state, batch, **constants)` as a function of flat lists of arrays.
+    """The user's `fn(state, batch, **constants)`, as a function of flat lists of arrays.
 
     Attributes:
         name: what errors call it.
@@ -66,7 +66,7 @@ class Function:
         self.unread = [index for index, read in enumerate(is_read) if not read]
 
     def jaxpr(self, kept: Sequence[bool]) -> Any:
-        """Of the `kept` leaves and the arrays of a plain batch."""
+        """The function's jaxpr, whose inputs are the `kept` leaves and a plain batch's arrays."""
         return SimpleNamespace(jaxpr=self._pruned(kept)[0], consts=self._traced.consts)
 
     def exported(
@@ -96,7 +96,7 @@ class Function:
         return programs
 
     def with_outputs(self, run: FlatFunction) -> FlatFunction:
-        """`run`, with its results in the form of the function's plain outputs."""
+        """Wraps `run`, so that its results have the form of the function's plain outputs."""
         structure = jax.tree.structure(self._outputs)
         return lambda weights, inputs: jax.tree.unflatten(structure, run(weights, inputs))
 

@@ -100,7 +100,8 @@ class _Predictor:
         constants = Constants(held, mesh)
         signature = StepSignature.stateless(step, constants, mesh)
         self._runner = Runner(signature, constants.place(), ProgramCache())
-        self._splitting, self._layouts = splitting, Layouts(splitting, stack=False, any_size=True)
+        self._splitting = splitting
+        self._layouts = Layouts(splitting, stack=False, any_size=True)
         self._traces = traces
         self._structures: dict[Layout, TreeDef] = {}
         self._stack_layouts: dict[Layout, Layout | None] = {}
@@ -116,7 +117,8 @@ class _Predictor:
                 for block, rows in self._blocks(batches, peers):
                     self._runner.dispatch(block, 0, block.end)
                     self._runner.end_run()
-                    ready, waiting = waiting, tuple
+                    ready = waiting
+                    waiting = tuple
                     yield from ready()
                     waiting = functools.partial(self._collect, block.layout, rows, peers)
             except Exception:
@@ -125,7 +127,8 @@ class _Predictor:
             yield from waiting()
 
     def _collect(self, layout: Layout, rows: int | None, peers: Peers) -> Iterable[PyTree]:
-        tables, structure = self._runner.collect_together(peers).metrics, self._structures[layout]
+        tables = self._runner.collect_together(peers).metrics
+        structure = self._structures[layout]
         if _IS_MIXED in tables and tables.pop(_IS_MIXED)[:, :rows].any():
             raise ValueError(
                 f"fn cannot take a batch of {rows} rows, which the devices cannot share equally, "
@@ -138,7 +141,7 @@ class _Predictor:
         return map(structure.unflatten, zip(*columns, strict=True))
 
     def _batches(self, source: Source, peers: Peers) -> Generator[tuple[PyTree, int | None]]:
-        """Each batch, and this process's real rows if it is `Ragged`."""
+        """Yields each batch, and this process's real rows if it is `Ragged`."""
         with contextlib.closing(source.open_all()) as reader:
             check = ShareCheck(source.identify)
             for batch in shares(reader.iterator, self._splitting, peers, check):
@@ -166,7 +169,8 @@ class _Predictor:
                     stack.add(leaves)
                 else:
                     yield from unstacked()
-                    stack, kind = HostBlock(stacked, 0, leaves) if stacked else None, (layout, rows)
+                    stack = HostBlock(stacked, 0, leaves) if stacked else None
+                    kind = (layout, rows)
                 block = stack or HostBlock(layout, 0, leaves)
                 if block.overflows or peers.count > 1:
                     self._refuse_overflows(block, layout, peers)
@@ -183,7 +187,7 @@ class _Predictor:
         yield from unstacked()
 
     def _refuse_overflows(self, block: Block, layout: Layout, peers: Peers) -> None:
-        """If it raises, on any process, the block is left without its newest batch."""
+        """Refuses what narrowing changes. If any process does, all drop the newest batch."""
         try:
             with peers.raising_together(ValueError):
                 self._runner.programs.ready[layout].refuse_overflows(block)
@@ -242,7 +246,8 @@ def _of_two_paddings(
         leaves = [padded(leaf, split.dim, is_first) for leaf, split in splitting.of(batch.padded)]
         return results(jax.tree.unflatten(jax.tree.structure(batch.padded), leaves), held)
 
-    found, is_mixed = {}, jnp.zeros(len(real), bool)
+    found = {}
+    is_mixed = jnp.zeros(len(real), bool)
     for name, both in jax.lax.map(run, jnp.array([True, False])).items():
         first, second = take_rows(both, real, 1, splitting.mesh)
         differs = (first != second) & ~(jnp.isnan(first) & jnp.isnan(second))
@@ -253,7 +258,8 @@ def _of_two_paddings(
 
 def _checked_rows(batch: PyTree, splitting: Splitting) -> int | None:
     """The rows that the result must have, if the batch says so."""
-    rows, entries = splitting.rows(batch), splitting.of(batch)
+    rows = splitting.rows(batch)
+    entries = splitting.of(batch)
     if not row_counts(entries):
         raise ValueError("A batch must hold an array with a row for each example, but has none.")
     is_shared = any(split.dim is not None for _, split in entries)
@@ -281,4 +287,5 @@ def _check_result(result: PyTree, rows: int | None) -> None:
                 f"use jh.evaluate. If the batch's rows are not the examples, {WHOLE}."
             )
         if rows is None:
-            rows, wanted = shape[0], f"{shape[0]} rows, as {name} has"
+            rows = shape[0]
+            wanted = f"{shape[0]} rows, as {name} has"

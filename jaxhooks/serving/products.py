@@ -124,8 +124,9 @@ def _values(xs: Sequence[Any]) -> list[Any]:
 
 
 def _axes_after(eqn: JaxprEqn, inputs: list[Any]) -> Axes | None:
-    """None unless the equation only picks, moves, joins or casts the elements of weights."""
-    name, params = eqn.primitive.name, eqn.params
+    """The axes of a result that only picks, moves, joins or casts weights' elements, or None."""
+    name = eqn.primitive.name
+    params = eqn.params
     new: Any = eqn.outvars[0].aval if eqn.outvars else None
     if not hasattr(new, "dtype") or not jnp.issubdtype(new.dtype, jnp.floating):
         return None
@@ -133,7 +134,8 @@ def _axes_after(eqn: JaxprEqn, inputs: list[Any]) -> Axes | None:
         return _joined(eqn, inputs[1:] if name == "select_n" else inputs)
     if not isinstance(inputs[0], Weight) or (name in SAME_VALUES and inputs[1:]):
         return None
-    axes, old = inputs[0].axes, inputs[0].value
+    axes = inputs[0].axes
+    old = inputs[0].value
     if name in _SAME_AXES:
         return axes
     if name == "unstack":
@@ -164,7 +166,10 @@ def _joined(eqn: JaxprEqn, parts: list[Any]) -> Axes | None:
 
 
 def _gathered(eqn: JaxprEqn, axes: Axes, ndim: int) -> Axes | None:
-    """Of matrices, such as experts. The rows that a table gives are a product's input."""
+    """The axes after a gather of matrices, such as experts.
+
+    The rows that a table gives are a product's input instead.
+    """
     numbers = eqn.params["dimension_numbers"]
     if len(numbers.offset_dims) < 2 or eqn.params["mode"] == jax.lax.GatherScatterMode.FILL_OR_DROP:
         return None

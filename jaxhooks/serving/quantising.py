@@ -38,7 +38,8 @@ class Int8Weights:
                 "there and not by closure, and do any arithmetic on them, such as w * mask, before "
                 "the export. Or leave quantize out."
             )
-        self.rounded, self.stored = sorted({number for number, _ in summed}), list(weights)
+        self.rounded = sorted({number for number, _ in summed})
+        self.stored = list(weights)
         self._channels = {
             n: frozenset((n, axis) for axis in range(weights[n].ndim)) - summed
             for n in self.rounded
@@ -64,11 +65,16 @@ class Int8Weights:
         inputs: list[Any],
         done: set[Place],
     ) -> list[jax.Array]:
-        """`weights` stand for `stored`. With `ranges`, products are in int8, and join `done`."""
+        """Runs `jaxpr` on `weights`, which stand for `stored`.
+
+        With `ranges`, products are in int8, and join `done`.
+        """
         count = len(self._dtypes)
-        weights, scales = weights[:count], weights[count:]
+        scales = weights[count:]
+        weights = weights[:count]
         for number, scale in zip(self.rounded, scales, strict=True):
-            ints, channels = weights[number], self._channels[number]
+            ints = weights[number]
+            channels = self._channels[number]
             value = qwix.dequantize(qwix.QArray(ints, scale)).astype(self._dtypes[number])
             weights[number] = Weight.of(value, number, ints=ints, scale=scale, channels=channels)
         if ranges is None:
@@ -79,13 +85,14 @@ class Int8Weights:
 
 
 def input_ranges(jaxpr: Any, weights: list[Any], inputs: list[Any]) -> list[jax.Array]:
-    """For each product, the greatest magnitude that its other operand has on this batch."""
+    """The greatest magnitude that each product's other operand has on this batch."""
     places = [product.place for product in _products_in(jaxpr, len(weights))]
     # A ref can be written from within any loop or branch.
     ranges = {place: jax.new_ref(jnp.zeros((), jnp.float32)) for place in places}
 
     def measure(product: Product) -> jax.Array:
-        if (side := product.input_side) is not None:
+        side = product.input_side
+        if side is not None:
             greatest = jnp.max(abs(product.operands[side]), initial=0).astype(jnp.float32)
             known = ranges[product.place]
             known[...] = jnp.maximum(known[...], greatest)  # which keeps a NaN
@@ -103,7 +110,7 @@ def _followed(weights: Sequence[Any]) -> list[Any]:
 
 
 def _products_in(closed: Any, weights: int) -> list[Product]:
-    """In the order of the program. Its first inputs are the weights."""
+    """The products with weights, in the program's order. Its first inputs are the weights."""
     found: dict[Place, Product] = {}
 
     def note(product: Product) -> jax.Array:
@@ -121,12 +128,15 @@ def _products_in(closed: Any, weights: int) -> list[Product]:
 
 
 def _in_int8(ranges: Mapping[Place, float], done: set[Place], product: Product) -> Any:
-    """One that calibration has never reached, or only with zeros, stays as it is."""
-    side, eqn, limit = product.input_side, product.eqn, ranges[product.place]
+    """Computes a product in int8, unless calibration has never reached it, or only with zeros."""
+    side = product.input_side
+    eqn = product.eqn
+    limit = ranges[product.place]
     is_dot = eqn.primitive.name == "dot_general"
     if side is None or not limit or (side and not is_dot):
         return product.in_floats()
-    given, weight = product.operands[side], product.operands[1 - side]
+    given = product.operands[side]
+    weight = product.operands[1 - side]
     may_overflow = isinstance(product.terms, int) and product.terms > _MOST_TERMS
     sums_over_scales = any(weight.scale.shape[a] != 1 for a in product.summed_axes(1 - side))
     if may_overflow or sums_over_scales or not jnp.issubdtype(given.dtype, jnp.floating):

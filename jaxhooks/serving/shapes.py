@@ -15,7 +15,7 @@ ROWS = "batch"
 
 
 class FreeShapes:
-    """`export`'s `shapes` and `constraints`."""
+    """The free dimensions of an export, from its `shapes` and `constraints`."""
 
     def __init__(self, shapes: Shapes, constraints: str | Iterable[str]) -> None:
         self._shapes = {"": shapes} if isinstance(shapes, str) else shapes or {}
@@ -59,7 +59,7 @@ class FreeShapes:
         ]
 
     def specs_of(self, batch: PyTree) -> list[jax.ShapeDtypeStruct]:
-        """For each array of a batch in plain form. One that is not named has free rows."""
+        """The spec of each array of a batch in plain form. One that is not named has free rows."""
         entries = jax.tree.leaves_with_path(batch)
         for path, leaf in entries:
             if not is_traced(leaf):
@@ -118,7 +118,7 @@ def has_fixed_sizes(array: Any, spec: jax.ShapeDtypeStruct) -> bool:
 
 
 def check_free_sizes(entries: Sequence[tuple[str, Any, jax.ShapeDtypeStruct]]) -> dict[str, int]:
-    """From each array's name, itself and its spec, the size of each free dimension."""
+    """The size of each free dimension. An entry is an array's name, the array and its spec."""
     found: dict[str, tuple[str, int]] = {}
     for name, array, spec in entries:
         for size, dim in zip(array.shape, spec.shape, strict=True):

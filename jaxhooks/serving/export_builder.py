@@ -36,8 +36,8 @@ from jaxhooks.trees import (
 _LARGE_BYTES = 1 << 20  # of all the arrays that a function closes over
 
 
-class Shipment:
-    """Every process must make it, as that gathers the weights.
+class ExportBuilder:
+    """Builds an export's programs and weights. All processes must, as that gathers the weights.
 
     Attributes:
         programs: by the name of each signature, one for all platforms or one for each.
@@ -123,7 +123,7 @@ class Shipment:
             )
 
     def _ranges(self, name: str, weights: list[Any], batches: list[PyTree]) -> list[float]:
-        """Measured on the jaxpr that is exported: one for fixed sizes may have other products."""
+        """Measures ranges on the exported jaxpr: one of fixed sizes may have other products."""
         from jaxhooks.serving.quantising import input_ranges
 
         def ranges_on(weights: list[Any], inputs: list[Any]) -> list[jax.Array]:
@@ -145,7 +145,7 @@ class Shipment:
     def _runnable(
         self, function: Function, run: FlatFunction, specs: list[Any], weights: list[Any]
     ) -> Signature:
-        """`run` on this machine, whichever platforms the export is for."""
+        """Makes `run` callable on this machine, whichever platforms the export is for."""
         platform = local_platform()
         try:
             program = function.stand_in(run, specs, platform)
@@ -174,7 +174,8 @@ class Shipment:
 
 def _require_takers(constants: Mapping[str, PyTree], functions: Mapping[str, Any]) -> None:
     taken = {name for fn in functions.values() for name in checks.taken_by(fn, constants)}
-    if idle := sorted(constants.keys() - taken):
+    idle = sorted(constants.keys() - taken)
+    if idle:
         raise TypeError(
             f"constants has {idle[0]!r}, but no function takes that keyword. Write "
             f"fn(state, batch, {idle[0]}), or leave it out."
