@@ -91,12 +91,15 @@ class _JoinedNotes:
 
 
 def is_written_piecewise(leaves: Sequence[jax.Array]) -> bool:
-    """If so, `ArrayWrite` keeps hold of no leaf's memory, even if that is the host's pinned one."""
+    """Whether the leaves are so large that they are written in pieces.
+
+    If so, `ArrayWrite` keeps hold of no leaf's memory, even if that is the host's pinned one.
+    """
     return sum(map(_bytes_a_process, leaves)) > _MOST_PINNED_BYTES
 
 
 def _bytes_a_process(leaf: jax.Array) -> int:
-    """About how much of it each process writes. All processes must come to the same figure."""
+    """The rough share of a leaf that each process writes. All must come to the same figure."""
     return int(leaf.nbytes // jax.process_count())
 
 
@@ -114,7 +117,7 @@ def _pieces(leaves: Sequence[jax.Array]) -> list[list[int]]:
 
 
 def _in_device_memory(leaf: jax.Array) -> jax.Array:
-    """Orbax would write a leaf in pinned memory from where it lies, while training goes on."""
+    """Copies a leaf out of pinned memory, where Orbax would read it while training goes on."""
     if not is_offloaded(leaf):
         return leaf
     return copy_to_devices([leaf], fetched([spec_of(leaf, leaf.sharding)]))[0]
@@ -143,7 +146,7 @@ def _handler(folder: epath.Path, *, note_keys: bool, is_piecewise: bool = False)
 
 @functools.cache
 def _teach_orbax_s3() -> None:
-    """Orbax has TensorStore open only disks and gs://, and no public way to add to those."""
+    """Patches Orbax to open s3://. It knows only disks and gs://, with no public way to add one."""
     try:
         from orbax.checkpoint._src.serialization import tensorstore_utils
 

@@ -32,7 +32,8 @@ def _checksum(array: jax.Array) -> jax.Array:
     array = jax.device_put(as_numbers(array), jax.memory.Space.Device)
     # A complex number counts as its two parts, on a further axis. Stacking them would copy it.
     parts = [array.real, array.imag] if jnp.iscomplexobj(array) else [array]
-    once = twice = jnp.uint32(0)
+    once = jnp.uint32(0)
+    twice = once
     for number, part in enumerate(parts):
         words = _words(part)
         position = _position(words, range(array.ndim), jnp.uint32(0))

@@ -79,7 +79,8 @@ class Commits(CheckpointFolders, abc.ABC):
             try:
                 self._promote(Manifest.read(self.staging(step)))
             except DamagedCheckpointError:
-                if place := self._settle(step):
+                place = self._settle(step)
+                if place:
                     torn[step] = place
         older = {name for name in self.set_aside_names() if ".torn" in name}
         older -= {place.name for place in torn.values()}
@@ -89,7 +90,8 @@ class Commits(CheckpointFolders, abc.ABC):
 
     def _promote(self, manifest: Manifest) -> None:
         """Moves a complete staged save over its step's files. It can be done again."""
-        staging, folder = self.staging(manifest.step), self.folder(manifest.step)
+        staging = self.staging(manifest.step)
+        folder = self.folder(manifest.step)
         files.remove(folder / MANIFEST)
         self._remove_unlisted(manifest)
         for name in files.sizes(staging).keys() - {MANIFEST}:
@@ -145,7 +147,8 @@ class RenamingCommits(Commits):
             files.move_file(folder / MANIFEST, folder / DELETING)
 
     def _promote(self, manifest: Manifest) -> None:
-        staging, folder = self.staging(manifest.step), self.folder(manifest.step)
+        staging = self.staging(manifest.step)
+        folder = self.folder(manifest.step)
         if os.path.islink(folder) or os.path.isfile(folder):  # somebody else's
             self.set_aside(folder, manifest.step, "abandoned")
         if files.exists(folder):
@@ -157,7 +160,7 @@ class RenamingCommits(Commits):
 
 
 class InPlaceCommits(Commits):
-    """For buckets, which cannot rename and may be unable to copy. Nothing is ever moved.
+    """Commits that move nothing, for buckets, which cannot rename and may be unable to copy.
 
     A save is written in `12/`, under the names that its manifest does not use, and the new manifest
     commits it. Meanwhile `12.saving/` holds one file, named as the new record is.
@@ -179,16 +182,19 @@ class InPlaceCommits(Commits):
         files.remove(self.staging(manifest.step))
 
     def discard_save(self, step: int) -> None:
-        if manifest := self._manifest_of(step):
+        manifest = self._manifest_of(step)
+        if manifest:
             self._remove_unlisted(manifest)
         else:
             self.delete(step)
         files.remove(self.staging(step))
 
     def _settle(self, step: int) -> epath.Path | None:
-        begun, manifest = files.sizes(self.staging(step)), self._manifest_of(step)
+        begun = files.sizes(self.staging(step))
+        manifest = self._manifest_of(step)
         is_torn = not (manifest and begun.keys() == {manifest.names.record})
-        if place := self._free_place(step, "torn") if is_torn else None:
+        place = self._free_place(step, "torn") if is_torn else None
+        if place:
             files.write(place / "note.txt", _TORN_NOTE)
         self.discard_save(step)
         return place

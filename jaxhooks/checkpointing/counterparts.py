@@ -27,12 +27,16 @@ class Counterpart(NamedTuple):
 
 
 class Counterparts:
-    """`known` are the leaves that the state has had before, among which its model is."""
+    """Finds the weight that each leaf of one state belongs to.
+
+    `known` are the leaves that the state has had before, among which its model is.
+    """
 
     def __init__(
         self, specs: Mapping[Address, Any], optimizers: OptaxStates, known: Collection[Address]
     ) -> None:
-        self._specs, self._optimizers = specs, optimizers
+        self._specs = specs
+        self._optimizers = optimizers
         plain = [at for at in known if optimizers.root_of(at) is None]
         models = {_model_around(at) for at in plain} - {()}
         self._models = {model for model in models if not _names_a_copy(model)}
@@ -43,7 +47,8 @@ class Counterparts:
             return None
         in_optimizer = self._optimizers.root_of(leaf) is not None
         for depth in range(1, len(leaf) + 1):
-            part, within = leaf[:depth], leaf[depth:]
+            part = leaf[:depth]
+            within = leaf[depth:]
             weight = self._weight(within, near=leaf)
             if weight is not None and weight != leaf:
                 is_named = part[-1] in COPIES_OF_WEIGHTS if in_optimizer else _names_a_copy(part)

@@ -54,7 +54,7 @@ class Stored:
 
 @dataclass(frozen=True)
 class Options:
-    """Those of `restore`."""
+    """The options of `restore`."""
 
     rename: Rename | None = None
     transform: Transform | None = None
@@ -115,7 +115,8 @@ def filled(like: PyTree, stored: Stored, options: Options, below: Address = ()) 
     fix = "Untie them, or have rename= give None for the one to leave out."
     require_equal_ties(sources.values(), stored, options, fix)
 
-    takers, leaves = defaultdict(list), {}
+    takers = defaultdict(list)
+    leaves = {}
     for index, address in found.items():
         takers[address].append(index)
     is_direct = options.transform is None
@@ -138,7 +139,7 @@ def filled(like: PyTree, stored: Stored, options: Options, below: Address = ()) 
 def sources_of(
     like: PyTree, stored: Stored, rename: Rename | None = None, below: Address = ()
 ) -> dict[int, dict[str, Address]]:
-    """For each traced leaf of `like` that is stored, where that is under each of its names.
+    """Finds where each traced leaf of `like` is stored, if it is, under each of its names.
 
     Only a tied leaf has several names.
     """
@@ -195,7 +196,8 @@ def _have_the_same_bits(array: Any, other: Any) -> bool:
 def _refuse(
     problems: Mapping[int, str | None], stored: Stored, found: Mapping[int, Address]
 ) -> None:
-    if not (wrong := {index: line for index, line in sorted(problems.items()) if line}):
+    wrong = {index: line for index, line in sorted(problems.items()) if line}
+    if not wrong:
         return
     fix = "Give `like` the saved names, shapes and dtypes; without `like` you get them all."
     if wrong.keys() - found.keys():
@@ -205,7 +207,8 @@ def _refuse(
             others := [leaf_name(a) for a in stored.specs if a not in used]
         ):
             fix += f" The {stored.kind} also has {some_of(others)}."
-    if misfits := [stored.specs[found[index]] for index in wrong if index in found]:
+    misfits = [stored.specs[found[index]] for index in wrong if index in found]
+    if misfits:
         fix += " transform= can transpose or cast an array."
         if stored.holds_keys and any(is_narrowed(spec.dtype) for spec in misfits):
             fix += HOW_TO_WIDEN

@@ -78,7 +78,9 @@ class Heir:
     def __init__(
         self, like: PyTree, build: Build, parent: Stored, reset: Patterns, *, has_new_settings: bool
     ) -> None:
-        self._like, self._build, self._parent = like, build, parent
+        self._like = like
+        self._build = build
+        self._parent = parent
         self._places = addresses(outline_of(like))
         specs = Skeleton.split(like)[1]
         self._specs = {address: specs[index] for address, index in self._places.items()}
@@ -96,8 +98,9 @@ class Heir:
             self._fresh.update(self._unfit_leaves(counter))
 
     def take(self, history: CountHistory) -> Inheritance:
-        """`history` is the parent's."""
-        parent, specs = self._parent, self._specs
+        """Fills the state from the parent, whose `history` is given."""
+        parent = self._parent
+        specs = self._specs
         self._check_names()
         leaves, copies = self._initial_leaves()
         taken = [address for address in specs if address not in leaves and address not in copies]
@@ -136,7 +139,7 @@ class Heir:
     # Which leaves are not the parent's
 
     def _unfit_leaves(self, counter: Counter) -> list[Address]:
-        """Those that mean nothing without others that are fresh, or meant something else."""
+        """The leaves that mean nothing without others that are fresh, or meant something else."""
         theirs = self._theirs.counters.get(counter.address)
         is_same_kind = theirs is not None and theirs.fields.keys() == counter.fields.keys()
         if not counter.moments:
@@ -169,7 +172,7 @@ class Heir:
         return {at: own[at] for at in self._fresh if at not in copies}, copies
 
     def _possible_copies(self) -> list[dict[Address, Counterpart]]:
-        """By part of the state, the leaves that are fresh or whose weights are reset."""
+        """The leaves that are fresh or whose weights are reset, grouped by part of the state."""
         parts: dict[Address, dict[Address, Counterpart]] = defaultdict(dict)
         for address, spec in self._specs.items() if self._fresh else ():
             found = self._counterparts.of(address)
@@ -182,7 +185,8 @@ class Heir:
         return [*parts.values()]
 
     def _check_names(self) -> None:
-        specs, parent = self._specs, self._parent
+        specs = self._specs
+        parent = self._parent
         if specs.keys() - self._reset and not specs.keys() & parent.specs.keys():
             raise ValueError(
                 f"The state has no leaf in common with {parent.name}, so nothing would be taken "
@@ -191,9 +195,11 @@ class Heir:
             )
 
     def _check_forms(self, taken: list[Address]) -> None:
-        specs, parent = self._specs, self._parent
+        specs = self._specs
+        parent = self._parent
         lines = (misfit(leaf_name(at), parent.specs[at], specs[at], "parent") for at in taken)
-        if differences := [*filter(None, lines)]:
+        differences = [*filter(None, lines)]
+        if differences:
             raise ValueError(
                 f"The state does not match {parent.name}:\n{some_lines(differences)}\nTo start "
                 "those leaves from their initial values, name them in jh.Fork(..., reset=pattern)."
@@ -208,16 +214,21 @@ class Heir:
         self, history: CountHistory, leaves: Mapping[Address, jax.Array]
     ) -> tuple[dict[Address, jax.Array], CountHistory]:
         """The new schedules' counts, and the fork's own history."""
-        counts, uncounted, born_at = {}, {}, {}
+        counts = {}
+        uncounted = {}
+        born_at = {}
         for counter in self._own.counters.values():
-            address, name = counter.count, leaf_name(counter.count)
+            address = counter.count
+            name = leaf_name(counter.count)
             if address not in self._fresh:
                 if name in history.uncounted:
                     uncounted[name] = history.uncounted[name]
-                if births := self._births(counter, history.born_at.get(name, {}), leaves):
+                births = self._births(counter, history.born_at.get(name, {}), leaves)
+                if births:
                     born_at[name] = births
             elif not _is_nonzero(leaves[address]):  # or the program has chosen where it starts
-                done, spec = self._updates_done(counter, history), self._specs[address]
+                done = self._updates_done(counter, history)
+                spec = self._specs[address]
                 if counter.tells_the_time and address not in self._reset:
                     counts[address] = to_devices(np.broadcast_to(done, spec.shape), spec)
                 elif done.any():
@@ -229,7 +240,8 @@ class Heir:
     ) -> dict[str, int]:
         moments = {"/".join(weight): address for weight, address in counter.moments.items()}
         births = {weight: count for weight, count in earlier.items() if weight in moments}
-        if new := [weight for weight, address in moments.items() if address in self._fresh]:
+        new = [weight for weight, address in moments.items() if address in self._fresh]
+        if new:
             births |= dict.fromkeys(new, int(fetched([leaves[counter.count]])[0].max()))
         return {weight: count for weight, count in births.items() if count}
 

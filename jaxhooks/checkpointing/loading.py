@@ -33,13 +33,16 @@ def leaf_name(address: Address) -> str:
 
 
 def match_leaves(manifest: Manifest, like: PyTree) -> list[int]:
-    """For each traced leaf of a state, its number in the checkpoint. Raises if the two differ."""
-    saved, leaves = addresses(manifest.outline), Skeleton.split(like)[1]
+    """The number in the checkpoint of each traced leaf of a state. Raises if the two differ."""
+    saved = addresses(manifest.outline)
+    leaves = Skeleton.split(like)[1]
     wanted = {address: leaves[index] for address, index in addresses(outline_of(like)).items()}
-    differences, narrowed = [], False
+    differences = []
+    narrowed = False
     for address in saved | wanted:
         there = manifest.leaves[saved[address]] if address in saved else None
-        if line := misfit(leaf_name(address), there, wanted.get(address), "checkpoint"):
+        line = misfit(leaf_name(address), there, wanted.get(address), "checkpoint")
+        if line:
             differences.append(line)
             narrowed |= bool(there and address in wanted and is_narrowed(there.dtype))
     if differences:
@@ -97,7 +100,7 @@ def read_leaves(
 
 
 def in_groups(manifest: Manifest, numbers: Iterable[int], elements: int) -> Iterator[list[int]]:
-    """Those leaves in order, each group ending once it has that many elements."""
+    """Groups those leaves in order. Each group ends once it has that many elements."""
     group: list[int] = []
     room = elements
     for number in numbers:
@@ -105,7 +108,8 @@ def in_groups(manifest: Manifest, numbers: Iterable[int], elements: int) -> Iter
         room -= math.prod(manifest.leaves[number].shape)
         if room <= 0:
             yield group
-            group, room = [], elements
+            group = []
+            room = elements
     if group:
         yield group
 

@@ -43,7 +43,7 @@ class Counter:
 
     @property
     def moments(self) -> Mapping[Address, Address]:
-        """By weight, the moment that is right only if it is as old as the count."""
+        """The moment of each weight that is right only if it is as old as the count."""
         return next((self.fields[name] for name in _CORRECTED if name in self.fields), {})
 
     @property
@@ -87,7 +87,8 @@ class OptaxStates:
     """
 
     def __init__(self, specs: Mapping[Address, Any], roots: set[Address]) -> None:
-        self.roots, self._specs = roots, specs
+        self.roots = roots
+        self._specs = specs
         self.counters: dict[Address, Counter] = {}
         self.hyperparameters: dict[Address, Address] = {}
         self.scheduled: set[Address] = set()
@@ -96,7 +97,7 @@ class OptaxStates:
 
     @classmethod
     def of(cls, state: PyTree, specs: Mapping[Address, Any]) -> Self:
-        """`specs` has the state's traced leaves."""
+        """Finds Optax's states in `state`, whose traced leaves `specs` has."""
         roots = {at[: at.index("opt_state") + 1] for at in specs if "opt_state" in at}
         for path, node in jax.tree.leaves_with_path(state, is_leaf=_is_of_optax):
             address = tuple(keystr((key,), simple=True) for key in path)

@@ -40,7 +40,7 @@ class _LiteralPath(type(epath.Path("/"))):  # type: ignore[misc]
 
 
 class _BucketPath(type(epath.Path("/"))):  # type: ignore[misc]
-    """One that remembers no listing, and to which an empty folder is none.
+    """A path that remembers no listing, and to which an empty folder does not exist.
 
     Orbax refuses to save where a folder is, and a hierarchical bucket may keep a torn save's.
     """

@@ -84,7 +84,8 @@ def opened(path: epath.Path, *, whole: bool) -> Iterator[Stored]:
 
 def _header(local: Path, names: list[str]) -> dict[Address, _Tensor]:
     with _open(local) as file:
-        if lacking := set(names).difference(file.keys()):
+        lacking = set(names).difference(file.keys())
+        if lacking:
             raise CheckpointError(f"it lacks {some_of(sorted(lacking))}")
         views = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
         return {
@@ -143,7 +144,8 @@ def _cut_off(path: epath.Path) -> list[str]:
     """The tensors that end beyond the file's end, if its header tells. The library does not."""
     with contextlib.suppress(Exception), files.system_of(path).open(path) as file:
         documents.check_size(length := int.from_bytes(file.read(8), "little"))
-        header, room = documents.parse(file.read(length)), files.size(path) - 8 - length
+        header = documents.parse(file.read(length))
+        room = files.size(path) - 8 - length
         return [name for name, at in header.items() if at.get("data_offsets", (0, 0))[1] > room]
     return []
 
@@ -203,7 +205,8 @@ def _by_name(tree: PyTree, rename: Rename | None) -> dict[str, Any]:
                 f"{owners[name]!r} and {ours!r} would both be the tensor {name!r}. "
                 "Have rename give each its own name, or None to leave one out."
             )
-        leaves[name], owners[name] = leaf, ours
+        leaves[name] = leaf
+        owners[name] = ours
     if not leaves:
         raise ValueError(f"There is no array to write in this {type(tree).__name__}.")
     return leaves

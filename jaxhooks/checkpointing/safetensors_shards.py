@@ -95,7 +95,7 @@ def refuse_to_write_beside_shards(target: epath.Path) -> None:
 
 
 def _files_of_model(name: str, names: Collection[str]) -> list[str]:
-    """Among `names`, the lone file, the shards and the index of the model that `name` is of."""
+    """The lone file, the shards and the index, among `names`, of the model that `name` is of."""
     return [other for other in names if _model_of(other) == _model_of(name)]
 
 

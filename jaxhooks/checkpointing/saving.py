@@ -55,7 +55,9 @@ class Save(threading.Thread):
         self.cancelled = threading.Event()
         self.left_devices = threading.Event()  # from then on the state may be donated
         self.done = threading.Event()
-        self._folders, self._then, self._lock = folders, then, lock
+        self._folders = folders
+        self._then = then
+        self._lock = lock
         self._peers = Peers()
         self._record = documents.serialise(record)
         self._metrics = dict(metrics)
@@ -96,7 +98,8 @@ class Save(threading.Thread):
 
     def _save(self) -> None:
         self._lock.require()
-        folder, names = self._folders.save_folder(self.step), FIRST_NAMES
+        folder = self._folders.save_folder(self.step)
+        names = FIRST_NAMES
         if self._peers.is_chief:
             names = self._folders.begin_save(self.step)
             files.write(folder / names.record, self._record)

@@ -28,7 +28,7 @@ _NO_DIGESTS = np.zeros(0, np.uint64)
 
 
 class Block(abc.ABC):
-    """Consecutive batches.
+    """A stack of consecutive batches.
 
     Attributes:
         start, end: how many batches came before this block, and up to its last.
@@ -40,14 +40,21 @@ class Block(abc.ABC):
     """
 
     def __init__(self, layout: Layout, start: int, end: int, *, sealed: bool) -> None:
-        self.layout, self.start, self.end, self.sealed = layout, start, end, sealed
+        self.layout = layout
+        self.start = start
+        self.end = end
+        self.sealed = sealed
         self.before = _BEGINNING
         self.bookmark: Bookmark | None = None
         self.overflows: Mapping[int, tuple[int, Overflow]] = {}
 
     def position_after(self, batches: int) -> Position:
-        """Its bookmark is at least one batch earlier, so a resume can compare that batch's size."""
-        before, count = self.before, batches - self.start
+        """The position after that many batches.
+
+        Its bookmark is at least one batch earlier, so a resume can compare that batch's size.
+        """
+        before = self.before
+        count = batches - self.start
         bookmark = self.bookmark if count > 1 else before.bookmark
         sizes = before.sizes and before.sizes.after(self.layout.rows, count)
         return replace(before, batches=batches, bookmark=bookmark, sizes=sizes)
@@ -118,7 +125,8 @@ class HostBlock(Block):
 
         Returns the one that was not, if any. This is the prefetcher's inner loop.
         """
-        flatten, row = self.layout.treedef.flatten_up_to, self.end - self.start
+        flatten = self.layout.treedef.flatten_up_to
+        row = self.end - self.start
         for batch in batches:
             try:
                 leaves = flatten(batch)
@@ -175,8 +183,9 @@ class HostBlock(Block):
         return self.layout.treedef.unflatten(map(put, leaves, self.layout.specs))
 
     def digests(self, position: int, count: int) -> np.ndarray:
-        """Each is computed once. Arrays that came on the devices are not read."""
-        first, known = position - self.start, self._digests
+        """The digests of those batches, each computed once. Arrays on the devices are not read."""
+        first = position - self.start
+        known = self._digests
         if len(known) < first + count:
             on_host = [buffer for buffer in self._buffers if type(buffer) is np.ndarray]
             rest = [buffer[None] if self.room == 1 else buffer[len(known) :] for buffer in on_host]
@@ -193,7 +202,8 @@ class HostBlock(Block):
         return not any(isinstance(b, jax.Array) and b.is_deleted() for b in self._buffers)
 
     def shrink(self) -> None:
-        self._staged, self._forms = None, []
+        self._staged = None
+        self._forms = []
         if self.end - self.start < self.room:
             self._buffers = [buffer[: self.end - self.start].copy() for buffer in self._buffers]
 
@@ -223,11 +233,12 @@ class HostBlock(Block):
         return leaf.dtype != self.layout.specs[index].dtype and not is_ignored
 
     def _note_overflow(self, index: int, arrays: Iterable[HostOrDevice]) -> None:
-        """`arrays` are that leaf of each batch that is being added."""
+        """Notes a value that narrowing changes. `arrays` are that leaf of each new batch."""
         if index in self.overflows or index in self.layout.unread:
             return
         for position, array in enumerate(arrays, self.end):
-            if overflow := overflow_in(self.layout.leaf_names[index], array):
+            overflow = overflow_in(self.layout.leaf_names[index], array)
+            if overflow:
                 self.overflows = {**self.overflows, index: (position, overflow)}
                 return
 
@@ -240,7 +251,8 @@ class HostBlock(Block):
         return max(1, _PIECE_BYTES // max(self.layout.nbytes, 1))
 
     def _goes_in_pieces(self, count: int) -> bool:
-        pieces, specs = math.ceil(count / self._piece), self.layout.specs
+        pieces = math.ceil(count / self._piece)
+        specs = self.layout.specs
         is_few = pieces <= _MOST_PIECES and pieces * self._piece * 4 <= self.layout.capacity
         return is_few and self.layout.nbytes > 0 and not shares_host_memory(specs[0].sharding.mesh)
 
@@ -249,7 +261,8 @@ class HostBlock(Block):
 
         It is put together device by device, since other processes may be sending theirs whole.
         """
-        size, capacity = self._piece, self.layout.capacity
+        size = self._piece
+        capacity = self.layout.capacity
         piece_specs = [stacked(spec, size) for spec in self.layout.specs]
         blocks: dict[jax.Device, Leaves] = {}
         for row in range(first, first + count, size):
@@ -258,7 +271,8 @@ class HostBlock(Block):
             arrays = map(put, pieces, piece_specs)
             with moving_data():
                 for shards in zip(*(array.addressable_shards for array in arrays), strict=True):
-                    device, parts = shards[0].device, [shard.data for shard in shards]
+                    device = shards[0].device
+                    parts = [shard.data for shard in shards]
                     block = blocks.get(device) or _blank(parts, capacity)
                     blocks[device] = _write_rows(block, parts, row)
         return [

@@ -54,7 +54,7 @@ class UsedBatches:
         self._end = 0
 
     def note(self, position: int, found: np.ndarray) -> None:
-        """`found` has the digests of the batches that follow `position`."""
+        """Records `found`, the digests of the batches that follow `position`."""
         start = position % len(self._ring)
         fitting = found[: len(self._ring) - start]
         self._ring[start : start + len(fitting)] = fitting
@@ -71,5 +71,8 @@ class UsedBatches:
 
 @functools.cache
 def _weights() -> np.ndarray:
-    """Odd numbers, so that a change in any one word shows. Checkpoints hold sums made with them."""
+    """A digest's weights, which are odd, so that a change in any one word shows.
+
+    Checkpoints hold sums that were made with them.
+    """
     return np.random.PCG64(0).random_raw(_WORDS_AT_A_TIME) | np.uint64(1)

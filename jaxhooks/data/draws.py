@@ -21,7 +21,7 @@ _get_numpy = np.random.get_bit_generator  # type: ignore[attr-defined]
 _set_numpy = np.random.set_bit_generator  # type: ignore[attr-defined]
 
 
-class Draws:
+class LoaderRandomStates:
     """The states that one loader draws from. They begin as those that the generators have now.
 
     `generators` are PyTorch's: the global one, and those of the loader and its sampler.

@@ -65,7 +65,7 @@ class Epochs:
 
     @property
     def leaves(self) -> list[HostOrDevice]:
-        """Each array on the devices, if it was given there and has not been deleted since."""
+        """The arrays. One that was given on the devices stays there, unless it was deleted."""
         return [
             host if given is None or given.is_deleted() else given
             for given, host in zip(self._on_devices, self.on_host, strict=True)
@@ -73,7 +73,7 @@ class Epochs:
 
     @property
     def options(self) -> dict[str, int]:
-        """Those that decide which rows a batch has."""
+        """The options that decide which rows a batch has."""
         order = {"seed": self._seed} if self._shuffle else {}
         return {"batch_size": self.batch_size, "shuffle": self._shuffle, **order}
 
@@ -92,7 +92,7 @@ class Epochs:
 
     @contextlib.contextmanager
     def unchanged(self) -> Iterator[None]:
-        """Around a job, which may train on a copy of the arrays and so miss a write to them.
+        """Refuses writes to the arrays during a job, which may train on a copy and so miss them.
 
         Not every write can be made to fail, so some rows are also compared at the end.
         """
@@ -118,8 +118,9 @@ class Epochs:
     def open(
         self, done: int, share_of: ShareOf = np.arange, cut: Cut | None = None
     ) -> Iterator[Any]:
-        """Each batch after the first `done`."""
-        numbers, share = self.row_numbers(done, cut), share_of(self.batch_size)
+        """Yields each batch after the first `done`."""
+        numbers = self.row_numbers(done, cut)
+        share = share_of(self.batch_size)
         return (batch for rows in numbers for batch in self._gathered(rows, share))
 
     def cut_after(self, done: int, saved: Cut | None) -> Cut:
@@ -127,7 +128,8 @@ class Epochs:
         if saved is None or not done:  # then they count as batches of this size
             saved = Cut(self._rows, self.batch_size)
         shapes = [list(array.shape[1:]) for array in self.on_host]
-        if difference := self._difference_from(saved, shapes):
+        difference = self._difference_from(saved, shapes)
+        if difference:
             raise ValueError(
                 f"The job has trained on {done} batches of other arrays: {difference}. Its place "
                 "in those would skip rows of these. Only arrays of the same shapes, or with rows "
@@ -137,7 +139,7 @@ class Epochs:
         return replace(cut, row_shapes=shapes, digest=self._digest(self._rows))
 
     def open_all(self, share_of: ShareOf = np.arange) -> Iterator[Any]:
-        """Every row, in batches that may be short or empty. Only `shuffle=True` shuffles them."""
+        """Yields every row, in batches that may be short or empty. Only `shuffle=True` shuffles."""
         left_over = self._rows % self.batch_size
         for epoch in self._epochs_from(0) if self._rows else ():
             order = self._order(epoch) if self._shuffles_all else np.arange(self._rows)
@@ -147,7 +149,7 @@ class Epochs:
                 yield self.treedef.unflatten(array[rows] for array in self.on_host)
 
     def row_numbers(self, done: int, cut: Cut | None = None) -> Iterator[np.ndarray]:
-        """For each epoch, those of the batches that end in it and come after the first `done`."""
+        """Yields the row numbers of the batches that end in each epoch, after the first `done`."""
         if self._rows < self.batch_size:
             raise ValueError(
                 f"batch_size is {self.batch_size}, but the arrays have only {self._rows} rows. "
@@ -179,7 +181,7 @@ class Epochs:
         return ""
 
     def _digest(self, length: int) -> int:
-        """Of some of the first `length` rows. It goes by their values, whatever their dtype."""
+        """A digest of some of the first `length` rows, by their values and whatever their dtype."""
         rows = np.linspace(0, length - 1, min(length, _DIGESTED_ROWS)).astype(np.int64)
         digest = length
         for array in self.on_host:
@@ -245,7 +247,7 @@ def epochs(
 
 
 def _is_on_devices(leaf: Any) -> bool:
-    """Not so an array that lies whole in the host's memory."""
+    """Whether a leaf is a JAX array that does not lie whole in the host's memory."""
     if not isinstance(leaf, jax.Array) or is_offloaded(leaf):
         return False
     return not (leaf.is_fully_replicated and is_on_cpu(leaf.sharding))

@@ -33,7 +33,7 @@ def is_stateful_loader(thing: object) -> bool:
 
 
 def plain(batch: PyTree, root: str = "batch") -> PyTree:
-    """With NumPy's arrays for PyTorch's, and a dict of arrays for a tokenizer's output."""
+    """Converts PyTorch's tensors to NumPy, and a tokenizer's output to a dict of arrays."""
 
     def convert(path: KeyPath, leaf: Any) -> Any:
         if isinstance(leaf, Mapping):  # and yet no pytree
@@ -106,7 +106,7 @@ def why_inexact(loader: Any) -> str | None:
 
 
 def forgetting_start(batches: Iterator[Any], loader: Any) -> Iterator[Any]:
-    """Or a streamed dataset would begin at its loaded state in every later pass too."""
+    """Clears a streamed dataset's loaded state, at which every later pass would begin too."""
     dataset = getattr(loader, "dataset", loader)
     if not isinstance(dataset, loaded("datasets", "IterableDataset")):
         return batches

@@ -49,11 +49,13 @@ class _Resident:
             self.forget_block()
             numbers = np.pad(rows, [(0, layout.capacity - len(rows)), (0, 0)])
             numbers = numbers if layout.capacity > 1 else numbers[0]
-            self._block, self._rows = self.gather(numbers, layout.block_specs, used), rows
+            self._block = self.gather(numbers, layout.block_specs, used)
+            self._rows = rows
         return self._block
 
     def forget_block(self) -> None:
-        self._block, self._rows = [], None
+        self._block = []
+        self._rows = None
 
     def gather(
         self, rows: np.ndarray, specs: Sequence[jax.ShapeDtypeStruct], used: Sequence[Any] = ()
@@ -78,8 +80,10 @@ class Gatherer:
     """
 
     def __init__(self, epochs: Epochs, layouts: Layouts, taken: int) -> None:
-        self._epochs, self._layouts = epochs, layouts
-        self._mesh = mesh = layouts.splitting.mesh
+        self._epochs = epochs
+        self._layouts = layouts
+        mesh = layouts.splitting.mesh
+        self._mesh = mesh
         self._everywhere = NamedSharding(mesh, PartitionSpec())
         numeric = [leaf for leaf in epochs.leaves if leaf.dtype.kind not in "OSUmM"]
         self._specs = [spec_of(_like_a_batch(leaf, len(leaf))) for leaf in numeric]
@@ -97,12 +101,13 @@ class Gatherer:
 
     @staticmethod
     def can_serve(epochs: Epochs, splitting: Splitting) -> bool:
-        """It picks rows, so not if the processes share a batch in another way."""
+        """Whether the processes share a batch by rows or not at all, as a gatherer needs."""
         return splitting.is_by_rows(epochs.example) or splitting.share_in(epochs.example).count == 1
 
     def blocks(self, position: Position, limit: int) -> Iterator[Block]:
-        """Those after `position`. One ends at `limit` batches, as the job probably will."""
-        epochs, done = self._epochs, position.batches
+        """Yields the blocks after `position`. One ends at `limit`, as the job probably will."""
+        epochs = self._epochs
+        done = position.batches
         share = np.arange(epochs.batch_size)
         splitting = self._layouts.splitting
         if splitting.is_by_rows(epochs.example):
@@ -119,7 +124,7 @@ class Gatherer:
         return (_host_block(layout, start, epochs.on_host, rows[:, share]) for start, rows in runs)
 
     def forget_block(self) -> None:
-        """An error on the devices spoils a block, and with it all that are written over it."""
+        """Drops the block, since after an error on the devices all that overwrite it fail too."""
         if self._resident:
             self._resident.forget_block()
 
@@ -158,7 +163,8 @@ def _in_runs(
     left: list[np.ndarray] = []
     while True:
         wanted = min(most, limit - start) if start < limit else most
-        parts, count = [], 0
+        parts = []
+        count = 0
         for rows in itertools.chain(left, epochs):
             parts.append(rows[: wanted - count])
             count += len(parts[-1])
@@ -183,11 +189,12 @@ def _host_block(
 
 
 class GatheredBlock(Block):
-    """Row numbers of arrays that are on the devices. The training thread gathers them there."""
+    """A block of row numbers into arrays on the devices, where the training thread gathers them."""
 
     def __init__(self, layout: Layout, start: int, resident: _Resident, rows: np.ndarray) -> None:
         super().__init__(layout, start, start + len(rows), sealed=True)
-        self._resident, self._rows = resident, rows.astype(np.uint32)
+        self._resident = resident
+        self._rows = rows.astype(np.uint32)
 
     def arrays(self, position: int, count: int) -> Leaves:
         return self._resident.block(self._rows, self.layout)
@@ -200,9 +207,10 @@ class GatheredBlock(Block):
 @functools.lru_cache(maxsize=16)
 def _taker(sharding: Sharding | None) -> jax.stages.Wrapped:
     def take_rows(array: jax.Array, rows: jax.Array, room: jax.Array | None) -> jax.Array:
-        """`room` is not read. It is donated, so that the result takes its memory."""
+        """Gathers rows. `room` is not read: it is donated, so that the result takes its memory."""
         wanted = None
-        if explicit := jax.typeof(array).sharding.mesh.explicit_axes:
+        explicit = jax.typeof(array).sharding.mesh.explicit_axes
+        if explicit:
             wanted = NamedSharding(jax.typeof(array).sharding.mesh, PartitionSpec())
             if isinstance(sharding, NamedSharding) and {*jax.tree.leaves([*sharding.spec])} <= {
                 *explicit

@@ -66,7 +66,8 @@ class Layouts:
         any_size: bool = False,
     ) -> None:
         self.splitting = splitting
-        self._mesh = mesh = splitting.mesh
+        mesh = splitting.mesh
+        self._mesh = mesh
         self._any_size = any_size
         # An evaluation counts no examples, and in one process any split gives the same values.
         self._tells_of_guess = not any_size or mesh.is_multi_process
@@ -86,7 +87,7 @@ class Layouts:
         return leaves, self._last[1]
 
     def lengthened(self, layout: Layout, times: int) -> Layout:
-        """With blocks of that many times the bytes. Batches that go singly still do."""
+        """The layout with blocks of that many times the bytes. Batches that go singly still do."""
         if layout.capacity == 1:
             return layout
         return self._first_like(replace(layout, capacity=self._capacity(layout.nbytes // times)))
@@ -105,7 +106,9 @@ class Layouts:
         batch = batch.padded if isinstance(batch, Ragged) else batch
         entries = self.splitting.of(batch)
         share = self.splitting.share_in(batch)
-        unequal, placed, nbytes = unequal_rows(entries), [], 0
+        unequal = unequal_rows(entries)
+        placed = []
+        nbytes = 0
         for (given, split), leaf in zip(entries, leaves, strict=True):
             if type(leaf) is np.ndarray and leaf.dtype.kind in "OSUmM":
                 raise TypeError(
@@ -138,7 +141,8 @@ class Layouts:
 
     def _spec(self, leaf: Any, split: Split, unequal: str) -> jax.ShapeDtypeStruct:
         dtype = leaf.dtype if is_key(leaf) else jax.dtypes.canonicalize_dtype(leaf.dtype)
-        shape, entries = list(leaf.shape), []
+        shape = list(leaf.shape)
+        entries = []
         for dim, axes in enumerate(split.axes):
             is_shared = dim == split.dim and not _is_global(leaf)
             shares = shard_over(self._mesh, split.share_axes).count if is_shared else 1
@@ -182,7 +186,8 @@ class Layouts:
 
 def _cannot_share(leaf: Any, split: Split, dim: int, parts: int, shares: int, unequal: str) -> str:
     what = "rows" if dim == 0 else f"entries in dimension {dim}"
-    whose, devices = "the mesh's" if shares == 1 else "this process's", parts // shares
+    whose = "the mesh's" if shares == 1 else "this process's"
+    devices = parts // shares
     if unequal:
         fix = (
             f"The batch's arrays differ in their numbers of rows ({unequal}), as a graph's do. "

@@ -47,7 +47,7 @@ class Sizes:
     count: int = 0
 
     def after(self, rows: int, batches: int = 1) -> "Sizes":
-        """With that many more batches of `rows` rows."""
+        """The sizes after that many more batches of `rows` rows."""
         if rows == self.usual or not self.count:
             return Sizes(rows, rows, self.count + batches)
         is_short_one = batches == 1 and rows < self.usual == self.last

@@ -12,7 +12,7 @@ from jaxhooks.data.blocks import Block, HostBlock
 from jaxhooks.data.layouts import BLOCK_BYTES, Layouts
 from jaxhooks.data.positions import Bookmark, Position, sample_of
 from jaxhooks.data.ragged import Ragged
-from jaxhooks.data.readers import Reader, Resumes
+from jaxhooks.data.readers import Reader, ResumeMethod
 from jaxhooks.data.resuming import ResumeCheck
 from jaxhooks.notices import for_this_job, notice
 
@@ -102,7 +102,8 @@ class Prefetcher:
 
     def _skip(self) -> bool:
         """Returns whether the source has as many batches as are done."""
-        reader, done = self._reader, self._opened_at.batches
+        reader = self._reader
+        done = self._opened_at.batches
         reached = done - reader.skip
         while reached < done and not self._closed:
             batch = next(reader.iterator, _END)
@@ -115,7 +116,7 @@ class Prefetcher:
             return False
         if self._check:
             self._check.conclude(reader)
-        if reader.resumes is Resumes.BY_INDEX and reader.index == done:
+        if reader.resumes is ResumeMethod.BY_INDEX and reader.index == done:
             reached = min(reached, len(reader.source))
         if reached < done:
             notice(
@@ -183,7 +184,8 @@ class Prefetcher:
 
     def _hand_over(self, block: Block) -> None:
         layout = block.layout
-        newest, reader = self._newest, self._reader
+        newest = self._newest
+        reader = self._reader
         block.before = self._opened_at
         if newest:
             block.before = replace(newest.position_after(newest.end), bookmark=newest.bookmark)
@@ -200,7 +202,8 @@ class Prefetcher:
             self._changed.wait_for(lambda: len(self._queue) <= ahead or self._closed)
 
     def _seal(self) -> None:
-        block, self._filling = self._filling, None
+        block = self._filling
+        self._filling = None
         if block is not None and not self._closed:
             self._finish(block)
             self.progress.set()

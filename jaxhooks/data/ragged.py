@@ -36,15 +36,17 @@ class Ragged:
         return dict(self.rows)[jax.process_index()]
 
     def real_places(self, splitting: Splitting) -> np.ndarray:
-        """While tracing, which rows of the padded batch are real."""
-        mesh, length = splitting.mesh, splitting.rows(self.padded) or 0
+        """The indices of the padded batch's real rows. Call it while tracing."""
+        mesh = splitting.mesh
+        length = splitting.rows(self.padded) or 0
         axes = splitting.share_axes(self.padded)
         shares = [local_rows(mesh, length, axes, process=each)[:rows] for each, rows in self.rows]
         return np.unique(np.concatenate(shares))
 
     def call(self, fn: Callable[[PyTree, PyTree], Any], held: PyTree, splitting: Splitting) -> Any:
-        """While tracing, `fn(batch, held)` for the batch without its padding. It returns arrays."""
-        mesh, entries = splitting.mesh, splitting.of(self.padded)
+        """Calls `fn(batch, held)`, which returns arrays, without the padding, while tracing."""
+        mesh = splitting.mesh
+        entries = splitting.of(self.padded)
         real = self.real_places(splitting)
         leaves = [_real_part(leaf, split, real, mesh) for leaf, split in entries]
         batch = jax.tree.unflatten(jax.tree.structure(self.padded), leaves)
@@ -64,14 +66,15 @@ class Ragged:
             raise
 
     def padded_like(self, result: Any, splitting: Splitting) -> jax.Array:
-        """While tracing, an array with a row for each real one, laid out as the padded batch is."""
-        real, length = self.real_places(splitting), splitting.rows(self.padded) or 0
+        """Lays out a result with a row for each real one as the padded batch is, while tracing."""
+        real = self.real_places(splitting)
+        length = splitting.rows(self.padded) or 0
         nearest = np.searchsorted(real, np.arange(length)).clip(max=len(real) - 1)
         return take_rows(jnp.asarray(result), nearest, 0, splitting.mesh)
 
 
 def take_rows(array: jax.Array, rows: np.ndarray, dim: int, mesh: Mesh) -> jax.Array:
-    """Those `rows` of the dimension `dim`, which no Explicit axis then splits."""
+    """Takes those `rows` of the dimension `dim`, which no Explicit axis then splits."""
     index = (*[slice(None)] * dim, rows)
     if not mesh.explicit_axes:
         return array[index]
@@ -94,7 +97,7 @@ def _real_part(leaf: jax.Array, split: Split, real: np.ndarray, mesh: Mesh) -> A
 def _call_without_splitting(
     fn: Callable[..., Any], arguments: tuple[PyTree, ...], mesh: Mesh, axes: Axes
 ) -> Any:
-    """`fn(*arguments)` on the same devices, under a mesh in which each of `axes` has the size 1."""
+    """Calls `fn` on the same devices, under a mesh in which each of `axes` has the size 1."""
     layout: list[tuple[int, str, AxisType]] = []
     for size, name, kind in zip(mesh.axis_sizes, mesh.axis_names, mesh.axis_types, strict=True):
         if name in axes:

@@ -14,7 +14,7 @@ _holders = Counter[int]()
 
 @contextlib.contextmanager
 def read_only(arrays: Iterable[np.ndarray]) -> Iterator[None]:
-    """In the block, a write fails to `arrays`, and to an array of which one is a whole view.
+    """Makes `arrays` read-only in the block, and any array of which one is a whole view.
 
     The array from which one is only a part stays writable, since its other rows may be in use.
     """

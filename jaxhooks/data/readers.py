@@ -13,7 +13,7 @@ from jaxhooks.trees import PyTree
 _EPOCH = "jaxhooks/epoch"  # no loader's own state has that key
 
 
-class Resumes(enum.Enum):
+class ResumeMethod(enum.Enum):
     """How a source finds the batch after those that are done."""
 
     BY_ITSELF = enum.auto()  # it is told their number, or counts rows
@@ -36,7 +36,7 @@ class Reader:
         self,
         iterator: Iterator[Any],
         source: Any = None,
-        resumes: Resumes = Resumes.BY_ITSELF,
+        resumes: ResumeMethod = ResumeMethod.BY_ITSELF,
         *,
         skip: int = 0,
     ) -> None:
@@ -58,7 +58,7 @@ class Reader:
         self.iterator = map(share_of, self.iterator)
 
     def look_up(self, index: int) -> PyTree:
-        """Any batch of a source that resumes by index."""
+        """Reads any one batch of a source that resumes by index."""
         return self._share_of(next(plain_batches(iter([self.source[index]]), self.source)))
 
     def peek(self, count: int) -> list[PyTree]:
@@ -94,11 +94,15 @@ class Passes(Reader):
     ) -> None:
         epoch = 0
         if isinstance(state, dict) and _EPOCH in state:
-            epoch, done, state = state[_EPOCH], state["batches"], state["loader"]
+            epoch = state[_EPOCH]
+            done = state["batches"]
+            state = state["loader"]
         elif state is None and (length := repeated.steps_per_epoch):
             epoch, done = divmod(done, length)
-        self._open_loader, self._epochs = open_loader, repeated.epochs_from(epoch)
-        self._epoch, self._done = epoch, done
+        self._open_loader = open_loader
+        self._epochs = repeated.epochs_from(epoch)
+        self._epoch = epoch
+        self._done = done
         self._reader = self._next_epoch(done, state)
         first = self._reader or Reader(iter(()))
         super().__init__(self._batches(), None, first.resumes, skip=first.skip)
@@ -106,7 +110,7 @@ class Passes(Reader):
         self.is_shared_by_turns = first.is_shared_by_turns
         self.saves_no_place = first.saves_no_place
         # Only in these cases can a later epoch tell whether other processes share it alike.
-        needs_no_state = first.resumes in (Resumes.BY_INDEX, Resumes.BY_ITSELF)
+        needs_no_state = first.resumes in (ResumeMethod.BY_INDEX, ResumeMethod.BY_ITSELF)
         self.is_portable = needs_no_state or (first.is_portable and first.is_shared_by_turns)
         self._first = first
         self.source = first.source
@@ -136,8 +140,10 @@ class Passes(Reader):
         return {_EPOCH: self._epoch, "batches": self._done, "loader": state}
 
     def _next_epoch(self, done: int, state: Json) -> Reader | None:
-        if (epoch := next(self._epochs, None)) is None:
+        epoch = next(self._epochs, None)
+        if epoch is None:
             return None
         reader = self._open_loader(done, state)
-        self._epoch, self._done = epoch, done - reader.skip
+        self._epoch = epoch
+        self._done = done - reader.skip
         return reader

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxhooks.data.positions import RESTART, Position, Sizes, fits_sample, sample_of
-from jaxhooks.data.readers import Reader, Resumes
+from jaxhooks.data.readers import Reader, ResumeMethod
 from jaxhooks.data.rows import DataShard
 from jaxhooks.data.splitting import Splitting
 from jaxhooks.exact_json import Json
@@ -61,8 +61,8 @@ class ResumeCheck:
         self._last_rows: int | None = None  # stays so if the source ends before the place
 
     def see(self, reader: Reader, batch: PyTree, position: int) -> None:
-        """`reader` has given `batch` again, after `position` others, on its way to the place."""
-        if position == 0 and reader.resumes is not Resumes.BY_READING:
+        """Checks a batch that `reader` has given again, after `position` others, in a resume."""
+        if position == 0 and reader.resumes is not ResumeMethod.BY_READING:
             self._compare_first(reader, batch)
         if position - (self._saved.batches - reader.skip) < _MOST_COMPARED:
             self._sizes = self._sizes.after(self._splitting.global_rows(batch))
@@ -71,34 +71,38 @@ class ResumeCheck:
 
     def conclude(self, reader: Reader) -> None:
         """Raises if the batches of `reader` are cut in another way than those that are done."""
-        before, now = self._saved.sizes, self._sizes
-        if reader.resumes is Resumes.BY_INDEX:
+        before = self._saved.sizes
+        now = self._sizes
+        if reader.resumes is ResumeMethod.BY_INDEX:
             now = self._sizes_of_sequence(reader)
-        if before is None or not before.usual or reader.resumes is Resumes.BY_ITSELF:
+        if before is None or not before.usual or reader.resumes is ResumeMethod.BY_ITSELF:
             return
         last_rows = self._last_rows
-        if reader.resumes is Resumes.EXACTLY and last_rows:
+        if reader.resumes is ResumeMethod.EXACTLY and last_rows:
             if last_rows > before.usual:
                 raise other_batch_size(self._saved.batches, before.usual, last_rows)
             if last_rows < before.usual == before.last:  # one short batch proves nothing
                 for batch in reader.peek(_PEEKED):
                     now = now.after(self._splitting.global_rows(batch))
         # Batches that are random in size may look steady for a moment.
-        enough = 3 if reader.resumes is Resumes.BY_READING else 2
+        enough = 3 if reader.resumes is ResumeMethod.BY_READING else 2
         if now.usual not in (0, before.usual) and now.count >= enough:
             raise other_batch_size(self._saved.batches, before.usual, now.usual)
         has_ended = last_rows is None
-        if reader.resumes is Resumes.BY_INDEX:
+        if reader.resumes is ResumeMethod.BY_INDEX:
             has_ended = reader.index >= len(reader.source)
         if has_ended and now.usual > before.usual:  # larger batches are fewer, maybe only one
             raise other_batch_size(self._saved.batches, before.usual, now.usual)
 
     def _sizes_of_sequence(self, reader: Reader) -> Sizes:
-        """Those of its first batches, which are read only if the next one gives cause."""
-        batches, done, rows_of = reader.source, reader.index, self._splitting.global_rows
+        """The sizes of a sequence's first batches, which are read only if the next gives cause."""
+        batches = reader.source
+        done = reader.index
+        rows_of = self._splitting.global_rows
         if self._is_reshared and len(batches):
             self._compare_first(reader, reader.look_up(0))
-        sizes, before = Sizes(), self._saved.sizes
+        sizes = Sizes()
+        before = self._saved.sizes
         if before is None or not before.usual:
             return sizes
         if done + 1 < len(batches) and rows_of(reader.look_up(done)) == before.usual:

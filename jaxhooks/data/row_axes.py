@@ -18,7 +18,7 @@ class _Leaf(NamedTuple):
 
 
 def row_dims(entries: Sequence[tuple[Any, Split]]) -> list[int | None]:
-    """For each leaf of a batch, the dimension that has the rows, or None if it has none.
+    """The dimension that has the rows in each leaf of a batch, or None where a leaf has none.
 
     Those are what the mesh splits. In a batch of which it splits nothing, they are every axis 0.
     """
@@ -30,7 +30,7 @@ def row_dims(entries: Sequence[tuple[Any, Split]]) -> list[int | None]:
 
 
 def telling_of_rows(step_fn: Callable[..., Any], splitting: Splitting) -> Callable[..., Any]:
-    """`step_fn`, within which `row_dims_in_job` follows `splitting`."""
+    """Wraps `step_fn`, so that within it `row_dims_in_job` follows `splitting`."""
 
     @functools.wraps(step_fn, updated=())
     def told(state: PyTree, batch: PyTree, /, **keywords: Any) -> Any:
@@ -45,7 +45,7 @@ def telling_of_rows(step_fn: Callable[..., Any], splitting: Splitting) -> Callab
 
 
 def row_dims_in_job(batch: PyTree) -> dict[KeyPath, int | None]:
-    """`row_dims` by path, for the job's batch or one that the step has made of it."""
+    """The `row_dims`, by path, of the job's batch or of one that the step has made of it."""
     given: tuple[_Leaf, ...] = (_jobs_batch.cache_info().currsize and _jobs_batch().value) or ()
     known = {(leaf.path, leaf.shape): leaf.dim for leaf in given}
     cut = [(leaf.dim, leaf.shape[leaf.dim]) for leaf in given if leaf.dim is not None]
@@ -64,5 +64,8 @@ def row_dims_in_job(batch: PyTree) -> dict[KeyPath, int | None]:
 
 @functools.cache
 def _jobs_batch() -> Any:
-    """JAX keeps a jitted step's traces apart by its value. Making it outdates all that it has."""
+    """A JAX context that describes the job's batch, by which a jitted step's traces are kept apart.
+
+    Making it outdates all traces that JAX has.
+    """
     return jax.make_user_context(default_value=None)

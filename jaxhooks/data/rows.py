@@ -18,7 +18,7 @@ Axes = tuple[str, ...]  # of a mesh
 
 
 class DataShard(NamedTuple):
-    """Share `index` of `count` equal shares of the data."""
+    """The share `index` of `count` equal shares of the data."""
 
     index: int  # type: ignore[assignment]  # hides tuple.index
     count: int  # type: ignore[assignment]
@@ -41,8 +41,9 @@ def data_shard(
 
 
 def axes_of_shares(mesh: Mesh, batch_sharding: Any) -> Axes:
-    """`rows_among` the specs that `batch_sharding` has in any of its forms."""
-    specs, data = [], data_axis(mesh)
+    """The mesh's axes that split rows, among the specs that `batch_sharding` has in any form."""
+    specs = []
+    data = data_axis(mesh)
     kinds = PartitionSpec | NamedSharding | None
     for entry in tree_leaves(batch_sharding, is_leaf=lambda node: isinstance(node, kinds)):
         spec = entry.spec if isinstance(entry, NamedSharding) else entry
@@ -100,7 +101,7 @@ def local_rows(
 
 
 def uneven_share(mesh: Mesh, global_rows: int, axes: Axes) -> np.ndarray:
-    """As `local_rows`, for any number of rows. The last devices get fewer."""
+    """The `local_rows` of a batch with any number of rows. The last devices get fewer."""
     share = local_rows(mesh, global_rows + -global_rows % ways(mesh, axes), axes)
     return share[share < global_rows]
 
@@ -153,6 +154,7 @@ def _places_by_process(mesh: Mesh, axes: Axes) -> dict[int, tuple[int, ...]]:
 def rows_of(batch: PyTree) -> int | None:
     """The length of the batch's first array, or None if it has only scalars."""
     for leaf in tree_leaves(batch):
-        if shape := getattr(leaf, "shape", None):
+        shape = getattr(leaf, "shape", None)
+        if shape:
             return int(shape[0])
     return None

@@ -75,7 +75,7 @@ class SamplerMemory:
 
 
 def samplers_without_state(loader: Any) -> list[Any]:
-    """Those that are not PyTorch's own, and whose `state_dict` the loader does not save."""
+    """The samplers that are not PyTorch's own, and whose `state_dict` the loader does not save."""
     asked = [loader.sampler, loader.batch_sampler] if is_stateful_loader(loader) else []
     return [
         sampler
@@ -125,7 +125,7 @@ def _total(value: Any) -> int:
 
 
 def _pack(value: Any) -> Json:
-    """Its kind and its contents. Raises a TypeError for what holds more than numbers."""
+    """Encodes a value's kind and contents. Raises a TypeError if it holds more than numbers."""
     if _is_scalar(value) or _is_array(value):
         return ["plain", exact_json.encode(value)]
     if type(value) is list and set(map(type, value)) in ({int}, {float}, {np.int64}):

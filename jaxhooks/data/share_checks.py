@@ -16,7 +16,7 @@ Identify = Callable[[], int | None]
 
 
 class ShareCheck:
-    """Every process makes a `report` of the same batches, and all `judge` all the reports.
+    """Checks the shares: each process makes a `report` of the same batches, and all `judge` them.
 
     Args:
         whole: where every process reads all rows, gives a number that stands for what it reads.
@@ -36,7 +36,7 @@ class ShareCheck:
         return self._rounds >= _MOST_ROUNDS
 
     def report(self, share: DataShard, batches: Sequence[np.ndarray]) -> Json:
-        """`batches` has, for each of the next batches, the digests of this process's rows."""
+        """Sums up the next batches. `batches` has the digests of this process's rows of each."""
         for rows in batches:
             self._checksum = zlib.crc32(rows.tobytes(), self._checksum)
             different = np.unique(rows)

@@ -14,12 +14,12 @@ import numpy as np
 
 from jaxhooks import checks, exact_json
 from jaxhooks.data.cuts import Cut
-from jaxhooks.data.draws import Draws
+from jaxhooks.data.draws import LoaderRandomStates
 from jaxhooks.data.epochs import Epochs
 from jaxhooks.data.foreign import forgetting_start, is_dataset, why_inexact
 from jaxhooks.data.global_batches import GlobalBatches, is_function
 from jaxhooks.data.positions import Bookmark, Position, sample_of
-from jaxhooks.data.readers import Passes, Reader, Resumes
+from jaxhooks.data.readers import Passes, Reader, ResumeMethod
 from jaxhooks.data.repeating import Repeated, epoch_length
 from jaxhooks.data.resuming import other_batch_size
 from jaxhooks.data.rows import DataShard
@@ -94,8 +94,8 @@ class Source:
         return DataShard(0, 1) if self.is_global else self._splitting.share
 
     @property
-    def draws(self) -> Draws | None:
-        """Its random states, if it has its own."""
+    def draws(self) -> LoaderRandomStates | None:
+        """The source's random states, if it has its own."""
         return None if self._torch is None else self._torch.draws
 
     @property
@@ -114,12 +114,14 @@ class Source:
         return isinstance(self._batches, Epochs | Sequence | np.ndarray | jax.Array)
 
     def require_resumable(self) -> None:
-        if flaw := why_inexact(self._loader):
+        flaw = why_inexact(self._loader)
+        if flaw:
             raise ValueError(f"A job with a workdir could not resume these batches: {flaw}.")
 
     def taking_over(self, position: Position) -> Position:
-        """`position`, which an earlier start may have reached with another source."""
-        batches, sizes = self._batches, position.sizes
+        """Adapts `position`, which an earlier start may have reached with another source."""
+        batches = self._batches
+        sizes = position.sizes
         cut: Cut | None = None
         if isinstance(batches, Epochs):
             if not position.cut and sizes and sizes.usual not in (0, batches.batch_size):
@@ -128,7 +130,7 @@ class Source:
         return replace(position, cut=cut, share=[*self.share])
 
     def open_all(self) -> Reader:
-        """One pass over every row, for those who neither train nor resume."""
+        """Opens one pass over every row, for those who neither train nor resume."""
         return self._with_shares(self._open_all(self._batches), is_even=False)
 
     def open(self, position: Position) -> Reader:
@@ -164,7 +166,7 @@ class Source:
         return False
 
     def close(self) -> None:
-        """Call it when no reader is left. The source can be opened again."""
+        """Frees the source, once no reader is left. It can be opened again."""
         if self._torch is not None:
             self._torch.close()
 
@@ -215,7 +217,7 @@ class Source:
             return self._open_torch(batches, position)
         if _is_indexed(batches):
             rest = map(batches.__getitem__, range(done, len(batches)))
-            reader = Reader(rest, batches, Resumes.BY_INDEX)
+            reader = Reader(rest, batches, ResumeMethod.BY_INDEX)
             reader.index = done
             return reader
         if is_function(batches):
@@ -239,7 +241,8 @@ class Source:
         self, epochs: Epochs, open_with: Callable[..., Iterator[Any]], *, is_even: bool
     ) -> Reader:
         """A share of the rows can be picked without gathering the whole batch."""
-        splitting, example = self._splitting, epochs.example
+        splitting = self._splitting
+        example = epochs.example
         if splitting.is_by_rows(example):
             share_of = functools.partial(splitting.rows_to_take, example, is_even=is_even)
             return Reader(open_with(share_of))
@@ -247,7 +250,7 @@ class Source:
 
     def _open_torch(self, loader: TorchLoader, position: Position) -> Reader:
         epoch = TorchPass(loader, position.bookmark)
-        reader = Reader(epoch, loader, Resumes.EXACTLY, skip=position.batches - epoch.done)
+        reader = Reader(epoch, loader, ResumeMethod.EXACTLY, skip=position.batches - epoch.done)
         reader.get_state = epoch.get_state
         reader.is_portable = not epoch.jumps
         reader.is_shared_by_turns = loader.is_shared_by_turns
@@ -271,12 +274,12 @@ class Source:
             if methods:
                 _restore(methods, bookmark)
 
-        reader = Reader(iterator, batches, Resumes.BY_READING, skip=position.batches)
+        reader = Reader(iterator, batches, ResumeMethod.BY_READING, skip=position.batches)
         self.seekable = bool(methods) and is_exact
         if methods and is_exact:
             get_state = methods[0]
             reader.get_state = lambda: encoded_state(get_state())
-            reader.resumes = Resumes.EXACTLY
+            reader.resumes = ResumeMethod.EXACTLY
             if bookmark:
                 reader.skip -= bookmark.batches
                 reader.iterator = forgetting_start(reader.iterator, batches)

@@ -48,7 +48,7 @@ class Split(NamedTuple):
 
     @property
     def row_axes(self) -> Axes:
-        """All the axes that split its rows."""
+        """The mesh's axes that split the leaf's rows."""
         return () if self.dim is None else self.axes[self.dim]
 
 
@@ -59,20 +59,22 @@ class Splitting:
     """
 
     def __init__(self, mesh: Mesh, batch_sharding: Any = None) -> None:
-        self.mesh, self.is_default = mesh, batch_sharding is None
+        self.mesh = mesh
+        self.is_default = batch_sharding is None
         self._sharding = batch_sharding
         self._known: dict[tuple[TreeDef, tuple[int, ...]], list[Split]] = {}
 
     @functools.cached_property
     def share(self) -> DataShard:
-        """This process's, as far as `batch_sharding` alone tells."""
+        """This process's share, as far as `batch_sharding` alone tells."""
         return shard_over(self.mesh, axes_of_shares(self.mesh, self._sharding))
 
     def of(self, batch: PyTree) -> list[tuple[Any, Split]]:
-        """Each leaf, with its split."""
+        """Pairs each leaf of a batch with its split."""
         leaves, treedef = tree_flatten(batch)
         key = treedef, tuple(map(np.ndim, leaves))
-        if (splits := self._known.get(key)) is None:
+        splits = self._known.get(key)
+        if splits is None:
             names = [f"batch{keystr(path)}" for path, _ in jax.tree.leaves_with_path(batch)]
             choices = self._choices(batch) if leaves else []
             splits = list(map(self._split, names, key[1], choices))
@@ -124,7 +126,7 @@ class Splitting:
         return [row_digests([np.asarray(leaf)], [dim]) for leaf, dim in entries]
 
     def rows_to_take(self, batch: PyTree, rows: int, *, is_even: bool) -> np.ndarray:
-        """This process's of that many `rows` of a global batch of this form.
+        """The rows that this process takes of a global batch of this form and that many `rows`.
 
         `is_even` demands that every device gets equally many.
         """
@@ -148,7 +150,7 @@ class Splitting:
         return jax.tree.unflatten(jax.tree.structure(batch), leaves)
 
     def padded(self, batch: PyTree, rows: int) -> PyTree:
-        """`batch` with that many rows. Its last is repeated, or if it has none they are zeros."""
+        """Pads `batch` to that many rows, by repeating its last, or with zeros if it has none."""
 
         def pad(leaf: Any, dim: int | None) -> Any:
             if dim is None or (real := np.shape(leaf)[dim]) == rows:
@@ -162,7 +164,7 @@ class Splitting:
         return jax.tree.unflatten(jax.tree.structure(batch), leaves)
 
     def checksums(self, batch: PyTree) -> dict[str, int]:
-        """Of the host's arrays that are to stay whole, which all processes must give alike."""
+        """The checksums of the host's arrays that stay whole. All processes' must agree."""
         return {
             split.name: zlib.crc32(np.asarray(leaf).tobytes())
             for leaf, split in self.of(batch)
@@ -190,7 +192,8 @@ class Splitting:
                 return Split(name, (), is_asked=True)
             return Split(name, ((axis,),), is_asked=False)
         axes = axes_by_dimension(spec)
-        if problem := self._misfit(axes, ndim):
+        problem = self._misfit(axes, ndim)
+        if problem:
             raise ValueError(f"batch_sharding gives {spec} to {name}, but {problem}")
         return Split(name, axes, is_asked=True)
 
@@ -211,7 +214,7 @@ def _is_readable(leaf: Any) -> bool:
 
 
 def row_counts(entries: Sequence[tuple[Any, Split]]) -> dict[str, int]:
-    """By name, the rows of the arrays whose rows are split, or if there are none, of all."""
+    """The rows, by name, of the arrays whose rows are split, or if there are none, of all."""
     found = {split.name: np.shape(x)[split.dim] for x, split in entries if split.dim is not None}
     return found or {split.name: np.shape(x)[0] for x, split in entries if np.ndim(x)}
 

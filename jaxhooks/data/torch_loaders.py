@@ -1,6 +1,6 @@
 """Reads PyTorch's loaders so that a resume gets the same rows, and the same random transforms.
 
-A loader's state has four parts: the `Draws` of this process, a seed for each worker, the
+A loader's state has four parts: this process's random states, a seed for each worker, the
 `SamplerMemory`, and torchdata's own state. A loader that lacks the last reads its epoch again, with
 the same draws and from the same state of its dataset.
 """
@@ -15,7 +15,7 @@ from typing import Any, Self
 import numpy as np
 
 from jaxhooks import exact_json
-from jaxhooks.data.draws import Draws
+from jaxhooks.data.draws import LoaderRandomStates
 from jaxhooks.data.foreign import (
     forgetting_start,
     is_loader,
@@ -45,7 +45,7 @@ class TorchLoader:
     def __init__(self, loader: Any) -> None:
         self.given = loader
         generators = _generators_of(loader)
-        self.draws = Draws(generators)
+        self.draws = LoaderRandomStates(generators)
         self.memory = SamplerMemory(loader, [*generators.values()])
         self.seeds: dict[int, int] = {}
         self.loader = loader
@@ -108,7 +108,8 @@ class TorchPass:
     def __init__(self, owner: TorchLoader, bookmark: Bookmark | None) -> None:
         self._owner = owner
         self._tracks_workers = owner.tracks_workers
-        loader, draws = owner.loader, owner.draws
+        loader = owner.loader
+        draws = owner.draws
         state = bookmark.state if bookmark else {}
         if isinstance(state, dict) and _SAMPLERS in state:
             state = dict(state)
@@ -192,7 +193,8 @@ class TorchPass:
             self._mark = encoded_state(self._at_start | place)
 
     def _begin(self, place: Any, datasets: dict[int, Any]) -> Any:
-        owner, loader = self._owner, self._owner.loader
+        owner = self._owner
+        loader = self._owner.loader
         if self._tracks_workers:
             start = owner.given.worker_init_fn
             loader.worker_init_fn = _StartWorker(start, dict(owner.seeds), datasets)
@@ -280,7 +282,7 @@ def _leads_to_its_batch(state: Any, loader: Any) -> bool:
 
 
 def _dataset_states(state: Any, loader: Any) -> dict[int, Any]:
-    """By worker, what that state of torchdata's holds of a dataset that is read by index."""
+    """What that state of torchdata's holds, by worker, of a dataset that is read by index."""
     if not is_stateful_loader(loader) or _is_stream(loader):
         return {}
     parts = state["_snapshot"]["_worker_snapshots"] if "_snapshot" in state else {"worker_0": state}
@@ -366,7 +368,7 @@ class _StartWorker:
 
 
 def without_padding(loader: Any) -> Any:
-    """`loader`, less the repeated row with which a `DistributedSampler` evens out its share."""
+    """Returns `loader` less the repeated row with which a `DistributedSampler` evens out shares."""
     if not is_loader(loader):
         return loader
     samplers = samplers_of(loader)

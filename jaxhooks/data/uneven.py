@@ -59,9 +59,11 @@ def _in_step(
     latest = _END
     while True:
         try:
-            batch, report = next(own, _END), None
+            batch = next(own, _END)
+            report = None
             if batch is not _END:
-                latest, report = batch, _report(batch, splitting)
+                latest = batch
+                report = _report(batch, splitting)
             if report and not check.is_over:
                 share = splitting.share_in(batch)
                 report["share"] = check.report(share, [splitting.row_digests(batch)])
@@ -85,7 +87,8 @@ def _in_step(
 
 
 def _report(batch: PyTree, splitting: Splitting) -> Json:
-    rows, entries = splitting.rows(batch), splitting.of(batch)
+    rows = splitting.rows(batch)
+    entries = splitting.of(batch)
 
     def describe(leaf: Any, split: Split) -> str:
         leaf = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
@@ -124,7 +127,7 @@ def _check_alike(reports: list[Json]) -> None:
 def _with_stand_ins(
     batch: PyTree, latest: PyTree, reports: list[Json], splitting: Splitting, peers: Peers
 ) -> PyTree:
-    """`batch`, or where the batches have ended one of no rows: the others need its devices."""
+    """Returns `batch`, or one of no rows if the batches have ended: the others need its devices."""
     sender = next(process for process, report in enumerate(reports) if report)
     message: dict[str, Any] = {"knows_structure": latest is not _END}
     if peers.index == sender:
@@ -135,7 +138,8 @@ def _with_stand_ins(
         outline = _outline(jax.tree.structure(batch))
         message |= {"leaves": exact_json.encode(empty), "outline": outline}
     messages = peers.exchange(message)
-    leaves, outline = messages[sender]["leaves"], messages[sender]["outline"]
+    leaves = messages[sender]["leaves"]
+    outline = messages[sender]["outline"]
     if outline is None and not all(message["knows_structure"] for message in messages):
         raise ValueError(
             "A process has no batches, and cannot be told the form of one that is not made of "
