@@ -22,11 +22,12 @@ GRACE_SECS = 30.0
 SILENCE_SECS = 20.0  # without a heartbeat, before that raises an alarm
 POLL_SECS = 1.0
 # Every process reads all alarms, so processes share a few places for them.
-_PLACES, _MOST_LETTERS = 8, 500
+_PLACES = 8
+_MOST_LETTERS = 500
 
 
 class AlarmMonitor:
-    """One for each process, from when it joins the others until it exits."""
+    """Watches for alarms on one process, from when it joins the others until it exits."""
 
     def __init__(self, *, heartbeats: bool) -> None:
         self._jobs_begun = 0
@@ -37,13 +38,15 @@ class AlarmMonitor:
         self._index = self._id
         self._heartbeats = heartbeats
         self._last_beat = ""
-        self._last_beat_time, self._last_look = 0.0, time.monotonic()
+        self._last_beat_time = 0.0
+        self._last_look = time.monotonic()
         self._exiting = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="jaxhooks-alarms", daemon=True)
         self._thread.start()
         if heartbeats:
             threading.Thread(target=self._time_store, name="jaxhooks-store", daemon=True).start()
-        self._excepthook, sys.excepthook = sys.excepthook, self._on_uncaught
+        self._excepthook = sys.excepthook
+        sys.excepthook = self._on_uncaught
         atexit.register(self._on_exit)  # runs before JAX's own, which waits for all processes
 
     @property
@@ -52,7 +55,8 @@ class AlarmMonitor:
 
     def begin_job(self, index: int) -> str:
         """A name for the job, which is the same on all processes."""
-        self._index, self._jobs_begun = index, self._jobs_begun + 1
+        self._index = index
+        self._jobs_begun = self._jobs_begun + 1
         self._open_jobs.add(job := f"job/{self._jobs_begun}")
         return job
 
@@ -86,7 +90,8 @@ class AlarmMonitor:
                 # Between jobs this is the script's own call of jax.distributed.shutdown().
                 lost = {"store": f"JAX's coordinator does not answer: {error}"}
                 troubles = lost if self._open_jobs else {}
-            now = self._last_look = time.monotonic()
+            now = time.monotonic()
+            self._last_look = now
             since = {key: since.get(key, now) for key in troubles}
             for key, start in since.items():
                 if now - start >= GRACE_SECS:
@@ -110,14 +115,16 @@ class AlarmMonitor:
         return troubles
 
     def _check_neighbour(self, posted: dict[str, str]) -> None:
-        """Each process listens to the next, so that the traffic grows only with their number."""
-        now, neighbour = time.monotonic(), (self._id + 1) % self._count
+        """Checks only the next process's heartbeat, so that the traffic grows linearly."""
+        now = time.monotonic()
+        neighbour = (self._id + 1) % self._count
         coordinator.put(f"beat/{self._id}/time", f"{self._index} {now:.2f}")
         beat = (
             coordinator.get(f"beat/{neighbour}/time") or ""
         )  # before its start and after its exit
         if not (beat and self._open_jobs) or beat != self._last_beat:
-            self._last_beat, self._last_beat_time = beat, now
+            self._last_beat = beat
+            self._last_beat_time = now
         silent = now - self._last_beat_time >= SILENCE_SECS
         key = f"alarm/silent/{neighbour}"
         silent_ones = sum(other.startswith("alarm/silent/") for other in posted)

@@ -63,7 +63,7 @@ def increment(key: str) -> int:
 
 
 def under(folder: str) -> dict[str, str]:
-    """All that `folder` holds, by the rest of its key."""
+    """The values that `folder` holds, by the rest of their keys."""
     prefix = f"{_ROOT}{folder}/"
     return {key.removeprefix(prefix): value for key, value in _client().key_value_dir_get(prefix)}
 

@@ -22,7 +22,10 @@ ALONE = "If this process is to train alone, set JAX_NUM_PROCESSES=1."
 
 
 def find_cluster(env: Env, *, has_tpu: bool) -> Cluster | None:
-    """None when alone. It asks no server. Without a method, JAX is to ask Kubernetes."""
+    """The cluster that the environment describes, or None for a lone process.
+
+    It asks no server. If the result names no method, JAX is to ask Kubernetes.
+    """
     if "JAX_NUM_PROCESSES" in env or "JAX_PROCESS_ID" in env:
         return _by_hand(env)
     # Before Slurm: mpirun starts its daemons with srun, and their ranks inherit its variables.
@@ -102,7 +105,8 @@ def _by_hand(env: Env) -> Cluster | None:
     if env.get("JAX_NUM_PROCESSES") == "1" and env.get("JAX_PROCESS_ID", "0") == "0":
         return None
     _require(env, *_BY_HAND, fix=f"Set all of {', '.join(_BY_HAND)}, or none.")
-    count, index = _number(env, "JAX_NUM_PROCESSES"), _number(env, "JAX_PROCESS_ID")
+    count = _number(env, "JAX_NUM_PROCESSES")
+    index = _number(env, "JAX_PROCESS_ID")
     if index >= count:
         raise ValueError(
             f"JAX_PROCESS_ID is {index}, but JAX_NUM_PROCESSES is {count}. Number them from 0."
@@ -111,17 +115,19 @@ def _by_hand(env: Env) -> Cluster | None:
 
 
 def _from_xpk(env: Env) -> Cluster | None:
-    """It describes a job on GPUs by nodes, and one on CPUs by the Jobs of a JobSet."""
+    """Reads XPK's variables, which give a job on GPUs by nodes, and on CPUs by a JobSet's Jobs."""
     fix = f"Or set JAX_NUM_PROCESSES and JAX_PROCESS_ID. {ALONE}"
     if "NNODES" in env or "NODE_RANK" in env:
         _require(env, "NNODES", "NODE_RANK", fix=fix)
-        count, index = _number(env, "NNODES"), _number(env, "NODE_RANK")
+        count = _number(env, "NNODES")
+        index = _number(env, "NODE_RANK")
     elif "JAX_PROCESS_COUNT" in env:
         _require(
             env, *(names := ("JOB_INDEX", "PROCESSES_IN_JOB", "JOB_COMPLETION_INDEX")), fix=fix
         )
         job, size, pod = (_number(env, name) for name in names)
-        count, index = _number(env, "JAX_PROCESS_COUNT"), job * size + pod
+        count = _number(env, "JAX_PROCESS_COUNT")
+        index = job * size + pod
     elif "KUBERNETES_SERVICE_HOST" in env and "JOB_COMPLETION_INDEX" in env:
         return {"cluster_detection_method": None}
     else:
@@ -155,7 +161,10 @@ def _on_tpu(env: Env) -> Cluster | None:
 
 
 def _is_slurms_shell(env: Env) -> bool:
-    """`srun --pty bash` runs one shell. An srun from there has its variable, but no terminal."""
+    """Whether this process runs in the one shell of `srun --pty bash`.
+
+    An srun from that shell has its variable too, but no terminal.
+    """
     if "SLURM_PTY_PORT" not in env or env.get("SLURM_PROCID", "0") != "0":
         return False
     stdin = os.path.realpath(f"/proc/{env.get('SLURM_TASK_PID', 'unknown')}/fd/0")
@@ -165,7 +174,7 @@ def _is_slurms_shell(env: Env) -> bool:
 
 
 def _slurm_gpus(env: Env, tasks: int) -> Cluster:
-    """Slurm shows a task either its own GPUs, or all that the step has on the node."""
+    """Chooses a task's GPUs. Slurm shows it its own, or all that the step has on the node."""
     seen = _gpu_count(env)
     is_own = seen < _number(env, "SLURM_GPUS_ON_NODE") or env.get("SLURM_GPUS_PER_TASK") == str(
         seen
@@ -180,10 +189,11 @@ def _slurm_gpus(env: Env, tasks: int) -> Cluster:
 
 
 def _share_of_gpus(env: Env, rank: str | None, ranks: str | None) -> Cluster:
-    """JAX would give a node's nth process the nth GPU that it sees, and no other."""
+    """Shares a node's GPUs among its processes. JAX would give each only one."""
     seen = _gpu_count(env)
     if seen == 1 or ranks == "1":
-        rank, ranks = "0", "1"
+        rank = "0"
+        ranks = "1"
     if "JAX_LOCAL_DEVICE_IDS" in env or not (rank and ranks and seen >= int(ranks)):
         return {}
     each, left_over = divmod(seen, int(ranks))
@@ -211,7 +221,8 @@ def _gpu_count(env: Env) -> int:
 
 
 def _require(env: Env, *names: str, fix: str) -> None:
-    if missing := [name for name in names if not env.get(name)]:
+    missing = [name for name in names if not env.get(name)]
+    if missing:
         raise ValueError(
             f"The environment describes a cluster, but lacks {' and '.join(missing)}. {fix}"
         )

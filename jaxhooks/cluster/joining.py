@@ -30,11 +30,13 @@ _TIMEOUTS: dict[str, Any] = {
 # A heartbeat waits behind the store's other calls, and is fatal if it takes half of JAX's limit.
 # So a large cluster gets a long limit, and our own heartbeats, which forgive a delay.
 _SMALL_CLUSTER = 32
-_SHORT_HEARTBEAT_SECS, _LONG_HEARTBEAT_SECS = 30, 300
+_SHORT_HEARTBEAT_SECS = 30
+_LONG_HEARTBEAT_SECS = 300
 _NAMESPACE = "/var/run/secrets/kubernetes.io/serviceaccount/namespace"
 # The labels that count a JobSet's Jobs: all of them, and before it had that, those of one kind.
 _JOBS = ("jobset.sigs.k8s.io/global-replicas", "jobset.sigs.k8s.io/replicatedjob-replicas")
-_POD_TRIES, _POD_WAIT_SECS = 60, 2.0
+_POD_TRIES = 60
+_POD_WAIT_SECS = 2.0
 
 
 class _PodNotListed(Exception):
@@ -69,7 +71,7 @@ def initialize() -> None:
 
 
 def _tell_jax_of_tpu_hosts() -> None:
-    """JAX 0.10 does not read the file that TPU_PROCESS_ADDRESSES_PATH names."""
+    """Passes on the hosts in the file TPU_PROCESS_ADDRESSES_PATH, which JAX 0.10 does not read."""
     if os.environ.get("TPU_PROCESS_ADDRESSES_PATH"):
         os.environ.setdefault("TPU_PROCESS_ADDRESSES", tpu_hosts(os.environ) or "")
 
@@ -105,7 +107,8 @@ def _has_fellow_pods() -> bool:
             "the package `kubernetes`, and a service account that may list pods and get jobs. "
             f"{by_hand}"
         ) from error
-    if (jobs := max(int(labels.get(label, 1)) for label in _JOBS)) > 1:
+    jobs = max(int(labels.get(label, 1)) for label in _JOBS)
+    if jobs > 1:
         raise RuntimeError(
             f"{lead}. Its JobSet has {jobs} Jobs, and JAX would make each a "
             f"cluster of its own. Give it one Job with all the pods. {by_hand}"

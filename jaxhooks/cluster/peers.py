@@ -30,7 +30,8 @@ from jaxhooks.escaping import presentable
 from jaxhooks.exact_json import Json
 
 _WAIT_SECS = 0.5  # Python handles no signal during a wait, so a longer one is done by polling
-_POLL_SHARE, _MOST_POLL_SECS = 0.1, 2.0  # of the time waited so far
+_POLL_SHARE = 0.1  # of the time waited so far
+_MOST_POLL_SECS = 2.0
 _CALLED_OFF = ""  # in the place of an answer
 VISIBLE_SECS = 30.0  # a network file system may take a while to show a new folder
 _JOINED = "JAXHOOKS_JOINED"  # a variable, so that the children of a process inherit it
@@ -90,7 +91,7 @@ class Peers:
 
     @contextlib.contextmanager
     def raising_together(self, kind: type[Exception]) -> Iterator[None]:
-        """If the block raises such an error on any process, the others raise a `PeerError`."""
+        """Has the others raise a `PeerError` if the block raises such an error on any process."""
         try:
             yield
         except kind as error:
@@ -127,7 +128,7 @@ class Peers:
             coordinator.put(f"{self._open_job()}/posts/{topic}/{self.index}", _encoded(message))
 
     def posts(self, topic: str) -> list[Json]:
-        """Every process's latest."""
+        """The latest post of each process on that topic."""
         if self.count == 1:
             return [self._posted[topic]]
         return self._read_all(f"{self._open_job()}/posts/{topic}")
@@ -137,7 +138,8 @@ class Peers:
         return [json.loads(texts[str(index)]) for index in range(self.count)]
 
     def _open_job(self) -> str:
-        if (job := self._job) is None:
+        job = self._job
+        if job is None:
             raise PeerLeft(f"Process {self.index} has left the job.")
         return job
 
@@ -164,7 +166,8 @@ class Peers:
 
         An exchange that another thread is in ends first, with `PeerLeft`.
         """
-        job, self._job = self._job, None
+        job = self._job
+        self._job = None
         if job is None:
             return
         alarms.monitor().end_job(job)
@@ -186,7 +189,8 @@ class Peers:
         return answer
 
     def _poll(self, key: str, deadline: float) -> str:
-        began, gone = time.monotonic() - _WAIT_SECS, None
+        began = time.monotonic() - _WAIT_SECS
+        gone = None
         while not (answer := coordinator.get(key)):
             if time.monotonic() > deadline:
                 raise TimeoutError(f"Process {self.index} waited in vain for the others.")
@@ -236,7 +240,7 @@ def _grouped(messages: list[Json]) -> list[Json]:
 
 @contextlib.contextmanager
 def joined(mesh: Mesh | None = None) -> Iterator[Peers]:
-    """`Peers` for a `with` block. An error that leaves it ends the others too."""
+    """Gives `Peers` to a `with` block. An error that leaves the block ends the others too."""
     with contextlib.closing(Peers(mesh)) as peers:
         try:
             yield peers
@@ -247,7 +251,7 @@ def joined(mesh: Mesh | None = None) -> Iterator[Peers]:
 
 
 def compile_alike() -> None:
-    """Call before the processes run a program together."""
+    """Makes all processes compile to the same program. Call it before they run one together."""
     if jax.process_count() > 1 and jax.default_backend() == "cpu":
         drop_source_locations()
 

@@ -30,9 +30,10 @@ def sparing_workers() -> Iterator[None]:
 
 
 def requeue(*, can_resume: bool) -> None:
-    """Slurm then ends all tasks, so the checkpoint must be committed."""
+    """Asks Slurm to requeue the job. That ends all tasks, so the checkpoint must be committed."""
     job = os.environ["SLURM_JOB_ID"]
-    if task := os.environ.get("SLURM_ARRAY_TASK_ID"):  # one task's own id names the whole array
+    task = os.environ.get("SLURM_ARRAY_TASK_ID")
+    if task:  # one task's own id names the whole array
         job = f"{os.environ.get('SLURM_ARRAY_JOB_ID', job)}_{task}"
     if not can_resume:
         notice(

@@ -10,7 +10,8 @@ from jaxhooks.notices import notice
 
 WINDOW_SECS = 10.0
 _LEAST_LATENESS_SECS = 0.005  # below that, it is the network's jitter
-_LEAST_SECS, _LEAST_SHARE = 1.0, 0.25
+_LEAST_SECS = 1.0
+_LEAST_SHARE = 0.25
 
 
 class Straggler(NamedTuple):
@@ -32,11 +33,17 @@ class Stragglers:
             self._waits[process] += secs
 
     def find(self, *, is_last_look: bool = False) -> Straggler | None:
-        """On the chief, once a window. Each process gets one notice."""
-        now, since = time.monotonic(), self._since
+        """Looks for a process that keeps the others waiting: on the chief, and once a window.
+
+        Each process is named only once.
+        """
+        now = time.monotonic()
+        since = self._since
         if not self._peers.is_chief or (since and now - since < WINDOW_SECS and not is_last_look):
             return None
-        waits, self._waits, self._since = self._waits, defaultdict(float), now
+        waits = self._waits
+        self._waits = defaultdict(float)
+        self._since = now
         process = max(waits, key=waits.__getitem__, default=0)
         if not since or waits[process] < max(_LEAST_SECS, _LEAST_SHARE * (now - since)):
             return None

@@ -101,7 +101,7 @@ class CheckpointSaverHook(Hook):
         self._metric_seen = saved
 
     def _all_until_scored(self, checkpoints: Sequence[CheckpointInfo]) -> list[int]:
-        """While none has the metric, any of them may be the best: the name could be misspelt."""
+        """Keeps all checkpoints while none has the metric, since its name could be misspelt."""
         assert self.keep_best is not None
         names = self.keep_best, curve_name(self.keep_best, MEDIAN)
         scores = [each.metrics.get(name, np.nan) for each in checkpoints for name in names]

@@ -31,7 +31,7 @@ def checked_hooks(hooks: Iterable[Hook]) -> list[Hook]:
 
 
 def with_defaults(hooks: list[Hook], *, has_workdir: bool) -> list[Hook]:
-    """`hooks`, then each default for which they have no hook of the same class or a subclass."""
+    """Returns `hooks`, then each default for which they have no hook of its class or a subclass."""
     saver = SummarySaverHook(every_steps=100, at_end=True)
     saver.needs_workdir = False  # the result's history will do
     defaults = [NanTensorHook(), ProgressBarHook(), StepCounterHook(every_steps=100), saver]
@@ -47,7 +47,7 @@ def with_defaults(hooks: list[Hook], *, has_workdir: bool) -> list[Hook]:
 
 
 def with_guard(hooks: list[Hook]) -> list[Hook]:
-    """For a job under `jax.debug_nans`, whose checks the engine turns off."""
+    """Adds a `NanTensorHook` in the place of `jax.debug_nans`, which the engine turns off."""
     return _with(hooks, [NanTensorHook()])
 
 

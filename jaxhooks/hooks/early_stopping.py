@@ -76,7 +76,8 @@ class EarlyStoppingHook(Hook):
         self._min_delta = float(min_delta)
         self._patience = checks.whole_number("patience", patience)
         self._own_schedule = Schedule(**schedule) if schedule else None
-        self._job, self._members = _Progress(), list[_Progress]()
+        self._job = _Progress()
+        self._members = list[_Progress]()
 
     @property
     def best_step(self) -> Any:
@@ -115,7 +116,9 @@ class EarlyStoppingHook(Hook):
             scored = [(self._members[m], values[m]) for m in np.flatnonzero(population.alive)]
         for progress, value in scored:
             if goal.improves(float(value), progress.value, self._min_delta):
-                progress.step, progress.value, progress.misses = ctx.step, float(value), 0
+                progress.step = ctx.step
+                progress.value = float(value)
+                progress.misses = 0
             else:
                 progress.misses += 1
         if savers_of(ctx) and any(progress.misses == 0 for progress, _ in scored):
@@ -123,12 +126,14 @@ class EarlyStoppingHook(Hook):
         self._stop_if_out_of_patience(ctx)
 
     def get_state(self) -> Any:
-        job, members = self._job, [[*dataclasses.astuple(each)] for each in self._members]
+        job = self._job
+        members = [[*dataclasses.astuple(each)] for each in self._members]
         state = {"goal": [self._counted_for, self._metric], "best": [job.step, job.value]}
         return state | {"misses": job.misses} | ({"members": members} if members else {})
 
     def set_state(self, saved: Any) -> None:
-        self._job, self._members = _Progress(), []
+        self._job = _Progress()
+        self._members = []
         self._counted_for = None
         best, metric = saved["goal"]
         if metric == self._metric:
@@ -140,7 +145,8 @@ class EarlyStoppingHook(Hook):
         """Returns the goal. The count starts again if its direction has changed."""
         best = self._best or ctx.direction(self._metric)
         if best != self._counted_for:
-            self._job, self._members = _Progress(), []
+            self._job = _Progress()
+            self._members = []
             self._counted_for = best
         return Goal(self._metric, best)
 
@@ -152,7 +158,8 @@ class EarlyStoppingHook(Hook):
         return {each.step for each in [self._job, *self._members] if each.step is not None}
 
     def _schedule_in(self, ctx: Context) -> Schedule:
-        scorer, hooks = scorer_of(ctx, self._metric), list(ctx.settings.hooks)
+        scorer = scorer_of(ctx, self._metric)
+        hooks = list(ctx.settings.hooks)
         if scorer is not None and hooks.index(scorer) > hooks.index(self):
             raise ValueError(
                 f"EarlyStoppingHook is listed before the {type(scorer).__name__} that computes "

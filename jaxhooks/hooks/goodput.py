@@ -27,11 +27,11 @@ class GoodputHook(IntervalHook):
 
     def __init__(self, **schedule: Unpack[ScheduleKeywords]) -> None:
         self.schedule = Schedule(**schedule)
-        self._account: _Account | None = None
+        self._account: _TimeAccount | None = None
 
     def begin(self, ctx: Context) -> None:
         super().begin(ctx)
-        self._account = _Account(ctx)
+        self._account = _TimeAccount(ctx)
         self._judged: dict[str, float] | None = None  # the time that was spent by the last look
 
     def on_compile(self, ctx: Context, program: Program) -> None:
@@ -60,7 +60,8 @@ class GoodputHook(IntervalHook):
             self._report(ctx)
 
     def close(self) -> None:
-        account, self._account = self._account, None
+        account = self._account
+        self._account = None
         if account:
             account.close()
 
@@ -91,7 +92,7 @@ class GoodputHook(IntervalHook):
             )
 
 
-class _Account:
+class _TimeAccount:
     """Adds this start's time to the workdir's record, which a thread on the chief writes."""
 
     def __init__(self, ctx: Context) -> None:

@@ -61,7 +61,8 @@ def spread_of(array: jax.Array) -> Spread:
 
 def write_spreads(ctx: Context, step: int, spreads: Mapping[str, Spread]) -> None:
     """Writes each as `histogram/<name>` and `norm/<name>`, in a population for each member."""
-    spreads, writer = jax.device_get(dict(spreads)), ctx.writer
+    spreads = jax.device_get(dict(spreads))
+    writer = ctx.writer
     if ctx.population:
         spreads = {
             curve_name(name, member): Spread(*(part[member] for part in spread))
@@ -73,7 +74,9 @@ def write_spreads(ctx: Context, step: int, spreads: Mapping[str, Spread]) -> Non
 
 
 def _histogram(spread: Spread) -> Histogram:
-    low, high, norm = float(spread.low), float(spread.high), float(spread.finite_norm)
+    low = float(spread.low)
+    high = float(spread.high)
+    norm = float(spread.finite_norm)
     counts = np.asarray(spread.counts, np.int64)
     if not counts.any():
         return Histogram(counts=counts[:0], edges=np.zeros(0), sum=0.0, sum_squares=0.0)

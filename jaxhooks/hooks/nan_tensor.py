@@ -245,6 +245,6 @@ class NanTensorHook(Hook):
 
 
 def _names_in(state: PyTree) -> dict[str, str]:
-    """From each leaf's name as a halt has it, to the one that patterns are searched for in."""
+    """Maps each leaf's name in a halt to the name that patterns are searched for in."""
     skeleton, _ = Skeleton.split(state)
     return dict(zip(skeleton.names("state"), map(slash_name, skeleton.traced_paths), strict=True))

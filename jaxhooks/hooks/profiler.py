@@ -83,8 +83,10 @@ class ProfilerHook(Hook):
         self._tracer.finish()
 
     def close(self) -> None:
-        requests, tracer = self._requests, self._tracer
-        self._requests = self._tracer = None
+        requests = self._requests
+        tracer = self._tracer
+        self._requests = None
+        self._tracer = None
         if requests:
             requests.close()
         if tracer:
@@ -101,7 +103,8 @@ class _Tracer:
     """Records consecutive steps into one trace, which a thread then copies to the workdir."""
 
     def __init__(self, workdir: epath.Path, may_write: Callable[[], bool]) -> None:
-        self._workdir, self._may_write = workdir, may_write
+        self._workdir = workdir
+        self._may_write = may_write
         self._steps = range(0)
         self._scratch: Path | None = None  # while a trace of ours is running
         self._marker = contextlib.ExitStack()
@@ -122,8 +125,10 @@ class _Tracer:
 
     def finish(self) -> None:
         self.end_step()
-        scratch, steps = self._scratch, self._steps
-        self._scratch, self._steps = None, range(0)
+        scratch = self._scratch
+        steps = self._steps
+        self._scratch = None
+        self._steps = range(0)
         if scratch is None:
             return
         try:
@@ -184,7 +189,8 @@ class _Tracer:
             )
 
     def _await_copy(self) -> None:
-        copy, self._copy = self._copy, None
+        copy = self._copy
+        self._copy = None
         if copy and (error := copy[1].exception()):
             _warn(copy[0], error)
 

@@ -35,12 +35,14 @@ class ProgressBarHook(Hook):
     def begin(self, ctx: Context) -> None:
         self._interactive = _is_interactive()
         self._marks: deque[tuple[float, int]] = deque(maxlen=_RATE_OVER_DRAWS)
-        self._next_time = self._latest_time = 0.0
+        self._next_time = 0.0
+        self._latest_time = 0.0
 
     def after_run(self, ctx: Context, run: Run) -> None:
         if not ctx.is_chief:
             return
-        self._latest_time, self._unshown = run.finished_at, ctx
+        self._latest_time = run.finished_at
+        self._unshown = ctx
         if not self._marks or self._latest_time >= self._next_time:
             self._show(ctx)
 
@@ -57,7 +59,8 @@ class ProgressBarHook(Hook):
         self._next_time = now + (_REDRAW_SECS if self._interactive else self._line_secs)
         self._marks.append((now, ctx.step))
         position = f"step {ctx.step}" + (f"/{ctx.last_step}" if ctx.last_step else "")
-        loss, population = ctx.metrics.get("loss"), ctx.population
+        loss = ctx.metrics.get("loss")
+        population = ctx.population
         details = self._pace(ctx) + (_members(population, loss) if population else _loss(loss))
         try:
             if self._interactive:
@@ -72,7 +75,8 @@ class ProgressBarHook(Hook):
             # tqdm puts a comma before {postfix}, so the details go in as the unit.
             middle = " |{bar}| " if ctx.last_step else ", "
             self._bar = _Bar(bar_format="{desc}" + middle + "{unit}", unit="", dynamic_ncols=True)
-        self._bar.n, self._bar.total = ctx.step, ctx.last_step and max(ctx.last_step, ctx.step)
+        self._bar.n = ctx.step
+        self._bar.total = ctx.last_step and max(ctx.last_step, ctx.step)
         self._bar.unit = ", ".join(details)
         self._bar.set_description_str(position)
 

@@ -66,7 +66,8 @@ class ProvenanceHook(Hook):
             self._recorder.programs.append(program)
 
     def close(self) -> None:
-        recorder, self._recorder = self._recorder, None
+        recorder = self._recorder
+        self._recorder = None
         if recorder:
             recorder.close()
 
@@ -135,7 +136,8 @@ def _stablehlo(lowered: jax.stages.Lowered) -> str:
 def _versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
     for name in _PACKAGES:
-        if found := next(iter(importlib.metadata.distributions(name=name)), None):
+        found = next(iter(importlib.metadata.distributions(name=name)), None)
+        if found:
             versions[name] = found.version
     return versions
 
@@ -195,7 +197,7 @@ class StartRecord:
         _prune([earlier[number] for number in sorted(earlier)], facts["first_step"])
 
     def add_program(self, batch: str, stablehlo: str) -> None:
-        """Named by its content, so that starts with the same program share one file."""
+        """Stores a program under its digest, so that starts with the same one share a file."""
         content = stablehlo.encode()
         name = f"step-{hashlib.sha256(content).hexdigest()[:12]}.mlir"
         if not files.exists(self._folder / name):

@@ -19,10 +19,14 @@ class Rollbacks:
     def __init__(self, most: int, curve: str) -> None:
         self.count = 0
         self.last: tuple[int | None, bool] = None, False
-        self._most, self._curve = checks.whole_number("max_rollbacks", most), curve
+        self._most = checks.whole_number("max_rollbacks", most)
+        self._curve = curve
 
     def begin(self, ctx: Context) -> Schedule | None:
-        """When the hook must ask for saves: a temporary workdir brings no default hooks."""
+        """Returns a schedule if the hook must ask for saves itself.
+
+        It must in a temporary workdir, which brings no default hooks.
+        """
         if ctx.settings.workdir is not None or savers_of(ctx):
             return None
         ctx.keep_checkpoints(lambda checkpoints: [last.step for last in checkpoints[-1:]])
@@ -34,7 +38,7 @@ class Rollbacks:
             ctx.writer.scalars(int(run.steps[0]), {self._curve: self.count})
 
     def roll_back(self, ctx: Context) -> str | None:
-        """In `on_halt`. Returns what stood in the way, in a sentence, if anything did."""
+        """Rolls back, from `on_halt`. If it cannot, it returns a sentence that says why."""
         refusal = "Training is not rolled back, because {}."
         if self.count >= self._most:
             return refusal.format(f"max_rollbacks={self._most} is used up")

@@ -27,7 +27,7 @@ def scorer_of(ctx: Context, metric: str | None) -> ScoringHook | None:
 
 
 def metric_adders(hooks: Sequence[Hook]) -> list[Hook]:
-    """Those that run the user's own code at a pause, and so may add a metric of any name."""
+    """The hooks that run the user's own code at a pause, and so may add a metric of any name."""
     return [
         hook
         for hook in hooks
@@ -36,7 +36,7 @@ def metric_adders(hooks: Sequence[Hook]) -> list[Hook]:
 
 
 def scores_in(ctx: Context) -> list[str]:
-    """Those of `ctx.metrics` that are one number, or one for each member."""
+    """The names in `ctx.metrics` whose value is one number, or one for each member."""
     shapes = [(), (len(ctx.population),)] if ctx.population else [()]
     return sorted(name for name, value in ctx.metrics.items() if np.shape(value) in shapes)
 

@@ -95,11 +95,13 @@ class SpikeHook(Hook):
         if not isinstance(metric, str):
             raise TypeError(f"metric must be the name of a metric, but is {metric!r}.")
         checks.one_of("action", action, ("report", "raise", "stop", "rollback"))
-        self._metric, self._action = metric, action
+        self._metric = metric
+        self._action = action
         self._detector = SpikeDetector(factor)
         self._rollbacks = Rollbacks(max_rollbacks, "spikes/rollbacks")
         self._time_limit = 0 if time_limit == 0 else checks.seconds("time_limit", time_limit)
-        self.needs_workdir = self.may_roll_back = action == "rollback"
+        self.needs_workdir = action == "rollback"
+        self.may_roll_back = self.needs_workdir
         self.looks_back = bool(self._time_limit)
         self.spikes: list[Spike] = []
         self._unexplained: list[Rise] = []
@@ -175,7 +177,7 @@ class SpikeHook(Hook):
         self._rollbacks.count, self._rollbacks.last = saved["rollbacks"]
 
     def _note(self, ctx: Context, rise: Rise) -> None:
-        """At once, since a NaN may end the job before the pause."""
+        """Records a spike at once, since a NaN may end the job before the pause."""
         self._add(spike := Spike(*rise, report=self._lead(rise)))
         if self._secs_left > 0:
             self._unexplained.append(rise)
@@ -198,10 +200,11 @@ class SpikeHook(Hook):
         return f"At step {rise.step} {rise.in_words(self._metric)}."
 
     def _explain(self, ctx: Context, rise: Rise) -> Spike:
-        """No failure here ends the job: the report tells of it."""
+        """Finds a spike's cause. A failure goes into the report, and never ends the job."""
         from jaxhooks.debug.spikes.explaining import Explainer, Explanation  # as few jobs need it
 
-        found, began = Explanation(""), time.monotonic()
+        found = Explanation("")
+        began = time.monotonic()
         with contextlib.closing(Peers()) as peers:
             workdir = ctx.workdir if all(peers.exchange(ctx.owns_workdir)) else None
             if self._secs_left > 0:

@@ -49,17 +49,19 @@ class SpikeDetector:
         return median + (self._factor - 1) * abs(median)
 
     def find(self, run: Run, metric: str) -> list[Rise]:
-        """Each step of the run at which the metric, or the greatest of its values, is a spike."""
+        """The steps of the run at which the metric, or the greatest of its values, is a spike."""
         rows = run.metrics[metric]
         values = (rows if rows.ndim == 1 else rows.reshape(len(rows), -1).max(axis=1)).astype(float)
-        recent, newest = self.recent, values[-WINDOW:].tolist()
+        recent = self.recent
+        newest = values[-WINDOW:].tolist()
         self.recent = (known := recent + newest)[-WINDOW:]
         self._last_run = run.steps[0], recent, values
         if len(values) <= WINDOW and 0 < max(newest) <= self._factor * min(known):
             return []  # as below, without what NumPy costs a run of one step
         padded = np.concatenate([np.full(WINDOW, np.inf), recent, values])
         # Every median lies between these, which spares most runs all further work.
-        least, most = np.fmin.reduce(padded), np.fmax.reduce(padded[WINDOW:])
+        least = np.fmin.reduce(padded)
+        most = np.fmax.reduce(padded[WINDOW:])
         lowest = min(self.threshold(median) for median in (least, min(max(least, 0), most)))
         places = np.flatnonzero(values > lowest)
         if not len(places):
@@ -68,7 +70,8 @@ class SpikeDetector:
         windows.sort()  # the padding is last
         counts = np.isfinite(windows).sum(axis=1)
         middles = windows[np.arange(len(places)), counts // 2]
-        medians, values = np.where(counts >= _LEAST_HISTORY, middles, 0), values[places]
+        medians = np.where(counts >= _LEAST_HISTORY, middles, 0)
+        values = values[places]
         is_spike = np.isfinite(values) & (medians != 0) & (values > self.threshold(medians))
         found = (each[is_spike].tolist() for each in (run.steps[places], values, medians))
         return list(map(Rise, *found))

@@ -52,14 +52,16 @@ class WatchdogHook(Hook):
         self._running = contextlib.ExitStack()
 
     def begin(self, ctx: Context) -> None:
-        stalls = Stalls(ctx.step, self._time_limit, self._pause_time_limit)
-        trainer, closed = threading.get_ident(), threading.Event()
+        detector = StallDetector(ctx.step, self._time_limit, self._pause_time_limit)
+        trainer = threading.get_ident()
+        closed = threading.Event()
 
         def look() -> None:
             # Counting looks, not time, leaves out the hours for which a process was suspended.
-            kind, detail = ctx.activity.kind, ctx.activity.detail
-            if not closed.is_set() and stalls.look(ctx.step, kind, detail, self._look_secs):
-                self._sound_alarm(ctx.step, detail, stalls.waited, trainer)
+            kind = ctx.activity.kind
+            detail = ctx.activity.detail
+            if not closed.is_set() and detector.look(ctx.step, kind, detail, self._look_secs):
+                self._sound_alarm(ctx.step, detail, detector.waited, trainer)
 
         self._running.enter_context(_crash_reports)
         self._running.callback(PeriodicThread(look, self._look_secs, "jaxhooks-stalls").close)
@@ -91,7 +93,10 @@ class WatchdogHook(Hook):
 
 
 def _stacks(trainer: int) -> str:
-    """Of the training thread, then all others. Unlike faulthandler, it needs no file descriptor."""
+    """The stacks of the training thread and then of all others.
+
+    Unlike faulthandler, this needs no file descriptor.
+    """
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     frames = sys._current_frames()
     del frames[threading.get_ident()]
@@ -130,7 +135,7 @@ class _CrashReports:
 _crash_reports = _CrashReports()
 
 
-class Stalls:
+class StallDetector:
     """Decides when a wait is too long. It is told what a job is doing, and how time passes.
 
     Attributes:
@@ -139,8 +144,10 @@ class Stalls:
 
     def __init__(self, first_step: int, time_limit: float, pause_time_limit: float) -> None:
         self.waited = 0.0
-        self._step = self._first_step = first_step
-        self._time_limit, self._pause_time_limit = time_limit, max(time_limit, pause_time_limit)
+        self._step = first_step
+        self._first_step = first_step
+        self._time_limit = time_limit
+        self._pause_time_limit = max(time_limit, pause_time_limit)
         self._task = ""
         self._longest: dict[str, float] = {}
         self._is_reported = False
@@ -150,7 +157,10 @@ class Stalls:
         task = self._task_of(step, kind, detail)
         if (step, task) != (self._step, self._task):
             self._longest[self._task] = max(self.waited, self._longest.get(self._task, 0.0))
-            self._step, self._task, self.waited, self._is_reported = step, task, 0.0, False
+            self._step = step
+            self._task = task
+            self.waited = 0.0
+            self._is_reported = False
             return False
         self.waited += secs
         least = self._time_limit if task == _STEPS else self._pause_time_limit

@@ -43,7 +43,8 @@ class LogBuffer:
 
     def store(self) -> None:
         with self._lock:
-            data, has_values = bytes(self._waiting), self._has_values
+            data = bytes(self._waiting)
+            has_values = self._has_values
         if data and (has_values or files.exists(self.folder)):
             self._write(data)
         else:
@@ -87,7 +88,8 @@ class UploadingBuffer(LogBuffer):
 
     def _write(self, data: bytes) -> None:
         if self._path is None or len(self._uploaded) >= PART_BYTES:
-            self._path, self._uploaded = self._next_path(), self._header
+            self._path = self._next_path()
+            self._uploaded = self._header
         files.write(self._path, self._uploaded + data)
         self._uploaded += data
         self._forget(len(data))

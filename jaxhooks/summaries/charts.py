@@ -10,11 +10,14 @@ from jaxhooks import extras
 from jaxhooks.config import Config, as_text, flattened
 from jaxhooks.notices import notice
 
-_MOST_PANELS, _COLUMNS = 12, 3
+_MOST_PANELS = 12
+_COLUMNS = 3
 _MOST_ROWS = 50
-_COLORS, _DASHES = 10, ("-", "--", ":", "-.")
+_COLORS = 10
+_DASHES = ("-", "--", ":", "-.")
 _MOST_LABELS = _COLORS * len(_DASHES)  # beyond these, lines look alike
-_WIDTH, _HEIGHT = 240, 32
+_WIDTH = 240
+_HEIGHT = 32
 
 
 class Curve(Protocol):
@@ -34,7 +37,7 @@ def of_history(history: Mapping[str, Curve], names: Sequence[str]) -> Any:
 
 
 def of_first(panels: Mapping[str, Mapping[str, Curve]]) -> Any:
-    """As `figure`, for as many panels as can be read."""
+    """Draws a `figure` of only as many panels as can be read."""
     if len(panels) > _MOST_PANELS:
         notice(
             "metric-left-out",
@@ -87,8 +90,9 @@ def as_html(history: Mapping[str, Curve], config: Config) -> str:
 
 
 def _outline(curve: Curve, most: int) -> tuple[np.ndarray, np.ndarray]:
-    """At most about that many points, among them the ends and each stretch's extremes."""
-    steps, values = curve.steps, curve.values
+    """Thins a curve to about `most` points, among them the ends and each stretch's extremes."""
+    steps = curve.steps
+    values = curve.values
     if len(steps) <= most:
         return steps, values
     width = -(-2 * len(steps) // most)
@@ -101,7 +105,8 @@ def _outline(curve: Curve, most: int) -> tuple[np.ndarray, np.ndarray]:
 def _sparkline(curve: Curve) -> str:
     steps, values = _outline(curve, _WIDTH)
     finite = np.isfinite(values)
-    xs, ys = _scaled(steps[finite], _WIDTH), _scaled(-values[finite], _HEIGHT)
+    xs = _scaled(steps[finite], _WIDTH)
+    ys = _scaled(-values[finite], _HEIGHT)
     points = " ".join(f"{x:.1f},{y:.1f}" for x, y in zip(xs, ys, strict=True))
     return (
         f'<svg width="{_WIDTH}" height="{_HEIGHT}">'

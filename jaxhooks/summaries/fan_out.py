@@ -39,8 +39,10 @@ class Summaries:
         may_write: Callable[[], bool] = lambda: True,
         memory: MemoryWriter | None = None,
     ) -> None:
-        self.furthest, self._memory = -1, memory
-        self._workdir, self._identity = workdir, Identity(id="")
+        self.furthest = -1
+        self._memory = memory
+        self._workdir = workdir
+        self._identity = Identity(id="")
         self._may_write = may_write
         self._held: list[tuple[str, int, dict[str, Any]]] = []
         self._holder: int | None = None  # the thread
@@ -78,12 +80,12 @@ class Summaries:
     def begin_on_trial(
         self, step: int, config: Config | None, members: Sequence[MemberConfig]
     ) -> None:
-        """As `begin`, once `confirm_start` is called. If it never is, the last config stays."""
+        """Puts off `begin` until `confirm_start`. If that never comes, the last config stays."""
         self._on_trial = step, config, members
         self._is_confirmed = False
 
     def confirm_start(self) -> None:
-        """This start is going to take a step, so its config is the job's."""
+        """Makes this start's config the job's, since it is going to take a step."""
         self._is_confirmed = True
         if self._may_write():  # or else the next flush tries again
             self._end_trial()
@@ -114,7 +116,9 @@ class Summaries:
 
         With -1 it forgets all. Trackers know no such step, and are told 0.
         """
-        self.furthest, self._rewound_to, self._at_rewind = min(self.furthest, step), step, {}
+        self.furthest = min(self.furthest, step)
+        self._rewound_to = step
+        self._at_rewind = {}
         self._held = [call for call in self._held if call[1] <= step]
         if self._earliest_rewind is None or step < self._earliest_rewind:
             self._earliest_rewind = step
@@ -161,7 +165,7 @@ class Summaries:
         self._report()
 
     def close(self, reason: str = "error") -> None:
-        """`reason` is how the job has ended."""
+        """Stores what is left, and closes all writers. `reason` is how the job has ended."""
         with contextlib.suppress(Exception):  # the files and trackers must be closed in any case
             self._end_trial()
         if self._thread and not self._thread.close():
@@ -171,12 +175,14 @@ class Summaries:
         if self._identity.id:  # it has begun
             self._tell_trackers("end", reason)
         self._tell_trackers("close")
-        self._thread, self._trackers = None, ()
+        self._thread = None
+        self._trackers = ()
         self._report()
 
     def write(self, name: str, kind: str, step: int, values: dict[str, Any]) -> None:
         """Passes checked values to the method `kind` of the files and of each tracker."""
-        prefix, noted = prefix_of(name), self._noted
+        prefix = prefix_of(name)
+        noted = self._noted
         if noted is not None and kind == "scalars":
             noted.update(prefix + key for key in values)
         is_at_rewind = step == self._rewound_to and kind == "scalars"
@@ -218,7 +224,8 @@ class Summaries:
         return {key: value for key, value in values.items() if repr(old.get(key)) != repr(value)}
 
     def _pass_on_held(self) -> None:
-        held, self._held = self._held, []
+        held = self._held
+        self._held = []
         for call in sorted(held, key=itemgetter(1)):
             self._tell_trackers(*call)
 
@@ -337,12 +344,16 @@ class _NamedWriter(Writer):
     def _write(self, kind: str, step: int, values: Mapping[str, Any]) -> None:
         if type(step) is not int or step < 0:
             step = checks.whole_number(f"The step given to writer.{kind}", step, minimum=0)
-        if converted := in_plain_form(kind, values):
+        converted = in_plain_form(kind, values)
+        if converted:
             self._summaries.write(self._name, kind, step, converted)
 
 
 class HistoryWriter(Writer):
-    """For a job with nowhere to write, which must not pay or fail for what it does not keep."""
+    """The writer of a job with nowhere to write.
+
+    Such a job must not pay or fail for what it does not keep.
+    """
 
     def __init__(self, summaries: Summaries, name: str) -> None:
         self._checking = _NamedWriter(summaries, name)

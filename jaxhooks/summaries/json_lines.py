@@ -119,7 +119,7 @@ def last_metrics(workdir: epath.Path, name: str = "train") -> dict[str, Point]:
 
 
 def tell_of_damage(folder: epath.Path, damage: list[str]) -> None:
-    """`damage` says why each line was skipped, the last first."""
+    """Warns of skipped lines. `damage` says why each was skipped, the last first."""
     if damage:
         lines = "1 line" if len(damage) == 1 else f"{len(damage):,} lines"
         notice(
@@ -187,14 +187,17 @@ def _parts(names: Iterable[str]) -> dict[int, str]:
 
 
 def _lines_backwards(path: epath.Path) -> Iterator[tuple[bytes, bool]]:
-    """Each line with text in it, and whether a line end follows.
+    """Yields each line with text in it, the last first, and whether a line end follows it.
 
     A line past `LINE_BYTES` comes cut short. At one past `MOST_BYTES`, the search ends.
     """
     with files.system_of(path).open(path) as file:  # it can be huge
-        size = start = line_end = file.seek(0, io.SEEK_END)
+        size = file.seek(0, io.SEEK_END)
+        start = size
+        line_end = size
         while start and line_end - start <= MOST_BYTES:
-            end, start = start, max(0, start - _BLOCK_BYTES)
+            end = start
+            start = max(0, start - _BLOCK_BYTES)
             file.seek(start)
             first, *lines = file.read(end - start).replace(b"\r", b"\n").split(b"\n")
             if lines:  # the last of them goes on in the blocks that were read before

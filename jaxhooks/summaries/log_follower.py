@@ -82,7 +82,7 @@ class LogFollower:
                 yield Piece(log, LogPlace(*address, time, done), call)
 
     def _holds(self, parts: list[LogPart], place: LogPlace) -> bool:
-        """It does not if the log was deleted and begun again."""
+        """Whether the log still has the line at `place`, and so was not deleted and begun again."""
         for address, _, time in self._lines(parts, (place.part, place.byte)):
             return (*address, time) == place[:3]
         return False
@@ -101,7 +101,7 @@ class LogFollower:
     def _lines(
         self, parts: list[LogPart], first: Address, containing: bytes = b""
     ) -> Iterator[tuple[Address, LogLine, float]]:
-        """Each whole line from `first` on, with its address and its time."""
+        """Yields each whole line from `first` on, with its address and its time."""
         for part in parts:
             if part.number < first[0]:
                 continue

@@ -33,14 +33,17 @@ class _ThinnedCurve:
 
     def __init__(self, most: int) -> None:
         self.points: list[tuple[int, float]] = []
-        self._most, self._stride, self._count = most, 1, 0
+        self._most = most
+        self._stride = 1
+        self._count = 0
         self._passing: tuple[int, float] | None = None  # kept only while it is the newest
 
     def add(self, step: int, value: float) -> None:
         if self.points and self.points[-1] is self._passing:
             self.points.pop()
         if len(self.points) == self._most:
-            self.points, self._stride = self.points[::2], 2 * self._stride
+            self.points = self.points[::2]
+            self._stride = 2 * self._stride
         self.points.append((step, value))
         self._passing = self.points[-1] if self._count % self._stride else None
         self._count += 1

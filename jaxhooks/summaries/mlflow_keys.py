@@ -39,7 +39,7 @@ class MlflowKeys:
         return self._metric_keys[name]
 
     def of_param(self, name: str) -> str:
-        """It leaves room for the step from which a value holds."""
+        """A parameter's key, with room left to append the step from which a value holds."""
         return self._place(name, self._params, MOST_LETTERS - 32)
 
     def of_artifact(self, name: str) -> str:

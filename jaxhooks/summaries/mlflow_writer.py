@@ -206,6 +206,6 @@ class _MlflowRun:
 
 
 def _experiment_id(client: Any, name: str) -> str:
-    """If jobs race to make it, the losers raise, and find it at their next try."""
+    """Finds or creates an experiment. The losers of a race raise, and find it at their next try."""
     found = client.get_experiment_by_name(name)
     return str(found.experiment_id if found else client.create_experiment(name))

@@ -46,7 +46,7 @@ class SentNote:
 
     @classmethod
     def read(cls, path: epath.Path, start: LogCut) -> Self:
-        """`start` is where the start that reads it has begun."""
+        """Reads the note. `start` is the place in the logs at which this start of the job began."""
 
         def of(fields: dict[str, Any]) -> Any:
             if "step" in fields:
@@ -105,7 +105,8 @@ class SentNote:
         marks.append(mark)
 
         def gap_for_its_age(index: int) -> float:
-            before, after = marks[index - 1].rows, marks[index + 1].rows
+            before = marks[index - 1].rows
+            after = marks[index + 1].rows
             return (after - before) / (mark.rows - after + 1)
 
         if len(marks) > _MOST_MARKS:

@@ -10,7 +10,7 @@ MEMORY_BYTES = 16 << 20
 
 
 class Spool:
-    """One thread adds calls while another reads and removes them.
+    """A queue of calls, to which one thread adds while another reads and removes them.
 
     The file has no name, so a kill leaves nothing behind.
     """

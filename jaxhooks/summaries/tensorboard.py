@@ -48,9 +48,11 @@ class TensorBoardWriter(FileWriter):
         for name, histogram in values.items():
             if histogram.counts.size:
                 message = event.summary.value.add(tag=name).histo
-                message.min, message.max = histogram.edges[0], histogram.edges[-1]
+                message.min = histogram.edges[0]
+                message.max = histogram.edges[-1]
                 message.num = histogram.counts.sum()
-                message.sum, message.sum_squares = histogram.sum, histogram.sum_squares
+                message.sum = histogram.sum
+                message.sum_squares = histogram.sum_squares
                 message.bucket_limit.extend(histogram.edges[1:].tolist())
                 message.bucket.extend(histogram.counts.tolist())
         self.buffer.add(_record(event))
@@ -78,7 +80,7 @@ class TensorBoardWriter(FileWriter):
 
 
 def write_hyperparameters(logs: epath.Path, config: Config) -> None:
-    """In `logs` itself, so that the table has the curves of every log below it.
+    """Writes the config in `logs` itself, so that the table has the curves of all logs below.
 
     It replaces the last start's, since TensorBoard would keep to the first that it reads.
     """

@@ -44,7 +44,7 @@ class LoggedJobInfo(JobInfo):
 
 
 class TrackerWriter(Writer, abc.ABC):
-    """Its methods only queue. It may serve one job after another."""
+    """A writer whose methods only queue work for a thread. It may serve one job after another."""
 
     _sender: "_Sender | None" = None
 
@@ -72,7 +72,8 @@ class TrackerWriter(Writer, abc.ABC):
             self._sender.reason = reason
 
     def close(self) -> None:
-        sender, self._sender = self._sender, None
+        sender = self._sender
+        self._sender = None
         if sender:
             sender.close()
 

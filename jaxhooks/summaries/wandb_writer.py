@@ -59,7 +59,7 @@ class WandbWriter(TrackerWriter):
         return _WandbRun(self._keywords(info))
 
     def _keywords(self, info: JobInfo) -> dict[str, Any]:
-        """Those of `wandb.init`. Ours hold only where the user has not chosen, in any way."""
+        """The keywords of `wandb.init`. A default holds only if the user has chosen in no way."""
         keywords = {
             "id": info.id,
             "name": self._chosen("run_name", "WANDB_NAME") or (info.workdir and info.workdir.name),
@@ -110,7 +110,7 @@ class _WandbRun:
         self.rows: int = self._rows_on_server
 
     def is_another_run(self, receipt: str | None) -> bool:
-        """Another entity or server may have a project of the same name."""
+        """Whether the receipt is of a run of the same name in another entity or server."""
         return receipt == self.receipt == _ONLINE and not self._run.resumed
 
     def stored_rows(self, receipt: str | None) -> int:

@@ -51,10 +51,10 @@ class Writer:
     """
 
     def begin(self, info: JobInfo) -> None:
-        """Called first, once the state is restored."""
+        """The job calls this first, once the state is restored."""
 
     def scalars(self, step: int, values: Mapping[str, Any]) -> None:
-        """Single numbers. A tracker gets floats, and integers beyond 2**53 as they are."""
+        """Writes single numbers. A tracker gets floats, and integers beyond 2**53 as they are."""
 
     def histograms(self, step: int, values: Mapping[str, Any]) -> None:
         """Arrays of any shape, or `Histogram`s. A tracker gets `Histogram`s."""
@@ -75,14 +75,14 @@ class Writer:
         """Stores what was written so far. Called before each save."""
 
     def end(self, reason: str) -> None:
-        """After `begin`, however the job ends but by a kill.
+        """The job calls this if it has called `begin`, however it ends, unless it is killed.
 
         `reason` is a result's `stop_reason`, "error", "nan", "spike", or a signal's name, such as
         "SIGTERM".
         """
 
     def close(self) -> None:
-        """Called once and last, however training ends."""
+        """The job calls this once and last, however training ends."""
 
 
 def check_writers(writers: object) -> None:
@@ -99,7 +99,7 @@ def is_name(name: str) -> bool:
 
 
 def in_plain_form(kind: str, values: Mapping[str, Any]) -> dict[str, Any]:
-    """`values` as the method `kind` of a file or a tracker gets them."""
+    """Converts `values` to the form in which the method `kind` of a file or a tracker gets them."""
     if type(values) is not dict and not isinstance(values, Mapping):
         raise TypeError(
             f"A writer takes a step and a dict from names to values, but got {_show(values)} for "
@@ -133,7 +133,8 @@ def as_histogram(name: str, value: Any) -> Histogram:
     array = _real_array("histogram", name, value).astype(np.float64)
     finite = array[np.isfinite(array)]
     with np.errstate(over="ignore", invalid="ignore"):
-        total, squares = float(finite.sum()), float(finite @ finite)
+        total = float(finite.sum())
+        squares = float(finite @ finite)
     edges = bucket_edges(finite.min(), finite.max()) if finite.size else np.zeros(0)
     counts = np.histogram(finite, edges)[0] if finite.size else np.zeros(0, np.int64)
     return Histogram(counts=counts, edges=edges, sum=total, sum_squares=squares)
@@ -146,7 +147,8 @@ def _plain_histogram(name: str, given: Histogram) -> Histogram:
             f"The histogram {name!r} has counts of shape {counts.shape} and edges of shape "
             f"{edges.shape}. Give a row of counts, and one more edge than counts."
         )
-    total, squares = as_scalar(name, given.sum), as_scalar(name, given.sum_squares)
+    total = as_scalar(name, given.sum)
+    squares = as_scalar(name, given.sum_squares)
     return Histogram(counts=counts, edges=edges, sum=total, sum_squares=squares)
 
 

@@ -19,7 +19,7 @@ _GOOD_FOR = timedelta(minutes=10)  # botocore renews credentials that have less 
 
 @functools.cache
 def lent_profile() -> dict[str, str]:
-    """TensorStore's `aws_credentials`."""
+    """Writes a temporary AWS profile, and returns TensorStore's `aws_credentials` for it."""
     command = shlex.join([sys.executable, "-P", __file__])
     descriptor, path = tempfile.mkstemp(prefix="jaxhooks-aws-")  # which only this user can change
     atexit.register(os.remove, path)

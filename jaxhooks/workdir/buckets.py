@@ -20,8 +20,11 @@ _REQUESTS_AT_ONCE = 16
 class Bucket(FileSystem):
     """A folder is there while it holds an object. Some kinds of bucket also list empty ones."""
 
-    can_append = can_rename_folders = reads_are_cheap = False
-    poll_secs, write_secs = 10.0, 5.0
+    can_append = False
+    can_rename_folders = False
+    reads_are_cheap = False
+    poll_secs = 10.0
+    write_secs = 5.0
 
     # As fsspec knows them.
     protocol: str
@@ -33,7 +36,7 @@ class Bucket(FileSystem):
     extra: str
 
     def client(self) -> Any:
-        """One that remembers no listing, since Orbax and other machines write too."""
+        """An fsspec client that remembers no listing, since Orbax and other machines write too."""
         import fsspec
 
         # This one is `epath`'s. Orbax would go on seeing what we are about to move or delete.
@@ -120,9 +123,12 @@ class Bucket(FileSystem):
 
 
 class CloudStorage(Bucket):
-    protocol, package, extra = "gcs", "gcsfs", "gcs"
+    protocol = "gcs"
+    package = "gcsfs"
+    extra = "gcs"
     options = {"finalize_on_close": True}  # noqa: RUF012
-    version_field, version_keyword = "generation", "if_generation_match"
+    version_field = "generation"
+    version_keyword = "if_generation_match"
 
     def created_at(self, path: epath.Path) -> float:
         """When the object's present generation was begun, in seconds since the epoch."""
@@ -130,12 +136,15 @@ class CloudStorage(Bucket):
 
 
 class S3(Bucket):
-    protocol, package, extra = "s3", "s3fs", "s3"
+    protocol = "s3"
+    package = "s3fs"
+    extra = "s3"
     options = {}  # noqa: RUF012
-    version_field, version_keyword = "ETag", "IfMatch"
+    version_field = "ETag"
+    version_keyword = "IfMatch"
 
     def tensorstore_options(self) -> dict[str, Any]:
-        """They have TensorStore go where the AWS settings send fsspec."""
+        """The options that have TensorStore go where the AWS settings send fsspec."""
         # Its other way to make a condition loops for ever on servers that answer 412 for no object.
         options: dict[str, Any] = {"use_conditional_write": True}
         if "AWS_ACCESS_KEY_ID" in os.environ:  # or it logs an error for each file that it lacks

@@ -19,13 +19,14 @@ from jaxhooks.workdir.buckets import CloudStorage
 from jaxhooks.workdir.documents import DamagedDocument, Format
 from jaxhooks.workdir.file_system import Version
 
-RENEWAL_SECS, TERM_SECS = 5.0, 30.0
+RENEWAL_SECS = 5.0
+TERM_SECS = 30.0
 _SKEW_SECS = 60.0  # by which the clocks of two machines may differ
 _NAME = "trainer.lock"
 _FORMAT = Format(1)
 
 
-class Standing(enum.Enum):
+class ClaimStatus(enum.Enum):
     OURS = enum.auto()
     AWAY = enum.auto()  # it still exists, but the path does not lead to it
     GONE = enum.auto()
@@ -51,18 +52,21 @@ def trainer_is_live(workdir: epath.Path) -> bool | None:
 
 
 class FileLock:
-    """It ends with its process."""
+    """A claim on a workdir by a lock on a file, which ends with its process."""
 
     def __init__(self, workdir: epath.Path) -> None:
-        self._path, self._file = workdir / _NAME, _take_lock(workdir)
+        self._path = workdir / _NAME
+        self._file = _take_lock(workdir)
 
-    def standing(self) -> Standing:
+    def status(self) -> ClaimStatus:
         if self._file is None or self._file.closed:
-            return Standing.GONE
+            return ClaimStatus.GONE
         ours = os.fstat(self._file.fileno())
         if not files.exists(self._path):
-            return Standing.AWAY if ours.st_nlink else Standing.GONE
-        return Standing.OURS if os.path.samestat(ours, os.stat(self._path)) else Standing.TAKEN
+            return ClaimStatus.AWAY if ours.st_nlink else ClaimStatus.GONE
+        return (
+            ClaimStatus.OURS if os.path.samestat(ours, os.stat(self._path)) else ClaimStatus.TAKEN
+        )
 
     def release(self) -> None:
         if self._file is not None and not self._file.closed:
@@ -99,21 +103,24 @@ class Lease:
     """A file that its owner keeps rewriting. One that stays the same for a term is free."""
 
     def __init__(self, workdir: epath.Path) -> None:
-        self._path, self._owner = workdir / _NAME, uuid.uuid4().hex
-        found = self._outwait(self._read())
+        self._path = workdir / _NAME
+        self._owner = uuid.uuid4().hex
+        found = self._wait_for_expiry(self._read())
         try:
             self._write(found)
         except Exception:  # a retry fails if the first try went through, so the file must tell
-            if (now := self._read()) is None or now == found or not now.owner:
+            now = self._read()
+            if now is None or now == found or not now.owner:
                 raise
-        if (now := self._read()) is None or now.owner != self._owner:
+        now = self._read()
+        if now is None or now.owner != self._owner:
             raise _refusal(workdir, now and now.host)
 
-    def standing(self) -> Standing:
+    def status(self) -> ClaimStatus:
         found = self._read()
         if found is None or not found.owner:
-            return Standing.GONE
-        return Standing.OURS if found.owner == self._owner else Standing.TAKEN
+            return ClaimStatus.GONE
+        return ClaimStatus.OURS if found.owner == self._owner else ClaimStatus.TAKEN
 
     def renew(self) -> None:
         found = self._read()
@@ -122,10 +129,10 @@ class Lease:
 
     def release(self) -> None:
         with suppress(Exception):  # then it runs out
-            if self.standing() is Standing.OURS:
+            if self.status() is ClaimStatus.OURS:
                 files.remove(self._path)
 
-    def _outwait(self, found: _Term | None) -> _Term | None:
+    def _wait_for_expiry(self, found: _Term | None) -> _Term | None:
         if found is None or time.time() - found.renewed_at > TERM_SECS + _SKEW_SECS:
             return found
         workdir = self._path.parent

@@ -17,8 +17,11 @@ _LEAST_FREE_BYTES = 1 << 16
 
 
 class LocalDisk(FileSystem):
-    can_append = can_rename_folders = reads_are_cheap = True
-    poll_secs, write_secs = 0.2, 1.0
+    can_append = True
+    can_rename_folders = True
+    reads_are_cheap = True
+    poll_secs = 0.2
+    write_secs = 1.0
 
     def can_lock(self, folder: epath.Path) -> bool:
         return not locks_bind_one_node(folder)

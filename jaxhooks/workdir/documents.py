@@ -21,7 +21,10 @@ _TOO_DEEP = f"it is nested too deeply: the limit is {MOST_DEPTH:,} levels"
 
 
 class DamagedDocument(Exception):
-    """It is not JSON, is past a limit, or lacks what its format has. Readers decide what to do."""
+    """A document is not JSON, is past a limit, or lacks what its format has.
+
+    Each reader decides what to do about it.
+    """
 
 
 @dataclass(frozen=True)
@@ -56,11 +59,11 @@ class Format:
         )
 
     def read(self, path: epath.Path, build: Callable[[dict[str, Any]], T], name: str = "") -> T:
-        """As `decode`, from a file."""
+        """Reads a file, and decodes it."""
         return self.decode(read_content(path), name or path, build)
 
     def read_if_intact(self, path: epath.Path, build: Callable[[dict[str, Any]], T]) -> T | None:
-        """For records that a job can do without. A newer format is still refused."""
+        """Reads a record that a job can do without, or returns None. A newer format is refused."""
         try:
             return self.read(path, build)
         except FileNotFoundError:

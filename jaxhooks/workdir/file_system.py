@@ -30,7 +30,7 @@ class FileSystem(Protocol):
         """The names of the files in `folder`, sorted; none if it is missing."""
 
     def broken_links(self, folder: epath.Path) -> dict[str, str]:
-        """By name, the targets of the links in `folder` that lead nowhere."""
+        """The target of each link in `folder` that leads nowhere, by the link's name."""
         return {}
 
     def size(self, path: epath.Path) -> int:
@@ -56,7 +56,7 @@ class FileSystem(Protocol):
         """Raises, and writes nothing, unless `path` has that version, or with None is missing."""
 
     def rewrite(self, path: epath.Path, content: bytes, brief: bytes) -> None:
-        """As `write`. On a full disk `brief` goes into the block that the old file has."""
+        """Replaces a file. On a full disk it writes `brief` into the old file's block."""
         self.write(path, content)
 
     def remove_drafts(self, folder: epath.Path, pattern: str) -> None:
@@ -70,7 +70,7 @@ class FileSystem(Protocol):
         """Moves a file over `target`. If interrupted, it can be done again."""
 
     def move_folder(self, source: epath.Path, target: epath.Path) -> None:
-        """At one stroke if it `can_rename_folders`, and otherwise file by file."""
+        """Moves a folder: at one stroke if `can_rename_folders`, and otherwise file by file."""
 
     def remove(self, path: epath.Path) -> None:
         """Deletes a file, or a folder with all in it, if it is there."""

@@ -18,7 +18,7 @@ def system_of(path: epath.Path) -> FileSystem:
 
 
 def _routed(method: Callable[Concatenate[FileSystem, P], T]) -> Callable[P, T]:
-    """`method` of the file system that its first argument is on."""
+    """Makes a function that calls `method` of the file system that its first argument is on."""
 
     def call(path: epath.Path, *arguments: Any, **keywords: Any) -> Any:
         return getattr(system_of(path), method.__name__)(path, *arguments, **keywords)

@@ -25,10 +25,12 @@ _MOST_MARKS = 100
 
 @dataclass(frozen=True)
 class Goodput:
-    """Attributes:
-    seconds: by each of `KINDS`.
-    starts: how many starts they sum.
-    marks: for recent steps that training could go back to, the "stepping" seconds until there.
+    """Where a job's wall time has gone, over all its starts.
+
+    Attributes:
+        seconds: by each of `KINDS`.
+        starts: how many starts they sum.
+        marks: for recent steps that training could go back to, the "stepping" seconds until there.
     """
 
     seconds: Mapping[str, float] = field(default_factory=lambda: dict.fromkeys(KINDS, 0.0))

@@ -28,7 +28,8 @@ def held(workdir: epath.Path | None, step: int, by: str) -> Iterator[None]:
     if workdir is None:
         yield
         return
-    hold, written = Hold(step, by, time.time()), threading.Event()
+    hold = Hold(step, by, time.time())
+    written = threading.Event()
 
     def write() -> None:
         with contextlib.suppress(Exception):
@@ -48,7 +49,7 @@ def held(workdir: epath.Path | None, step: int, by: str) -> Iterator[None]:
 
 
 def read_hold(workdir: epath.Path, started_at: float) -> Hold | None:
-    """That of the start at that time. One that was killed while it was held has left its note."""
+    """The hold of the start that began at that time. A killed start may have left an older one."""
     hold = _FORMAT.read_if_intact(
         workdir / _NOTE, lambda f: Hold(int(f["step"]), str(f["by"]), float(f["since"]))
     )

@@ -35,7 +35,7 @@ class Identity:
 
     @classmethod
     def read(cls, workdir: epath.Path) -> Self | None:
-        """None unless the job has had a config, members or a tracker."""
+        """The job's identity, which is None unless it has had a config, members or a tracker."""
 
         def of(fields: dict[str, Any]) -> Any:
             members = [*map(dict, exact_json.decode(fields.get("members", [])))]

@@ -14,7 +14,7 @@ from jaxhooks.background import BackgroundWriter
 from jaxhooks.errors import WorkdirLostError
 from jaxhooks.notices import notice
 from jaxhooks.workdir import claims, files
-from jaxhooks.workdir.claims import Lease, Standing, trainer_is_live
+from jaxhooks.workdir.claims import ClaimStatus, Lease, trainer_is_live
 from jaxhooks.workdir.documents import Format
 
 _LAST_START = "last_start.json"
@@ -90,7 +90,7 @@ class WorkdirLock:
             self._record()
 
     def mark_idle(self) -> None:
-        """This start has found its job finished, and will take no step."""
+        """Notes that this start has found its job finished, and will take no step."""
         self._is_idle = True
 
     def record_stop(self, step: int, reason: str, detail: str = "") -> None:
@@ -145,24 +145,26 @@ class WorkdirLock:
             self._claim.release()
 
     def _is_ours(self, workdir: epath.Path) -> bool:
-        standing = self._claim.standing() if self._claim else Standing.OURS
-        if standing is Standing.GONE:  # perhaps alone, or there never was a lock
+        status = self._claim.status() if self._claim else ClaimStatus.OURS
+        if status is ClaimStatus.GONE:  # perhaps alone, or there never was a lock
             if not self._is_recorded:
                 return True
             with suppress(FileNotFoundError):
                 recorded = _FORMAT.read(workdir / _LAST_START, _start_in)
                 if self._start and recorded.started_at == self._start.started_at:
                     return True
-        self.is_lost |= standing in (Standing.GONE, Standing.TAKEN)
-        return standing is Standing.OURS
+        self.is_lost |= status in (ClaimStatus.GONE, ClaimStatus.TAKEN)
+        return status is ClaimStatus.OURS
 
     def _record(self, start: Start | None = None) -> None:
         with self._recording:
             if self._workdir is None or not self.may_write():
                 return
-            self._start = start = start or self._start
+            start = start or self._start
+            self._start = start
             assert start is not None
-            path, fields = self._workdir / _LAST_START, asdict(start)
+            path = self._workdir / _LAST_START
+            fields = asdict(start)
             fields[_NEWEST] = self.newest_checkpoint
             brief = fields | {"detail": start.detail[:_BRIEF_LETTERS]}
             try:

@@ -54,7 +54,7 @@ def _fit_for_checkpoints(path: PathLike, name: str) -> epath.Path:
 
 
 def resolve_path(path: PathLike, name: str = "workdir") -> epath.Path:
-    """As `resolve_file`, for a folder."""
+    """Resolves a folder's path as `resolve_file` does, and refuses that of a file."""
     resolved = resolve_file(path, name)
     if "://" not in str(resolved) and os.path.isfile(resolved):
         raise NotADirectoryError(
@@ -65,13 +65,14 @@ def resolve_path(path: PathLike, name: str = "workdir") -> epath.Path:
 
 
 def resolve_file(path: PathLike, name: str) -> epath.Path:
-    """`path` made absolute, so that a later change of directory cannot move it."""
+    """Makes `path` absolute, so that a later change of directory cannot move it."""
     text = os.fspath(path) if isinstance(path, os.PathLike) else path
     if not isinstance(text, str):
         raise TypeError(f"{name} must be a path or a string, but is {path!r}.")
     if not text.strip():
         raise ValueError(f"{name} is empty ({text!r}). Name a folder, such as 'runs/a'.")
-    if (address := re.match(r"(\w+)://[^/]", text)) and (bucket := BUCKETS.get(address[1])):
+    address = re.match(r"(\w+)://[^/]", text)
+    if address and (bucket := BUCKETS.get(address[1])):
         extras.require(bucket.package, bucket.extra, f"{name} is {text!r}, and {address[1]}://")
         return epath.Path(text)
     if re.match(r"(gs|s3):/|\w+://", text):

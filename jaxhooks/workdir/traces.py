@@ -94,11 +94,12 @@ def remove_drafts(workdir: epath.Path) -> None:
 
 
 def _timeline(chrome: bytes) -> bytes:
-    """Without the metadata and the empty last event, which Perfetto may refuse.
+    """Strips a trace of the metadata and the empty last event, which Perfetto may refuse.
 
     It is not parsed: a million events would take a gigabyte, and hold the GIL for seconds.
     """
-    start, end = chrome.index(b'"traceEvents"'), chrome.rindex(b"]")
+    start = chrome.index(b'"traceEvents"')
+    end = chrome.rindex(b"]")
     for ending in (b"{}", b","):
         end -= len(ending) * chrome.endswith(ending, start, end)
     return b"".join((b'{"displayTimeUnit":"ns",', memoryview(chrome)[start:end], b"]}"))

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 import jaxhooks as jh
-from jaxhooks.hooks.watchdog import Stalls
+from jaxhooks.hooks.watchdog import StallDetector
 from tests import probe
 from tests.hooks.tracking import wait_until
 
@@ -16,7 +16,7 @@ BATCH = "data", "waiting for a batch"
 
 def alarms(*waits):
     """For (step, (kind, detail), seconds) in turn, how long each wait had lasted at an alarm."""
-    judge = Stalls(first_step=0, time_limit=300, pause_time_limit=1800)
+    judge = StallDetector(first_step=0, time_limit=300, pause_time_limit=1800)
     return [
         (step, judge.waited)
         for step, (kind, detail), secs in waits
@@ -50,13 +50,13 @@ def test_a_known_slow_save_raises_the_limit_for_saves_alone():
 @pytest.fixture
 def looks(monkeypatch):
     """Grows by one at each look that a watchdog has taken."""
-    taken, look = [], Stalls.look
+    taken, look = [], StallDetector.look
 
     def counted(*arguments):
         taken.append(look(*arguments))
         return taken[-1]
 
-    monkeypatch.setattr(Stalls, "look", counted)
+    monkeypatch.setattr(StallDetector, "look", counted)
     return taken
 
 
