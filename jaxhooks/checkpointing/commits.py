@@ -66,7 +66,8 @@ class Commits(CheckpointFolders, abc.ABC):
 
     def set_aside(self, folder: epath.Path, step: int, why: str) -> epath.Path:
         refuse_plain_orbax(folder)
-        files.move_folder(folder, place := self._free_place(step, why))
+        place = self._free_place(step, why)
+        files.move_folder(folder, place)
         return place
 
     def recover(self) -> dict[int, epath.Path]:

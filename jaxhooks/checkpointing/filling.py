@@ -82,7 +82,8 @@ class Options:
 
 
 def renamed(rename: Rename | None, name: str) -> str | None:
-    if not isinstance(new := name if rename is None else rename(name), str | None):
+    new = name if rename is None else rename(name)
+    if not isinstance(new, str | None):
         raise TypeError(f"rename gives {new!r} for {name!r}, but must give a name, or None.")
     return new
 
@@ -203,9 +204,8 @@ def _refuse(
     if wrong.keys() - found.keys():
         fix += " rename= maps a name to the stored one, and missing='keep' passes over new leaves."
         used = set(found.values())
-        if not stored.holds_keys and (
-            others := [leaf_name(a) for a in stored.specs if a not in used]
-        ):
+        others = [leaf_name(address) for address in stored.specs if address not in used]
+        if others and not stored.holds_keys:
             fix += f" The {stored.kind} also has {some_of(others)}."
     misfits = [stored.specs[found[index]] for index in wrong if index in found]
     if misfits:

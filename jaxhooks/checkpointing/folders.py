@@ -59,7 +59,7 @@ class CheckpointFolders:
         return {}
 
     def broken_links(self) -> dict[int, str]:
-        """By step, where those links lead that lead nowhere."""
+        """The target of each checkpoint's link that leads nowhere, by step."""
         names = files.broken_links(self.root).items()
         return {int(name): target for name, target in names if re.fullmatch(_STEP, name)}
 

@@ -36,7 +36,8 @@ class PartNames(NamedTuple):
 
 
 # A bucket cannot swap folders, so there a second save of a step lies beside the first.
-FIRST_NAMES, SECOND_NAMES = PartNames(), PartNames("state.2", "record.2.json")
+FIRST_NAMES = PartNames()
+SECOND_NAMES = PartNames("state.2", "record.2.json")
 
 _SMALL_FILE_BYTES = 2**20
 
@@ -92,7 +93,7 @@ def fill(outline: Outline, leaves: Sequence[Any]) -> Any:
 
 
 def for_orbax(outline: Outline, leaves: Sequence[Any]) -> Any:
-    """As `fill`, in a form that Orbax takes: a container, without static leaves."""
+    """Fills an outline in a form that Orbax takes: a container, without static leaves."""
     if type(outline) is int:
         outline = {"value": outline}
     # Orbax joins names with dots, and would store {"a.b": x, "a": {"b": y}} as one array.
@@ -227,8 +228,12 @@ def _as_damage(name: str) -> Iterator[None]:
 
 
 def _has_flipped_format(content: dict[str, Any]) -> bool:
-    """One flipped bit makes a 1 into these. So a later format's digest must cover its number."""
-    version, digest = content.pop("format"), content.pop("sha256", None)
+    """Whether the manifest is intact but for one flipped bit in its format's number, 1.
+
+    A later format's digest must therefore cover its number.
+    """
+    version = content.pop("format")
+    digest = content.pop("sha256", None)
     return version in (3, 5, 9) and digest == _digest_json(content)
 
 

@@ -60,7 +60,8 @@ def read_newest(
     folders = CheckpointFolders(resolve_path(workdir))
     deadline = time.monotonic() + (wait_secs or 0)
     while True:
-        steps, damage = folders.steps(), []
+        steps = folders.steps()
+        damage = []
         for candidate in steps[::-1] if step is None else {step} & {*steps}:
             try:
                 compile_alike()
@@ -140,7 +141,9 @@ def _best_of(
         raise FileNotFoundError(f"{workdir} has no checkpoint. Check the path.")
     record = folders.newest_record([*saved])
     population = population_in(record)
-    members, name, failed_at = len(population or ()), metric, math.inf
+    members = len(population or ())
+    name = metric
+    failed_at = math.inf
     if member is not None:
         member = checked_member(member, members, str(workdir))
         assert population is not None
@@ -199,7 +202,7 @@ def _lack_of_scores(
 
 
 def _logged_scores(workdir: epath.Path, name: str, newest: int) -> dict[int, float]:
-    """By step, the values of a curve outside logs/train, which holds no means of several steps.
+    """The values by step of a curve outside logs/train, which holds no means of several steps.
 
     They cover what records lack: the steps after the `newest` checkpoint, and older workdirs.
     """

@@ -135,7 +135,8 @@ def _stored(options: Options, member: int | None, folder: epath.Path, manifest: 
 
 def _load_all(options: Options, member: int | None, folder: epath.Path, manifest: Manifest) -> Any:
     stored = _stored(options, member, folder, manifest)
-    numbers, leaves = addresses(manifest.outline), {}
+    numbers = addresses(manifest.outline)
+    leaves = {}
     for address, array in _all_of(stored, options):
         saved = stored.specs[address]
         leaves[numbers[address]] = array.item() if saved.weak_type and not array.shape else array
@@ -186,7 +187,7 @@ def _check_form(like: PyTree, manifest: Manifest | None) -> None:
 
 
 def _completed(form: PyTree, leaves: dict[int, Any], like: PyTree) -> Any:
-    """`form` with `leaves`, and where one is lacking with the value that `like` has or builds."""
+    """Fills `form` with `leaves`, and where one is lacking with what `like` has or builds."""
     skeleton, models = Skeleton.split(form)
     kept = {index: model for index, model in enumerate(models) if index not in leaves}
     empty = [index for index, model in kept.items() if isinstance(model, jax.ShapeDtypeStruct)]
@@ -212,7 +213,8 @@ def _locate(manifest: Manifest, like: PyTree, missing: str) -> Address:
 
     An optimizer's moments repeat the names of the parameters, further down: the highest wins.
     """
-    saved, wanted = addresses(manifest.outline), addresses(outline_of(like))
+    saved = addresses(manifest.outline)
+    wanted = addresses(outline_of(like))
     found = Counter(
         address[:depth]
         for address in saved

@@ -143,7 +143,8 @@ def _is_lfs_pointer(path: epath.Path) -> bool:
 def _cut_off(path: epath.Path) -> list[str]:
     """The tensors that end beyond the file's end, if its header tells. The library does not."""
     with contextlib.suppress(Exception), files.system_of(path).open(path) as file:
-        documents.check_size(length := int.from_bytes(file.read(8), "little"))
+        length = int.from_bytes(file.read(8), "little")
+        documents.check_size(length)
         header = documents.parse(file.read(length))
         room = files.size(path) - 8 - length
         return [name for name, at in header.items() if at.get("data_offsets", (0, 0))[1] > room]
@@ -196,7 +197,11 @@ def _by_name(tree: PyTree, rename: Rename | None) -> dict[str, Any]:
     owners: dict[str, str] = {}
     firsts = leaf_names(tree)
     for path, leaf in jax.tree.leaves_with_path(tree):
-        if not is_traced(leaf) or (name := renamed(rename, ours := slash_name(path))) is None:
+        if not is_traced(leaf):
+            continue
+        ours = slash_name(path)
+        name = renamed(rename, ours)
+        if name is None:
             continue
         if name in ("", "__metadata__"):
             raise ValueError(f"A tensor cannot be named {name!r}. Put it in a dict, or rename it.")

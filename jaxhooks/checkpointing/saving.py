@@ -124,7 +124,8 @@ class Save(threading.Thread):
     def _is_so_anywhere(self, fact: bool) -> bool:
         """Whether it is so on any process. One that has failed sends None."""
         with suppress(PeerLeft):
-            if None not in (facts := self._peers.exchange(fact, arrays.TIMEOUT_SECS)):
+            facts = self._peers.exchange(fact, arrays.TIMEOUT_SECS)
+            if None not in facts:
                 return any(facts)
         self._peers.close()  # all know, so there is nothing to call off
         raise CheckpointError("another process failed to write its part")

@@ -56,8 +56,9 @@ class AlarmMonitor:
     def begin_job(self, index: int) -> str:
         """A name for the job, which is the same on all processes."""
         self._index = index
-        self._jobs_begun = self._jobs_begun + 1
-        self._open_jobs.add(job := f"job/{self._jobs_begun}")
+        self._jobs_begun += 1
+        job = f"job/{self._jobs_begun}"
+        self._open_jobs.add(job)
         return job
 
     def end_job(self, job: str) -> None:

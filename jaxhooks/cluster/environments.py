@@ -122,9 +122,8 @@ def _from_xpk(env: Env) -> Cluster | None:
         count = _number(env, "NNODES")
         index = _number(env, "NODE_RANK")
     elif "JAX_PROCESS_COUNT" in env:
-        _require(
-            env, *(names := ("JOB_INDEX", "PROCESSES_IN_JOB", "JOB_COMPLETION_INDEX")), fix=fix
-        )
+        names = ("JOB_INDEX", "PROCESSES_IN_JOB", "JOB_COMPLETION_INDEX")
+        _require(env, *names, fix=fix)
         job, size, pod = (_number(env, name) for name in names)
         count = _number(env, "JAX_PROCESS_COUNT")
         index = job * size + pod

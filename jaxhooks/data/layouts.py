@@ -116,7 +116,8 @@ class Layouts:
                     "a batch may hold only arrays of numbers. Encode it, or leave it out."
                     + (_MATRIX if leaf.ndim == 2 and leaf.dtype == object else "")
                 )
-            placed.append((spec := self._spec(leaf, split, unequal), split))
+            spec = self._spec(leaf, split, unequal)
+            placed.append((spec, split))
             shares = 1 if split.dim is None else share.count
             nbytes += total_bytes([spec]) // shares
         is_guess = bool(unequal) and not all(split.is_asked for _, split in entries)

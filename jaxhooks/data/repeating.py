@@ -83,7 +83,8 @@ def epoch_length(batches: Any) -> int | None:
     if isinstance(batches, Epochs | Repeated):
         return batches.steps_per_epoch
     with contextlib.suppress(TypeError, NotImplementedError):  # a loader may not know
-        return length if (length := len(batches)) < 1 << 40 else None  # as Grain says "endless"
+        length = len(batches)
+        return length if length < 1 << 40 else None  # as Grain says "endless"
     return None
 
 

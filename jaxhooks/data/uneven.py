@@ -113,7 +113,8 @@ def _check_alike(reports: list[Json]) -> None:
             f"Some process has no more batches, but another has ({rigid['form']}), which cannot "
             "be padded since it is not split by rows. Give every process equally many of those."
         )
-    if len(forms := {report["form"]: process for process, report in given.items()}) > 1:
+    forms = {report["form"]: process for process, report in given.items()}
+    if len(forms) > 1:
         found = " and ".join(f"process {process} has ({form})" for form, process in forms.items())
         fix = "Pad the examples of all processes to the same shapes."
         if rigid:

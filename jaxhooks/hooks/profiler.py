@@ -189,10 +189,13 @@ class _Tracer:
             )
 
     def _await_copy(self) -> None:
-        copy = self._copy
+        if self._copy is None:
+            return
+        step, future = self._copy
         self._copy = None
-        if copy and (error := copy[1].exception()):
-            _warn(copy[0], error)
+        error = future.exception()
+        if error:
+            _warn(step, error)
 
 
 def _warn(step: int, error: BaseException) -> None:

@@ -119,7 +119,8 @@ class SpikeHook(Hook):
 
     def on_compile(self, ctx: Context, program: Program) -> None:
         checks.known_metrics(type(self).__name__, [self._metric], program.metrics)
-        if (spec := program.metrics[self._metric]).dtype.kind == "c" or not spec.size:
+        spec = program.metrics[self._metric]
+        if spec.dtype.kind == "c" or not spec.size:
             raise TypeError(f"SpikeHook needs real numbers, but {self._metric!r} is {spec}.")
 
     def after_run(self, ctx: Context, run: Run) -> None:
@@ -178,7 +179,8 @@ class SpikeHook(Hook):
 
     def _note(self, ctx: Context, rise: Rise) -> None:
         """Records a spike at once, since a NaN may end the job before the pause."""
-        self._add(spike := Spike(*rise, report=self._lead(rise)))
+        spike = Spike(*rise, report=self._lead(rise))
+        self._add(spike)
         if self._secs_left > 0:
             self._unexplained.append(rise)
             ctx.pause_at(rise.step)  # a NaN may take the job back from later steps
@@ -224,7 +226,8 @@ class SpikeHook(Hook):
         report = "\n".join(filter(None, [self._lead(rise), found.text]))
         if workdir and ctx.is_chief and files.exists(workdir / spike_folder(rise.step)):
             keep_report(workdir, report, spike_folder(rise.step))
-        self._add(spike := Spike(*rise, found.rows, found.update, found.layers, report))
+        spike = Spike(*rise, found.rows, found.update, found.layers, report)
+        self._add(spike)
         return spike
 
     def _keep(self, ctx: Context, workdir: epath.Path | None, call: StepCall) -> str:

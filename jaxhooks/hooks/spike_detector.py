@@ -54,7 +54,8 @@ class SpikeDetector:
         values = (rows if rows.ndim == 1 else rows.reshape(len(rows), -1).max(axis=1)).astype(float)
         recent = self.recent
         newest = values[-WINDOW:].tolist()
-        self.recent = (known := recent + newest)[-WINDOW:]
+        known = recent + newest
+        self.recent = known[-WINDOW:]
         self._last_run = run.steps[0], recent, values
         if len(values) <= WINDOW and 0 < max(newest) <= self._factor * min(known):
             return []  # as below, without what NumPy costs a run of one step

@@ -135,7 +135,8 @@ class ExportBuilder:
             found = list(map(measure, batches))
         except (TypeError, ValueError) as error:
             raise type(error)(f"calibration does not fit {function.name}: {error}") from None
-        if not np.isfinite(ranges := np.max(found, axis=0)).all():
+        ranges = np.max(found, axis=0)
+        if not np.isfinite(ranges).all():
             raise ValueError(
                 f"On the calibration data, a product in {function.name} gets NaN or infinity, so "
                 "its range is unknown. Leave out the batches that cause that."

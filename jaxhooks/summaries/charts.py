@@ -33,10 +33,10 @@ def of_history(history: Mapping[str, Curve], names: Sequence[str]) -> Any:
         metric = name.rpartition("/")[2]  # "eval/loss" joins "loss", but a total has another scale
         is_kin = metric in panels and not name.startswith("total/")
         panels.setdefault(metric if is_kin else name, {})[name] = history[name]
-    return of_first(panels)
+    return limited_figure(panels)
 
 
-def of_first(panels: Mapping[str, Mapping[str, Curve]]) -> Any:
+def limited_figure(panels: Mapping[str, Mapping[str, Curve]]) -> Any:
     """Draws a `figure` of only as many panels as can be read."""
     if len(panels) > _MOST_PANELS:
         notice(

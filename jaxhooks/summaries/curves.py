@@ -93,7 +93,8 @@ class _Series:
             )
             return
         for index, value in zip(np.ndindex(array.shape), array.ravel().tolist(), strict=True):
-            if self._claim(metric, curve := "/".join([name, *map(str, index)])):
+            curve = "/".join([name, *map(str, index)])
+            if self._claim(metric, curve):
                 self.curves[curve] = value
 
     def _claim(self, metric: str, name: str) -> bool:

@@ -185,9 +185,10 @@ class Summaries:
         noted = self._noted
         if noted is not None and kind == "scalars":
             noted.update(prefix + key for key in values)
-        is_at_rewind = step == self._rewound_to and kind == "scalars"
-        if is_at_rewind and not (values := self._not_yet_logged(name, values)):
-            return
+        if step == self._rewound_to and kind == "scalars":
+            values = self._not_yet_logged(name, values)
+            if not values:
+                return
         for file in self._files.get(name, ()):
             getattr(file, kind)(step, values)
         self.furthest = max(self.furthest, step)

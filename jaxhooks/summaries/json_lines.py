@@ -114,11 +114,11 @@ def last_metrics(workdir: epath.Path, name: str = "train") -> dict[str, Point]:
         for metric, value in line.metrics.items():
             if metric not in latest or latest[metric].step < line.step:
                 latest[metric] = Point(line.step, value)
-    tell_of_damage(folder, damage)
+    warn_of_damage(folder, damage)
     return dict(sorted(latest.items()))
 
 
-def tell_of_damage(folder: epath.Path, damage: list[str]) -> None:
+def warn_of_damage(folder: epath.Path, damage: list[str]) -> None:
     """Warns of skipped lines. `damage` says why each was skipped, the last first."""
     if damage:
         lines = "1 line" if len(damage) == 1 else f"{len(damage):,} lines"
@@ -202,10 +202,12 @@ def _lines_backwards(path: epath.Path) -> Iterator[tuple[bytes, bool]]:
             first, *lines = file.read(end - start).replace(b"\r", b"\n").split(b"\n")
             if lines:  # the last of them goes on in the blocks that were read before
                 rest = file.read(min(line_end - end, LINE_BYTES + 1))
-                if (last := lines.pop() + rest).strip():
+                last = lines.pop() + rest
+                if last.strip():
                     yield last, line_end < size
                 yield from ((line, True) for line in filter(bytes.strip, reversed(lines)))
                 line_end = start + len(first)
         file.seek(start)
-        if (last := file.read(min(line_end - start, LINE_BYTES + 1))).strip():
+        last = file.read(min(line_end - start, LINE_BYTES + 1))
+        if last.strip():
             yield last, line_end < size

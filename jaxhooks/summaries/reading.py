@@ -31,13 +31,15 @@ def history(workdir: PathLike) -> History:
 def read_series(workdir: epath.Path) -> dict[str, Series]:
     series: dict[str, Series] = {}
     for name in json_lines.log_names(workdir):
-        folder, log = workdir / "logs" / name, _Log()
+        folder = workdir / "logs" / name
+        log = _Log()
         for path in json_lines.parts_in(folder):
             log.read(path)
-        json_lines.tell_of_damage(folder, log.damage[::-1])
+        json_lines.warn_of_damage(folder, log.damage[::-1])
         for metric, new in log.series().items():
             metric = json_lines.prefix_of(name) + metric
-            if old := series.get(metric):
+            old = series.get(metric)
+            if old:
                 new = series_of(np.append(old.steps, new.steps), np.append(old.values, new.values))
             series[metric] = new
     return series
@@ -81,16 +83,19 @@ class _Log:
         series = {}
         for name, each in parts.items():
             numbers, steps, column = map(np.concatenate, zip(*each, strict=True))
-            series[name] = series_of(steps[order := numbers.argsort()], column[order])
+            order = numbers.argsort()
+            series[name] = series_of(steps[order], column[order])
         return series
 
     def _add_usual(self, lines: list[bytes]) -> int:
         """Parses them at one stroke. Returns how many it has added before one that is unusual."""
         added = 0
         try:
-            if len(text := b"[%b]" % b",".join(lines)) > LINE_BYTES:
+            text = b"[%b]" % b",".join(lines)
+            if len(text) > LINE_BYTES:
                 return 0
-            if len(parsed := documents.parse(text)) != len(lines):
+            parsed = documents.parse(text)
+            if len(parsed) != len(lines):
                 return 0
             for fields in parsed:
                 if fields["format"] != FORMAT.version:
@@ -116,17 +121,22 @@ class _Log:
 
 
 def _lines_of(path: epath.Path) -> Iterator[tuple[list[bytes], bool]]:
-    """Some lines with text at a time, and whether a line end follows the last.
+    """Yields the lines with text, some at a time, and whether a line end follows the last.
 
     A line past `LINE_BYTES` comes cut short. At one past `MOST_BYTES`, the reading ends.
     """
-    rest, length = b"", 0
+    rest = b""
+    length = 0
     with files.system_of(path).open(path) as file:
         while length <= MOST_BYTES and (block := file.read(_BLOCK_BYTES)):
             first, *lines = block.replace(b"\r", b"\n").split(b"\n")
-            rest, length = rest + first if length <= LINE_BYTES else rest, length + len(first)
+            if length <= LINE_BYTES:
+                rest += first
+            length += len(first)
             if lines:
-                ended, rest, length = [rest, *lines[:-1]], lines[-1], len(lines[-1])
+                ended = [rest, *lines[:-1]]
+                rest = lines[-1]
+                length = len(lines[-1])
                 yield from ((some, True) for some in _batched(filter(bytes.strip, ended)))
     if rest.strip():
         yield [rest], False

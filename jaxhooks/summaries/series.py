@@ -41,13 +41,13 @@ class Series:
 
 
 def series_of(steps: Any, values: Any) -> Series:
-    """From points in the order of their writing. Of those at one step, the last counts."""
+    """Makes a curve of points in the order of their writing. At one step, the last counts."""
     unique, latest = np.unique(np.asarray(steps, np.int64)[::-1], return_index=True)
     return Series(unique, np.asarray(values, np.float64)[::-1][latest])
 
 
 class History(Mapping[str, Series]):
-    """From the name of each curve, such as "loss" or "eval/loss", to its `Series`.
+    """A mapping from the name of each curve, such as "loss" or "eval/loss", to its `Series`.
 
     Attributes:
         config: the job's, as it was last given. Empty if it never was.
@@ -58,10 +58,11 @@ class History(Mapping[str, Series]):
         self, series: Mapping[str, Series], config: Config, members: Sequence[MemberConfig] = ()
     ) -> None:
         self._series = {name: series[name] for name in sorted(series, key=_rank) if series[name]}
-        self.config, self.members = config, list(map(dict, members))
+        self.config = config
+        self.members = list(map(dict, members))
 
     def member(self, member: int) -> "History":
-        """Its curves under their plain names, and the job's config with its settings."""
+        """One member's curves under their plain names, and the job's config with its settings."""
         index = checked_member(member, len(self.members), "the job")
         return History(self._by_member.get(str(index), {}), {**self.config, **self.members[index]})
 
@@ -111,7 +112,9 @@ class History(Mapping[str, Series]):
             for name, series in self._by_member[str(index)].items():
                 panels[name][label(index, config)] = series
         names = names or tuple(name for name in panels if name not in FATES)
-        return charts.of_first({name: panels.get(name) or {name: self[name]} for name in names})
+        return charts.limited_figure(
+            {name: panels.get(name) or {name: self[name]} for name in names}
+        )
 
     def to_pandas(self) -> Any:
         """A `DataFrame` with a row a step and a column a curve, and NaN where one has no point."""

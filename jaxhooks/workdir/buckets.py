@@ -98,7 +98,8 @@ class Bucket(FileSystem):
             names = self.client().find(_key(path), **options)
             return [name for name in names if f"{name}/".startswith(f"{_key(path)}/")]
 
-        _at_once(self._delete, objects := found())
+        objects = found()
+        _at_once(self._delete, objects)
         if objects != [_key(path)]:
             for folder in sorted(found(withdirs=True), reverse=True):
                 with suppress(Exception):  # an empty one does no harm

@@ -77,7 +77,8 @@ class LocalDisk(FileSystem):
         os.replace(draft, path)
 
     def read_version(self, path: epath.Path) -> tuple[bytes, Version]:
-        return (content := self.read(path)), content
+        content = self.read(path)
+        return content, content
 
     def write_over(self, path: epath.Path, content: bytes, version: Version | None) -> None:
         if version is None:
