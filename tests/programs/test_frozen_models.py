@@ -51,6 +51,13 @@ def in_a_scan(base, x, key):
     return jax.lax.scan(lambda _, row: (None, nnx.clone(base)(row)), None, x)[1]
 
 
+def in_a_while_loop(base, x, key):
+    x = jax.lax.stop_gradient(x)
+    return jax.lax.while_loop(
+        lambda y: y < x.sum(), lambda y: y + 99 + nnx.clone(base)(x).max(), 0.0
+    )
+
+
 def with_split_streams(base, x, key):
     streams = nnx.split_rngs(splits=8)
     rows = nnx.vmap(lambda m, row: m(row), in_axes=(nnx.StateAxes({nnx.RngState: 0, ...: None}), 0))
@@ -65,6 +72,7 @@ CALLS = {
         x.sum() > 0, lambda: nnx.clone(base)(x), lambda: jnp.zeros((8, 16))
     ),
     "in a scan": in_a_scan,
+    "in a while loop": in_a_while_loop,
     "with split streams": with_split_streams,
 }
 
