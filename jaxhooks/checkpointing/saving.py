@@ -24,6 +24,7 @@ from jaxhooks.cluster.peers import PeerLeft, Peers
 from jaxhooks.devices.transfers import copy_of, copy_to_devices, is_offloaded, is_on_cpu
 from jaxhooks.errors import CheckpointError, RetentionError, WorkdirLostError
 from jaxhooks.exact_json import Json
+from jaxhooks.notices import for_this_job
 from jaxhooks.trees import PyTree, Skeleton, is_key, spec_of
 from jaxhooks.workdir import documents, files
 from jaxhooks.workdir.lock import WorkdirLock
@@ -56,7 +57,7 @@ class Save(threading.Thread):
         self.left_devices = threading.Event()  # from then on the state may be donated
         self.done = threading.Event()
         self._folders = folders
-        self._then = then
+        self._then = for_this_job(then)
         self._lock = lock
         self._peers = Peers()
         self._record = documents.serialise(record)
