@@ -116,10 +116,6 @@ class WorkdirLock:
         except Exception:
             return True
 
-    def may_record(self) -> bool:
-        """Whether it `may_write`, in a start that has begun and has steps to take."""
-        return self._start is not None and not self._is_idle and self.may_write()
-
     def require(self) -> None:
         """Raises unless it `may_write`."""
         if not self.may_write():
