@@ -195,7 +195,7 @@ def race():
     threads = [threading.Thread(target=take) for _ in range(6)]
     with (
         mock.patch.object(claims, "TERM_SECS", 0),
-        mock.patch.object(claims.Lease, "_outwait", lambda *_: None),
+        mock.patch.object(claims.Lease, "_wait_for_expiry", lambda *_: None),
     ):
         for thread in threads:
             thread.start()
