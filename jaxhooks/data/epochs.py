@@ -1,11 +1,12 @@
 """Batches cut from arrays in memory, in an order that depends only on the seed."""
 
 import contextlib
+import contextvars
 import itertools
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -24,10 +25,13 @@ _DIGESTED_ROWS = 256
 _DIGESTED_NUMBERS = 4096  # of each of those rows
 
 ShareOf = Callable[[int], np.ndarray]  # which rows to give of a batch that has so many
+T = TypeVar("T")
+
+_wants_all_rows = contextvars.ContextVar("wants_all_rows", default=False)
 
 
 class Epochs:
-    """What `epochs` returns. Iterating it gives whole batches as training takes them.
+    """What `epochs` returns. A loop of the user's gets whole batches, as training takes them.
 
     Attributes:
         on_host, treedef: the arrays. Their owner may delete or donate those that it gave.
@@ -88,7 +92,17 @@ class Epochs:
         return zlib.crc32(repr(self.options).encode(), self._digest(self._rows))
 
     def __iter__(self) -> Iterator[Any]:
-        return self.open(0)
+        """A generator, since who reads it is known only once it is advanced."""
+        done = 0
+        if _wants_all_rows.get():
+            for batch in self.open_all():
+                yield batch
+                done += 1
+                if not _wants_all_rows.get():  # the rest is for training
+                    break
+            else:
+                return
+        yield from self.open(done)
 
     @contextlib.contextmanager
     def unchanged(self) -> Iterator[None]:
@@ -225,7 +239,8 @@ def epochs(
     """Batches of `batch_size` rows from a pytree of equally long arrays.
 
     By default, training and your own `for` loop get the rows reshuffled each epoch, and `evaluate`
-    and `predict` get them in order. `shuffle=True` or `False` holds for all of them.
+    and `predict` get them in order, even through a generator or `map`. `shuffle=True` or `False`
+    holds for all of them.
 
     With `epochs=None` they never end. In training, the rows of an epoch that do not fill a batch
     are left out of a shuffled epoch, and otherwise begin the next. `evaluate` and `predict` get
@@ -244,6 +259,15 @@ def epochs(
         [[0, 1, 2], [3, 4, 5]]
     """
     return Epochs(arrays, batch_size, epochs, shuffle, seed)
+
+
+def with_all_rows(read: Callable[[], T]) -> T:
+    """Calls `read`. An iterator of `Epochs` that it begins gives every row, as `open_all` does."""
+    token = _wants_all_rows.set(True)
+    try:
+        return read()
+    finally:
+        _wants_all_rows.reset(token)
 
 
 def _is_on_devices(leaf: Any) -> bool:

@@ -15,7 +15,7 @@ import numpy as np
 from jaxhooks import checks, exact_json
 from jaxhooks.data.cuts import Cut
 from jaxhooks.data.draws import LoaderRandomStates
-from jaxhooks.data.epochs import Epochs
+from jaxhooks.data.epochs import Epochs, with_all_rows
 from jaxhooks.data.foreign import forgetting_start, is_dataset, why_inexact
 from jaxhooks.data.global_batches import GlobalBatches, is_function
 from jaxhooks.data.positions import Bookmark, Position, sample_of
@@ -131,7 +131,9 @@ class Source:
 
     def open_all(self) -> Reader:
         """Opens one pass over every row, for those who neither train nor resume."""
-        return self._with_shares(self._open_all(self._batches), is_even=False)
+        reader = with_all_rows(lambda: self._open_all(self._batches))
+        reader.iterator = map(with_all_rows, itertools.repeat(reader.iterator.__next__))
+        return self._with_shares(reader, is_even=False)
 
     def open(self, position: Position) -> Reader:
         position = replace(position, bookmark=position.bookmark or self._origin)

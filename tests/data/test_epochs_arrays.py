@@ -1,5 +1,7 @@
 """The order in which `jh.epochs` gives its rows, and what becomes of a write to them."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -22,6 +24,8 @@ def train(batches, at_pause=None, **job):
     [
         (lambda batches: batches, 1),
         (lambda batches: lambda done: batches, 1),
+        (lambda batches: lambda done: (+batch for batch in batches), 1),
+        (lambda batches: lambda done: list(batches), 1),
         (lambda batches: jh.repeat(batches, 2), 2),
         (lambda batches: jh.global_batches(jh.repeat(lambda done: batches, 2)), 2),
     ],
@@ -31,6 +35,17 @@ def test_rows_are_predicted_in_order_and_trained_on_shuffled(wrap, times):
     assert predicted(batches) == [*IDS] * times
     first = next(iter(jh.epochs(IDS, 8, shuffle=True))).tolist()
     assert train(batches).state.tolist() == first != sorted(first)
+
+
+def test_an_iterator_gives_every_row_in_order_only_while_it_is_scored():
+    once = jh.epochs(IDS, 8, epochs=1)
+    assert predicted(itertools.chain(map(np.abs, once), iter(once))) == [*IDS] * 2
+    shuffled = [batch.tolist() for batch in jh.epochs(IDS, 8, epochs=1, shuffle=True)]
+    for _ in jh.predict(lambda _, batch: batch, None, iter(once)):
+        assert [batch.tolist() for batch in once] == shuffled
+    shared = iter(once)
+    assert jh.evaluate(lambda _, x: {"x": x.mean()}, None, shared, steps=1)["x"] == IDS[:8].mean()
+    assert [batch.tolist() for batch in shared] == shuffled[1:]
 
 
 def test_shuffling_that_is_asked_for_holds_for_predictions_too():
