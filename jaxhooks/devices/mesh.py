@@ -81,6 +81,9 @@ def choose_mesh(
 
     A mesh that leaves a process out is passed over, or the processes would each work alone. With
     `may_be_local` it is taken if the arrays are on it.
+
+    With "fsdp" among `shardings`, a mesh that is not the user's `mesh` gets Auto axes. On Explicit
+    ones the step would have to spell out the consequences of splits that it has not chosen.
     """
     if not isinstance(mesh, Mesh | None):
         raise TypeError(
@@ -88,6 +91,13 @@ def choose_mesh(
         )
     if mesh is not None:
         return mesh
+    found = _found_mesh(arrays, shardings, may_be_local=may_be_local)
+    if any(isinstance(each, str) and each == "fsdp" for each in jax.tree.leaves(shardings)):
+        return Mesh(found.devices, found.axis_names, (AxisType.Auto,) * len(found.axis_names))
+    return found
+
+
+def _found_mesh(arrays: PyTree, shardings: Any, *, may_be_local: bool) -> Mesh:
     for named in map(_concrete_mesh, jax.tree.leaves(shardings)):
         if named is not None and _has_all_processes(named):
             return named
@@ -98,6 +108,22 @@ def choose_mesh(
     if ambient is not None and _has_all_processes(ambient):
         return ambient
     return make_mesh()
+
+
+def explain_explicit_axes(error: Exception, mesh: Mesh) -> None:
+    """Adds a note if JAX has refused a function for the types that Explicit axes give arrays."""
+    is_refusal = type(error).__name__ in ("ShardingTypeError", "DuplicateSpecError")  # not public
+    if not (is_refusal and mesh.explicit_axes):
+        return
+    others = {name: size for name, size in mesh.shape.items() if name != DATA}
+    note = (
+        f"This ran on the mesh {dict(mesh.shape)}, whose axes are Explicit, as jax.make_mesh makes "
+        "them. Without mesh=, the mesh is that of a NamedSharding that you pass, or the one that "
+        "the state or the constants are on, or that of jax.set_mesh. For the compiler to choose "
+        f"the shardings, pass mesh=jh.make_mesh({_spell(others)})."
+    )
+    if note not in getattr(error, "__notes__", ()):  # a population's step calls a member's
+        error.add_note(note)
 
 
 def mesh_of(tree: PyTree) -> Mesh | None:

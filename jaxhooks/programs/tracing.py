@@ -14,6 +14,7 @@ from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxhooks.data.layouts import Layout
+from jaxhooks.devices.mesh import explain_explicit_axes
 from jaxhooks.devices.transfers import fetched, is_offloaded, stored_like
 from jaxhooks.jaxprs.primitives import CALLBACKS
 from jaxhooks.jaxprs.structure import primitives_in, used_inputs
@@ -293,6 +294,7 @@ def _call(call: StepCall) -> object:
             _check_signature(call)
         _explain_columns(error, call.batch)
         explain_mutation(error, call.keywords)
+        explain_explicit_axes(error, call.mesh)
         raise
 
 

@@ -137,3 +137,22 @@ def test_fsdp_splits_over_an_axis_of_that_name(axes):
     state = jh.train(step, W, [X], mesh=mesh_with(**axes), sharding="fsdp").state
     assert state.sharding.spec == P("fsdp", None)
     np.testing.assert_allclose(state, TRAINED)
+
+
+def test_fsdp_works_on_an_explicit_mesh_that_it_was_not_given():
+    with jax.set_mesh(mesh_with(AxisType.Explicit, data=2, model=2)):
+        state = jh.train(step, W[:, :1] @ np.ones((1, 8), "f4"), [X], sharding="fsdp").state
+    assert state.sharding == NamedSharding(mesh_with(data=2, model=2), P(None, "data"))
+    np.testing.assert_allclose(state[:, 0], W[:, 0] + (X @ W[:, 0]).mean())
+
+
+def test_a_step_that_explicit_axes_refuse_is_told_of_a_mesh_that_works():
+    def looking_up(w, rows):
+        return w + w[rows].mean(), {"loss": 0.0}
+
+    state = split(mesh_with(AxisType.Explicit, data=4, model=2))
+    rows = np.arange(4)
+    with pytest.raises(Exception, match=r"state or the constants.*mesh=jh.make_mesh\(model=2\)"):
+        jh.train(looking_up, state, [rows])
+    trained = jh.train(looking_up, state, [rows], mesh=jh.make_mesh(model=2)).state
+    np.testing.assert_allclose(trained, W + W.mean())
