@@ -1,8 +1,11 @@
 """Finds the weight that a leaf of a state belongs to, as `ema/w` and `opt_state/0/mu/w` do."""
 
 import re
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
+
+import jax.numpy as jnp
 
 from jaxhooks.checkpointing.manifest import Address
 from jaxhooks.checkpointing.optax_states import COPIES_OF_WEIGHTS, OptaxStates, names_in_common
@@ -37,6 +40,7 @@ class Counterparts:
     ) -> None:
         self._specs = specs
         self._optimizers = optimizers
+        self._known = known
         plain = [at for at in known if optimizers.root_of(at) is None]
         models = {_model_around(at) for at in plain} - {()}
         self._models = {model for model in models if not _names_a_copy(model)}
@@ -57,6 +61,25 @@ class Counterparts:
                 return Counterpart(weight, part, is_named, not (self._models and within))
         return None
 
+    def look_alikes(self, new: Collection[Address]) -> list[list[dict[Address, Address]]]:
+        """For each top-level part that has only `new` leaves, the known parts of its form.
+
+        Each of those is given as a map from the new part's leaves to its own.
+        """
+        parts: dict[Address, dict[Address, Any]] = defaultdict(dict)
+        for address, spec in self._specs.items():
+            if self._optimizers.root_of(address) is None:
+                for depth in range(1, len(address) + 1):
+                    parts[address[:depth]][address[depth:]] = spec.shape, kind_of(spec)
+        known = {address[:depth] for address in self._known for depth in range(len(address) + 1)}
+        found = []
+        for part, form in parts.items():
+            is_new = len(part) == 1 and all(part + within in new for within in form)
+            if is_new:
+                alike = [other for other in parts if other in known and parts[other] == form]
+                found.append([{part + at: other + at for at in form} for other in alike])
+        return found
+
     def _weight(self, within: Address, near: Address) -> Address | None:
         found = [
             address
@@ -68,6 +91,11 @@ class Counterparts:
         if len(nearest) > 1:
             nearest = [at for at in nearest if self._specs[at].shape == self._specs[near].shape]
         return nearest[0] if len(nearest) == 1 else None
+
+
+def kind_of(spec: Any) -> str:
+    """The dtype that a leaf and its copy share. A copy of floats may be wider."""
+    return "float" if jnp.issubdtype(spec.dtype, jnp.floating) else str(spec.dtype)
 
 
 def _model_around(address: Address) -> Address:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxhooks.checkpointing.counterparts import Counterpart, Counterparts
+from jaxhooks.checkpointing.counterparts import Counterpart, Counterparts, kind_of
 from jaxhooks.checkpointing.filling import Options, Stored, require_equal_ties, sources_of
 from jaxhooks.checkpointing.loading import leaf_name, misfit
 from jaxhooks.checkpointing.manifest import Address, addresses, outline_of
@@ -157,6 +157,9 @@ class Heir:
         """The leaves that keep their initial values, and for each that copies a weight, that."""
         parts = self._possible_copies()
         pairs = [(at, each.weight) for part in parts for at, each in part.items()]
+        unnamed = self._fresh - self._reset - self._parent.specs.keys()
+        look_alikes = self._counterparts.look_alikes(unnamed) if unnamed else []
+        pairs += [pair for choices in look_alikes for each in choices for pair in each.items()]
         wanted = {*self._fresh, *(address for pair in pairs for address in pair)}
         built = self._build({self._places[address] for address in wanted})
         own = {address: built[self._places[address]] for address in wanted}
@@ -167,6 +170,10 @@ class Heir:
                 continue  # zeros prove nothing
             if all(_are_equal(own[at], own[each.weight]) for at, each in part.items()):
                 copies |= {at: each.weight for at, each in part.items()}
+        for choices in look_alikes:
+            proven = [each for each in choices if _is_a_copy(each, own)]
+            if len(proven) == 1:
+                copies = proven[0] | copies
         weights = set(copies.values())
         copies = {at: weight for at, weight in copies.items() if at not in weights}
         return {at: own[at] for at in self._fresh if at not in copies}, copies
@@ -179,7 +186,7 @@ class Heir:
             if found is None or (found.is_guess and not found.is_named_a_copy):
                 continue
             weight = self._specs[found.weight]
-            is_alike = spec.shape == weight.shape and _kind(spec) == _kind(weight)
+            is_alike = spec.shape == weight.shape and kind_of(spec) == kind_of(weight)
             if is_alike and (address in self._fresh or found.weight in self._reset):
                 parts[found.part][address] = found
         return [*parts.values()]
@@ -265,14 +272,24 @@ class Heir:
         return [(address, np.asarray(leaf)) for address, leaf in found]
 
 
-def _kind(spec: Any) -> str:
-    """A copy of floats may be wider."""
-    return "float" if jnp.issubdtype(spec.dtype, jnp.floating) else str(spec.dtype)
-
-
 def _copied(weight: jax.Array, spec: Any) -> Any:
     (weight,) = fetched([weight])
     return to_devices(weight if is_key(spec) else weight.astype(spec.dtype), spec, copy=True)
+
+
+def _is_a_copy(sources: Mapping[Address, Address], own: Mapping[Address, jax.Array]) -> bool:
+    """Whether the initial values alone show that some leaves copy their `sources`."""
+    if not any(_is_distinctive(own[address]) for address in sources):
+        return False
+    return all(_are_equal(own[address], own[source]) for address, source in sources.items())
+
+
+def _is_distinctive(leaf: jax.Array) -> bool:
+    """Scalars, zeros and ones are equal by chance, as in any two new normalisation layers."""
+    if leaf.size <= 1 or not jnp.issubdtype(leaf.dtype, jnp.inexact):
+        return False
+    (leaf,) = fetched([leaf])
+    return bool(jnp.any((leaf != 0) & (leaf != 1)))
 
 
 def _is_nonzero(leaf: jax.Array) -> bool:

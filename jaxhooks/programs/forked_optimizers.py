@@ -1,5 +1,6 @@
 """Refuses a step whose optimizer would not train as meant from the state that a fork gave it."""
 
+import math
 import re
 from collections.abc import Callable, Collection
 from dataclasses import replace
@@ -22,6 +23,8 @@ from jaxhooks.trees import Leaves, some_of
 
 _LARGEST_COUNT = 2**31 - 1
 _LATER = np.concatenate([np.arange(1024), np.geomspace(1024, _LARGEST_COUNT, 3072)])
+_ADAMS_DECAY = 0.999  # the usual one, since a state does not hold its optimizer's
+_HARMLESS_EXCESS = 1.02  # of an update's size
 
 
 class ForkedOptimizers:
@@ -69,16 +72,20 @@ class ForkedOptimizers:
             is_updated = jaxpr.outvars[index] is not jaxpr.invars[index]
             if name in self._born_at and is_updated and not self._step.has_heeded(name):
                 count = int(self._count(counter, leaves).max())
-                if new := [weight for weight, at in self._born_at[name].items() if at == count]:
-                    names |= dict.fromkeys(new, count)
+                births = self._born_at[name]
+                late = {weight: at for weight, at in births.items() if _needs_its_age(at, count)}
+                if late:
+                    names |= late
                     patterns.append(f"^{re.escape(leaf_name(counter.address))}/")
         if patterns:
+            where = "" if self._new_schedules is not None else ", and fork into a new workdir"
             raise ValueError(
                 f"The fork gives {some_of(names, 4)} new moments, in an optimizer that has counted "
                 f"{max(names.values())} updates of other weights. It would take them for as old, "
                 "and so move those weights several times too far. Start all of its moments afresh, "
                 f"which leaves its schedules where they are: add {patterns} to the patterns in "
-                "jh.Fork(..., reset=[...]). Or use jh.make_step, which corrects each for its age."
+                f"jh.Fork(..., reset=[...]){where}. Or use jh.make_step, which corrects each for "
+                "its age."
             )
 
     def _refuse_ended_schedules(
@@ -110,3 +117,11 @@ class ForkedOptimizers:
         with jax.set_mesh(None), jax.transfer_guard("allow"):
             (leaf,) = fetched([leaves[self._places[counter.count]]])
             return np.array(on_its_way_to_host(leaf, self._specs[counter.count]))
+
+
+def _needs_its_age(born_at: int, count: int) -> bool:
+    """Whether moments that began at the count `born_at` would make too large an update."""
+    if count <= born_at:  # a lower count is that of an optimizer that has been started again
+        return count == born_at
+    excess = math.sqrt((1 - _ADAMS_DECAY**count) / (1 - _ADAMS_DECAY ** (count - born_at)))
+    return excess > _HARMLESS_EXCESS

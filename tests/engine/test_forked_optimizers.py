@@ -319,6 +319,20 @@ def test_a_step_of_ones_own_is_refused_with_a_recipe_that_works(tmp_path):
     assert [moved(fork, parent), fork.state["params"]["b"][0]] == about([0.02, 0.02])
 
 
+def test_a_later_step_of_ones_own_is_refused_until_the_moments_have_aged(tmp_path):
+    def own(state, batch):
+        updates, opt_state = ADAM.update(jax.grad(rising)(state.params, batch), state.opt_state)
+        params = optax.apply_updates(state.params, updates)
+        return state.replace(params=params, opt_state=opt_state), {"loss": 0.0}
+
+    state = jh.make_state(weights(), ADAM)
+    train(ADAM, 201, start_from=train(ADAM, 200, frozen="b"), workdir=tmp_path)
+    with pytest.raises(ValueError, match=r"gives 'b' new moments.* 200 updates.*new workdir"):
+        run(own, state, 220, workdir=tmp_path)
+    aged = train(ADAM, 2500, workdir=tmp_path, fuse=True)
+    assert moved(run(own, state, 2520, workdir=tmp_path), aged, "b") == pytest.approx(0.02, 0.02)
+
+
 @pytest.mark.parametrize("optimizer", [optax.sgd(0.001, momentum=0.9), optax.lion(0.001)])
 def test_moments_that_no_count_corrects_are_not_refused(optimizer):
     parent = train_by_hand(optimizer, 5, {"a": np.zeros(2, "f4")})
@@ -362,6 +376,22 @@ def test_of_ones_own_new_leaves_only_copies_start_from_the_parents_weights(at_30
     state = run(lambda state, _: (state, {}), state, 30, start_from=at_30).state
     parts = [state["target"], state["opt_state"].z, state["velocity"], state["mask"]]
     assert [part["a"][0] for part in parts] == about([3, 3, 0, 1])
+
+
+def test_a_copy_with_no_name_is_known_by_its_initial_values():
+    def model(seed):
+        return nnx.Linear(2, 2, rngs=nnx.Rngs(seed))
+
+    def older():
+        return model(0), model(1), nnx.LayerNorm(2, rngs=nnx.Rngs(0)), 0.5
+
+    parent = run(lambda state, _: (jax.tree.map(lambda x: x + 1, state), {}), older(), 2)
+    state = (*older(), model(1), model(2), *older()[2:], model(0))
+    start = jh.Fork(parent, reset="^8/")
+    fork = run(lambda state, _: (state, {}), state, 2, start_from=start).state
+    expected = jax.tree.leaves((parent.state[1], state[5:]))
+    for leaf, value in zip(jax.tree.leaves(fork[4:]), expected, strict=True):
+        np.testing.assert_array_equal(leaf, value)
 
 
 def test_an_average_of_something_else_is_no_copy_of_a_weight():
@@ -424,6 +454,23 @@ def test_members_with_new_rates_use_them_and_are_matched_by_their_other_settings
     assert fork.state.params["w"].tolist() == [3.5, 103.5, 6.25, 106.25]
     resumed = sweep(jh.grid(seed=[0, 1], rate=[1.0, 2.0]), 5, jnp.square, workdir=tmp_path)
     assert resumed.state.params["w"].tolist() == [3.5, 10, 103.5, 110]
+
+
+def test_a_member_with_a_parents_settings_goes_on_from_it_unless_all_have_moved_one_way():
+    def adding(steps, start_from=None, **values):
+        def step(total, batch, member):
+            return total + sum(member.values()), {}
+
+        return run(step, 0.0, steps, members=jh.grid(**values), start_from=start_from)
+
+    parent = adding(1, rate=[1.0, 10.0, 100.0])
+    assert adding(2, parent, rate=[100.0, 10.0, 2.0]).state.tolist() == [200, 20, 3]
+    assert adding(2, parent, rate=[0.5, 5.0, 50.0]).state.tolist() == [1.5, 15, 150]
+    for rates in ([0.5, 1.0, 10.0], [10.0, 100.0, 1000.0]):
+        with pytest.raises(ValueError, match="give 'rate' another name"):
+            adding(2, parent, rate=rates)
+    assert adding(2, parent, lower=[0.5, 1.0, 10.0]).state.tolist() == [1.5, 11, 110]
+    assert adding(2, parent, rate=[1000.0, 10.0, 100.0]).state.tolist() == [1001, 20, 200]
 
 
 def test_a_population_has_late_moments_and_new_schedules_too(mesh):
