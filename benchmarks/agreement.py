@@ -49,22 +49,22 @@ def act(address, index, count, plan, seconds):
     client.connect()
     vars(host).update(client=client, index=index, count=count)
     host.monitor = Monitor()
-    control = Control(peers.Peers(), time.monotonic)
+    control = Control(peers.Peers(), time.monotonic, lambda: 10**6, print)
 
-    def run(step):
-        control.agree(step, (False, random.randint(1, 1024), 2**32 - 1))  # as for batches
-        control.agree(step, ())
+    def run():
+        control.agree("the next batches", False, random.randint(1, 1024), 2**32 - 1)
+        control.agree("a finished run")
 
     for phase, runs in plan:
-        run(0)
+        run()
         if index == 0:
             coordinator.put(f"began/{phase}", "now")
             time.sleep(seconds if phase == "wait" else 0)
-        for step in range(runs):
-            run(10**6 + step)
+        for _ in range(runs):
+            run()
         if index == 0:
             coordinator.put(f"ended/{phase}", "now")
-    run(0)
+    run()
 
 
 def work(address, indices, count, plan, seconds, polls, done):

@@ -14,7 +14,6 @@ from .data.repeating import repeat as repeat
 from .data.rows import data_shard as data_shard
 from .devices.assignment import device_assignment as device_assignment
 from .devices.mesh import make_mesh as make_mesh
-from .engine.forks import Fork as Fork
 from .engine.result import Member as Member, Result as Result
 from .errors import (
     CheckpointError as CheckpointError,
@@ -25,6 +24,7 @@ from .errors import (
 )
 from .evaluation.evaluator import evaluate as evaluate
 from .evaluation.following import evaluate_checkpoints as evaluate_checkpoints
+from .forks import Fork as Fork
 from .hooks.basic import (
     CallbackHook as CallbackHook,
     FeedFnHook as FeedFnHook,
@@ -50,6 +50,7 @@ from .hooks.reporting import (
 from .hooks.spike import Spike as Spike, SpikeHook as SpikeHook
 from .hooks.step_counter import StepCounterHook as StepCounterHook
 from .hooks.watchdog import WatchdogHook as WatchdogHook
+from .loop import Loop as Loop
 from .members import Population as Population, grid as grid
 from .programs.tracing import StepCall as StepCall
 from .protocol.hook import Context as Context, Hook as Hook, Settings as Settings
@@ -69,4 +70,4 @@ from .summaries.mlflow_writer import MlflowWriter as MlflowWriter
 from .summaries.series import History as History, Series as Series
 from .summaries.wandb_writer import WandbWriter as WandbWriter
 from .summaries.writer import Histogram as Histogram, JobInfo as JobInfo, Writer as Writer
-from .training import Loop as Loop, train as train
+from .training import train as train

@@ -7,7 +7,6 @@ message gives its `repr`, or makes it `printable`.
 import contextlib
 import logging
 import sys
-import warnings
 from collections.abc import Iterator
 
 from tqdm import tqdm
@@ -43,10 +42,6 @@ def _make_presentable(record: logging.LogRecord) -> bool:
         record.msg = shown
         record.args = ()
     return True
-
-
-def warn(message: str) -> None:
-    warnings.warn(presentable(message), stacklevel=3)
 
 
 @contextlib.contextmanager

@@ -1,29 +1,25 @@
-"""`train` and `Loop`: training with the loop left to the engine, or to the user."""
+"""`train`, and the job that its arguments describe."""
 
-import contextlib
 import dataclasses
-import importlib
-import sys
+import functools
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from types import ModuleType, TracebackType
-from typing import Any, Self
+from contextlib import AbstractContextManager
+from typing import Any
 
-import jax
 from jax.sharding import Mesh, PartitionSpec
 
 from jaxhooks.checkpointing.folders import refuse_mistaken_workdir
 from jaxhooks.config import plain_config
 from jaxhooks.data.sources import Batches
+from jaxhooks.devices.isolation import is_debugging_nans
 from jaxhooks.devices.mesh import choose_mesh
-from jaxhooks.engine.blueprint import PUSHED
-from jaxhooks.engine.forks import Fork, fork_of
-from jaxhooks.engine.pushed import PushedTrainer
 from jaxhooks.engine.result import Result
 from jaxhooks.engine.session import Session, running
-from jaxhooks.engine.shield import is_debugging_nans
-from jaxhooks.engine.trainer import Phase, Trainer
+from jaxhooks.forks import Fork, fork_of, read_parent
+from jaxhooks.hooks.changes.hook import ChangesHook
 from jaxhooks.hooks.defaults import checked_hooks, with_defaults, with_guard
+from jaxhooks.hooks.mistakes import MistakesHook
 from jaxhooks.members import MemberConfig, checked_members
 from jaxhooks.programs.reuse import CompilerOptions
 from jaxhooks.programs.strategies import Fuse
@@ -100,144 +96,32 @@ def train(
         >>> result.step, float(result.state)
         (50, 3.0)
     """
-    job = running(Trainer, *job_from(locals()))
+    job = job_for(locals())
     del state, start_from  # so that their arrays can be freed
-    with job as session, session.trainer.shielded():
+    with job as session, session.job.isolated():
         session.trainer.train()
     assert session.result is not None
     return session.result
 
 
-class Loop:
-    """`train` for those who make each batch themselves, with the same arguments less `batches`.
+def job_for(arguments: dict[str, Any]) -> AbstractContextManager[Session]:
+    """The job that `train`'s arguments describe, which starts when it is entered.
 
-    Leaving the `with` block stops training, saves, and ends the hooks.
-
-    Examples:
-        >>> def step(total, batch):
-        ...     return total + batch.sum(), {"loss": batch.mean()}
-        >>> with jh.Loop(step, 0.0, steps=3) as loop:
-        ...     while not loop.should_stop:
-        ...         metrics = loop.advance(np.ones(8))
-        >>> float(loop.state)
-        24.0
+    It takes the states out of `arguments`, so that they can be freed.
     """
-
-    def __init__(
-        self,
-        step_fn: StepFunction,
-        state: PyTree,
-        *,
-        steps: int | None = None,
-        workdir: PathLike | None = None,
-        hooks: Iterable[Hook] = (),
-        default_hooks: bool = True,
-        mesh: Mesh | None = None,
-        sharding: Any = None,
-        batch_sharding: Any = None,
-        steps_per_run: StepsPerRun = "auto",
-        fuse: Fuse = "auto",
-        compiler_options: CompilerOptions | None = None,
-        seed: int | None = None,
-        constants: Mapping[str, PyTree] | None = None,
-        config: Any = None,
-        members: Iterable[MemberConfig] | None = None,
-        start_from: Result | Fork | None = None,
-        writers: Sequence[Writer] = (),
-        clock: Callable[[], float] | None = None,
-    ) -> None:
-        self._running = running(PushedTrainer, *job_from(locals() | {"batches": PUSHED}))
-        self._stack = contextlib.ExitStack()
-        self._entered: Session[PushedTrainer] | None = None
-
-    def __enter__(self) -> Self:
-        if self._entered is not None:
-            raise RuntimeError("This Loop has been used. Make a new one to go on or to resume.")
-        with contextlib.ExitStack() as stack:
-            self._entered = stack.enter_context(self._running)
-            self._stack = stack.pop_all()
-        self._keep_up(self._entered.trainer.catch_up)
-        return self
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        self._stack.__exit__(kind, error, traceback)
-
-    @property
-    def should_stop(self) -> bool:
-        """Whether the last step is done, or a hook has stopped training."""
-        trainer = self._session.trainer
-        if trainer.has_requests and trainer.phase < Phase.STOPPED:
-            self._keep_up(trainer.catch_up)
-        return trainer.phase >= Phase.STOPPED
-
-    @property
-    def step(self) -> int:
-        """How many steps are done, those of earlier starts included."""
-        trainer = self._session.trainer
-        return trainer.step if trainer.phase >= Phase.STOPPED else trainer.runner.step
-
-    @property
-    def state(self) -> PyTree:
-        """The state after `step` steps. The next `advance` donates its arrays."""
-        trainer, result = self._session.trainer, self._session.result
-        if result is not None:
-            return result.state
-        if trainer.is_closed:
-            raise RuntimeError("Training ended in an error. Use jh.restore(workdir) for its state.")
-        return trainer.runner.signature.refs.state.with_refs(trainer.state())
-
-    @property
-    def result(self) -> Result | None:
-        """After the `with` block, what `train` would have returned."""
-        return self._session.result
-
-    def advance(self, batch: PyTree = None) -> dict[str, jax.Array]:
-        """Takes one step, and returns its metrics as device arrays without waiting for them."""
-        trainer = self._session.trainer
-        if trainer.phase >= Phase.STOPPED:
-            raise RuntimeError(
-                f"Training has stopped at step {trainer.step}, for the reason "
-                f"{trainer.stop_reason!r}. Call advance only while loop.should_stop is false."
-            )
-        self._keep_up(trainer.step_on, trainer.push(batch))
-        return trainer.runner.exposed
-
-    def save(self) -> None:
-        """Saves a checkpoint of `step`, and returns when it is committed."""
-        trainer = self._session.trainer
-        if trainer.workdir is None:
-            raise ValueError("loop.save() needs a place for checkpoints. Give the Loop a workdir.")
-        if trainer.is_closed:
-            raise RuntimeError("This Loop has ended. Call loop.save() inside its `with` block.")
-        self._keep_up(trainer.save_now)
-
-    @property
-    def _session(self) -> Session[PushedTrainer]:
-        if self._entered is None:
-            raise RuntimeError("This Loop has not begun. Write: with jh.Loop(...) as loop:")
-        return self._entered
-
-    def _keep_up(self, work: Callable[..., None], *arguments: object) -> None:
-        """Has the trainer do `work`, and ends here if the job must raise."""
-        trainer = self._session.trainer
-        try:
-            with trainer.shielded():
-                work(*arguments)
-        except BaseException as error:
-            self.__exit__(type(error), error, error.__traceback__)
-            raise
-        if trainer.phase >= Phase.STOPPED and not trainer.ends_in_order:
-            self._stack.close()
-        trainer.leave_to_caller()
+    settings = settings_for(arguments)
+    fork = fork_of(arguments.pop("start_from"), settings.workdir)
+    return running(
+        settings,
+        arguments.pop("state"),
+        arguments["batches"],
+        functools.partial(read_parent, fork) if fork else None,
+        internal_hooks=[MistakesHook(), ChangesHook()],
+    )
 
 
-def job_from(arguments: dict[str, Any]) -> tuple[Settings, PyTree, Batches, Fork | None]:
-    """From `train`'s arguments by name. It takes the states out, so that they can be freed."""
+def settings_for(arguments: Mapping[str, Any]) -> Settings:
+    """Checks `train`'s arguments, and fills in their defaults."""
     workdir, hooks = resolve_workdir(arguments["workdir"]), checked_hooks(arguments["hooks"])
     if workdir is not None:
         refuse_mistaken_workdir(workdir)  # before the lock, or a start would be on record there
@@ -251,9 +135,7 @@ def job_from(arguments: dict[str, Any]) -> tuple[Settings, PyTree, Batches, Fork
     given.update(members=checked_members(arguments["members"]), mesh=mesh_of_job(arguments))
     if given["members"] and given["batch_sharding"] is None:
         given.update(batch_sharding=PartitionSpec())
-    settings = Settings(**given)
-    fork = fork_of(arguments.pop("start_from"), workdir)
-    return settings, arguments.pop("state"), arguments["batches"], fork
+    return Settings(**given)
 
 
 def mesh_of_job(arguments: Mapping[str, Any]) -> Mesh:
@@ -261,15 +143,3 @@ def mesh_of_job(arguments: Mapping[str, Any]) -> Mesh:
     arrays = arguments.get("state"), arguments.get("constants")
     shardings = arguments.get("sharding"), arguments.get("batch_sharding")
     return choose_mesh(arguments.get("mesh"), arrays, shardings)
-
-
-class _Moved(ModuleType):
-    """A pickled `TrainState` may name modules that were once below this one."""
-
-    def __getattr__(self, name: str) -> object:
-        if name not in ("TrainState", "Roles"):
-            raise AttributeError(name)
-        return getattr(importlib.import_module("jaxhooks.steps.train_state"), name)
-
-
-sys.modules.update({f"{__name__}.{old}": _Moved(old) for old in ("train_state", "parameters")})

@@ -105,7 +105,7 @@ def mesh(request):
 @pytest.fixture
 def impatient(monkeypatch):
     """Has a job give up on failing storage at its second try."""
-    monkeypatch.setattr("jaxhooks.engine.outage.MOST_PATIENCE_SECS", 0)
+    monkeypatch.setattr("jaxhooks.checkpointing.outage.MOST_PATIENCE_SECS", 0)
 
 
 @pytest.fixture

@@ -12,8 +12,9 @@ SOURCE = ROOT / "jaxhooks"
 # Each module or folder imports only from those before it. `jaxhooks` stands for the public names.
 LAYERS = """errors extras checks patterns goal redaction config escaping log notices background
     ties trees narrowing modes refs exact_json members lineage
-    jaxprs devices cluster workdir summaries checkpointing reader data programs protocol engine
-    debug steps old_pickles evaluation serving hooks training debug.past jaxhooks cli __main__
+    jaxprs devices cluster workdir summaries checkpointing reader data programs protocol population
+    engine forks debug steps old_pickles evaluation serving hooks training loop debug.past jaxhooks
+    cli __main__
     """.split()  # noqa: SIM905
 
 
@@ -99,30 +100,33 @@ def users_of(*attributes):
     }
 
 
-def test_only_the_trainer_and_its_procedures_make_processes_agree():
-    procedures = {"blaming", "feeding", "replaying", "retrying"}
-    assert users_of("agree") == {"agreement"}
-    assert users_of("agreement") == {"assembly", "trainer", *procedures}
-    assert users_of("_agree") == {"trainer", "pushed", "steered"}
-    for name in procedures:
-        callers = {Path(path).stem for path in importers(f"jaxhooks.engine.{name}")}
-        assert callers <= {"trainer", *procedures}, name
+def test_the_engine_stays_small():
+    assert len([path for path in SOURCE.glob("engine/*.py") if path.stem != "__init__"]) <= 14
+    assert len((SOURCE / "engine/trainer.py").read_text().splitlines()) < 500
 
 
-def test_no_part_holds_the_trainer():
-    assert importers("jaxhooks.engine.trainer") == {
-        "engine/pushed.py",
-        "engine/session.py",
-        "engine/steered.py",
-        "training.py",
-    }
+def test_the_trainer_knows_nothing_of_members_and_has_no_subclass():
+    text = (SOURCE / "engine/trainer.py").read_text().lower()
+    assert "member" not in text and "population" not in text
+    classes = [node for path in sources() for node in nodes(path, ast.ClassDef)]
+    assert [node.name for node in classes if "Trainer" in map(ast.unparse, node.bases)] == []
+
+
+def test_only_those_that_take_its_turns_hold_the_trainer():
+    drivers = {"engine/session.py", "loop.py", "debug/past/rerunning.py"}
+    assert importers("jaxhooks.engine.trainer") == drivers
+
+
+def test_only_the_engine_and_a_loop_make_processes_agree():
+    assert users_of("agree") <= {"loop", *(path.stem for path in SOURCE.glob("engine/*.py"))}
 
 
 def test_no_part_of_the_engine_assigns_to_anothers_attributes():
     for path in [
         *SOURCE.glob("engine/*.py"),
         *SOURCE.glob("programs/*.py"),
-        SOURCE / "training.py",
+        *SOURCE.glob("population/*.py"),
+        SOURCE / "loop.py",
     ]:
         owners = {
             ast.unparse(node.value)

@@ -22,7 +22,6 @@ from jaxhooks.workdir.notice_file import read_notices, recording_notices
 ROOT = Path(__file__).parents[1]
 SOURCE = ROOT / "jaxhooks"
 FIXTURE = ROOT / "tests/fixtures/notices-1/notices.json"
-NOT_YET_CONVERTED = ("engine/", "debug/past/replaying.py", "log.py")  # TODO: remove this exemption
 
 
 def calls():
@@ -36,7 +35,7 @@ def calls():
 def test_only_notice_warns_and_each_call_has_a_code_of_the_table():
     for path, name, node in calls():
         if name in ("warn", "warning", "warn_explicit"):
-            assert path == "notices.py" or path.startswith(NOT_YET_CONVERTED), (path, node.lineno)
+            assert path == "notices.py", (path, node.lineno)
         if name == "notice":
             assert ast.literal_eval(node.args[0]) in CODES, (path, node.lineno)
 
@@ -180,7 +179,6 @@ def test_status_shows_the_notices_of_format_1(tmp_path):
     assert json.loads(status(tmp_path, "--json"))["notices"] == stored
 
 
-@pytest.mark.xfail(reason="TODO: the engine must run a job inside of_job and recording_notices")
 def test_each_job_gives_its_own_notices_and_a_start_that_trains_records_them(tmp_path, caplog):
     def train(workdir):
         def step(total, batch):

@@ -5,9 +5,10 @@ one that prunes, those steps stay even if the rule is gone from the program, and
 plain numbers go on applying. A start that prunes by its own rules alone replaces that record.
 """
 
+import functools
 import operator
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, Self
 
@@ -69,6 +70,27 @@ class _RememberedRules:
         return cls(rules, kept)
 
 
+@dataclass(frozen=True)
+class Pruning:
+    """A retention whose choice is made, so that the saving thread calls no hook.
+
+    Attributes:
+        doomed: the steps to delete.
+        remember: records the choice, before anything is deleted.
+        error: what choosing has raised. The save is committed first, and then fails with it.
+    """
+
+    doomed: Collection[int] = ()
+    remember: Callable[[], None] = lambda: None
+    error: RetentionError | None = None
+
+    def __call__(self, checkpoints: Sequence[CheckpointInfo]) -> list[int]:
+        if self.error:
+            raise self.error
+        self.remember()
+        return [each.step for each in checkpoints if each.step not in self.doomed]
+
+
 class Retentions:
     """The retentions that a job's hooks have given, and the workdir's memory of earlier ones."""
 
@@ -90,11 +112,12 @@ class Retentions:
         return not self._given or DEFAULT_RULE in self._given
 
     def choose(
-        self, checkpoints: Sequence[CheckpointInfo], bests: Mapping[str, set[int]]
-    ) -> set[int]:
-        """The steps to keep after a save. The choice is recorded before anything is deleted.
+        self, checkpoints: Sequence[CheckpointInfo], bests: Mapping[str, set[int]], needed: set[int]
+    ) -> Pruning:
+        """What to delete after the save of the last of `checkpoints`.
 
-        `bests` has the steps that this start keeps for their scores, by the name of the rule.
+        `bests` has the steps that this start keeps for their scores, by the name of the rule. The
+        steps that are `needed` stay too, and are not remembered.
         """
         earlier = _RememberedRules()
         if self.honours_earlier_starts:
@@ -106,11 +129,13 @@ class Retentions:
         kept.update(bests)
         own_rules = [r for r in self._given if isinstance(r, KeepRule) and r != DEFAULT_RULE]
         rules = [*dict.fromkeys([*earlier.rules, *own_rules])]
-        self._store(_RememberedRules(rules, {name: sorted(kept[name]) for name in kept}))
+        remembered = _RememberedRules(rules, {name: sorted(kept[name]) for name in kept})
 
         if DEFAULT_RULE in self._given:
             rules = [*rules, DEFAULT_RULE]
-        return set[int]().union(*kept.values(), *(rule(checkpoints) for rule in rules))
+        staying = needed.union(*kept.values(), *(rule(checkpoints) for rule in rules))
+        doomed = {each.step for each in checkpoints} - staying
+        return Pruning(doomed, functools.partial(self._store, remembered))
 
     def _apply_explicit_rules(self, checkpoints: Sequence[CheckpointInfo]) -> dict[str, set[int]]:
         """By name, the steps that they keep. A job with no retention keeps all that it saves."""

@@ -20,14 +20,14 @@ class ExtremeScores:
     @classmethod
     def from_json(cls, saved: Json) -> Self:
         scores = cls()
-        scores.take_over(saved)
+        scores.set_state(saved)
         return scores
 
-    def take_over(self, saved: Json) -> None:
+    def set_state(self, saved: Json) -> None:
         """`saved` is None in a checkpoint that has no such record."""
         self._found = {"min": {}, "max": {}} if saved is None else exact_json.decode(saved)
 
-    def to_json(self) -> Json:
+    def get_state(self) -> Json:
         return exact_json.encode(self._found)
 
     def enter(self, step: int, scores: Mapping[str, float]) -> None:

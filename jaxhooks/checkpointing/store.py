@@ -68,6 +68,7 @@ class CheckpointStore:
         self._folders, self._lock = commits_for(workdir), lock or WorkdirLock(None)
         self._save: Save | None = None
         self._known: dict[int, CheckpointInfo] = {}
+        self._left_by_save: list[CheckpointInfo] | None = None
 
     def save(
         self,
@@ -149,6 +150,7 @@ class CheckpointStore:
                 up. Without it, the first such failure is raised as it is.
         """
         self.wait()
+        self._left_by_save = None  # it may set some aside
         with closing(Peers()) as peers:
             while True:
                 try:
@@ -282,8 +284,14 @@ class CheckpointStore:
                 self._known[step] = CheckpointInfo(step, manifest.metrics)
         return [self._known[step] for step in steps if step in self._known]
 
+    def known_before(self, step: int) -> list[CheckpointInfo]:
+        """As `listed`, but as the last save has left them, so that storage is not asked again."""
+        known = self.listed(step - 1) if self._left_by_save is None else self._left_by_save
+        return [each for each in known if each.step < step]
+
     def _tidy(self, newest: int, keep: Retention | None) -> None:
         self._known = {step: info for step, info in self._known.items() if step < newest}
+        self._left_by_save = None
         for step in self._folders.steps():
             if step > newest:
                 place = self._folders.set_aside(self._folders.folder(step), step, "abandoned")
@@ -291,6 +299,7 @@ class CheckpointStore:
         # What cannot be read is not ours to delete.
         if keep is not None and (present := self.listed(newest)):
             kept = {*keep(present), newest}
+            self._left_by_save = [info for info in present if info.step in kept]
             for step in sorted({info.step for info in present} - kept):
                 del self._known[step]
                 try:

@@ -21,7 +21,7 @@ from jaxhooks.jaxprs.sites import Site, operations_in
 from jaxhooks.jaxprs.structure import jaxprs_in
 from jaxhooks.programs.program import StepProgram
 from jaxhooks.programs.reuse import compile_with
-from jaxhooks.training import job_from, train
+from jaxhooks.training import settings_for, train
 from jaxhooks.trees import PyTree, spec_of
 
 
@@ -37,7 +37,8 @@ class CheckedJob:
     def __init__(self, job: Mapping[str, Any], devices: tuple[Device, ...]) -> None:
         arguments = inspect.signature(train).bind(**job)
         arguments.apply_defaults()
-        settings, state, batches, _ = job_from(arguments.arguments)
+        settings = settings_for(arguments.arguments)
+        state, batches = arguments.arguments["state"], arguments.arguments["batches"]
         settings = replace(settings, mesh=_mesh_on(devices, settings.mesh))
         self.blueprint = blueprint = Blueprint.of(settings, state, batches)[0]
         assert blueprint.source is not None

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from jaxhooks.cli.dry_run import CheckedJob
-from jaxhooks.engine.recovery import bytes_of_copies
+from jaxhooks.engine.timeline import bytes_of_copies
 from jaxhooks.jaxprs.cost import working_bytes
 from jaxhooks.programs.program import StepProgram
 from jaxhooks.trees import bytes_a_device, total_bytes

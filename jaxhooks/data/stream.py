@@ -151,6 +151,9 @@ class BatchStream(abc.ABC):
         """Inside it, random numbers can be drawn without changing those of the batches."""
         return contextlib.nullcontext()
 
+    def stop_pushing(self) -> None:  # noqa: B027
+        """A caller that gives it the batches has no more."""
+
     def remember_batches(self) -> None:  # noqa: B027
         """Has it note what the batches hold, for `are_others`."""
 

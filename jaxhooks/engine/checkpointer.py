@@ -1,4 +1,8 @@
-"""What is unsaved, which checkpoints are kept, and which one a rollback returns to."""
+"""All that a job decides about its checkpoints: saves and their retries, retention, and reads.
+
+All processes make the same calls, and learn together how each save went. A failed one is tried
+again at a pause, and not by the saving thread, since all must start a save together.
+"""
 
 import enum
 import functools
@@ -9,26 +13,34 @@ from dataclasses import replace
 import jax
 from etils import epath
 
-from jaxhooks.checkpointing.retention import Retentions
-from jaxhooks.checkpointing.store import CheckpointInfo, CheckpointStore, Retention, StorageError
+from jaxhooks.checkpointing.bests import Bests, scalars_of
+from jaxhooks.checkpointing.outage import Outage, ReadRetries
+from jaxhooks.checkpointing.retention import Pruning, Retentions
+from jaxhooks.checkpointing.store import (
+    CheckpointInfo,
+    CheckpointStore,
+    Retention,
+    StorageError,
+)
 from jaxhooks.devices.transfers import copy_to_devices
-from jaxhooks.engine.bests import Bests
-from jaxhooks.engine.blueprint import Blueprint
-from jaxhooks.engine.description import Description
-from jaxhooks.engine.outage import Outage, ReadRetries
-from jaxhooks.engine.records import Record, Snapshot
-from jaxhooks.errors import CheckpointError, ReplayError
-from jaxhooks.exact_json import Json
+from jaxhooks.engine.control import Control
+from jaxhooks.engine.stepper import Stepper
+from jaxhooks.errors import CheckpointError, ReplayError, RetentionError
 from jaxhooks.goal import Directions
-from jaxhooks.log import logger
 from jaxhooks.members import population_in, require_same
+from jaxhooks.notices import notice
 from jaxhooks.programs.hyperparameters import Hyperparameters
+from jaxhooks.programs.snapshots import Record, Snapshot
+from jaxhooks.protocol.views import Stopwatch
 from jaxhooks.trees import Leaves, spec_of
 from jaxhooks.workdir.lock import WorkdirLock
 
+# Gives the snapshot to save, whose leaves are only lent, or None if the state is not fit for that.
+Take = Callable[[], Snapshot | None]
+
 
 class SaveOutcome(enum.IntEnum):
-    """Of a save. The worst of any process's is that of all."""
+    """How a save ended. The job takes the worst outcome of any process."""
 
     SAVED = enum.auto()
     FAILED = enum.auto()
@@ -39,38 +51,48 @@ class Checkpointer:
     """A job's checkpoints. Without a workdir it finds none.
 
     Attributes:
-        is_behind: something has changed since the last checkpoint.
-        outage: there is one from a failed save until a good one.
-        unsaved: what the last save failed to store, if the host still has it.
+        has_unsaved_work: something has changed since the last checkpoint.
         newest: the step that was last saved or resumed from.
+        protected: steps whose checkpoints stay, whatever the retentions say.
     """
 
     def __init__(
         self,
         workdir: epath.Path | None,
         lock: WorkdirLock,
-        blueprint: Blueprint,
+        stepper: Stepper,
         hyperparameters: Hyperparameters,
         *,
+        control: Control,
+        activity: Stopwatch,
         may_roll_back: bool,
     ) -> None:
-        self.is_behind, self.newest = True, -1
-        signature, clock = blueprint.saved_signature, blueprint.settings.clock
-        self._workdir, self._members = workdir, blueprint.settings.members or ()
-        self.bests = Bests(len(self._members))
-        self.outage: Outage | None = None
-        self.unsaved: Snapshot | None = None
+        settings = stepper.blueprint.settings
+        self.has_unsaved_work = True
+        self.newest = -1
+        self.protected: Collection[int] = ()
+        self.bests = Bests(len(settings.members or ()))
+        self._workdir = workdir
+        self._lock = lock
         self._store = None if workdir is None else CheckpointStore(workdir, lock)
-        self._lock, self._clock, self._began = lock, clock, time.monotonic()
-        self._skeleton, self._specs = signature.skeleton, signature.specs
         self._retentions = Retentions(workdir, lock)
+        self._stepper = stepper
+        self._signature = stepper.blueprint.saved_signature
+        self._members = settings.members or ()
         self._hyperparameters = hyperparameters
+        self._control = control
+        self._activity = activity
+        self._clock = settings.clock
+        self._began = time.monotonic()
+
         self._may_roll_back = may_roll_back
-        self._target: int | None = None
-        self._saving: Snapshot | None = None  # without its leaves
+        self._rollback_target: int | None = None
+        self._in_flight: Snapshot | None = None  # without its leaves
+        self._failed: Snapshot | None = None  # what the last save did not store, if the host has it
+        self._outage: Outage | None = None  # from a failed save until a good one
+        self._error: BaseException = CheckpointError("another process failed to write its part")
         self._is_last_try = False
         self._are_bests_in_doubt = False  # until they are read again, after the next good save
-        self._error: BaseException = CheckpointError("another process failed to write its part")
 
     @property
     def saves_at_ends(self) -> bool:
@@ -80,16 +102,246 @@ class Checkpointer:
     def add_retention(self, retention: Retention) -> None:
         self._retentions.add(retention)
 
-    def fall_behind(self) -> None:
-        self.is_behind = True
+    def protect(self, steps: Collection[int]) -> None:
+        self.protected = steps
 
-    # Loading
+    def mark_unsaved(self) -> None:
+        self.has_unsaved_work = True
+
+    # Saving
+
+    def save(self, take: Take, *, is_stopping: bool) -> bool:
+        """Starts to save what `take` gives, and returns whether it has.
+
+        A checkpoint that has failed goes first, since a rollback may need it.
+        """
+        self.learn_outcome()
+        while self._failed:
+            self._start_again()
+            self.learn_outcome()
+            if not (is_stopping and self._failed) or self._wait_for_storage():
+                break
+        return self._save_new(take)
+
+    def insist(self, take: Take) -> None:
+        """Returns when the last save is committed, or has failed for good."""
+        self.learn_outcome()
+        while self._outage:
+            self._retry(take, is_last=self._wait_for_storage())
+            self.learn_outcome()
+
+    def retry_if_due(self, take: Take) -> None:
+        """Tries a failed save again if it is time to, in a job that trains on."""
+        if self._outage is None:
+            return
+        is_due = self._control.is_so_anywhere("the time to save again", self.needs_attention)
+        if is_due and self._in_flight is None:
+            self._retry(take, is_last=self._agree_on_last_try())
+
+    @property
+    def needs_attention(self) -> bool:
+        """Whether there is news of a save, or it is time to try one again. It never waits."""
+        if self._lock.is_lost:
+            return True
+        if save := self._store and self._store.in_flight:
+            return bool(save.error or (self._outage and save.done.is_set()))
+        return bool(self._outage and self._outage.is_due)
+
+    def learn_outcome(self) -> None:
+        """Waits for the save in flight. Afterwards all processes know how it went."""
+        control = self._control
+        with self._activity("saving", "waiting for a checkpoint to be committed"):
+            outcome = self._wait()
+        least, most = control.agree("the outcome of a save", outcome, bool(self._failed))
+        with control.failing_on_error(may_save=False):
+            self._conclude(most[0], all_hold_a_copy=bool(least[1]))
+        if most[0] == SaveOutcome.HOPELESS:
+            control.agree("a save that is given up")
+
+    def wait_for_last(self) -> None:
+        """For a job that can no longer agree on anything. Raises if its last save has failed."""
+        is_saved = self._wait() is SaveOutcome.SAVED
+        outcome = SaveOutcome.SAVED if is_saved else SaveOutcome.HOPELESS
+        self._conclude(outcome, all_hold_a_copy=False)
+        if self._outage:
+            self._give_up()
+
+    def close(self) -> None:
+        self._failed = None
+        if self._store is not None:
+            self._store.cancel()
+
+    def with_directions(self, record: Record) -> Record:
+        directions = self.bests.directions
+        return record | {"best": dict(directions.kept), "directions": dict(directions.sure)}
+
+    def _retry(self, take: Take, *, is_last: bool) -> None:
+        """Saves the same step if the host still has it, but the last try is for the newest."""
+        needs_new = not self._failed or (is_last and self.has_unsaved_work)
+        if not (needs_new and self._save_new(take)):
+            self._start_again()
+
+    def _save_new(self, take: Take) -> bool:
+        snapshot, control = take(), self._control
+        if snapshot is None:
+            return False
+        step = snapshot.step
+        if self._outage and self.newest != step:
+            self._are_bests_in_doubt = True  # it may have been the best
+            given_up = f"The checkpoint of step {self.newest} is given up for that of step {step}."
+            notice("save-failed", given_up)
+        self.bests.enter(_scalars(snapshot))
+        if self._is_rollback_target():
+            self._rollback_target = step
+        self.has_unsaved_work = False
+        self.newest = step
+        target = None if self._rollback_target == step else self._rollback_target
+        record = self.with_directions(snapshot.record) | {"rollback_to": target}
+        with self._activity("saving", f"saving step {step}"):
+            with control.failing_on_error(may_save=False):
+                self._start(replace(snapshot, metrics=dict(snapshot.metrics), record=record))
+            control.agree("the start of a save")
+        return control.decision.may_save
+
+    def _is_rollback_target(self) -> bool:
+        """A save that only an interruption has caused is none, while there is another."""
+        asked, target = self._control.decision.save, self._rollback_target
+        has_none = target is None or (self._outage and target == self.newest)
+        if has_none or not self._may_roll_back or self._stepper.stop_reason in ("steps", "data"):
+            return True
+        return asked is not None and asked.is_target
+
+    def _start_again(self) -> None:
+        """Starts to save what has failed. If the host no longer has that, the job fails."""
+        control = self._control
+        with self._activity("saving", "saving again"), control.failing_on_error(may_save=False):
+            if self._failed is None:
+                self._give_up()
+            else:
+                self._start(self._failed)
+        control.agree("another try of a save")
+
+    def _start(self, snapshot: Snapshot) -> None:
+        """On return the snapshot's leaves have left the devices, and may be donated."""
+        assert self._store is not None
+        state, scalars = self._signature.skeleton.fill(snapshot.load()), _scalars(snapshot)
+        pruning = self._pruning(CheckpointInfo(snapshot.step, scalars))
+        self._is_last_try = bool(self._outage and self._outage.is_over)
+        self._failed = None
+        try:
+            self._store.save(snapshot.step, state, snapshot.record, metrics=scalars, keep=pruning)
+        finally:  # a second Ctrl-C may come while the leaves leave the devices
+            self._in_flight = replace(snapshot, load=list) if self._store.in_flight else None
+
+    def _wait(self) -> SaveOutcome:
+        """The outcome of the save in flight, on this process."""
+        save = self._store.join() if self._store and self._in_flight else None
+        if save is None or self._in_flight is None or save.error is None:
+            return SaveOutcome.SAVED
+        self._error, copy = save.error, save.copy
+        self._failed = None if copy is None else replace(self._in_flight, load=lambda: copy)
+        is_hopeless = self._is_last_try or not save.may_succeed_later
+        return SaveOutcome.HOPELESS if is_hopeless else SaveOutcome.FAILED
+
+    def _conclude(self, outcome: int, *, all_hold_a_copy: bool) -> None:
+        """Takes the job's outcome of the save in flight, and raises if that is hopeless."""
+        if self._store is None or self._in_flight is None:
+            return
+        step = self._in_flight.step
+        self._in_flight = None
+        if not all_hold_a_copy:
+            self._failed = None
+        if outcome == SaveOutcome.SAVED:
+            if self._outage:
+                text = f"Storage works again: the checkpoint of step {step} is saved."
+                notice("save-failed", text)
+            if self._are_bests_in_doubt:
+                self.recall_bests(step)
+            self._outage = None
+        elif self._outage:
+            self._outage.go_on(self._error)
+        else:
+            self._outage = self._begin_outage(step, self._error)
+            if outcome == SaveOutcome.FAILED:
+                failure, secs = self._store.failure(step, self._error), self._outage.patience
+                notice(
+                    "save-failed", f"{failure}\nThe job goes on, and tries again for {secs:.0f} s."
+                )
+        if outcome == SaveOutcome.HOPELESS:
+            self._give_up()
+
+    def _wait_for_storage(self) -> bool:
+        """Waits until it is time for the next try, and returns whether that is the last."""
+        assert self._outage is not None
+        with self._activity("saving", "waiting for storage to work again"):
+            self._outage.sleep_until_due()
+        return self._agree_on_last_try()
+
+    def _agree_on_last_try(self) -> bool:
+        is_over = self._outage is not None and self._outage.is_over
+        return self._control.is_so_anywhere("the last try of a save", is_over)
+
+    def _begin_outage(self, step: int, error: BaseException) -> Outage:
+        return Outage(step, error, time.monotonic() - self._began, self._clock)
+
+    def _give_up(self) -> None:
+        assert self._store and self._outage
+        outage = self._outage
+        self._outage = None
+        self._failed = None
+        raise self._store.failure(outage.step, outage.error)
+
+    # Which stay
+
+    def is_new_best(self, scalars: Mapping[str, float]) -> bool:
+        return self.saves_at_ends and self.bests.enter(scalars)
+
+    def recall_bests(self, step: int) -> None:
+        """Only the chief's metrics are saved, so only it judges them."""
+        if self._retentions.honours_earlier_starts:
+            self.bests.follow_earlier_goals()
+        if not (self.bests and self._store and self._control.is_chief):
+            return
+        try:
+            self._lock.require()
+            self.bests.start_from(self._store.listed(step))
+            self._are_bests_in_doubt = False
+        except Exception:  # with nothing to beat, the job saves too much and loses nothing
+            self.bests.start_from([])
+            self._are_bests_in_doubt = True
+        if self._failed and self._failed.step <= step:
+            self.bests.enter(_scalars(self._failed))
+
+    def _pruning(self, new: CheckpointInfo) -> Pruning | None:
+        """What to delete once `new` is durable. Hooks choose now, and not on the saving thread."""
+        assert self._store is not None
+        if not self._control.is_chief:
+            return None
+        try:
+            checkpoints = [*self._store.known_before(new.step), new]
+            needed = {*self.protected, *self.bests.among(checkpoints)}
+            needed |= self._needed_after_rollback(checkpoints)
+            return self._retentions.choose(checkpoints, self.bests.by_rule(checkpoints), needed)
+        except RetentionError as error:
+            return Pruning(error=error)
+        except Exception:  # storage is failing, which the save will find too
+            return None
+
+    def _needed_after_rollback(self, checkpoints: Sequence[CheckpointInfo]) -> set[int]:
+        target = self._rollback_target
+        earlier = [each for each in checkpoints if target is not None and each.step <= target]
+        return {each.step for each in earlier[-1:]} | self.bests.among(earlier)
+
+    # Reading
 
     def resume(self) -> Snapshot | None:
-        if (snapshot := self._load(None)) is not None:
-            self.is_behind, self.newest, record = False, snapshot.step, snapshot.record
-            self._target = snapshot.step if record.rollback_to is None else record.rollback_to
-            self.bests.inherit(Directions.of(vars(record)))
+        snapshot = self._load(at_most=None)
+        if snapshot is not None:
+            target = snapshot.record["rollback_to"]
+            self.has_unsaved_work = False
+            self.newest = snapshot.step
+            self._rollback_target = snapshot.step if target is None else target
+            self.bests.inherit(Directions.of(snapshot.record))
         return snapshot
 
     def read_parent(self, read: Callable[[], Snapshot]) -> Snapshot:
@@ -106,194 +358,63 @@ class Checkpointer:
                 if not (may_pass and retries.wait(error)):
                     raise
             else:
-                self.bests.inherit(Directions.of(vars(snapshot.record)).for_fork())
+                self.bests.inherit(Directions.of(snapshot.record).for_fork())
                 return snapshot
 
-    def roll_back(self, before: int) -> Snapshot:
+    def read_for_rollback(self, before: int) -> Snapshot:
         """The newest checkpoint before that step that no interruption has caused."""
-        snapshot = None
-        if self._target is not None and self._target < min(self.newest, before):
+        snapshot, target = None, self._rollback_target
+        if target is not None and target < min(self.newest, before):
             try:
-                snapshot = self._load(self._target)
+                snapshot = self._load(at_most=target)
             except StorageError:
                 raise
             except CheckpointError:
                 pass  # a later one is better than none
-        if (snapshot := snapshot or self._load(before - 1)) is None:
+        snapshot = snapshot or self._load(at_most=before - 1)
+        if snapshot is None:
             raise ReplayError("there is no checkpoint to roll back to")
-        self._target = snapshot.step
+        self._rollback_target = snapshot.step
         self.recall_bests(snapshot.step)
         return snapshot
 
-    def reload(self, step: int) -> Leaves:
-        """The leaves of exactly that checkpoint, for a replay."""
+    def leaves_at(self, step: int) -> Leaves:
+        """Those of exactly that checkpoint, for a replay."""
         try:
-            found = self._load(step)
+            found = self._load(at_most=step)
         except StorageError as error:
             raise ReplayError(f"the checkpoint of step {step} cannot be read") from error
         if found is None or found.step != step:
             raise ReplayError(f"the checkpoint of step {step} is gone")
-        return found.leaves
-
-    def is_new_best(self, scalars: Mapping[str, float]) -> bool:
-        return self.saves_at_ends and self.bests.enter(scalars)
-
-    def recall_bests(self, step: int) -> None:
-        """Only the chief's metrics are saved, so only it judges them."""
-        if self._retentions.honours_earlier_starts:
-            self.bests.follow_earlier_goals()
-        if not (self.bests and self._store and jax.process_index() == 0):
-            return
-        try:
-            self._lock.require()
-            self.bests.start_from(self._store.listed(step))
-            self._are_bests_in_doubt = False
-        except Exception:  # with nothing to beat, the job saves too much and loses nothing
-            self.bests.start_from([])
-            self._are_bests_in_doubt = True
-        if self.unsaved and self.unsaved.step <= step:
-            self.bests.enter(self.unsaved.scalars)
+        return found.load()
 
     def _load(self, at_most: int | None) -> Snapshot | None:
-        """The newest good one."""
-        if (held := self.unsaved) and at_most is not None and held.step <= at_most:
-            specs = [spec_of(leaf, leaf.sharding) for leaf in held.leaves]
-            leaves = copy_to_devices(held.leaves, specs)
-            return replace(held, leaves=leaves, metrics=dict(held.metrics))
+        """The newest good one, which may be one that has failed and that the host still has."""
+        held = self._failed
+        if held and at_most is not None and held.step <= at_most:
+            specs = [spec_of(leaf, leaf.sharding) for leaf in held.load()]
+            leaves = copy_to_devices(held.load(), specs)
+            return replace(held, load=lambda: leaves, metrics=dict(held.metrics))
         if self._store is None:
             return None
-        like = self._skeleton.fill(self._specs)
+        like = self._signature.skeleton.fill(self._signature.specs)
         retries = self._retries(f"the checkpoints in {self._workdir}")
         found = self._store.resume(like, at_most, self._check_members, retries.wait)
         if found is None:
             return None
-        record = Record(**found.record)  # which may be of a start with other hyperparameters
-        leaves = self._hyperparameters.applied_to(found.leaves, vars(record))
-        return Snapshot.of(found.step, leaves, record)
+        snapshot = Snapshot.of_checkpoint(found.step, found.leaves, found.record)
+        # It may be of a start with other hyperparameters.
+        leaves = self._hyperparameters.applied_to(found.leaves, snapshot.record)
+        return replace(snapshot, load=lambda: leaves)
 
     def _retries(self, what: str) -> ReadRetries:
         return ReadRetries(what, functools.partial(self._begin_outage, self.newest))
 
-    def _begin_outage(self, step: int, error: BaseException) -> Outage:
-        return Outage(step, error, time.monotonic() - self._began, self._clock)
-
-    def _check_members(self, record: Json) -> None:
+    def _check_members(self, record: Record) -> None:
         saved = population_in(record)
         require_same(saved.configs if saved else (), self._members, str(self._workdir))
 
-    # Saving
 
-    def save(self, snapshot: Snapshot, *, is_target: bool) -> None:
-        """Starts a save. On return the leaves may be donated."""
-        if self.outage and self.newest != snapshot.step:
-            self._are_bests_in_doubt = True  # it may have been the best
-            self._tell(
-                "The checkpoint of step %d is given up for that of step %d.",
-                self.newest,
-                snapshot.step,
-            )
-        self.bests.enter(snapshot.scalars)
-        has_none = self._target is None or (self.outage and self._target == self.newest)
-        if is_target or has_none or not self._may_roll_back:
-            self._target = snapshot.step
-        self.is_behind, self.newest = False, snapshot.step
-        target = None if self._target == snapshot.step else self._target
-        record = replace(self.with_directions(snapshot.record), rollback_to=target)
-        self._start(replace(snapshot, metrics=dict(snapshot.metrics), record=record))
-
-    def with_directions(self, record: Record) -> Record:
-        directions = self.bests.directions
-        return replace(record, best=dict(directions.kept), directions=dict(directions.sure))
-
-    def save_again(self) -> None:
-        """Starts to save what is `unsaved`. If there is nothing, it gives up and raises."""
-        if self.unsaved is None:
-            self._give_up()
-        else:
-            self._start(self.unsaved)
-
-    @property
-    def is_saving(self) -> bool:
-        """Whether a save has begun that is not concluded."""
-        return self._saving is not None
-
-    @property
-    def needs_attention(self) -> bool:
-        """Whether there is news of a save, or it is time to try one again. It never waits."""
-        if save := self._store and self._store.in_flight:
-            return self._lock.is_lost or bool(save.error or (self.outage and save.done.is_set()))
-        return self._lock.is_lost or bool(self.outage and self.outage.is_due)
-
-    def wait(self) -> SaveOutcome:
-        """For the save in flight. What all processes make of it goes to `conclude`."""
-        save = self._store.join() if self._store and self._saving else None
-        if save is None or self._saving is None or save.error is None:
-            return SaveOutcome.SAVED
-        self._error = save.error
-        self.unsaved = None if save.copy is None else replace(self._saving, leaves=save.copy)
-        is_hopeless = self._is_last_try or not save.may_succeed_later
-        return SaveOutcome.HOPELESS if is_hopeless else SaveOutcome.FAILED
-
-    def conclude(self, outcome: int, *, all_hold: bool) -> None:
-        """Raises if it is hopeless. `all_hold`: every process has what is `unsaved`."""
-        if self._store is None or self._saving is None:
-            return
-        step, self._saving = self._saving.step, None
-        self.unsaved = self.unsaved if all_hold else None
-        if outcome == SaveOutcome.SAVED:
-            if self.outage:
-                self._tell("Storage works again: the checkpoint of step %d is saved.", step)
-            if self._are_bests_in_doubt:
-                self.recall_bests(step)
-            self.outage = None
-        elif self.outage:
-            self.outage.go_on(self._error)
-        else:
-            self.outage = self._begin_outage(step, self._error)
-            if outcome == SaveOutcome.FAILED:
-                failure, secs = self._store.failure(step, self._error), self.outage.patience
-                self._tell("%s\nThe job goes on, and tries again for %.0f s.", failure, secs)
-        if outcome == SaveOutcome.HOPELESS:
-            self._give_up()
-
-    def wait_for_last(self) -> None:
-        """For a job that can no longer agree on anything. Raises if its last save has failed."""
-        is_saved = self.wait() is SaveOutcome.SAVED
-        self.conclude(SaveOutcome.SAVED if is_saved else SaveOutcome.HOPELESS, all_hold=False)
-        if self.outage:
-            self._give_up()
-
-    def close(self) -> None:
-        self.unsaved = None
-        if self._store is not None:
-            self._store.cancel()
-
-    def _start(self, snapshot: Snapshot) -> None:
-        assert self._store is not None
-        state, record = self._skeleton.fill(snapshot.leaves), vars(snapshot.record)
-        job = Description.from_json(snapshot.record.job)
-        keep = functools.partial(self._keep, self._target, job.changed_at if job else [])
-        self._is_last_try, self.unsaved = bool(self.outage and self.outage.is_over), None
-        try:
-            self._store.save(snapshot.step, state, record, metrics=snapshot.scalars, keep=keep)
-        finally:  # a second Ctrl-C may come while the leaves leave the devices
-            self._saving = replace(snapshot, leaves=[]) if self._store.in_flight else None
-
-    def _give_up(self) -> None:
-        assert self._store and self.outage
-        outage, self.outage, self.unsaved = self.outage, None, None
-        raise self._store.failure(outage.step, outage.error)
-
-    def _keep(
-        self, target: int | None, changed_at: Sequence[int], checkpoints: Sequence[CheckpointInfo]
-    ) -> Collection[int]:
-        kept = self._retentions.choose(checkpoints, self.bests.by_rule(checkpoints))
-        kept.update(changed_at)
-        # All that would count after a rollback stays too.
-        earlier = [each for each in checkpoints if target is not None and each.step <= target]
-        kept.update(each.step for each in earlier[-1:])
-        return kept | self.bests.among(checkpoints) | self.bests.among(earlier)
-
-    def _tell(self, message: str, *arguments: object) -> None:
-        if jax.process_index() == 0:
-            logger.warning(message, *arguments)
+def _scalars(snapshot: Snapshot) -> dict[str, float]:
+    """The metrics by which retention judges it."""
+    return scalars_of(snapshot.metrics, population_in(snapshot.record), snapshot.step)

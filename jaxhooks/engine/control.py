@@ -68,6 +68,7 @@ class Decision:
 class _Message(NamedTuple):
     """What a process says in an exchange. It travels as a list."""
 
+    topic: str
     waited_ms: int  # in the exchange before this one
     numbers: list[int]
     requests: list[Json]
@@ -77,21 +78,36 @@ class _Message(NamedTuple):
 class Control:
     """Any thread or signal handler may make a request. It takes effect at the next `agree`.
 
+    That is the one point at which the processes meet. All make the same calls in the same order,
+    and act only on what those return.
+
     Attributes:
         now: the chief's clock at the last `agree`.
         error: this process's first, perhaps not yet agreed.
         is_abandoned: a second Ctrl-C came, so nothing more is to be waited for.
     """
 
-    def __init__(self, peers: Peers, clock: Callable[[], float]) -> None:
-        self.is_chief, self.is_alone = peers.is_chief, peers.count == 1
+    def __init__(
+        self,
+        peers: Peers,
+        clock: Callable[[], float],
+        dispatched: Callable[[], int],
+        grant: Callable[[PlanRequest], None],
+    ) -> None:
+        """`dispatched` gives the last step that is, and `grant` takes requests to the planner."""
+        self.is_chief = peers.is_chief
+        self.is_alone = peers.count == 1
         self.decision = Decision()
         self.now = clock()
         self.error: BaseException | None = None
         self.is_abandoned = False
         self.stragglers = Stragglers(peers)
-        self._peers, self._clock = peers, clock
-        self._came_last, self._waited = 0, 0.0
+        self._peers = peers
+        self._clock = clock
+        self._dispatched = dispatched
+        self._grant = grant
+        self._came_last = 0
+        self._waited = 0.0
         self._outbox: deque[Request] = deque()
 
     @property
@@ -136,31 +152,47 @@ class Control:
         except Exception as error:
             self.fail(error, may_save=may_save)
 
-    def agree(self, step: int, numbers: Sequence[int]) -> tuple[Span, Sequence[PlanRequest]]:
-        """Decides on everyone's requests. Returns the span of `numbers`, and those to the planner.
+    def agree(self, topic: str, *numbers: int) -> Span:
+        """Has every process's requests take effect, and returns the span of their `numbers`.
 
-        Every call is alike, so that a process that has failed can say so wherever the others are.
-        `step` is the last dispatched.
+        Every call has the same form, so that a process that has failed can say so wherever the
+        others are. Otherwise all must have come for the same `topic`.
         """
         if self.is_alone:
             self.now = self._clock()
-            plans = self._decide(self._take_requests()) if self._outbox else ()
-            return (Span(numbers, numbers) if numbers else _NO_SPAN), plans
-        mine = [[type(request).__name__, *request] for request in self._take_requests()]
-        now, began = self._clock() if self.is_chief else None, time.monotonic()
-        message = _Message(round(self._waited * 1000), [step, *map(int, numbers)], mine, now)
+            if self._outbox:
+                self._decide(self._take_requests())
+            return Span(numbers, numbers) if numbers else _NO_SPAN
+        message = _Message(
+            topic=topic,
+            waited_ms=round(self._waited * 1000),
+            numbers=[self._dispatched(), *map(int, numbers)],
+            requests=[[type(request).__name__, *request] for request in self._take_requests()],
+            now=self._clock() if self.is_chief else None,
+        )
+        began = time.monotonic()
         merged = self._peers.combine(list(message), self._merged)
-        self.now, low, high, requests, last, lateness = merged
+        topics, self.now, low, high, requests, came_last, lateness = merged
         self.stragglers.charge(self._came_last, lateness / 1000)
-        self._came_last, self._waited = last, time.monotonic() - began
-        plans = self._decide(_KINDS[kind](*fields) for kind, *fields in requests)
+        self._came_last = came_last
+        self._waited = time.monotonic() - began
+        self._decide(_KINDS[kind](*fields) for kind, *fields in requests)
         if low[0] != high[0]:
             raise self.decision.failure or RuntimeError(
                 f"The processes are at the steps {low[0]} to {high[0]}. All must do the same steps."
             )
         if self.decision.failure:
             self._peers.failure_agreed()
-        return Span(low[1:], high[1:]), plans
+        elif len(topics) > 1:
+            raise RuntimeError(
+                f"At step {low[0]} some processes wait to agree on {topics[0]}, and others on "
+                f"{topics[1]}. What a hook or a Loop's caller does with the job, such as reading "
+                "ctx.state in on_halt or calling loop.save(), all processes must do."
+            )
+        return Span(low[1:], high[1:])
+
+    def is_so_anywhere(self, topic: str, fact: bool) -> bool:
+        return bool(self.agree(topic, fact).high[0])
 
     def _merged(self, received: list[Json]) -> list[Json]:
         """Its length does not grow with the processes, if their hooks ask for the same."""
@@ -172,7 +204,8 @@ class Control:
             requests.setdefault(request[-1] if is_failure else tuple(request), request)
         span = Span.of([message.numbers for message in messages])
         lateness = waits[len(waits) // 2] - waits[0]
-        return [messages[0].now, *span, list(requests.values()), self._peers.index, lateness]
+        topics = sorted({message.topic for message in messages})
+        return [topics, messages[0].now, *span, [*requests.values()], self._peers.index, lateness]
 
     def take_halt(self) -> HaltRequest | None:
         halt = self.decision.halt
@@ -214,8 +247,7 @@ class Control:
     def _take_requests(self) -> list[Request]:
         return [self._outbox.popleft() for _ in range(len(self._outbox))]
 
-    def _decide(self, requests: Iterable[Request]) -> list[PlanRequest]:
-        plans: list[PlanRequest] = []
+    def _decide(self, requests: Iterable[Request]) -> None:
         for request in requests:
             old = self.decision
             match request:
@@ -241,5 +273,4 @@ class Control:
                         old, failure=failure, may_save=old.may_save and may_save
                     )
                 case _:
-                    plans.append(request)
-        return plans
+                    self._grant(request)

@@ -1,7 +1,7 @@
 """Calls a job's hooks in order, and keeps one's error from disturbing the others."""
 
+import contextlib
 import threading
-from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
@@ -11,15 +11,14 @@ from jaxhooks import checks, exact_json
 from jaxhooks.engine.control import Control
 from jaxhooks.errors import Interrupted
 from jaxhooks.exact_json import Json
-from jaxhooks.lineage import may_be_per_member
-from jaxhooks.log import logger
+from jaxhooks.notices import notice
 from jaxhooks.programs.runner import FinishedRun
 from jaxhooks.programs.strategies import Guards
-from jaxhooks.protocol.hook import Context, Hook
+from jaxhooks.protocol.hook import Context, Hook, keys_of
 from jaxhooks.protocol.schedule import Schedule
 from jaxhooks.protocol.views import Halt, Run, Stopwatch
 from jaxhooks.summaries.writer import Writer
-from jaxhooks.trees import PyTree, some_of
+from jaxhooks.trees import PyTree
 
 _METHODS = [name for name, value in vars(Hook).items() if callable(value)]
 PRISTINE = "_jaxhooks_pristine_state"
@@ -35,16 +34,22 @@ class HookSet:
         may_roll_back: whether any of them may.
     """
 
-    def __init__(self, hooks: Sequence[Hook], control: Control, stopwatch: Stopwatch) -> None:
-        self.keys = _keys(hooks)
+    def __init__(
+        self, hooks: Sequence[Hook], contexts: list[Context], control: Control, activity: Stopwatch
+    ) -> None:
+        self.keys = keys_of(hooks)
         self.overriding = {
             method: [index for index, hook in enumerate(hooks) if overrides(hook, method)]
             for method in _METHODS
         }
         self.calling: str | None = None
         self.may_roll_back = any(hooks[i].may_roll_back for i in self.overriding["on_halt"])
-        self._thread, self._may_interrupt = 0, False
-        self._hooks, self._control, self._doing = tuple(hooks), control, stopwatch
+        self._thread = 0
+        self._may_interrupt = False
+        self._hooks = tuple(hooks)
+        self._contexts = contexts
+        self._control = control
+        self._activity = activity
         self._receivers = [
             (i, hooks[i], f"{type(hooks[i]).__name__}.after_run")
             for i in self.overriding["after_run"]
@@ -52,14 +57,15 @@ class HookSet:
         self._failed: dict[int, str] = {}  # the method that raised
         self._states: dict[str, Json] = {}
 
-    def call(self, index: int, method: str, contexts: Sequence[Context], *more: object) -> None:
+    def call(self, index: int, method: str, *more: object) -> None:
         """An error fails the job, which still serves the other hooks and saves before it raises."""
         if index not in self._failed:
-            hook, self.calling = self._hooks[index], method
+            hook = self._hooks[index]
+            self.calling = method
             self._thread = threading.get_ident()
-            with self._doing("hooks", f"{type(hook).__name__}.{method}"):
+            with self._activity("hooks", f"{type(hook).__name__}.{method}"):
                 try:
-                    getattr(hook, method)(contexts[index], *more)
+                    getattr(hook, method)(self._contexts[index], *more)
                 except Interrupted:
                     raise
                 except BaseException as error:
@@ -71,9 +77,7 @@ class HookSet:
         """`calling`, unless another thread asks."""
         return self.calling if self._thread == threading.get_ident() else None
 
-    def pause(
-        self, due: Sequence[int], contexts: Sequence[Context], *, can_resume: bool
-    ) -> Sequence[int]:
+    def pause(self, due: Sequence[int], *, can_resume: bool) -> Sequence[int]:
         """Calls `at_pause`. Returns the hook that a signal has interrupted, and those after it.
 
         Unless the job `can_resume` and call it again, a hook is left to give way by itself.
@@ -82,14 +86,16 @@ class HookSet:
             before = self._state_to_return_to(index) if can_resume else None
             try:
                 self._may_interrupt = before is not None
-                self.call(index, "at_pause", contexts)
+                self.call(index, "at_pause")
                 self._may_interrupt = False
             except Interrupted:
-                self._may_interrupt, self.calling = False, None
+                self._may_interrupt = False
+                self.calling = None
                 self._return_to(index, before or [])
-                if can_resume and self._control.is_chief:
+                if can_resume:
                     name = type(self._hooks[index]).__name__
-                    logger.warning("The signal has cut %s short. The resume calls it again.", name)
+                    text = f"The signal has cut {name} short. The resume calls it again."
+                    notice("hook-interrupted", text)
                 return due[place:]
         return ()
 
@@ -115,13 +121,18 @@ class HookSet:
         for state in states:
             self._hooks[index].set_state(exact_json.decode(state))
 
-    def call_all(self, method: str, contexts: Sequence[Context], *more: object) -> None:
+    def call_all(self, method: str, *more: object) -> None:
         for index in self.overriding[method]:
-            self.call(index, method, contexts, *more)
+            self.call(index, method, *more)
+
+    def call_together(self, method: str) -> None:
+        """As `call_all`. Afterwards what they have asked for, on any process, is agreed."""
+        if self.overriding[method]:
+            self.call_all(method)
+            self._control.agree(f"the hooks' {method}")
 
     def deliver(
         self,
-        contexts: Sequence[Context],
         run: FinishedRun,
         finished_at: float,
         due: Mapping[int, Sequence[int]],
@@ -129,18 +140,20 @@ class HookSet:
         """Calls `after_run`, which with short runs is the hottest path in Python."""
         steps = np.arange(run.first, run.last + 1)
         shared = Run(steps, run.metrics, steps[:0], run.skipped, run.examples, finished_at)
-        self.calling, doing = "after_run", self._doing
-        kind, detail, self._thread = doing.kind, doing.detail, threading.get_ident()
+        activity, contexts = self._activity, self._contexts
+        kind, detail = activity.kind, activity.detail
+        self.calling = "after_run"
+        self._thread = threading.get_ident()
         for index, hook, label in self._receivers:
             if index not in self._failed:
                 own = replace(shared, due=np.array(due[index])) if index in due else shared
-                doing.switch("hooks", label)
+                activity.switch("hooks", label)
                 try:
                     hook.after_run(contexts[index], own)
                 except BaseException as error:
                     self._fail(index, "after_run", error)
         self.calling = None
-        doing.switch(kind, detail)
+        activity.switch(kind, detail)
 
     def _fail(self, index: int, method: str, error: BaseException) -> None:
         self._failed[index] = method
@@ -195,20 +208,28 @@ class HookSet:
                 self._control.fail(error)
         return dict(self._states)
 
+    def states_of(self, hooks: Iterable[int]) -> dict[str, Json]:
+        """By key, the present states of those of these hooks that can give one."""
+        states = {}
+        for index in set(hooks) & set(self.overriding["get_state"]):
+            with contextlib.suppress(Exception):  # the next save reports it
+                states[self.keys[index]] = self._encoded_state(index)
+        return states
+
     @property
     def saved_states(self) -> dict[str, Json]:
         """Those of the checkpoint that was last taken or loaded."""
         return dict(self._states)
 
-    def set_states(self, states: Mapping[str, Json], *, but: int | None = None) -> None:
-        """`but` is the hook that rolls back. Then one that is newer than `states` starts anew."""
+    def set_states(self, states: Mapping[str, Json], *, except_hook: int | None = None) -> None:
+        """`except_hook` is one that rolls back. Then a hook that has no state there starts anew."""
         for index, key in enumerate(self.keys):
-            if index == but:
+            if index == except_hook:
                 continue
             if key in states:
                 self._states[key] = states[key]
                 self._return_to(index, [states[key]])
-            elif but is not None:
+            elif except_hook is not None:
                 self._return_to(index, vars(self._hooks[index]).get(PRISTINE, []))
 
     def close(self) -> None:
@@ -216,33 +237,13 @@ class HookSet:
             if not self._control.is_abandoned:
                 self._control.fail(error)
 
+    def release(self) -> None:
+        """The contexts lead back to the job, which would otherwise wait for the collector."""
+        self._contexts.clear()
+
     def _encoded_state(self, index: int) -> Json:
         hook = self._hooks[index]
         return exact_json.encode(hook.get_state(), f"{type(hook).__name__}.get_state()")
-
-
-def states_for_members(
-    hooks: Sequence[Hook], states: Mapping[str, Json], parents: Sequence[int], count: int
-) -> dict[str, Json]:
-    """The states of a population of `count`, for a fork whose members go on from `parents`."""
-    found = {}
-    for hook, key in zip(hooks, _keys(hooks), strict=True):
-        if key not in states:
-            continue
-        saved = exact_json.decode(states[key])
-        owner = next(kind for kind in type(hook).__mro__ if "get_state" in vars(kind))
-        if owner.__module__.startswith("jaxhooks."):  # those with members' entries can move them
-            convert = getattr(hook, "_state_for_members", None)
-            saved = convert(saved, parents) if convert else saved
-        elif may_be_per_member(saved, count):
-            raise ValueError(
-                f"The fork's members go on from the parent's members {some_of(map(str, parents))}, "
-                f"but the state of {type(hook).__name__} seems to have an entry for each of the "
-                "parent's, in their order. Give the fork all of the parent's members in that "
-                "order, or give the hook's class another name, so that it starts afresh."
-            )
-        found[key] = exact_json.encode(saved)
-    return found
 
 
 def merged_feed(hooks: Sequence[Hook]) -> Callable[[int], dict[str, PyTree]]:
@@ -294,13 +295,3 @@ def _watched(hook: Hook, attribute: str) -> tuple[str, ...]:
 
 def overrides(hook: Hook, method: str) -> bool:
     return getattr(getattr(hook, method), "__func__", None) is not getattr(Hook, method)
-
-
-def _keys(hooks: Sequence[Hook]) -> list[str]:
-    seen: Counter[str] = Counter()
-    keys = []
-    for hook in hooks:
-        name = type(hook).__name__
-        keys.append(f"{name}/{seen[name]}")
-        seen[name] += 1
-    return keys

@@ -1,7 +1,7 @@
 """How training ended."""
 
 import functools
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -9,29 +9,13 @@ from etils import epath
 
 from jaxhooks import checks
 from jaxhooks.devices.host_copy import row_through_host
-from jaxhooks.engine.fates import FinalFates
-from jaxhooks.engine.records import Record
-from jaxhooks.goal import Directions
 from jaxhooks.members import settings_in_words
+from jaxhooks.population.status import FinalStatus
+from jaxhooks.programs.snapshots import Record
+from jaxhooks.reader import history
 from jaxhooks.refs import RefPlaces, values_of
-from jaxhooks.summaries.reading import history
 from jaxhooks.summaries.series import History
 from jaxhooks.trees import PyTree, Skeleton, some_of
-
-
-@dataclass(frozen=True)
-class Ending:
-    """What a result holds besides.
-
-    Attributes:
-        record: what a checkpoint would, or why there is none.
-        curves: or the workdir that has them.
-    """
-
-    record: Record | str
-    curves: History | epath.Path
-    outcome: FinalFates | None = None
-    directions: Directions = field(default_factory=Directions)
 
 
 class Member:
@@ -46,9 +30,11 @@ class Member:
         origin: a `jaxhooks.debug.Origin`, for the first few that have failed.
     """
 
-    def __init__(self, index: int, whole: "Result", outcome: FinalFates) -> None:
-        population, self._whole = outcome.population, whole
-        self.index, self.config = index, dict(population.configs[index])
+    def __init__(self, index: int, whole: "Result", outcome: FinalStatus) -> None:
+        population = outcome.population
+        self._whole = whole
+        self.index = index
+        self.config = dict(population.configs[index])
         self.metrics = {name: values[index] for name, values in outcome.latest.items()}
         self.failed_at = population.failed_at.get(index)
         self.stopped_at = population.stopped_at.get(index)
@@ -91,21 +77,27 @@ class Result:
     step: int
     metrics: dict[str, Any]
     stop_reason: str
-    _ending: Ending | None = field(default=None, repr=False, compare=False, kw_only=True)
+    _: KW_ONLY
+    # What a checkpoint would hold, or the reason that there is none.
+    _record: Record | str = field(default="no job has returned it", repr=False, compare=False)
+    # The curves, or the workdir that has them.
+    _curves: History | epath.Path | None = field(default=None, repr=False, compare=False)
+    _members: FinalStatus | None = field(default=None, repr=False, compare=False)
 
     @functools.cached_property
     def history(self) -> History:
         """The job's curves, as `jh.history` gives them. With no workdir only the chief has any."""
-        curves = self._ending.curves if self._ending else History({}, {})
+        curves = History({}, {}) if self._curves is None else self._curves
         return curves if isinstance(curves, History) else history(curves)
 
     @functools.cached_property
     def members(self) -> tuple[Member, ...]:
         """One for each of `train`'s `members`, in their order."""
-        if not (self._ending and (outcome := self._ending.outcome)):
+        outcome = self._members
+        if outcome is None:
             return ()
         # Not this result itself, or its state would wait for the collector.
-        whole = replace(self, _ending=replace(self._ending, outcome=None))
+        whole = replace(self, _members=None)
         if "history" in vars(self):
             vars(whole)["history"] = self.history
         return tuple(Member(index, whole, outcome) for index in range(len(outcome.population)))
@@ -118,7 +110,8 @@ class Result:
         """
         if best is not None:
             checks.one_of("best", best, ("min", "max"))
-        if not (self._ending and (outcome := self._ending.outcome)):
+        outcome = self._members
+        if outcome is None:
             raise ValueError("This job has no members to choose from. Train it with members=.")
         scalars = {name: values for name, values in outcome.latest.items() if values.ndim == 1}
         if metric not in scalars:
@@ -126,7 +119,7 @@ class Result:
                 f"best asks for the metric {metric!r}, but the members' scalar metrics are: "
                 f"{some_of(sorted(scalars), 30)}. Name one of those."
             )
-        goal = self._ending.directions.goal(metric, best)
+        goal = outcome.directions.goal(metric, best)
         costs = goal.cost(1.0) * scalars[metric].astype(np.float64)
         costs[[*outcome.population.failed_at]] = np.nan
         if np.isnan(costs).all():

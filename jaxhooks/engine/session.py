@@ -3,52 +3,67 @@
 import contextlib
 import signal
 import tempfile
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from typing import Any
 
 from etils import epath
 
+from jaxhooks import notices
 from jaxhooks.cluster import slurm
 from jaxhooks.cluster.peers import Peers, joined, require_alike, require_shared
 from jaxhooks.data.epochs import Epochs
 from jaxhooks.data.repeating import epoch_length
-from jaxhooks.engine.assembly import Parts
+from jaxhooks.devices.isolation import isolated_jax_config
 from jaxhooks.engine.blueprint import Blueprint
-from jaxhooks.engine.control import Control
-from jaxhooks.engine.forks import Fork
 from jaxhooks.engine.hook_set import close_all
+from jaxhooks.engine.job import InternalHook, Job
 from jaxhooks.engine.result import Result
-from jaxhooks.engine.shield import without_mesh
 from jaxhooks.engine.signals import Signals
 from jaxhooks.engine.trainer import Phase, Trainer
 from jaxhooks.errors import summary_of
-from jaxhooks.log import root_logger_held, warn
-from jaxhooks.programs.digests import text_digest
+from jaxhooks.jaxprs.fingerprints import text_digest
+from jaxhooks.log import logger, root_logger_held
+from jaxhooks.programs.forked_optimizers import ForkedOptimizers
+from jaxhooks.programs.snapshots import Record, Snapshot
+from jaxhooks.programs.state import InitialState
 from jaxhooks.protocol.hook import Settings
+from jaxhooks.protocol.requests import SaveRequest, StopRequest
 from jaxhooks.redaction import redacted_text
 from jaxhooks.trees import PyTree
 from jaxhooks.workdir.lock import WorkdirLock
+from jaxhooks.workdir.notice_file import recording_notices
 
-TrainerT = TypeVar("TrainerT", bound=Trainer)
+# Reads the job that is forked, with leaves in the form and the places of the initial state.
+ReadParent = Callable[[InitialState, Peers, Settings], Snapshot]
 
 
 @dataclass
-class Session(Generic[TrainerT]):
-    trainer: TrainerT
-    result: Result | None = None  # not the trainer's, or a hook's `ctx` would keep the state alive
+class Session:
+    job: Job
+    trainer: Trainer
+    notices: notices.JobNotices
+    result: Result | None = None  # not the job's, or a hook's `ctx` would keep the state alive
 
 
 @contextlib.contextmanager
 def running(
-    kind: type[TrainerT], settings: Settings, state: PyTree, batches: Any, fork: Fork | None
-) -> Iterator[Session[TrainerT]]:
+    settings: Settings,
+    state: PyTree,
+    batches: Any,
+    read_parent: ReadParent | None,
+    *,
+    internal_hooks: Sequence[InternalHook] = (),
+    is_replay: bool = False,
+) -> Iterator[Session]:
     """A job that has started, and that holds the workdir's lock and the signals.
 
-    After the block, even if it raises, the job trains on until it stops.
+    After the block, even if it raises, the job trains on until it stops. A replay does not.
     """
     with contextlib.ExitStack() as stack:
         stack.enter_context(root_logger_held())
+        job_notices = stack.enter_context(notices.of_job())
         at_last = stack.enter_context(contextlib.ExitStack())  # once the workdir is let go
         if isinstance(batches, Epochs):
             stack.enter_context(batches.unchanged())
@@ -56,66 +71,51 @@ def running(
         try:
             require_alike(peers, _shared(settings, batches))
             workdir = _workdir(settings, peers)
-            with without_mesh():
+            with isolated_jax_config():
                 blueprint, initial = Blueprint.of(settings, state, batches)
                 del state  # so that its arrays can be freed
                 lock = WorkdirLock(workdir if peers.is_chief else None)
                 stack.callback(lock.close)
-                parts = Parts(blueprint, workdir, lock, peers)
-            trainer, control = kind(parts), parts.control
-            stack.enter_context(signals := Signals(control, parts.hooks.interrupt))
-            at_last.callback(_requeue_if_warned, trainer, control, signals)
-            stack.enter_context(_recording_the_stop(trainer, control))
+            job = Job(
+                blueprint, workdir, lock, peers, internal_hooks=internal_hooks, is_replay=is_replay
+            )
+            control = job.control
+            signals = Signals(control, job.hooks.interrupt)
+            stack.enter_context(signals)
+            at_last.callback(_requeue_if_warned, job, signals)
+            stack.enter_context(_recording_the_stop(job))
+            stack.enter_context(_recording_notices(job, job_notices))
             require_shared(peers, workdir)
         except BaseException:
             close_all([*settings.hooks, *(settings.writers if peers.is_chief else ())])
             raise
+        session = Session(job, Trainer(job), job_notices)
         try:
-            with trainer.shielded():
-                record = trainer.restore_or_build(initial, fork)
-                del initial, fork  # a checkpoint may stand in for them
-                trainer.begin(record)
+            with job.isolated():
+                record = _load(job, initial, read_parent)
+                del initial, read_parent  # a checkpoint may stand in for them
+                _begin(job, record)
             try:
-                yield (session := Session(trainer))
+                yield session
             except BaseException as error:
-                if trainer.phase >= Phase.STOPPED:
+                if session.trainer.phase is not Phase.TRAINING:
                     raise
                 control.fail(error)
-            with trainer.shielded():
-                session.result = trainer.finish()
+            job_notices.make_current()
+            with job.isolated():
+                session.result = _finish(job, session.trainer)
         except BaseException as error:
             control.fail(error, may_save=False)
         finally:
-            trainer.close()
+            _close(job)
         if failure := control.error or control.decision.failure:
             raise failure
         if peers.is_chief and control.decision.signal in (None, signal.SIGINT):
             _read_history(session.result)
-    if signals.deferred is not None:
-        raise signals.deferred
-    number = control.decision.signal or signals.received
-    if number == signal.SIGINT:
-        interrupt = KeyboardInterrupt(f"Stopped at step {trainer.step}.")
-        interrupt.result = session.result  # type: ignore[attr-defined]
-        raise interrupt
-    if number is not None:
-        raise SystemExit(128 + number)
+    _pass_on_signal(session, signals)
 
 
-def _requeue_if_warned(trainer: Trainer, control: Control, signals: Signals) -> None:
-    """Even after an error, since Slurm's warning kills workers that began before the job did.
-
-    An error with another cause comes again at the next start, and ends that without a requeue.
-    """
-    is_warned = (control.decision.signal or signals.received) == slurm.WARNING
-    if is_warned and control.is_chief and not control.is_abandoned:
-        slurm.requeue(can_resume=trainer.can_resume)
-
-
-def _read_history(result: Result | None) -> None:
-    """Now, before the workdir can change or go. If this fails, the first use tries again."""
-    with contextlib.suppress(Exception):
-        _ = result and result.history
+# The start
 
 
 def _shared(settings: Settings, batches: Any) -> dict[str, object]:
@@ -143,19 +143,213 @@ def _workdir(settings: Settings, peers: Peers) -> epath.Path | None:
     if settings.workdir is not None or not writing:
         return settings.workdir
     folder = peers.exchange(tempfile.mkdtemp(prefix="jaxhooks-") if peers.is_chief else None)[0]
-    warn(
+    notices.notice(
+        "temporary-workdir",
         f"{writing[0]} writes files, but the job has no workdir. Using the temporary folder "
-        f"{folder} for this start. Pass workdir= to keep them and to resume."
+        f"{folder} for this start. Pass workdir= to keep them and to resume.",
     )
     return epath.Path(folder)
 
 
+def _load(job: Job, initial: InitialState, read_parent: ReadParent | None) -> Record | None:
+    """Gives the job its newest checkpoint, or else its parent's, or else its initial state.
+
+    Returns the record of a checkpoint.
+    """
+    job.hooks.start_afresh()
+    snapshot = job.checkpointer.resume()
+    if snapshot is None and job.settings.workdir:
+        job.stepper.batches.require_resumable()
+    if snapshot is not None:
+        _resume(job, initial, snapshot, is_fork=False)
+    elif read_parent is not None:
+        snapshot = job.checkpointer.read_parent(
+            lambda: read_parent(initial, job.peers, job.settings)
+        )
+        _resume(job, initial, snapshot, is_fork=True)
+    else:
+        job.timeline.start_from(Snapshot(0, initial.build, {}))
+        job.hyperparameters.start_afresh(job.runner.state_leaves)
+        job.timeline.keep(initial.build)
+    for hook in job.internal_hooks:
+        hook.after_load(job, initial, snapshot)
+    if job.has_checkpoint and job.is_chief:
+        logger.info("Resuming from step %d in %s.", job.step, job.workdir)
+    return snapshot.record if snapshot else None
+
+
+def _resume(job: Job, initial: InitialState, snapshot: Snapshot, *, is_fork: bool) -> None:
+    runner, record, steps = job.runner, snapshot.record, job.settings.steps
+    job.stepper.batches.take_over(record["data"])
+    takes_steps = is_fork or steps is None or steps > snapshot.step
+    leaves = job.hyperparameters.take_over(
+        initial, snapshot.load(), record, takes_steps=takes_steps
+    )
+    signature = runner.signature.promoted_by(leaves)
+    optimizers = ForkedOptimizers(signature, record["course"], snapshot.new_schedules)
+    job.stepper.use_signature(optimizers.with_ages(signature))
+    job.status.set_state(record["members"], leaves)
+    job.timeline.start_from(replace(snapshot, load=lambda: leaves))
+
+    names = enumerate(runner.signature.leaf_names)
+    unwatched = [index for index, name in names if name in record["unwatched"]]
+    runner.unwatch(unwatched, non_finite_at_first=True)
+    check = runner.check_finite()  # compiled now, and not in the middle of training
+    if is_fork:  # whose new leaves may begin non-finite too
+        runner.unwatch([*unwatched, *check.spoiled()], non_finite_at_first=True)
+
+    job.set_state(record)
+    job.mark_resumed(optimizers, is_fork=is_fork)
+    if not is_fork:
+        job.replay_from_checkpoint()
+    elif job.timeline.may_replay:  # the parent may be gone before a replay
+        job.timeline.keep_on_host()
+
+
+def _begin(job: Job, record: Record | None) -> None:
+    """Begins the summaries and the hooks, and plans the first run."""
+    control, summaries, settings, step = job.control, job.summaries, job.settings, job.step
+    job.lock.record_start(step, is_resumed=job.has_checkpoint)
+    begin = summaries.begin_on_trial if job.has_checkpoint else summaries.begin
+    begin(step, settings.config, settings.members or ())
+    summaries.rewind(step if job.has_checkpoint else -1)
+    for hook in job.hooks.overriding["begin"]:
+        job.hooks.call(hook, "begin")
+        control.agree("a hook's begin")
+        if control.decision.failure:
+            raise control.decision.failure
+
+    job.checkpointer.bests.settle()
+    job.planner.set_schedules([each and job.in_steps(each) for each in job.hooks.schedules()])
+    if record is None:
+        job.runner.unwatch(job.runner.check_finite().spoiled(), non_finite_at_first=True)
+    else:
+        job.checkpointer.recall_bests(step)
+        _take_up_unfinished_work(job, record)
+        job.halts.stop_if_none_is_left()
+    control.agree("the start")
+    job.planner.start_at(step, control.now, served=job.is_resumed)
+    job.stopwatch.switch("stepping", "dispatching steps")
+
+
+def _take_up_unfinished_work(job: Job, record: Record) -> None:
+    """Asks for what the interrupted start would have gone on to do."""
+    step = job.step
+    if record["stop_reason"] is not None:
+        job.control.request(StopRequest(record["stop_reason"], cause=step))
+        job.checkpointer.mark_unsaved()
+    for hook, key in enumerate(job.hooks.keys):
+        # Another schedule means another hook, though its class is the same.
+        if record["failed"].get(key) == repr(job.planner.schedule(hook)):
+            job.planner.pause_at(hook, step, cause=step)
+            job.checkpointer.mark_unsaved()
+        if step in record["pauses"].get(key, {}).get("at", ()):  # a signal cut the pause short
+            job.control.request(SaveRequest(is_target=False))
+            job.checkpointer.mark_unsaved()
+
+
+# The end
+
+
+def _finish(job: Job, trainer: Trainer) -> Result | None:
+    """Trains on to the stop, and ends the hooks. None if there is no state to return."""
+    if job.is_replay:
+        job.control.agree("the end of a replay")
+        return None
+    job.stepper.batches.stop_pushing()
+    trainer.finish()
+    reason, record = job.stepper.stop_reason, _record_for_result(job)
+    if job.stepper.ends_in_order:
+        job.hooks.call_together("end")
+    if reason is None or trainer.phase is Phase.BROKEN:
+        return None
+    state, metrics, members = job.status.outcome(job.metrics, job.checkpointer.bests.directions)
+    return Result(
+        job.runner.signature.refs.state.with_refs(state),
+        job.step,
+        metrics,
+        reason,
+        _record=record,
+        _curves=job.workdir or job.summaries.history(),
+        _members=members,
+    )
+
+
+def _record_for_result(job: Job) -> Record | str:
+    """The record, or the reason that there is none. A result may never be forked."""
+    hooks, checkpointer = job.hooks, job.checkpointer
+    try:
+        is_saved = not checkpointer.has_unsaved_work
+        states = hooks.saved_states if is_saved else hooks.get_states(may_raise=True)
+        return checkpointer.with_directions(job.get_state(states, {}))
+    except Exception as error:
+        return summary_of(error)
+
+
+def _close(job: Job) -> None:
+    control = job.control
+    patience = 0 if control.is_abandoned else 1 if control.decision.signal else 10
+
+    def close_summaries() -> None:
+        failure = control.error or control.decision.failure
+        reason = control.reason_for(failure) if failure else job.stepper.stop_reason
+        job.summaries.close(reason or "error")
+
+    with contextlib.ExitStack() as stack:  # each runs, last first, whatever the others raise
+        stack.callback(job.release)
+        stack.callback(job.stepper.batches.close, patience)
+        stack.callback(close_summaries)
+        stack.callback(job.hooks.close)
+        stack.callback(job.checkpointer.close)
+        if not control.is_abandoned:
+            waiting = job.stopwatch("saving", "waiting for a checkpoint to be committed")
+            with waiting, control.failing_on_error(may_save=False):
+                job.checkpointer.wait_for_last()
+
+
 @contextlib.contextmanager
-def _recording_the_stop(trainer: Trainer, control: Control) -> Iterator[None]:
+def _recording_the_stop(job: Job) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
         detail = redacted_text(summary_of(error))
-        trainer.lock.record_stop(trainer.step, control.reason_for(error), detail)
+        job.lock.record_stop(job.step, job.control.reason_for(error), detail)
         raise
-    trainer.lock.record_stop(trainer.step, trainer.stop_reason or "error")
+    job.lock.record_stop(job.step, job.stepper.stop_reason or "error")
+
+
+def _recording_notices(job: Job, given: notices.JobNotices) -> AbstractContextManager[None]:
+    """A start that takes no step records nothing."""
+    stepper, lock = job.stepper, job.lock
+    workdir = job.workdir if job.is_chief else None
+    return recording_notices(given, workdir, lambda: stepper.has_trained and lock.may_write())
+
+
+def _requeue_if_warned(job: Job, signals: Signals) -> None:
+    """Even after an error, since Slurm's warning kills workers that began before the job did.
+
+    An error with another cause comes again at the next start, and ends that without a requeue.
+    """
+    control = job.control
+    is_warned = (control.decision.signal or signals.received) == slurm.WARNING
+    if is_warned and control.is_chief and not control.is_abandoned:
+        slurm.requeue(can_resume=job.can_resume)
+
+
+def _read_history(result: Result | None) -> None:
+    """Reads it before the workdir can change or go. If this fails, the first use tries again."""
+    with contextlib.suppress(Exception):
+        _ = result and result.history
+
+
+def _pass_on_signal(session: Session, signals: Signals) -> None:
+    """Ends the program as the signal would have, now that the job is saved."""
+    if signals.deferred is not None:
+        raise signals.deferred
+    number = session.job.control.decision.signal or signals.received
+    if number == signal.SIGINT:
+        interrupt = KeyboardInterrupt(f"Stopped at step {session.job.step}.")
+        interrupt.result = session.result  # type: ignore[attr-defined]
+        raise interrupt
+    if number is not None:
+        raise SystemExit(128 + number)

@@ -9,8 +9,13 @@ from typing import TYPE_CHECKING, Any, Literal
 from etils import epath
 
 from jaxhooks import checks
+from jaxhooks.checkpointing.failed_steps import (
+    keep_failed_step,
+    keep_report,
+    kept_spikes,
+    spike_folder,
+)
 from jaxhooks.cluster.peers import Peers
-from jaxhooks.engine.failed_step import keep_failed_step, keep_report, kept_spikes, spike_folder
 from jaxhooks.errors import ReplayError, SpikeError, summary_of
 from jaxhooks.hooks.rollbacks import Rollbacks
 from jaxhooks.hooks.spike_detector import Rise, SpikeDetector

@@ -15,8 +15,7 @@ from jaxhooks.checkpointing.checksums import finish_checksums, start_checksums
 from jaxhooks.devices.transfers import to_devices
 from jaxhooks.jaxprs.fingerprints import (
     bytes_digest,
-    is_number as is_number,
-    text_digest as text_digest,
+    text_digest,
 )
 from jaxhooks.trees import as_numbers, describe, is_traced, total_bytes
 

@@ -17,8 +17,9 @@ from jaxhooks.checkpointing.manifest import addresses, outline_of
 from jaxhooks.checkpointing.optax_states import OptaxStates
 from jaxhooks.devices.transfers import fetched, to_devices
 from jaxhooks.exact_json import Json
+from jaxhooks.jaxprs.fingerprints import is_number
 from jaxhooks.notices import notice
-from jaxhooks.programs.digests import is_number, on_its_way_to_host
+from jaxhooks.programs.digests import on_its_way_to_host
 from jaxhooks.programs.state import InitialState
 from jaxhooks.programs.tracing import StepSignature
 from jaxhooks.trees import Leaves, spec_of
@@ -114,7 +115,7 @@ class Hyperparameters:
         is_changed = any(each.name.startswith(name) for each in self.changed)
         return is_changed or name in self._names_of_all
 
-    def to_json(self) -> Json:
+    def get_state(self) -> Json:
         """Part of the checkpoint format."""
         return _encoded(self._initial, self._handed_back)
 

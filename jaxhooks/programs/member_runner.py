@@ -46,6 +46,10 @@ class PopulationRunner(Runner):
         super().release()
         self._parked = None
 
+    @property
+    def saved_signature(self) -> StepSignature:
+        return replace(self.signature, specs=self.seats.whole_specs(self.signature.specs))
+
     def state_leaves(self) -> Leaves:
         return self.seats.whole(self.leaves, self._parked)
 
@@ -53,7 +57,7 @@ class PopulationRunner(Runner):
         return {name: value for name, value in super().constants().items() if name != SEATS}
 
     def leaves_to_donate(self, state: PyTree, complaint: str) -> Leaves:
-        whole = replace(self.signature, specs=self.seats.whole_specs(self.signature.specs))
+        whole = self.saved_signature
         leaves = copy_to_devices(whole.leaves_of(state, complaint), whole.specs)
         self.take_over(self.seats.population, leaves)
         return leaves

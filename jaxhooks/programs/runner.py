@@ -5,7 +5,7 @@ Training, replay, evaluation and prediction all go through it."""
 import contextlib
 import itertools
 from collections import deque
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,9 +32,10 @@ from jaxhooks.programs.metrics import SKIPPED, Metrics
 from jaxhooks.programs.program import ProgramCache, StepProgram
 from jaxhooks.programs.strategies import Carry
 from jaxhooks.programs.tracing import COUNTER, StepCall, StepSignature, TracedStep
-from jaxhooks.trees import Leaves, PyTree, spec_of
+from jaxhooks.trees import Leaves, PyTree, is_key, spec_of
 
 _NO_STEPS = np.zeros(0, np.int64)
+_MOST_CHANGED_NUMBERS = 64
 _MOST_QUEUED = 12  # dispatches, where more may deadlock
 
 
@@ -138,6 +139,16 @@ def _all_finite(values: np.ndarray) -> bool:
     return bool(np.count_nonzero(np.isfinite(values)) == values.size)  # quicker than `all` on few
 
 
+def _on_host(leaf: Any) -> np.ndarray | None:
+    """None unless it is finite numbers, and every process can read all of them."""
+    is_split = isinstance(leaf, Array) and not leaf.is_fully_addressable
+    if is_key(leaf) or (is_split and not leaf.is_fully_replicated):
+        return None
+    with unguarded("device_to_host"):
+        values = np.array(leaf)
+    return values if np.isfinite(values).all() else None
+
+
 def _in_dtype_of(leaf: Array, spec: jax.ShapeDtypeStruct) -> Array:
     """A leaf may date from before its promotion."""
     if leaf.dtype == spec.dtype:
@@ -152,18 +163,19 @@ class Runner:
     Attributes:
         step: how many steps are dispatched.
         unwatched: the indices of the leaves that need not be finite, on purpose.
-        spoiled_at_first: those of them that were not finite at step 0.
+        non_finite_at_first: those of them that were not finite at step 0.
         exposed: the last step's metrics on the device, if its program exposes them.
         open_run: the run that further steps join.
         ended_runs: those that wait to be collected, oldest first.
     """
 
     def __init__(self, signature: StepSignature, constants: Leaves, programs: ProgramCache) -> None:
-        self.signature, self.programs = signature, programs
+        self.signature = signature
+        self.programs = programs
         self.leaves: Leaves = []
         self.step = 0
         self.unwatched: frozenset[int] = frozenset()
-        self.spoiled_at_first: frozenset[int] = frozenset()
+        self.non_finite_at_first: frozenset[int] = frozenset()
         self.exposed: Metrics = {}
         self.open_run: RunInFlight | None = None
         self.ended_runs: deque[RunInFlight] = deque()
@@ -214,6 +226,11 @@ class Runner:
         """Hooks may outlive the job, and must not keep its arrays alive."""
         self.leaves, self._constants = [], []
 
+    @property
+    def saved_signature(self) -> StepSignature:
+        """With the state as hooks and checkpoints get it."""
+        return self.signature
+
     def state_leaves(self) -> Leaves:
         """As hooks and checkpoints get them."""
         return self.leaves
@@ -239,10 +256,33 @@ class Runner:
             for new, spec, old in itertools.zip_longest(leaves, specs, self.leaves)
         ]
 
-    def unwatch(self, indices: Collection[int], *, spoiled_at_first: bool = False) -> None:
+    def small_changes(self, state: PyTree, complaint: str) -> dict[str, np.ndarray] | None:
+        """By name, the leaves in which `state` differs, if they are few numbers and all finite."""
+        signature, old = self.saved_signature, self.state_leaves()
+        new = signature.leaves_of(state, complaint)
+        changed = [index for index, leaf in enumerate(new) if leaf is not old[index]]
+        if sum(signature.specs[index].size for index in changed) > _MOST_CHANGED_NUMBERS:
+            return None
+        names, values = signature.leaf_names, {}
+        for index in changed:
+            before, after = _on_host(old[index]), _on_host(new[index])
+            if before is None or after is None:
+                return None
+            values[names[index]] = after.astype(signature.specs[index].dtype)
+        return values
+
+    def set_values(self, values: Mapping[str, np.ndarray]) -> None:
+        """Sets the leaves of those names."""
+        signature = self.saved_signature
+        pairs = zip(signature.leaf_names, self.state_leaves(), strict=True)
+        state = signature.skeleton.fill(values.get(name, leaf) for name, leaf in pairs)
+        complaint = "The values that a hook has set do not fit the state"
+        self.load(self.leaves_to_donate(state, complaint), self.step)
+
+    def unwatch(self, indices: Collection[int], *, non_finite_at_first: bool = False) -> None:
         self.unwatched = self.unwatched.union(indices)
-        if spoiled_at_first:
-            self.spoiled_at_first = frozenset(indices)
+        if non_finite_at_first:
+            self.non_finite_at_first = frozenset(indices)
 
     def check_finite(
         self, leaves: Leaves | None = None, members: Collection[int] | None = None

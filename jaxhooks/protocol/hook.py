@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
@@ -137,16 +138,8 @@ class Hook:
 
 
 class JobAccess(Protocol):
-    """All that a `Context` may use of the trainer."""
+    """All that a `Context` may use of its job."""
 
-    step: int
-    metrics: dict[str, Any]
-    delivered: FinishedRun | None
-    last_step: int | None
-    calling: str | None  # the method of `Hook`
-    halt: Halt
-    stop_requested: bool
-    is_signalled: bool
     is_chief: bool
     is_resumed: bool
     is_closed: bool
@@ -157,6 +150,22 @@ class JobAccess(Protocol):
     summaries: Summaries
     lock: WorkdirLock
 
+    @property
+    def step(self) -> int: ...
+    @property
+    def metrics(self) -> dict[str, Any]: ...
+    @property
+    def delivered(self) -> FinishedRun | None: ...
+    @property
+    def last_step(self) -> int | None: ...
+    @property
+    def calling(self) -> str | None: ...  # the method of `Hook`
+    @property
+    def halt(self) -> Halt: ...
+    @property
+    def stop_requested(self) -> bool: ...
+    @property
+    def is_signalled(self) -> bool: ...
     @property
     def population(self) -> Population | None: ...
     def request(self, request: Request) -> None: ...
@@ -178,7 +187,8 @@ class Context:
     """One hook's view of the job. A request made on any process applies to all."""
 
     def __init__(self, job: JobAccess, hook: int) -> None:
-        self._job, self._hook = job, hook
+        self._job = job
+        self._hook = hook
 
     @property
     def step(self) -> int:
@@ -521,3 +531,14 @@ def state_as_values(ctx: Context) -> tuple[PyTree, Refs]:
     """For built-in hooks: `ctx.state` with arrays for its refs, which would be copies."""
     ctx._require_pause("ctx.state")
     return ctx._job.state(), ctx._job.runner.signature.refs
+
+
+def keys_of(hooks: Sequence[Hook]) -> list[str]:
+    """What each hook's state is saved under: its class's name and its occurrence."""
+    seen: Counter[str] = Counter()
+    keys = []
+    for hook in hooks:
+        name = type(hook).__name__
+        keys.append(f"{name}/{seen[name]}")
+        seen[name] += 1
+    return keys

@@ -10,22 +10,13 @@ from etils import epath
 
 from jaxhooks.summaries import json_lines
 from jaxhooks.summaries.json_lines import FORMAT, LINE_BYTES, TOO_LONG, LogLine
-from jaxhooks.summaries.series import History, Series, series_of
+from jaxhooks.summaries.series import Series, series_of
 from jaxhooks.workdir import documents, files
 from jaxhooks.workdir.documents import MOST_BYTES, DamagedDocument
-from jaxhooks.workdir.identity import Identity
-from jaxhooks.workdir.paths import PathLike, resolve_path
 
 _BLOCK_BYTES = 4 << 20
 _LINES_AT_ONCE = documents.MOST_DEPTH // 2 - 1  # so few brackets need no check of their depth
 _MOST_DAMAGE = 100_000  # lines, after which a file is taken for something else
-
-
-def history(workdir: PathLike) -> History:
-    """Kept only until engine/result.py imports `jaxhooks.reader.history`."""
-    folder = resolve_path(workdir)
-    identity = Identity.read(folder) or Identity()
-    return History(read_series(folder), identity.config, identity.members)
 
 
 def read_series(workdir: epath.Path) -> dict[str, Series]:

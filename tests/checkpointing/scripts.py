@@ -12,8 +12,8 @@ from jax.experimental.multihost_utils import sync_global_devices
 from jax.sharding import NamedSharding, PartitionSpec
 
 import jaxhooks as jh
+from jaxhooks.checkpointing import outage
 from jaxhooks.checkpointing.store import CheckpointStore
-from jaxhooks.engine import outage
 from jaxhooks.errors import CheckpointError
 from tests import probe
 from tests.checkpointing.stored import abstract, flip, folders

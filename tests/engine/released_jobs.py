@@ -161,6 +161,43 @@ def saved_twice_in_a_bucket(workdir, steps, hooks=()):
     return _train(probe.batches_from, workdir, steps, hooks)
 
 
+def steered_step(state, batch, key, offset):
+    state, metrics = noisy_step(state, batch, key)
+    return state | {"hash": state["hash"] + offset}, metrics
+
+
+class Offsets(jh.Hook):
+    """Feeds a number that grows at each of its pauses."""
+
+    schedule = jh.Schedule(every_steps=2)
+    offset = 0
+
+    def at_pause(self, ctx):
+        self.offset += 5
+
+    def feed(self, step):
+        return {"offset": np.uint32(self.offset)}
+
+    def get_state(self):
+        return self.offset
+
+    def set_state(self, saved):
+        self.offset = saved
+
+
+def steering_hooks():
+    def double(ctx):
+        ctx.replace_state(ctx.state | {"hash": 2 * ctx.state["hash"]})
+
+    return [jh.CallbackHook(double, every_steps=3), Offsets()]
+
+
+def steered(workdir, steps, hooks=()):
+    """In jobs-3 it is at step 8, and its journal has values that hooks have set and fed."""
+    hooks = [*hooks, *steering_hooks()]
+    return _train(marked_batches(), workdir, steps, hooks, step_fn=steered_step, seed=1)
+
+
 def _rows_of(batches, workdir, steps):
     """The rows that all starts of the job have trained on, in order."""
 

@@ -16,6 +16,7 @@ from flax import nnx
 from jax.sharding import AxisType, PartitionSpec
 
 import jaxhooks as jh
+from jaxhooks.engine.job import Job
 from tests.cluster.processes import run_cluster
 from tests.engine import changing_jobs
 from tests.engine.changing_jobs import ARRAYS, BASE, Notices, flax_job, notice
@@ -215,10 +216,10 @@ def test_names_prints_taps_and_unused_values_are_no_change(start):
     assert start(descend(activation=activation), more=0) is None
 
 
-def test_a_change_to_the_metrics_alone_is_called_that(start):
+def test_a_change_to_the_metrics_alone_gets_no_notice(start):
     start()
     other = start(lambda state, batch: (descend()(state, batch)[0], {"loss": 0}), more=0)
-    assert "The step's program differs in its metrics" in other
+    assert other is None
 
 
 def test_hooks_and_ways_of_dispatching_are_no_change(start):
@@ -533,7 +534,7 @@ def test_a_checkpoint_without_a_description_gives_no_notice_and_gets_one(
     start, tmp_path, monkeypatch, stored
 ):
     with monkeypatch.context() as patch:
-        patch.setattr("jaxhooks.engine.changes.Changes.to_json", lambda _: stored)
+        patch.setattr(Job, "describe", lambda job, _: setattr(job, "description", stored))
         start()
     assert start(descend(0.2), jh.restore(tmp_path), seed=1) is None
     assert lines(start(descend(0.2), seed=2)) == ["The seed was 1 and is 2. The new seed is used."]

@@ -125,7 +125,7 @@ def test_an_older_checkpoint_has_its_initial_rate_in_its_description(
     rate, used, tmp_path, monkeypatch
 ):
     with monkeypatch.context() as patch:
-        patch.setattr("jaxhooks.programs.hyperparameters.Hyperparameters.to_json", lambda _: None)
+        patch.setattr("jaxhooks.programs.hyperparameters.Hyperparameters.get_state", lambda _: None)
         train(SGD(0.5), 3, workdir=tmp_path, hooks=[Halving()])
     assert train(SGD(rate), 4, workdir=tmp_path).metrics["learning_rate"] == used
 

@@ -1,4 +1,3 @@
-import dataclasses
 import pickle
 import shutil
 from pathlib import Path
@@ -195,7 +194,7 @@ def test_a_hook_that_cannot_be_saved_fails_only_a_fork():
         (lambda parent: jh.Fork(parent, reset="("), "not a regular expression"),
         (lambda _: probe.train(steps=1), "no leaf in common"),
         (lambda _: jh.Fork(probe.train(steps=1), 0), "has only step 1"),
-        (lambda _: dataclasses.replace(train(steps=1), _ending=None), "no job has returned it"),
+        (lambda _: jh.Result(train(steps=1).state, 1, {}, "steps"), "no job has returned it"),
     ],
 )
 def test_a_bad_start_is_refused_and_leaves_no_checkpoint(start, words, parent, tmp_path):

@@ -145,7 +145,7 @@ def kept_after(workdir, rules, present, saved):
         retentions.add(rule)
     for step in saved:
         checkpoints = [jh.CheckpointInfo(each, {}) for each in (*present, step)]
-        present = sorted({step} | retentions.choose(checkpoints, {}) & {*present})
+        present = sorted({step} | {*retentions.choose(checkpoints, {}, set())(checkpoints)})
     return present
 
 
@@ -332,7 +332,7 @@ def test_a_best_step_that_was_never_saved_is_named(tmp_path, scorer):
 
 def test_the_scores_of_a_released_workdir_count(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("jaxhooks.checkpointing.scores.ExtremeScores.to_json", lambda _: None)
+        patch.setattr("jaxhooks.checkpointing.scores.ExtremeScores.get_state", lambda _: None)
         probe.train(steps=3, workdir=tmp_path, hooks=[evaluating()])
     with pytest.raises(ValueError, match="at step 2, but"):
         jh.best_checkpoint(tmp_path)

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 import jaxhooks as jh
-from jaxhooks.engine import recovery
+from jaxhooks.engine import timeline
 from tests import probe
 from tests.debug.nan import jobs
 
@@ -104,7 +104,7 @@ def test_stop_is_exact(
     hooks += [jh.CheckpointSaverHook(every_steps=save_every, keep=1)] if save_every else []
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         if is_large:
-            patch.setattr(recovery, "SMALL_STATE_BYTES", 0)
+            patch.setattr(timeline, "SMALL_STATE_BYTES", 0)
         result = train(
             SOURCES[source](data),
             *hooks,
@@ -126,9 +126,21 @@ def test_a_state_that_a_hook_replaced_is_replayed_from_there():
     assert (result.step, int(result.state["hash"])) == (7, probe.hash_of([6, 7]))
 
 
+def test_the_search_for_a_nan_follows_the_values_that_a_hook_has_set(monkeypatch):
+    """A large state has no copies, so the replay starts at step 0."""
+    monkeypatch.setattr(timeline, "SMALL_STATE_BYTES", 0)
+
+    def reset(ctx):
+        ctx.replace_state(ctx.state | {"hash": np.uint32(ctx.step)})
+
+    hooks = jh.NanTensorHook(action="stop"), jh.CallbackHook(reset, every_steps=5)
+    result = jobs.train(jobs.batches(20, state=[13]), *hooks)
+    assert (result.step, int(result.state["hash"])) == (12, probe.hash_of([10, 11, 12]))
+
+
 def test_a_spoiled_state_is_found_though_a_hook_replaced_it_since():
     def keep(ctx):
-        ctx.replace_state(ctx.state)
+        ctx.replace_state(ctx.state | {"w": ctx.state["w"] + 0})
 
     hooks = jh.NanTensorHook(action="stop"), jh.CallbackHook(keep, every_steps=5)
     with pytest.raises(jh.NanLossDuringTrainingError, match="unknown, because"):
@@ -136,7 +148,7 @@ def test_a_spoiled_state_is_found_though_a_hook_replaced_it_since():
 
 
 def test_batches_that_differ_the_second_time_are_noticed(monkeypatch):
-    monkeypatch.setattr(recovery, "SMALL_STATE_BYTES", 0)
+    monkeypatch.setattr(timeline, "SMALL_STATE_BYTES", 0)
     versions = iter([jobs.batches(900, loss=[800]), jobs.batches(900, loss=[5])])
     with pytest.raises(jh.NanLossDuringTrainingError, match="not reproducible") as caught:
         jobs.train(lambda done: next(versions)[done:], jh.NanTensorHook(), steps_per_run=8)
@@ -150,7 +162,7 @@ def test_rewind_points_stay_within_their_budget(small_state_bytes, most_copies, 
             copies = [array for array in jax.live_arrays() if array.shape == (1237,)]
             counts.append(len({array.unsafe_buffer_pointer() for array in copies}))
 
-    monkeypatch.setattr(recovery, "SMALL_STATE_BYTES", small_state_bytes)
+    monkeypatch.setattr(timeline, "SMALL_STATE_BYTES", small_state_bytes)
     counts, state = [], probe.state() | {"w": np.zeros(1237, np.float32)}
     settings = {"state": state, "steps_per_run": 4, "clock": itertools.count(0.0).__next__}
     jobs.train(iter(jobs.batches(100)), jh.NanTensorHook(), Census(), **settings)
@@ -171,7 +183,7 @@ def test_a_large_state_is_replayed_once(harm, monkeypatch):
             jax.effects_barrier()
             steps.clear()
 
-    monkeypatch.setattr(recovery, "SMALL_STATE_BYTES", 0)
+    monkeypatch.setattr(timeline, "SMALL_STATE_BYTES", 0)
     steps, guard = [], jh.NanTensorHook(action="stop", time_limit=0)
     result = jobs.train(jobs.batches(STEPS, **{harm: [200]}), Reset(), guard, step_fn=counted)
     assert (result.step, result.state["hash"]) == (199, jobs.hash_after(199))
@@ -185,7 +197,7 @@ def test_a_replay_has_a_time_limit_only_if_one_is_given(monkeypatch):
             jobs.train(jobs.batches(50, loss=[40]), *hooks, clock=clock)
         return caught.value.origin or str(caught.value)
 
-    monkeypatch.setattr(recovery, "SMALL_STATE_BYTES", 0)
+    monkeypatch.setattr(timeline, "SMALL_STATE_BYTES", 0)
     assert origin(jh.NanTensorHook()).step == 40
     assert "took longer than the 600 s allowed" in origin(jh.NanTensorHook(time_limit=600))
 

@@ -133,7 +133,7 @@ def test_a_loop_goes_back_too(tmp_path, steps_per_run, bad):
 
 
 def test_a_state_too_large_to_copy_goes_back_through_its_checkpoint(tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxhooks.engine.recovery.SMALL_STATE_BYTES", 0)
+    monkeypatch.setattr("jaxhooks.engine.timeline.SMALL_STATE_BYTES", 0)
     hooks = [jh.CheckpointSaverHook(every_steps=100)]
     with pytest.raises(BadBatch):
         probe.train(step_fn=refusing(170), workdir=tmp_path, hooks=hooks, steps_per_run=32)
@@ -152,10 +152,13 @@ def test_an_error_that_does_not_come_again_still_ends_the_job_and_loses_nothing(
 def test_where_there_is_no_way_back_the_note_says_why_and_nothing_wrong_is_saved(
     tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("jaxhooks.engine.recovery.SMALL_STATE_BYTES", 0)
-    replace = jh.CallbackHook(lambda ctx: ctx.replace_state(ctx.state), every_steps=10)
+    monkeypatch.setattr("jaxhooks.engine.timeline.SMALL_STATE_BYTES", 0)
+    state = probe.state() | {"w": np.zeros(100, "f4")}  # too many numbers for the journal
+    hooks = [jh.CallbackHook(lambda ctx: ctx.replace_state(state), every_steps=10)]
     with pytest.raises(BadBatch) as caught:
-        probe.train(step_fn=refusing(13), steps_per_run=10, workdir=tmp_path, hooks=[replace])
+        probe.train(
+            step_fn=refusing(13), state=state, steps_per_run=10, workdir=tmp_path, hooks=hooks
+        )
     assert notes(caught).startswith(
         "One of the steps 11 to 20 raised this. Training cannot go back, because a hook has changed"
     )

@@ -55,7 +55,7 @@ def test_it_blames_the_earlier_update_once_though_the_loss_stays_high(
         hooks.append(jh.CheckpointSaverHook(every_steps=20))
         settings["workdir"] = tmp_path
     if way == "large state":
-        monkeypatch.setattr("jaxhooks.engine.recovery.SMALL_STATE_BYTES", 0)
+        monkeypatch.setattr("jaxhooks.engine.timeline.SMALL_STATE_BYTES", 0)
     if way == "8 devices":
         settings["mesh"] = mesh_of(8)
     train(
@@ -195,7 +195,8 @@ def test_a_spike_is_explained_though_a_nan_in_its_run_stops_the_job():
 def test_a_spike_that_cannot_be_replayed_is_named_and_training_goes_on(caplog):
     given, hook = {"step_fn": mean_step, "state": 0.0}, jh.SpikeHook()
     double = jh.CallbackHook(lambda ctx: ctx.replace_state(2 * ctx.state), every_steps=20)
-    assert jh.train(**jobs.job(flat(30, at20=1)) | given, hooks=[double, hook]).state == 50
+    large = given | {"state": np.zeros(100)}  # too many numbers for the journal
+    assert jh.train(**jobs.job(flat(30, at20=1)) | large, hooks=[double, hook]).state[0] == 50
     assert "Its cause is unknown, because a hook has changed the state" in str(hook.spikes[0])
     train(flat(30, at20=1), hook := jh.SpikeHook(time_limit=0), **given)
     assert (hook.spikes[0].step, hook.spikes[0].rows) == (20, ())

@@ -10,7 +10,7 @@ import pytest
 from jax.sharding import NamedSharding, PartitionSpec as P
 
 import jaxhooks as jh
-from jaxhooks.engine import recovery
+from jaxhooks.engine import timeline
 from tests import probe
 from tests.debug.nan import jobs
 
@@ -129,7 +129,7 @@ def test_a_state_given_as_arrays_is_held_once_and_can_still_be_replayed_from(mes
         new, metrics = jobs.step(state, batch)
         return state | new, metrics
 
-    monkeypatch.setattr(recovery, "SMALL_STATE_BYTES", 0)
+    monkeypatch.setattr(timeline, "SMALL_STATE_BYTES", 0)
     counts, data = [], jobs.batches(9, loss=[7])
     hooks = [jh.CallbackHook(census, every_steps=3), jh.NanTensorHook(action="stop", time_limit=0)]
     result = jh.train(step, tied(), data, mesh=mesh, hooks=hooks)

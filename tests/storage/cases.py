@@ -56,7 +56,7 @@ def folders(at=None):
 def failing(fault, patience=0):
     gateway.faults.append(fault)
     try:
-        with mock.patch("jaxhooks.engine.outage.MOST_PATIENCE_SECS", patience):
+        with mock.patch("jaxhooks.checkpointing.outage.MOST_PATIENCE_SECS", patience):
             yield
     finally:
         gateway.faults.remove(fault)
@@ -267,7 +267,7 @@ def outage():
     )
     with (
         failing(fault, patience=600),
-        mock.patch("jaxhooks.engine.outage.LEAST_PATIENCE_SECS", 600),
+        mock.patch("jaxhooks.checkpointing.outage.LEAST_PATIENCE_SECS", 600),
     ):
         return train(8, start, at=address("outage"))["hash"]
 

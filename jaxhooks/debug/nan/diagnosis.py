@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import jax
 
+from jaxhooks.checkpointing.failed_steps import keep_failed_step, keep_report
 from jaxhooks.cluster.peers import Peers
 from jaxhooks.debug.nan.blame import Blame
 from jaxhooks.debug.nan.culprits import Clue, non_finite_culprits, zero_culprits
@@ -16,7 +17,6 @@ from jaxhooks.debug.nan.elements import NOT_FINITE, Kind, first_of_each_kind
 from jaxhooks.debug.nan.origin import NoOrigin, Origin
 from jaxhooks.debug.nan.tape import Given, Tape, Value
 from jaxhooks.debug.nan.unrolling import lay_out
-from jaxhooks.engine.failed_step import keep_failed_step, keep_report
 from jaxhooks.errors import ReplayError
 from jaxhooks.notices import notice
 from jaxhooks.programs.tracing import StepCall

@@ -6,12 +6,12 @@ from typing import Any
 from etils import epath
 
 from jaxhooks import checks
+from jaxhooks.checkpointing.failed_steps import FOLDER, FORMAT, kept_spikes, spike_folder
 from jaxhooks.checkpointing.folders import CheckpointFolders
 from jaxhooks.checkpointing.loading import load_checked
 from jaxhooks.checkpointing.manifest import RECORD, Manifest, addresses, fill, read_part
 from jaxhooks.checkpointing.reading import latest_checkpoint
 from jaxhooks.checkpointing.restoring import restore
-from jaxhooks.engine.failed_step import FOLDER, FORMAT, kept_spikes, spike_folder
 from jaxhooks.trees import PyTree, is_builder, with_weak_type
 from jaxhooks.workdir.paths import PathLike, resolve_path
 

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxhooks.debug.past.replaying import Following
+from jaxhooks.debug.past.rerunning import ReplayedJob
 from jaxhooks.debug.remote.console import Console
 from jaxhooks.debug.remote.grpc_hook import GrpcDebugHook
-from jaxhooks.engine.steered import SteeredTrainer
 from jaxhooks.hooks.progress_bar import ProgressBarHook
 from jaxhooks.protocol.hook import Context, Hook
 from jaxhooks.protocol.views import Run
@@ -48,12 +48,12 @@ class _Replayer(threading.Thread):
     def __init__(self, following: Following, hooks: list[Hook]) -> None:
         super().__init__(name="jaxhooks-replay", daemon=True)
         self.error: Exception | None = None
-        self.trainer: SteeredTrainer | None = None
+        self.replayed: ReplayedJob | None = None
         self._following, self._hooks = following, hooks
 
     def run(self) -> None:
         try:
-            with self._following.started(self._hooks) as self.trainer:
+            with self._following.started(self._hooks) as self.replayed:
                 self._following.try_to_reach(self._following.last_step or sys.maxsize - 1)
         except Exception as error:
             self.error = error
@@ -79,8 +79,8 @@ def open_console(job: Mapping[str, Any], at: int) -> None:
         finally:
             console.do_quit("")
             while replayer.is_alive():
-                if replayer.trainer:
-                    replayer.trainer.stop()
+                if replayer.replayed:
+                    replayer.replayed.stop()
                 replayer.join(_NAP_SECS)
     if replayer.error or not console.has_held.is_set():
         raise replayer.error or following.lack_of_batches()

@@ -16,10 +16,9 @@ from jaxhooks.debug.nan.origin import NoOrigin
 from jaxhooks.debug.nan.tape import Operation
 from jaxhooks.debug.past.comparing import Unequal, named_leaves, unequal_leaves, unequal_steps
 from jaxhooks.debug.past.lines import Line, line_of, parting_operations
-from jaxhooks.debug.past.rerunning import Guide, Rerun
+from jaxhooks.debug.past.rerunning import Guide, JobToReplay, ReplayedJob
 from jaxhooks.devices.transfers import moving_data, to_devices
-from jaxhooks.engine.course import Course
-from jaxhooks.engine.steered import SteeredTrainer
+from jaxhooks.engine.journal import Journal
 from jaxhooks.hooks.progress_bar import ProgressBarHook
 from jaxhooks.log import logger
 from jaxhooks.patterns import LeafChoice, Patterns
@@ -94,36 +93,43 @@ def diff(
     if isinstance(rtol, bool) or not isinstance(rtol, numbers.Real) or not 0 <= float(rtol) < 1:
         raise ValueError(f"rtol must be at least 0 and below 1, such as 1e-4, but is {rtol!r}.")
     choice = LeafChoice("ignore", ignore)
-    reruns = [_rerun_of(job, name) for job, name in ((job_a, "job_a"), (job_b, "job_b"))]
-    if isinstance(reruns[0].batches, Iterator) and reruns[0].batches is reruns[1].batches:
+    originals = [_job_to_replay(job, name) for job, name in ((job_a, "job_a"), (job_b, "job_b"))]
+    if isinstance(originals[0].batches, Iterator) and originals[0].batches is originals[1].batches:
         raise ValueError(
             "Both jobs have the same iterator as their batches, so each would get every other "
             "batch. Give each its own, or a list."
         )
-    last = min(steps, *(rerun.settings.steps or steps for rerun in reruns))
+    last = min(steps, *(original.settings.steps or steps for original in originals))
     with contextlib.ExitStack() as stack:
-        sides = [_Side(rerun, stack, shows_progress=rerun is reruns[0]) for rerun in reruns]
+        sides = [
+            _Side(original, stack, shows_progress=original is originals[0])
+            for original in originals
+        ]
         return _Comparison(sides, float(rtol), choice).first_difference(last)
     raise AssertionError("A job has stopped, and its session has not said why.")
 
 
-def _rerun_of(job: object, name: str) -> Rerun:
+def _job_to_replay(job: object, name: str) -> JobToReplay:
     if not isinstance(job, Mapping):
         raise TypeError(
             f"{name} must be a dict of jh.train's arguments, but is {job!r:.80}. Write "
             "dict(step_fn=step, state=init, batches=data)."
         )
-    return Rerun(job, name)
+    return JobToReplay(job, name)
 
 
 class _Side:
     """One of the jobs, with its metrics since they were last compared."""
 
-    def __init__(self, rerun: Rerun, stack: contextlib.ExitStack, *, shows_progress: bool) -> None:
+    def __init__(
+        self, original: JobToReplay, stack: contextlib.ExitStack, *, shows_progress: bool
+    ) -> None:
         self._runs: list[Run] = []
-        guide = Guide(rerun.settings.hooks, Course(), self._runs.append, halts=False)
+        guide = Guide(original.settings.hooks, Journal(), self._runs.append, halts=False)
         self.guide, hooks = guide, [ProgressBarHook()] * shows_progress
-        self.trainer: SteeredTrainer = stack.enter_context(rerun.started(rerun.fork, guide, hooks))
+        self.replayed: ReplayedJob = stack.enter_context(
+            original.started(original.fork, guide, hooks)
+        )
 
     def take_metrics(self) -> dict[str, np.ndarray]:
         """Those that every run has in one shape."""
@@ -135,12 +141,12 @@ class _Side:
 
 class _Comparison:
     def __init__(self, sides: Sequence[_Side], rtol: float, ignore: LeafChoice) -> None:
-        self._sides, self._trainers = sides, [side.trainer for side in sides]
+        self._sides, self._jobs = sides, [side.replayed for side in sides]
         self._rtol, self._ignore = rtol, ignore
         self._ignored: set[tuple[str, str]] = set()
 
     def first_difference(self, last: int) -> Difference | None:
-        a, b = self._trainers
+        a, b = self._jobs
         if a.step != b.step:
             raise ValueError(
                 f"The jobs start from the steps {a.step} and {b.step}. Fork them alike."
@@ -149,10 +155,14 @@ class _Comparison:
         if unequal := next(self._unequal_states(), None):
             return _difference(a.step, "initial state", unequal)
         stride = 1
-        a.expect(last)
+        a.job.expect(last)
         while (good := a.step) < last:
-            end = min(last, good + stride, *(good + trainer.mark() for trainer in self._trainers))
-            a_has_more, b_has_more = (trainer.train_to(end) for trainer in self._trainers)
+            end = min(
+                last,
+                good + stride,
+                *(good + replayed.job.timeline.pin() for replayed in self._jobs),
+            )
+            a_has_more, b_has_more = (replayed.train_to(end) for replayed in self._jobs)
             end = min(a.step, b.step)
             odd_step, odd_metrics = self._first_unequal_metrics(good, end)
             if odd_metrics or a.step != b.step or any(self._unequal_states()):
@@ -160,21 +170,21 @@ class _Comparison:
             if not (a_has_more and b_has_more):
                 break
             stride = min(2 * stride, _LONGEST_STRIDE)
-        if a.is_chief:
+        if a.job.is_chief:
             logger.info("The jobs agree up to step %d.", a.step)
         return None
 
     def _choose_ignored(self) -> None:
         names: list[tuple[str, str]] = []
-        for trainer in self._trainers:
-            names += [("state", name) for name in named_leaves("", trainer.state())]
-            if trainer.next_call():
-                [program] = trainer.runner.programs.ready.values()
+        for replayed in self._jobs:
+            names += [("state", name) for name in named_leaves("", replayed.job.state())]
+            if replayed.next_call():
+                [program] = replayed.job.runner.programs.ready.values()
                 names += [("metrics", name) for name in program.traced.metrics]
         self._ignored = set(self._ignore.among(dict.fromkeys(names), "leaf or metric"))
 
     def _unequal_states(self) -> Iterator[Unequal]:
-        trees = (named_leaves("state", trainer.runner.state()) for trainer in self._trainers)
+        trees = (named_leaves("state", replayed.job.runner.state()) for replayed in self._jobs)
         a, b = ({k: v for k, v in t.items() if ("state", k) not in self._ignored} for t in trees)
         return unequal_leaves(a, b, self._rtol)
 
@@ -197,18 +207,18 @@ class _Comparison:
                 bad, odd_metrics = middle, {}
             else:
                 self._go_to(good := middle, for_good=True)
-        if ended := [name for name, t in zip("ab", self._trainers, strict=True) if t.step < bad]:
+        if ended := [name for name, t in zip("ab", self._jobs, strict=True) if t.step < bad]:
             ends = Unequal(("batch", "batch"), f"the batches of job {ended[0]} have ended")
             return _difference(bad, "batch", ends)
         self._go_to(bad)
         leaves = [*self._unequal_states()]
         self._go_to(good)
-        calls = [trainer.revisited_call() for trainer in self._trainers]
+        calls = [replayed.revisited_call() for replayed in self._jobs]
         return self._unequal_arguments(calls) or self._blame_step(calls, leaves, odd_metrics)
 
     def _go_to(self, step: int, *, for_good: bool = False) -> None:
-        for trainer in self._trainers:
-            trainer.revisit(step, for_good=for_good)
+        for replayed in self._jobs:
+            replayed.revisit(step, for_good=for_good)
 
     def _unequal_arguments(self, calls: Sequence[StepCall]) -> Difference | None:
         """Only what both steps get counts, since a refactoring may rename or add an argument."""

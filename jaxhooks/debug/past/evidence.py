@@ -8,10 +8,12 @@ import jax
 import numpy as np
 from etils import epath
 
+from jaxhooks import exact_json
 from jaxhooks.checkpointing.loading import check_leaves, match_leaves
 from jaxhooks.checkpointing.manifest import Manifest
-from jaxhooks.engine.course import Course
+from jaxhooks.engine.journal import Event, Journal, ReplacedState, SetValues
 from jaxhooks.errors import FAILURES, DamagedCheckpointError
+from jaxhooks.exact_json import Json
 from jaxhooks.hooks.reporting import reductions_in
 from jaxhooks.members import curve_name
 from jaxhooks.protocol.views import Run
@@ -26,7 +28,7 @@ class Evidence:
 
     Attributes:
         checkpoints: the complete ones, by step.
-        course: the newest checkpoint's.
+        journal: the newest checkpoint's.
         wraps: False if `jh.epochs` gave the job no rows that were left over from an epoch.
         first_rows: a sample of this process's first batch, if that is known.
         windows: how the job's summaries reduce the steps since their last point.
@@ -35,7 +37,7 @@ class Evidence:
     def __init__(self, workdir: epath.Path | None, member: int | None) -> None:
         self.checkpoints: dict[int, Manifest] = {}
         self.curves: Mapping[str, Series] = {}
-        self.course = Course()
+        self.journal = Journal()
         self.windows = {"last", "mean"}
         self.start: Start | None = None
         self.wraps = True
@@ -49,7 +51,7 @@ class Evidence:
         self.checkpoints = self._reader.checkpoints
         record = self._reader.record
         if record:
-            self.course = Course.from_json(record.get("course"))
+            self.journal = Journal.from_json(record.get("course"))
             cut = record["data"][0].get("cut") or {}  # older checkpoints lack it, or its `wraps`
             self.wraps = "wraps" in cut
             if len(record["data"]) == jax.process_count():
@@ -65,12 +67,26 @@ class Evidence:
     def has_failed(self) -> bool:
         return self.start is not None and self.start.reason in FAILURES
 
+    def events_after(self, step: int) -> list[Event]:
+        """Those that the checkpoint of that step, or the initial state, does not yet include."""
+        record = self._reader.record_at(step) if self._reader else {}
+        included = [*map(_comparable, Journal.from_json(record.get("course")).events)]
+        later = (event for event in self.journal.events if event.step >= step)
+        return [event for event in later if _comparable(event) not in included]
+
     def replacement(self, first: int, last: int) -> int | None:
         """A step up to `last` after which a hook replaced the state, unknown to `first`'s save."""
-        record = self._reader.record_at(first) if self._reader else {}
-        known = Course.from_json(record.get("course")).replaced_at
-        steps = [step for step in self.course.replaced_at if first <= step <= last]
-        return next((step for step in steps if step not in known), None)
+        events = (each for each in self.events_after(first) if isinstance(each, ReplacedState))
+        return next((each.step for each in events if each.step <= last), None)
+
+    def is_state_changed_at(self, step: int) -> bool:
+        """Whether a hook changed it after that step, perhaps after its checkpoint was saved."""
+        events = (event for event in self.journal.events if event.step == step)
+        return any(isinstance(event, ReplacedState | SetValues) for event in events)
+
+
+def _comparable(event: Event) -> tuple[type, Json]:
+    return type(event), exact_json.encode(vars(event))
 
 
 class Verifier:
@@ -118,8 +134,8 @@ class Verifier:
 
     def compare_state(self, step: int, state: PyTree) -> None:
         manifest = self._evidence.checkpoints.get(step)
-        # A hook may have replaced it there, and the other members do not count.
-        if manifest and step not in self._evidence.course.replaced_at and self._member is None:
+        # In a population, the other members do not count.
+        if manifest and not self._evidence.is_state_changed_at(step) and self._member is None:
             try:
                 numbers = match_leaves(manifest, state)
                 check_leaves(manifest, dict(zip(numbers, Skeleton.split(state)[1], strict=True)))

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,14 +15,13 @@ from jaxhooks.data.epochs import Epochs
 from jaxhooks.data.sources import Batches
 from jaxhooks.debug.past.evidence import Evidence, Verifier
 from jaxhooks.debug.past.past_step import PastStep
-from jaxhooks.debug.past.rerunning import Guide, Rerun
+from jaxhooks.debug.past.rerunning import Guide, JobToReplay, ReplayedJob
 from jaxhooks.devices.host_copy import kept_on_host
-from jaxhooks.engine.forks import Fork
-from jaxhooks.engine.steered import SteeredTrainer
 from jaxhooks.errors import CheckpointError, ReplayError
+from jaxhooks.forks import Fork
 from jaxhooks.hooks.progress_bar import ProgressBarHook
-from jaxhooks.log import logger
 from jaxhooks.members import checked_member
+from jaxhooks.notices import notice
 from jaxhooks.programs.tracing import StepCall
 from jaxhooks.protocol.hook import Hook, StepFunction
 from jaxhooks.protocol.views import Run
@@ -45,9 +45,9 @@ def replay(
     """Goes back to the step `at` of a finished or running job, and changes nothing in its workdir.
 
     It starts at the nearest checkpoint before that step, or else at the initial state, and follows
-    the job's rollbacks and skips. It compares what it gets with what the job recorded, up to the
-    first record from `at` on, and warns of a difference. If `batches` is seen to be the cause, it
-    raises a `ReplayError`.
+    the job's rollbacks, its skips and the settings that hooks changed. It compares what it gets
+    with what the job recorded, up to the first record from `at` on, and warns of a difference. If
+    `batches` is seen to be the cause, it raises a `ReplayError`.
 
     Give it the arguments that `train` was given, `workdir` among them. Of the hooks, only what they
     feed and guard is used. In a population, `member` is the one to look at.
@@ -63,16 +63,16 @@ def replay(
     job = {"step_fn": step_fn, "state": state, "batches": batches, **arguments}
     del state
     following = Following(job, at, member)
-    with following.started([ProgressBarHook()]) as trainer:
+    with following.started([ProgressBarHook()]) as replayed:
         following.go_to(at - 1)
-        if (call := trainer.next_call(following.member)) is None:
+        if (call := replayed.next_call(following.member)) is None:
             raise following.lack_of_batches()
         restore = _set_aside(call)
         following.go_to(at)
         following.look_ahead()
     following.refuse_other_batches()
-    batch_sharding = following.rerun.settings.batch_sharding
-    refs = trainer.runner.signature.refs
+    batch_sharding = following.original.settings.batch_sharding
+    refs = replayed.job.runner.signature.refs
     return PastStep(restore(), following.metrics, following.doubt(), batch_sharding, refs)
 
 
@@ -85,16 +85,17 @@ class Following:
     """
 
     def __init__(self, job: Mapping[str, Any], at: int, member: int | None) -> None:
-        self.rerun, self._at = Rerun(job, "replay's arguments"), checks.whole_number("at", at)
-        settings = self.rerun.settings
+        self.original = JobToReplay(job, "replay's arguments")
+        self._at = checks.whole_number("at", at)
+        settings = self.original.settings
         if settings.members and member is None:
             raise ValueError(f"The job has {len(settings.members)} members. Name one with member=.")
         if member is not None:
             member = checked_member(member, len(settings.members or ()), "the job")
         self.member, self._evidence = member, Evidence(settings.workdir, member)
-        if isinstance(self.rerun.batches, Epochs) and not self._evidence.wraps:
-            self.rerun.batches = copy.copy(self.rerun.batches)
-            self.rerun.batches.wraps = False
+        if isinstance(self.original.batches, Epochs) and not self._evidence.wraps:
+            self.original.batches = copy.copy(self.original.batches)
+            self.original.batches.wraps = False
         self.metrics: dict[str, Any] = {}
         self.last_step = self._last_step()
         if self.last_step is not None and at > self.last_step:
@@ -102,37 +103,36 @@ class Following:
             raise ValueError(f"at is {at}, but the last step of {who} is {self.last_step}.")
 
     @contextlib.contextmanager
-    def started(self, hooks: Sequence[Hook]) -> Iterator[SteeredTrainer]:
-        evidence, settings = self._evidence, self.rerun.settings
-        guide = Guide(settings.hooks, evidence.course, self._on_run, halts=True)
+    def started(self, hooks: Sequence[Hook]) -> Iterator[ReplayedJob]:
+        evidence, settings = self._evidence, self.original.settings
+        guide = Guide(settings.hooks, evidence.journal, self._on_run, halts=True)
         with contextlib.ExitStack() as stack:
             for fork in self._starts():
                 with contextlib.nullcontext() if fork is None else _passed_over(fork, evidence):
-                    self._trainer = stack.enter_context(self.rerun.started(fork, guide, hooks))
+                    self._replayed = stack.enter_context(self.original.started(fork, guide, hooks))
                     break
             else:
                 raise self._lack_of_start()
-            self._first = self._trainer.step
+            self._first = self._replayed.step
             if self._first >= self._at:
                 raise self._lack_of_start()
             self._verifier = Verifier(evidence, self._first, self.member)
-            self._jumps = [jump for jump in evidence.course.jumps if jump[0] >= self._first]
-            self._trainer.expect(self._at)
-            yield self._trainer
+            self._events = deque(evidence.events_after(self._first))
+            self._replayed.job.expect(self._at)
+            yield self._replayed
 
     def go_to(self, step: int) -> None:
         if not self.try_to_reach(step):
             raise self.lack_of_batches()
 
     def try_to_reach(self, step: int) -> bool:
-        """Returns False if the batches end before. A rollback to that step is made too."""
-        trainer = self._trainer
-        while self._jumps and self._jumps[0][0] <= step:
-            there, position = self._jumps.pop(0)
-            if not trainer.train_to(there):
+        """Returns False if the batches end before. The events after that step are followed too."""
+        while self._events and self._events[0].step <= step:
+            event = self._events.popleft()
+            if not self._replayed.train_to(event.step):
                 return False
-            trainer.skip_to(position)
-        return trainer.train_to(step)
+            self._replayed.follow(event)
+        return self._replayed.train_to(step)
 
     def look_ahead(self) -> None:
         """Goes on to the job's next record, which vouches for the steps before it."""
@@ -143,8 +143,8 @@ class Following:
             return
         is_replaced = self._evidence.replacement(self._first, step - 1) is not None
         if not is_replaced and self.try_to_reach(step):
-            with self._trainer.shielded():
-                verifier.compare_state(step, self._trainer.state())
+            with self._replayed.job.isolated():
+                verifier.compare_state(step, self._replayed.job.state())
 
     @property
     def differs(self) -> bool:
@@ -152,7 +152,8 @@ class Following:
 
     def refuse_other_batches(self) -> None:
         """Raises if the replay differs from the job, and the source does too. It has ended."""
-        if self.differs and self._trainer.source.begins_otherwise(self._evidence.first_rows):
+        source = self._replayed.job.stepper.blueprint.source
+        if self.differs and source and source.begins_otherwise(self._evidence.first_rows):
             raise ReplayError(
                 f"`batches` gives other batches than the job had, so step {self._at} cannot be "
                 f"replayed: {self._verifier.difference}. Give the job's own data. A source can be "
@@ -162,7 +163,7 @@ class Following:
     def doubt(self) -> str:
         """Why the replay is not verified, if it is not. It is logged too."""
         verifier, doubt = self._verifier, ""
-        if self.rerun.settings.workdir is None:
+        if self.original.settings.workdir is None:
             return "With no workdir there is nothing to compare the replay with."
         if (step := self._evidence.replacement(self._first, self._at - 1)) is not None:
             doubt = (
@@ -176,20 +177,20 @@ class Following:
                 f"The replay is not verified: the job failed after step {last}, and may never have "
                 f"taken step {self._at}."
             )
-        elif self._trainer.step == self._first:
+        elif self._replayed.step == self._first:
             doubt = "The replay is not verified yet: it has taken no step."
         elif not verifier.confirmed:
             doubt = (
                 f"The replay is not verified: the job has recorded nothing to compare it with from "
-                f"step {self._first + 1} to step {self._trainer.step}."
+                f"step {self._first + 1} to step {self._replayed.step}."
             )
-        if doubt and self._trainer.is_chief:
-            logger.warning("%s", doubt)
+        if doubt:
+            notice("replay-differs", doubt)
         return doubt
 
     def lack_of_batches(self) -> ReplayError:
         return ReplayError(
-            f"The batches end after step {self._trainer.step}, so step {self._at} cannot be "
+            f"The batches end after step {self._replayed.step}, so step {self._at} cannot be "
             "reached. Give the job's batches from their beginning: an iterator may be used up."
         )
 
@@ -202,18 +203,18 @@ class Following:
 
     def _starts(self) -> Iterator[Fork | None]:
         """The checkpoints before the step, the nearest first, and then the job's own start."""
-        workdir, evidence = self.rerun.settings.workdir, self._evidence
+        workdir, evidence = self.original.settings.workdir, self._evidence
         for step in sorted(evidence.checkpoints, reverse=True):
             if workdir is not None and step < self._at:
                 yield Fork(workdir, step)
-        fork, forked_at = self.rerun.fork, evidence.course.forked_at
+        fork, forked_at = self.original.fork, evidence.journal.forked_at
         if forked_at is None:
             yield None if evidence.checkpoints else fork
         elif fork is not None:
             yield replace(fork, step=forked_at)
 
     def _lack_of_start(self) -> ReplayError:
-        forked_at = self._evidence.course.forked_at
+        forked_at = self._evidence.journal.forked_at
         if forked_at is None or forked_at >= self._at:
             return ReplayError(f"Step {self._at} is one of the job's parent. Replay that job.")
         return ReplayError(
@@ -223,7 +224,7 @@ class Following:
 
     def _last_step(self) -> int | None:
         evidence = self._evidence
-        last, start = self.rerun.settings.steps, evidence.start
+        last, start = self.original.settings.steps, evidence.start
         if start:  # a failure's step is later than the last good one
             is_known = start.stopped_at and not evidence.has_failed
             last = evidence.last_step if is_known else None
@@ -240,7 +241,7 @@ def _passed_over(fork: Fork, evidence: Evidence) -> Iterator[None]:
     except (FileNotFoundError, CheckpointError) as error:
         if fork.step not in evidence.checkpoints:
             raise
-        logger.warning("The replay starts before step %d. %s", fork.step, error)
+        notice("replay-starts-earlier", f"The replay starts before step {fork.step}. {error}")
 
 
 def _set_aside(call: StepCall) -> Callable[[], StepCall]:

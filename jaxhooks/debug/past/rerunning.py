@@ -2,23 +2,33 @@
 
 import contextlib
 import copy
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from jaxhooks.engine.course import Course
-from jaxhooks.engine.forks import Fork
 from jaxhooks.engine.hook_set import PRISTINE, guards_of, overrides
-from jaxhooks.engine.session import running
-from jaxhooks.engine.steered import SteeredTrainer, Stopped
-from jaxhooks.protocol.hook import Context, Hook, Settings, state_as_values
+from jaxhooks.engine.journal import Event, Journal, SetValues
+from jaxhooks.engine.session import Session, running
+from jaxhooks.engine.timeline import Replay
+from jaxhooks.engine.trainer import Phase
+from jaxhooks.forks import Fork, fork_of, read_parent
+from jaxhooks.programs.tracing import StepCall
+from jaxhooks.protocol.hook import Context, Hook, state_as_values
+from jaxhooks.protocol.requests import StopRequest
 from jaxhooks.protocol.views import Program, Run
-from jaxhooks.training import job_from, train
+from jaxhooks.training import settings_for, train
 from jaxhooks.trees import Skeleton
 
+_GUIDE = 0  # the place of the `Guide` among a replayed job's hooks
 
-class Rerun:
+
+class _Stopped(Exception):
+    """The job has ended, by an error or a signal. Its session raises the cause."""
+
+
+class JobToReplay:
     """A job that writes nothing, and of whose hooks only what they feed and guard is left.
 
     Attributes:
@@ -27,25 +37,100 @@ class Rerun:
 
     def __init__(self, job: Mapping[str, Any], asker: str) -> None:
         try:
-            arguments = inspect.signature(train).bind(**job)
+            bound = inspect.signature(train).bind(**job)
         except TypeError as error:
             raise TypeError(f"{asker} must be the arguments of jh.train, but: {error}.") from None
-        arguments.apply_defaults()
-        self.settings: Settings
-        self.settings, self._state, self.batches, self.fork = job_from(arguments.arguments)
+        bound.apply_defaults()
+        self.settings = settings_for(bound.arguments)
+        self.batches = bound.arguments["batches"]
+        self.fork = fork_of(bound.arguments["start_from"], self.settings.workdir)
+        self._state = bound.arguments["state"]
 
     @contextlib.contextmanager
     def started(
         self, fork: Fork | None, guide: "Guide", hooks: Sequence[Hook]
-    ) -> Iterator[SteeredTrainer]:
+    ) -> Iterator["ReplayedJob"]:
         feeders = [_Feeder.of(hook) for hook in self.settings.hooks if overrides(hook, "feed")]
         quiet: dict[str, Any] = {"workdir": None, "writers": (), "config": None}
         settings = replace(self.settings, hooks=[guide, *feeders, *hooks], steps=None, **quiet)
-        with running(SteeredTrainer, settings, self._state, self.batches, fork) as session:
+        parent = functools.partial(read_parent, fork) if fork else None
+        with running(settings, self._state, self.batches, parent, is_replay=True) as session:
+            replayed = ReplayedJob(session)
             try:
-                yield session.trainer
-            except Stopped:
-                session.trainer.stop()
+                yield replayed
+            except _Stopped:
+                replayed.stop()
+
+
+class ReplayedJob:
+    """Takes the trainer's turns, and goes only where it is told."""
+
+    def __init__(self, session: Session) -> None:
+        self.job = session.job
+        self._trainer = session.trainer
+        self._replay: Replay | None = None
+
+    @property
+    def step(self) -> int:
+        return self.job.step
+
+    def train_to(self, step: int) -> bool:
+        """Returns whether it has got there, which it does unless the batches end."""
+        self.job.planner.pause_at(_GUIDE, step)
+        with self.job.isolated():
+            while self._goes_on() and (self.step < step or self._trainer.must_pause()):
+                self._trainer.advance()
+        return self.step >= step
+
+    def follow(self, event: Event) -> None:
+        """Changes its course as the job did at this step."""
+        timeline = self.job.timeline
+        with self.job.isolated():
+            timeline.enter(event)
+            if timeline.may_replay and not isinstance(event, SetValues):
+                timeline.keep_on_host()
+
+    def next_call(self, member: int | None = None) -> StepCall | None:
+        """None if the batches have ended. It is valid until the job moves."""
+        job, trainer = self.job, self._trainer
+        with job.isolated():
+            while self._goes_on():
+                block, _ = job.stepper.agree_on_batches()
+                if trainer.must_pause():
+                    trainer.advance()
+                elif block and block.layout not in job.runner.programs.ready:
+                    trainer.compile(block)
+                elif block:
+                    call = job.stepper.next_call(block)
+                    return call if member is None else job.status.alone(call, member)
+        return None
+
+    def revisit(self, step: int, *, for_good: bool = False) -> None:
+        """Goes to a step since the timeline was pinned. It cannot train on afterwards.
+
+        `for_good` says that no earlier step will be asked for.
+        """
+        with self.job.isolated():
+            if self._replay is None:
+                self._replay = self.job.timeline.replay(range(1, max(self.step, 1) + 1))
+            self._replay.seek(step)
+            if for_good:
+                self._replay.start_here()
+
+    def revisited_call(self) -> StepCall:
+        assert self._replay is not None
+        with self.job.isolated():
+            return self._replay.next_call()
+
+    def stop(self) -> None:
+        """Any thread may call it."""
+        self.job.control.request(StopRequest("replayed"))
+
+    def _goes_on(self) -> bool:
+        decision = self.job.control.decision
+        if decision.failure or decision.signal or decision.stops:
+            raise _Stopped
+        return self._trainer.phase is Phase.TRAINING
 
 
 class Guide(Hook):
@@ -55,23 +140,25 @@ class Guide(Hook):
     """
 
     may_roll_back = False
-    _shows_settings = True  # the job's own hooks may have, and are left out
 
     def __init__(
-        self, hooks: Sequence[Hook], course: Course, on_run: Callable[[Run], None], *, halts: bool
+        self, hooks: Sequence[Hook], journal: Journal, on_run: Callable[[Run], None], *, halts: bool
     ) -> None:
-        self._hooks, self._course, self._on_run, self._halts = hooks, course, on_run, halts
+        self._hooks = hooks
+        self._journal = journal
+        self._on_run = on_run
+        self._halts = halts
 
     def begin(self, ctx: Context) -> None:
         known = Skeleton.split(state_as_values(ctx)[0])[0].names("state")
-        ctx.allow_non_finite({*self._course.unwatched} & {*known})
+        ctx.allow_non_finite({*self._journal.unwatched} & {*known})
 
     def on_compile(self, ctx: Context, program: Program) -> None:
         guards = guards_of(self._hooks, program.metrics, ())
         self.halt_on = (
             guards.halt_on if self._halts and program.fused and not ctx.population else ()
         )
-        self.skip_on = (*{*guards.skip_on, *self._course.skip_on} & program.metrics.keys(),)
+        self.skip_on = (*{*guards.skip_on, *self._journal.skip_on} & program.metrics.keys(),)
 
     def after_run(self, ctx: Context, run: Run) -> None:
         self._on_run(run)

@@ -15,7 +15,7 @@ from flax import nnx
 from jax.sharding import PartitionSpec as P
 
 import jaxhooks as jh
-from jaxhooks.engine import recovery
+from jaxhooks.engine import timeline
 from jaxhooks.workdir.documents import Format
 from tests import probe
 from tests.debug.nan import jobs
@@ -35,7 +35,7 @@ def error_of(data, *hooks, run=jobs.train, **settings):
 
 @pytest.fixture
 def large_state(monkeypatch):
-    monkeypatch.setattr(recovery, "SMALL_STATE_BYTES", 0)
+    monkeypatch.setattr(timeline, "SMALL_STATE_BYTES", 0)
 
 
 @pytest.mark.parametrize("steps_per_run", [1, 8, "auto"])
@@ -125,7 +125,7 @@ def test_a_large_state_is_replayed_from_its_checkpoint(tmp_path, large_state):
 
 
 def test_the_error_still_comes_when_the_batches_are_gone(large_state, monkeypatch):
-    monkeypatch.setattr(recovery, "KEPT_BATCH_BYTES", 0)
+    monkeypatch.setattr(timeline, "KEPT_BATCH_BYTES", 0)
     error = error_of(iter(batches(3000, loss=[2900])), steps_per_run=8)
     assert (error.step, error.origin) == (2900, None)
     assert "unknown, because the batches are gone" in str(error)
@@ -221,7 +221,7 @@ def test_a_failed_step_of_format_1_opens():
 
 def test_a_failed_step_of_a_newer_format_is_refused(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("jaxhooks.engine.failed_step.FORMAT", Format(2))
+        patch.setattr("jaxhooks.checkpointing.failed_steps.FORMAT", Format(2))
         error_of(batches(9, loss=[3]), workdir=tmp_path)
     with pytest.raises(RuntimeError, match="has format 2, but this jaxhooks reads up to format 1"):
         jh.debug.load_failed_step(tmp_path)

@@ -155,10 +155,36 @@ def test_a_source_that_does_not_repeat_itself_resumes_but_is_not_replayed(saved_
 
 
 def test_it_says_when_a_hook_has_replaced_the_state_on_the_way(tmp_path):
-    halve = jh.CallbackHook(lambda ctx: ctx.replace_state(ctx.state | {"count": 0}), every_steps=7)
-    jh.train(**job(tmp_path), steps=20, hooks=[halve, jh.CheckpointSaverHook(every_steps=14)])
-    assert "replaced the state after step 7" in jh.debug.replay(**job(tmp_path), at=9).doubt
-    assert jh.debug.replay(**job(tmp_path), at=16).verified
+    def halve(ctx):
+        ctx.replace_state(ctx.state | {"w": ctx.state["w"] / 2})
+
+    own = job(tmp_path, state=probe.state() | {"w": np.zeros(100, "f4")})
+    hooks = [jh.CallbackHook(halve, every_steps=7), jh.CheckpointSaverHook(every_steps=14)]
+    jh.train(**own, steps=20, hooks=hooks)
+    assert "replaced the state after step 7" in jh.debug.replay(**own, at=9).doubt
+    assert jh.debug.replay(**own, at=16).verified
+
+
+def test_it_follows_the_values_that_hooks_set_and_feed_through_a_resume_and_a_rollback(tmp_path):
+    def hooks():
+        return [*released_jobs.steering_hooks(), jh.NanTensorHook(action="rollback")]
+
+    own, witness = job(tmp_path, step_fn=released_jobs.steered_step), Witness()
+    own["batches"] = released_jobs.marked_batches([17])
+    for steps in (9, 22):
+        saver = jh.CheckpointSaverHook(every_steps=12, keep=1)
+        jh.train(**own, steps=steps, hooks=[*hooks(), saver, witness])
+    for at in (4, 10, 13, 21):
+        past = jh.debug.replay(**own, hooks=hooks(), at=at)
+        assert witness.agrees_with(past) and past.verified
+
+
+def test_it_follows_the_journal_of_a_stored_job(tmp_path):
+    workdir = shutil.copytree(Path(__file__).parents[2] / "fixtures/jobs-3/steered", tmp_path / "a")
+    whole = released_jobs.steered(tmp_path / "whole", 12, [witness := Witness()])
+    probe.assert_same_bits(released_jobs.steered(workdir, 12).state, whole.state)
+    own = job(workdir, step_fn=released_jobs.steered_step, batches=released_jobs.marked_batches())
+    assert witness.agrees_with(jh.debug.replay(**own, hooks=released_jobs.steering_hooks(), at=8))
 
 
 def test_it_goes_to_the_step_of_a_nan_and_into_a_running_job(tmp_path):

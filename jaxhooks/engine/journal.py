@@ -1,0 +1,149 @@
+"""What a job has done besides steps on consecutive batches, which a replay must do again."""
+
+import bisect
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from operator import attrgetter
+from typing import Self, TypeVar
+
+import numpy as np
+
+from jaxhooks import exact_json
+from jaxhooks.exact_json import Json
+
+# Every checkpoint holds the journal, so it keeps only so many events of these kinds.
+_MOST_REPLACEMENTS = 100
+_MOST_CHANGES = 256
+_STEP = attrgetter("step")
+
+
+@dataclass(frozen=True)
+class SkippedBatches:
+    """A rollback has returned to `step`, and gone on after that many `batches`."""
+
+    step: int
+    batches: int
+
+
+@dataclass(frozen=True)
+class SetValues:
+    """A hook has set a few small leaves of the state, which are named as in `Halt.leaves`."""
+
+    step: int
+    values: Mapping[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class SetHookStates:
+    """Hooks that feed the step have paused, and have these states since, by their keys."""
+
+    step: int
+    states: Mapping[str, Json]
+
+
+@dataclass(frozen=True)
+class ReplacedState:
+    """A hook has changed more than a journal can hold. Only a later checkpoint leads past it."""
+
+    step: int
+
+
+Event = SkippedBatches | SetValues | SetHookStates | ReplacedState
+E = TypeVar("E", bound=Event)
+
+
+class Journal:
+    """An event takes effect after its step. What a rollback has undone is not in the journal.
+
+    Attributes:
+        events: in the order of their steps, with at most one of each kind for a step.
+        forked_at: the step at which the job took over from another, if it did.
+        skip_on, unwatched: the metrics for which it has skipped updates, and the leaves that did
+            not count for that.
+        uncounted, born_at: what forks have done to its optimizers, as in a `CountHistory`.
+    """
+
+    def __init__(self) -> None:
+        self.events: list[Event] = []
+        self.forked_at: int | None = None
+        self.skip_on: list[str] = []
+        self.unwatched: list[str] = []
+        self.uncounted: dict[str, int] = {}
+        self.born_at: dict[str, dict[str, int]] = {}
+
+    @classmethod
+    def from_json(cls, saved: Json) -> Self:
+        journal = cls()
+        journal.set_state(saved)
+        return journal
+
+    def add(self, event: Event) -> None:
+        if isinstance(event, SetHookStates) and self._repeats(event):
+            return
+        earlier = self._take(type(event), event.step)
+        if isinstance(event, SetValues) and isinstance(earlier, SetValues):
+            event = replace(event, values={**earlier.values, **event.values})
+        if isinstance(event, SetHookStates) and isinstance(earlier, SetHookStates):
+            event = replace(event, states={**earlier.states, **event.states})
+        if isinstance(event, ReplacedState):
+            self._take(SetValues, event.step)
+        bisect.insort(self.events, event, key=_STEP)
+        self._keep_short()
+
+    def of_kind(self, kind: type[E]) -> list[E]:
+        return [event for event in self.events if isinstance(event, kind)]
+
+    def undo_after(self, step: int) -> None:
+        self.events = [event for event in self.events if event.step <= step]
+
+    def note_skipping(self, metrics: Iterable[str], unwatched: Iterable[str]) -> None:
+        self.skip_on = sorted({*self.skip_on, *metrics})
+        self.unwatched = sorted({*self.unwatched, *unwatched})
+
+    def get_state(self) -> Json:
+        """Part of the checkpoint format."""
+        return {
+            "forked_at": self.forked_at,
+            "jumps": [[each.step, each.batches] for each in self.of_kind(SkippedBatches)],
+            "replaced_at": [each.step for each in self.of_kind(ReplacedState)],
+            "values": [[e.step, exact_json.encode(e.values)] for e in self.of_kind(SetValues)],
+            "hook_states": [[each.step, each.states] for each in self.of_kind(SetHookStates)],
+            "skip_on": self.skip_on,
+            "unwatched": self.unwatched,
+            "uncounted": self.uncounted,
+            "born_at": self.born_at,
+        }
+
+    def set_state(self, saved: Json) -> None:
+        """An older checkpoint may lack any field, or have no journal."""
+        saved = saved or {}
+        events: list[Event] = [SkippedBatches(*jump) for jump in saved.get("jumps", ())]
+        events += [ReplacedState(step) for step in saved.get("replaced_at", ())]
+        events += [SetValues(step, exact_json.decode(x)) for step, x in saved.get("values", ())]
+        events += [SetHookStates(*each) for each in saved.get("hook_states", ())]
+        self.events = sorted(events, key=_STEP)
+        self.forked_at = saved.get("forked_at")
+        self.skip_on = saved.get("skip_on", [])
+        self.unwatched = saved.get("unwatched", [])
+        self.uncounted = saved.get("uncounted", {})
+        self.born_at = saved.get("born_at", {})
+
+    def _repeats(self, event: SetHookStates) -> bool:
+        earlier = self.of_kind(SetHookStates)
+        return bool(earlier) and earlier[-1].states == event.states
+
+    def _take(self, kind: type, step: int) -> Event | None:
+        """Removes the event of that kind at that step, if there is one."""
+        for place in range(bisect.bisect_left(self.events, step, key=_STEP), len(self.events)):
+            if self.events[place].step == step and isinstance(self.events[place], kind):
+                return self.events.pop(place)
+        return None
+
+    def _keep_short(self) -> None:
+        """The oldest change becomes a bare replacement, and the oldest replacement is dropped."""
+        changes = [event for event in self.events if isinstance(event, SetValues | SetHookStates)]
+        if len(changes) > _MOST_CHANGES:
+            self._take(type(changes[0]), changes[0].step)
+            self.add(ReplacedState(changes[0].step))
+        for event in self.of_kind(ReplacedState)[:-_MOST_REPLACEMENTS]:
+            self._take(ReplacedState, event.step)

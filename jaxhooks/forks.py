@@ -1,0 +1,195 @@
+"""`start_from`: a job that goes on from where another was."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import KW_ONLY, asdict, dataclass, replace
+from typing import Any, Literal
+
+import jax
+from etils import epath
+
+from jaxhooks import checks, exact_json
+from jaxhooks.checkpointing.filling import Request, Stored
+from jaxhooks.checkpointing.inheriting import CountHistory, Heir
+from jaxhooks.checkpointing.manifest import Address, Manifest, addresses, outline_of, read_record
+from jaxhooks.checkpointing.reading import latest_checkpoint, read_newest
+from jaxhooks.checkpointing.restoring import stored_in
+from jaxhooks.cluster.peers import Peers
+from jaxhooks.data.positions import Position
+from jaxhooks.devices.transfers import to_devices
+from jaxhooks.engine.journal import Journal
+from jaxhooks.engine.result import Result
+from jaxhooks.lineage import parents_of
+from jaxhooks.log import logger
+from jaxhooks.members import population_in
+from jaxhooks.notices import notice
+from jaxhooks.patterns import LeafChoice, Patterns
+from jaxhooks.population.forking import for_members, rows_in
+from jaxhooks.programs.snapshots import Snapshot
+from jaxhooks.programs.state import InitialState
+from jaxhooks.protocol.hook import Settings
+from jaxhooks.refs import values_of
+from jaxhooks.trees import Skeleton, spec_of
+from jaxhooks.workdir.paths import PathLike, resolve_path
+
+
+@dataclass(frozen=True)
+class Fork:
+    """For `start_from`: a step of another job, whose workdir is only read.
+
+    Args:
+        workdir: that job's, or its result.
+        step: one of `jh.checkpoints(workdir)`. By default the newest.
+        reset: leaves that keep their initial values: regular expressions, searched for in names
+            such as `opt_state/0/mu/w`, or a function from a name to a bool. A weight's moments
+            and average are reset with it.
+        data: "continue" goes on at the parent's place in the data. "restart" keeps the step, and
+            reads this job's batches from their beginning.
+
+    Examples:
+        >>> def adding(amount):
+        ...     return lambda total, batch: (total + amount, {"loss": 0.0})
+        >>> parent = jh.train(adding(1), 0, None, steps=5, workdir="parent")
+        >>> int(jh.train(adding(10), 0, None, steps=7, start_from=jh.Fork("parent")).state)
+        25
+    """
+
+    workdir: PathLike | Result
+    step: int | None = None
+    reset: Patterns = ()
+    _: KW_ONLY
+    data: Literal["continue", "restart"] = "continue"
+
+    def __post_init__(self) -> None:
+        LeafChoice("reset", self.reset)
+        checks.one_of("data", self.data, ("continue", "restart"))
+        if self.step is not None:
+            checks.whole_number("step", self.step, minimum=0)
+        if not isinstance(self.workdir, Result):
+            resolve_path(self.workdir)
+        elif self.step not in (None, self.workdir.step):
+            raise ValueError(
+                f"step is {self.step}, but the result has only step {self.workdir.step}. "
+                "For an earlier one, fork its workdir."
+            )
+
+
+def fork_of(start_from: object, workdir: epath.Path | None) -> Fork | None:
+    """From `train`'s argument, for the job in `workdir`."""
+    fork = Fork(start_from) if isinstance(start_from, Result) else start_from
+    if not isinstance(fork, Fork | None):
+        raise TypeError(
+            f"start_from must be a job's result or a jh.Fork, but is {start_from!r:.80}. For a "
+            "workdir, write jh.Fork(workdir). To start from weights alone, give them as the state."
+        )
+    if fork and not isinstance(fork.workdir, Result) and resolve_path(fork.workdir) == workdir:
+        is_resume = fork.step is None or fork.step == latest_checkpoint(fork.workdir)
+        if not is_resume or fork.reset or fork.data != "continue":
+            raise ValueError(
+                f"start_from forks {workdir}, which is this job's own workdir. The job would "
+                "resume there, and ignore the fork's step, reset and data. Give it a new "
+                "workdir, or to resume it, leave start_from out."
+            )
+        notice(
+            "fork-of-itself",
+            f"start_from forks {workdir}, which is this job's own workdir, so the job resumes "
+            "there as usual. To fork it, give this job a new workdir.",
+        )
+        return None
+    return fork
+
+
+def read_parent(fork: Fork, initial: InitialState, peers: Peers, settings: Settings) -> Snapshot:
+    """The parent's step, with leaves in the form and the places of `initial`."""
+    parent, step = fork.workdir, fork.step
+
+    def inherit(snapshot: Snapshot, arrays: Stored) -> Snapshot:
+        if fork.data == "restart":
+            beginning = asdict(Position(first_step=snapshot.step))
+            snapshot = replace(snapshot, record=snapshot.record | {"data": [beginning]})
+        with jax.transfer_guard("allow"):
+            return _inherited(snapshot, arrays, initial, fork.reset, settings)
+
+    def load(folder: epath.Path, manifest: Manifest) -> Snapshot:
+        record = read_record(folder, manifest.names.record)
+        arrays = replace(stored_in(folder, manifest), name=f"step {manifest.step} of {parent}")
+        return inherit(Snapshot.of_checkpoint(manifest.step, [], record), arrays)
+
+    if isinstance(parent, Result):
+        return inherit(*_of_result(parent, peers.count))
+    if step is None and peers.count > 1:  # the parent may be saving meanwhile
+        step = peers.exchange(latest_checkpoint(parent) if peers.is_chief else None)[0]
+    try:
+        return read_newest(parent, step, load)
+    except FileNotFoundError as error:
+        raise FileNotFoundError(f"start_from: {error}".replace(", or give wait_secs", "")) from None
+
+
+def _of_result(result: Result, processes: int) -> tuple[Snapshot, Stored]:
+    """The snapshot has no leaves."""
+    record = result._record
+    if isinstance(record, str):
+        raise ValueError(f"start_from cannot go on from this result: {record}")
+    state = values_of(result.state)
+    leaves = Skeleton.split(state)[1]
+    arrays = {at: leaves[index] for at, index in addresses(outline_of(state)).items()}
+    if any(isinstance(leaf, jax.Array) and leaf.is_deleted() for leaf in leaves):
+        raise ValueError(
+            "The state of start_from's result was deleted, as an array is when it is donated. "
+            "Give a jitted function a copy of it, or fork the job's workdir."
+        )
+
+    def read(request: Request) -> Iterator[tuple[Address, Any]]:
+        for at, sharding in request.items():
+            if sharding is None:  # only to be compared
+                yield at, arrays[at]
+            else:
+                yield at, to_devices(arrays[at], spec_of(arrays[at], sharding), copy=True)
+
+    specs = {address: spec_of(array) for address, array in arrays.items()}
+    stored = Stored(f"step {result.step} of a result", "parent", specs, read, holds_keys=True)
+    record = record | {"data": record["data"] * processes}  # each has its own position
+    snapshot = Snapshot.of_checkpoint(result.step, [], record)
+    return replace(snapshot, metrics=dict(result.metrics)), stored
+
+
+def _inherited(
+    parent: Snapshot, arrays: Stored, initial: InitialState, reset: Patterns, settings: Settings
+) -> Snapshot:
+    """The fork's first snapshot. `arrays` has the parent's leaves."""
+    population, members = population_in(parent.record), settings.members or ()
+    configs = population.configs if population else ()
+    parents = parents_of(members, configs)
+    if population and parents != [*range(len(population))]:
+        parent = for_members(parent, population, parents, settings.hooks)
+        arrays = rows_in(arrays, parents, len(population), initial.specs[0].sharding.mesh)
+    record = parent.record
+    # An older record lacks the initial values, which the members' settings may have made.
+    is_retuned = any(members[heir] != configs[place] for heir, place in enumerate(parents))
+    has_new_settings = is_retuned and record["hyperparameters"] is None
+
+    like, journal = initial.skeleton.fill(initial.specs), Journal.from_json(record["course"])
+    heir = Heir(like, initial.build_only, arrays, reset, has_new_settings=has_new_settings)
+    updates = parent.step - _skipped_updates(record["hooks"])
+    found = heir.take(CountHistory(updates, journal.uncounted, journal.born_at))
+    if jax.process_index() == 0:
+        logger.info("%s", found.summary)
+
+    ages = {"uncounted": found.history.uncounted, "born_at": found.history.born_at}
+    record = record | {"course": {"forked_at": parent.step, **ages}}
+    if not found.has_same_model:
+        record["metrics"] = {}
+    if population and found.has_reset_model:  # or a stopped member would keep its score for good
+        record["members"] = record["members"] | {"latest": {}}
+    return Snapshot(
+        parent.step,
+        lambda: found.leaves,
+        parent.metrics if found.has_same_model else {},
+        record=record,
+        new_schedules=found.new_schedules,
+    )
+
+
+def _skipped_updates(hook_states: Mapping[str, exact_json.Json]) -> int:
+    """As the hook that has had them skipped has counted them."""
+    states = [state for state in hook_states.values() if isinstance(state, dict)]
+    return max((state["skips"] for state in states if "skips_in_a_row" in state), default=0)

@@ -1,0 +1,1 @@
+"""Compares a start of a job with the one before it."""

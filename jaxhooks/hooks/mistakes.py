@@ -1,0 +1,106 @@
+"""Refuses or tells of a job that would run, but not as it was meant to."""
+
+from jaxhooks.engine.blueprint import Blueprint
+from jaxhooks.engine.job import InternalHook, Job, job_of
+from jaxhooks.notices import notice
+from jaxhooks.programs.member_settings import HOW_TO_READ, refuse_twins, settings_of, settings_read
+from jaxhooks.programs.tracing import TracedStep
+from jaxhooks.protocol.hook import Context, may_read_settings
+from jaxhooks.protocol.views import Program
+from jaxhooks.trees import some_of
+
+_MANY_PROGRAMS = 4
+
+
+class MistakesHook(InternalHook):
+    def on_compile(self, ctx: Context, program: Program) -> None:
+        job, traced = job_of(ctx), program._traced
+        if job.control.error is not None:
+            return
+        earlier = list(job.runner.programs.ready)
+        if not earlier:
+            _check_first_program(job, traced)
+        if job.settings.fuse is True and not program.fused:
+            notice(
+                "not-fused",
+                f"fuse=True has no effect for ({traced.layout.name}). Steps share a program only "
+                "if `train` can stack their batches, which must be on the host and take at most "
+                "4 MiB each.",
+            )
+        if len(earlier) + 1 == _MANY_PROGRAMS:
+            notice(
+                "many-shapes",
+                f"The step has been compiled for {_MANY_PROGRAMS} shapes of batch, and each new "
+                f"one recompiles it. The last two were ({earlier[-1].name}) and "
+                f"({traced.layout.name}). Pad batches to one shape, or to a few.",
+            )
+
+    def on_idle_start(self, job: Job) -> None:
+        """Refuses a fork that was clearly meant to train."""
+        if not job.is_fork:
+            return
+        step, last_step, batches = job.step, job.last_step, job.stepper.batches
+        problem = "so this fork would take no step, and return its parent's model."
+        if last_step is not None and last_step < step:
+            raise ValueError(
+                f"The last step is to be {last_step}, but start_from is at step {step}, {problem} "
+                f"The parent's steps count: for {last_step} more, write steps={step + last_step}."
+            )
+        if job.stepper.stop_reason == "data" and batches.began_otherwise():
+            raise ValueError(
+                f"`batches` are not the parent's, and end within the {batches.position} that it "
+                f"has trained on, {problem} To read them from their beginning, write "
+                'start_from=jh.Fork(parent, data="restart").'
+            )
+
+    def end(self, ctx: Context) -> None:
+        job = job_of(ctx)
+        reason = job.stepper.stop_reason
+        if job.stepper.has_trained or not job.is_resumed or reason == "data":  # the batches tell
+            return
+        more = "raise `steps`" if reason == "steps" else "change the hook that stops it"
+        if job.status.stop_reason:
+            more = "give a member's state to a job of its own, as all have stopped for good"
+        if job.is_fork:
+            text = (
+                f"This job starts from step {job.step}, and stops there for the reason {reason!r}. "
+                f"Its parent's steps count, and its hooks have the parent's state. To train on, "
+                f"{more}."
+            )
+        else:
+            text = (
+                f"The job in {job.workdir} had already stopped at step {job.step}, for the reason "
+                f"{reason!r}, so this start did no step, and its result is the checkpoint's. To "
+                f"train on, {more}. To start again, use a new workdir."
+            )
+        notice("no-step", text)
+
+
+def _check_first_program(job: Job, traced: TracedStep) -> None:
+    if job.settings.members:
+        _check_idle_settings(traced, job.stepper.blueprint, is_resumed=job.is_resumed)
+    if job.optimizers:
+        job.optimizers.check(traced, job.runner.state_leaves)
+    if not traced.changes_state:
+        notice(
+            "state-unchanged",
+            "The step function returns its state unchanged, so nothing is trained. "
+            "Return the updated state.",
+        )
+
+
+def _check_idle_settings(traced: TracedStep, blueprint: Blueprint, *, is_resumed: bool) -> None:
+    """Refuses members that would be identical, and tells of other settings that nothing reads."""
+    configs = blueprint.settings.members or ()
+    read = blueprint.built_from | settings_read(traced.jaxpr, settings_of(traced))
+    # Members can also get their differences from a checkpoint, or from the host.
+    may_differ = is_resumed or "io_callback" in traced.primitives
+    if not (may_differ or any(map(may_read_settings, blueprint.settings.hooks))):
+        refuse_twins(configs, read)
+    varied = [name for name in configs[0] if len({config[name] for config in configs}) > 1]
+    if idle := [name for name in varied if name not in read]:
+        notice(
+            "idle-setting",
+            f"The members differ in {some_of(idle)}, but neither the initial state nor the step "
+            f"depends on that, so it does not change their training. {HOW_TO_READ}",
+        )

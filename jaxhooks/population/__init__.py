@@ -1,0 +1,1 @@
+"""Trains many members in one program."""

@@ -1,0 +1,271 @@
+"""What has failed or stopped: the whole of a lone job, or some members of a population."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from jaxhooks import exact_json
+from jaxhooks.errors import NanLossDuringTrainingError
+from jaxhooks.exact_json import Json
+from jaxhooks.goal import Directions
+from jaxhooks.members import Population, blanked, curve_name, is_per_member, label
+from jaxhooks.notices import notice
+from jaxhooks.programs.member_runner import PopulationRunner
+from jaxhooks.programs.runner import FinishedRun, Runner
+from jaxhooks.programs.tracing import StepCall
+from jaxhooks.programs.vectorised import MembersStep
+from jaxhooks.protocol.requests import MemberStopRequest
+from jaxhooks.protocol.views import Halt
+from jaxhooks.summaries.fan_out import Summaries
+from jaxhooks.trees import Leaves, PyTree, some_lines
+
+_MOST_NAMED = 10  # of the members that fail between two pauses
+
+
+@dataclass(frozen=True)
+class FinalStatus:
+    """How the members ended, in the terms of `MemberStatus`."""
+
+    population: Population
+    latest: Mapping[str, np.ndarray]
+    origins: Mapping[int, Any]
+    directions: Directions
+
+
+class Status:
+    """A lone job's. The engine knows of members only through these methods.
+
+    All processes see the same metrics and requests, so they need not agree on any of this.
+    """
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+
+    @property
+    def population(self) -> Population | None:
+        return None
+
+    @property
+    def stop_reason(self) -> str | None:
+        """That of the member that stopped last, if none is alive."""
+        return None
+
+    def watch(self, metrics: Sequence[str]) -> None:
+        """Those metrics must be finite. A lone job's program watches them itself."""
+
+    def failures_in(self, run: FinishedRun) -> list[Halt]:
+        """The first steps in it whose watched metrics are not finite, the earliest first."""
+        if not run.halted_by:
+            return []
+        return [Halt(run.last, {name: run.metrics[name][-1] for name in run.halted_by})]
+
+    def non_finite_states(self, members: Collection[int] | None = None) -> list[Halt]:
+        """The failures that a look at the state finds, at a pause."""
+        indices = self._runner.check_finite().spoiled()
+        return [self._halt_for(indices)] if indices else []
+
+    def get_state(self) -> Json:
+        return None
+
+    def set_state(self, saved: Json, leaves: Leaves) -> None:
+        """Takes that of a checkpoint with as many members, before the runner loads its `leaves`."""
+
+    def outcome(
+        self, metrics: dict[str, Any], directions: Directions
+    ) -> tuple[PyTree, dict[str, Any], FinalStatus | None]:
+        """The result's state, its metrics, and how its members ended."""
+        return self._runner.state(), metrics, None
+
+    # A lone job has no member to do these with.
+
+    def note_metrics(self, metrics: Mapping[str, Any]) -> None:
+        """Remembers each member's last values, at a pause and before any stops there."""
+
+    def stop(self, requests: Iterable[MemberStopRequest]) -> None:
+        """At a pause, keeps the state of those members as it is from now on."""
+
+    def retire(self, halts: Sequence[Halt]) -> NanLossDuringTrainingError | None:
+        """Goes on without the members that have failed so. Returns an error if none is left."""
+        return None
+
+    def undo(self, halts: Sequence[Halt]) -> None:
+        """Training has gone back to before those failures, whose members are not yet retired."""
+
+    def alone(self, call: StepCall, member: int) -> StepCall:
+        """That member's part of a step."""
+        return call
+
+    def keep_origin(self, member: int, origin: Any) -> None:
+        """Keeps what a hook has found out about that member's failure."""
+
+    def _halt_for(self, leaves: Iterable[int], member: int | None = None) -> Halt:
+        names = self._runner.signature.leaf_names
+        return Halt(self._runner.step, leaves=tuple(names[i] for i in leaves), member=member)
+
+
+class MemberStatus(Status):
+    """A population's. A member's failure is seen when its run is delivered.
+
+    Until it is retired, at the next pause, its row is still computed, so that hooks can replay it.
+    """
+
+    _runner: PopulationRunner
+
+    def __init__(self, runner: PopulationRunner, summaries: Summaries) -> None:
+        super().__init__(runner)
+        self._population = runner.seats.population
+        self._summaries = summaries
+        self._watched: Sequence[str] = ()
+        self._latest: dict[str, np.ndarray] = {}  # each member's last value of each metric
+        self._origins: dict[int, Any] = {}
+        self._last_reason: str | None = None
+
+    @property
+    def population(self) -> Population:
+        """With all failures that were seen."""
+        return self._population
+
+    @property
+    def stop_reason(self) -> str | None:
+        return None if self.population.alive.any() else self._last_reason
+
+    def watch(self, metrics: Sequence[str]) -> None:
+        self._watched = metrics
+
+    # Failures
+
+    def failures_in(self, run: FinishedRun) -> list[Halt]:
+        """It also blanks the metrics that members have after their failures."""
+        halts = self._first_failures(run)
+        self._fail(halts)
+        if self.population is not self._runner.seats.population:  # some are not yet retired
+            took = self.population.took(np.arange(run.first, run.last + 1)[:, None])
+            run.metrics.update({name: blanked(x, took) for name, x in run.metrics.items()})
+        return halts
+
+    def non_finite_states(self, members: Collection[int] | None = None) -> list[Halt]:
+        """Of those `members`, or of all, that are alive."""
+        alive = np.flatnonzero(self.population.alive).tolist()
+        rows = alive if members is None else set(members).intersection(alive)
+        found = self._runner.check_finite(members=rows).spoiled_rows()
+        halts = [self._halt_for(found[member], member) for member in sorted(found)]
+        self._fail(halts)
+        return halts
+
+    def alone(self, call: StepCall, member: int) -> StepCall:
+        assert isinstance(call.fn, MembersStep)
+        return call.fn.alone(call, member)
+
+    def keep_origin(self, member: int, origin: Any) -> None:
+        self._origins[member] = origin
+
+    def undo(self, halts: Sequence[Halt]) -> None:
+        if undone := {halt.member for halt in halts}:
+            failed_at = {m: at for m, at in self.population.failed_at.items() if m not in undone}
+            self._population = replace(self.population, failed_at=failed_at)
+
+    def retire(self, halts: Sequence[Halt]) -> NanLossDuringTrainingError | None:
+        population = self.population
+        lines = [f"{self._label(halt.member)}: {halt}" for halt in halts]
+        if len(population.failed_at) < len(population):
+            self._runner.reseat(population)
+            left = f"{population.alive.sum()} of {len(population)} members go on."
+            for line in lines:
+                notice("member-retired", f"Retired {line} {left}")
+            return None
+        if earlier := len(population) - len(halts):
+            lines.append(f"{earlier} failed before.")
+        message = f"No member is left, as all have failed:\n{some_lines(lines, _MOST_NAMED)}"
+        origin = next(iter(self._origins.values()), None)
+        if origin is not None:
+            message += f"\n\nIn {self._label(next(iter(self._origins)))}: {origin}"
+        return NanLossDuringTrainingError(message, halts[-1].step, origin)
+
+    def _first_failures(self, run: FinishedRun) -> list[Halt]:
+        finite = {
+            name: np.isfinite(values).all(axis=tuple(range(2, values.ndim)))
+            for name in self._watched
+            if (values := run.metrics.get(name)) is not None
+        }
+        if not finite:
+            return []
+        is_good = np.logical_and.reduce([*finite.values()])
+        halts = []
+        for member in np.flatnonzero(self.population.alive & ~is_good.all(axis=0)).tolist():
+            row = int(is_good[:, member].argmin())
+            bad = {n: run.metrics[n][row, member] for n in finite if not finite[n][row, member]}
+            halts.append(Halt(run.first + row, bad, member=member))
+        return sorted(halts, key=lambda halt: halt.step)
+
+    def _fail(self, halts: list[Halt]) -> None:
+        if steps := {halt.member: halt.step for halt in halts if halt.member is not None}:
+            failed_at = {**self.population.failed_at, **steps}
+            self._population = replace(self.population, failed_at=failed_at)
+            self._write("failed_at", steps)
+
+    # Stops
+
+    def stop(self, requests: Iterable[MemberStopRequest]) -> None:
+        reasons = {r.member: r.reason for r in requests if self.population.alive[r.member]}
+        if steps := dict.fromkeys(reasons, self._runner.step):
+            stopped_at = {**self.population.stopped_at, **steps}
+            self._population = replace(self.population, stopped_at=stopped_at)
+            self._last_reason = [*reasons.values()][-1]
+            self._runner.reseat(self.population)
+            self._write("stopped_at", steps)
+
+    def note_metrics(self, metrics: Mapping[str, Any]) -> None:
+        alive = self.population.alive
+        for name, value in metrics.items():
+            if not is_per_member(value, len(alive)) or np.asarray(value).dtype.kind in "OSU":
+                continue
+            new, old = blanked(np.asarray(value), alive), self._latest.get(name)
+            if old is not None and old.shape == new.shape:
+                new[~alive] = old[~alive]
+            self._latest[name] = new
+
+    def _write(self, curve: str, steps: Mapping[int, int]) -> None:
+        writer = self._summaries.writer("train")
+        for member, step in steps.items():
+            writer.scalars(step, {curve_name(curve, member): step})
+
+    def _label(self, member: int | None) -> str:
+        assert member is not None
+        return label(member, self.population.configs[member])
+
+    # The result and checkpoints
+
+    def outcome(
+        self, metrics: dict[str, Any], directions: Directions
+    ) -> tuple[PyTree, dict[str, Any], FinalStatus]:
+        """The metrics have each member's last values."""
+        runner, population = self._runner, self.population
+        leaves = runner.state_leaves()
+        if runner.seats.mesh.is_multi_process:  # so that a process can take any member by itself
+            leaves = runner.seats.everywhere(leaves)
+        has_state = ~np.isin(np.arange(len(population)), [*population.failed_at])
+        latest = {name: blanked(values, has_state) for name, values in self._latest.items()}
+        metrics = {name: latest.get(name, value) for name, value in metrics.items()}
+        state = runner.signature.skeleton.fill(leaves)
+        plain = replace(population, configs=[*map(dict, population.configs)])  # so that it pickles
+        return state, metrics, FinalStatus(plain, latest, dict(self._origins), directions)
+
+    def get_state(self) -> Json:
+        """Part of the checkpoint format."""
+        population = self.population
+        return {
+            "configs": exact_json.encode([*population.configs]),
+            "failed_at": sorted(map(list, population.failed_at.items())),
+            "stopped_at": sorted(map(list, population.stopped_at.items())),
+            "last_reason": self._last_reason,
+            "latest": exact_json.encode(self._latest),
+        }
+
+    def set_state(self, saved: Json, leaves: Leaves) -> None:
+        ended = dict(saved["failed_at"]), dict(saved["stopped_at"])
+        self._population = Population(self.population.configs, *ended)
+        self._last_reason = saved["last_reason"]
+        self._latest = exact_json.decode(saved["latest"])
+        self._runner.take_over(self.population, leaves)
