@@ -27,6 +27,8 @@ _IN_ANY_FLOAT = {
     *("neg", "abs", "sign", "floor", "ceil", "round", "tanh", "logistic", "select_n", "cumsum"),
     *("reduce_sum", "reduce_max", "reduce_min"),
 }
+_KEEP_NOTHING = ("gather", "broadcast_in_dim", "tile", "add", "sub")  # no float, for the gradient
+_DATA, _PARAMETERS = 1, 2
 
 
 def reaching_products(jaxpr: Any) -> list[bool]:
@@ -77,40 +79,71 @@ def _shapes(eqn: JaxprEqn) -> tuple[Any, ...]:
 def _is_product(eqn: JaxprEqn) -> bool:
     if eqn.primitive.name != "dot_general":
         return eqn.primitive.name.startswith(_PRODUCTS)
-    # If neither side has a dimension of its own, it is a weighted sum, as of the rows' losses.
+    # An outer product sums nothing. If neither side has a dimension of its own, it is a weighted
+    # sum, as of the rows' losses.
     (summed, _), (batched, _) = eqn.params["dimension_numbers"]
     operands: list[Any] = list(eqn.invars)
-    return any(each.aval.ndim > len(summed) + len(batched) for each in operands)
+    return bool(summed) and any(each.aval.ndim > len(summed) + len(batched) for each in operands)
 
 
 # Gradients that are sums of many terms
 
 
 def with_wide_sums(jaxpr: Any, is_data: Sequence[bool]) -> Any:
-    """The same function, whose gradient adds up look-ups and a loop's turns in float32.
+    """The same function, whose gradient adds up look-ups, broadcasts and a loop's turns in float32.
 
     In 16 bits such a sum stops growing after a few hundred terms. `is_data` marks the inputs that
     are not parameters.
     """
-    look_ups: set[int] = set()
+    repeating: set[int] = set()
 
     def visit(eqn: JaxprEqn, sources: list[Sources]) -> None:
-        if eqn.primitive.name == "gather" and _is_narrow(eqn.invars[0].aval):
-            table, result = _aval(eqn.invars[0]), _aval(eqn.outvars[0])
-            # Picking a few of an activation's elements would only cost memory.
-            if not sources[0] or result.size > table.size:
-                look_ups.add(id(eqn))
+        if eqn.outvars and _is_narrow(eqn.outvars[0].aval) and _repeats(eqn, sources):
+            repeating.add(id(eqn))
 
     def rule(eqn: JaxprEqn) -> JaxprEqn | list[JaxprEqn]:
-        if id(eqn) in look_ups:
-            widen = _from(eqn.invars[0], jnp.float32, eqn)
-            narrow = _to(eqn.outvars[0], jnp.float32, eqn)
-            look_up = eqn.replace(invars=[*widen.outvars, *eqn.invars[1:]], outvars=narrow.invars)
-            return [widen, look_up, narrow]
-        return _with_wide_constants(eqn) if eqn.primitive.name == "scan" else eqn
+        if id(eqn) not in repeating:
+            return _with_wide_constants(eqn) if eqn.primitive.name == "scan" else eqn
+        return _widened(eqn) if eqn.primitive.name in _KEEP_NOTHING else _widened_in_remat(eqn)
 
-    follow(jaxpr, list(map(int, is_data)), visit)
+    follow(jaxpr, [_DATA if each else _PARAMETERS for each in is_data], visit)
     return rewritten(jaxpr, rule)
+
+
+def _repeats(eqn: JaxprEqn, sources: list[Sources]) -> bool:
+    """Whether the equation may use an element of a parameter many times."""
+    size = _aval(eqn.outvars[0]).size
+    if eqn.primitive.name == "gather":
+        # Picking a few of an activation's elements would only cost memory.
+        return not sources[0] & _DATA or size > _aval(eqn.invars[0]).size
+    if eqn.primitive.name not in (*_KEEP_NOTHING, "mul", "div", "pow", "max", "min"):
+        return False
+    operands = zip(eqn.invars, sources, strict=True)
+    return any(source == _PARAMETERS and _aval(var).size < size for var, source in operands)
+
+
+def _widened(eqn: JaxprEqn) -> list[JaxprEqn]:
+    """The equation in float32, between conversions."""
+    before, operands = [], list(eqn.invars)
+    for place, var in enumerate(eqn.invars):
+        if _is_narrow(var.aval):
+            before.append(_from(var, jnp.float32, eqn))
+            operands[place] = before[-1].outvars[0]
+    after = _to(eqn.outvars[0], jnp.float32, eqn)
+    return [*before, eqn.replace(invars=operands, outvars=after.invars), after]
+
+
+def _widened_in_remat(eqn: JaxprEqn) -> Any:
+    """The equation in float32, for which the gradient keeps only the operands in bfloat16."""
+
+    def wide(*operands: Any) -> Any:
+        (result,) = rebind(eqn, [_as(jnp.float32, each, eqn) for each in operands])
+        return _as(jnp.bfloat16, result, eqn)
+
+    trace = jax.make_jaxpr(jax.checkpoint(wide, prevent_cse=False))
+    with eqn.ctx.manager:
+        (remat,) = trace(*map(_aval, eqn.invars)).eqns
+    return remat.replace(invars=eqn.invars, outvars=eqn.outvars, source_info=eqn.source_info)
 
 
 def _with_wide_constants(scan: JaxprEqn) -> JaxprEqn | list[JaxprEqn]:
@@ -185,6 +218,9 @@ def _equation(_: int, eqn: JaxprEqn, inputs: list[Operand]) -> list[Operand]:
     if is_exact and name in (_IN_ANY_FLOAT if is_data else _ARITHMETIC):
         results = _in_float32(eqn, inputs)
         return results if is_data else [Operand(each.array, is_data=False) for each in results]
+    if is_exact and is_data and name == "dot_general" and not _is_product(eqn):
+        params = eqn.params | {"preferred_element_type": jnp.dtype(jnp.float32)}
+        return _in_float32(eqn.replace(params=params), inputs)
     arrays = rebind(eqn, [each.array for each in inputs])
     return [Operand(array, is_data=is_data and not _is_product(eqn)) for array in arrays]
 

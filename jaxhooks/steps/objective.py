@@ -82,18 +82,25 @@ class Objective:
     ) -> None:
         """It traces the loss function again, if what it left behind allows a doubt."""
         skeleton, batch_leaves = Skeleton.split(batch)
-
-        def flat(leaves: dict[str, Any], batch_leaves: list[Any]) -> tuple[dict[str, Any], Any]:
-            *results, after = self._call(leaves, skeleton.fill(batch_leaves), keywords)
-            return {name: after.get(name, leaf) for name, leaf in leaves.items()}, results
-
         replaced = {name for name, leaf in before.items() if after.get(name, leaf) is not leaf}
         parameters = set(filter(self._roles.is_parameter, replaced))
         parameters -= normalised_in_place(self._params)
         idle = set(self._roles.collections - returned.keys() - replaced)
-        if parameters or idle:
+        # Among new statistics, old ones are those of layers in evaluation mode.
+        are_all_old = all(leaf is before[name] for name, leaf in returned.items())
+        statistics = set(self._roles.collections - replaced) if are_all_old else idle
+
+        def flat(leaves: dict[str, Any], batch_leaves: list[Any]) -> tuple[dict[str, Any], Any]:
+            batch = skeleton.fill(batch_leaves)
+            loss, metrics, updates, after = self._call(leaves, batch, keywords)
+            # `return loss, updates` makes metrics of the statistics, which does not keep them.
+            kept = [x for name, x in metrics.items() if not _is_named_as(name, statistics)]
+            new = {name: after.get(name, leaf) for name, leaf in leaves.items()}
+            return new, (loss, kept, updates)
+
+        if parameters or statistics:
             refuse_dropped_writes(
-                flat, before, batch_leaves, parameters=parameters, statistics=idle
+                flat, before, batch_leaves, parameters=parameters, statistics=statistics
             )
         if idle:
             notice(
@@ -118,6 +125,11 @@ class Objective:
                     f"loss_fn returns an update of {name!r}, which the state does not hold. Give "
                     "make_state all the variables, or leave this one out of the updates."
                 )
+
+
+def _is_named_as(metric: str, leaves: set[str]) -> bool:
+    """Whether the metric has the name of a leaf, with or without that of its collection."""
+    return any(metric in (leaf, leaf.partition("/")[2]) for leaf in leaves)
 
 
 def _unpack(result: Any) -> tuple[Any, dict[str, jax.Array], Any]:

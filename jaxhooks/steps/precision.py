@@ -15,7 +15,7 @@ from jaxhooks.jaxprs.mixed_precision import (
     with_wide_sums,
 )
 from jaxhooks.patterns import LeafChoice, Patterns
-from jaxhooks.trees import PyTree, Skeleton, is_traced, slash_name, some_of, spec_of
+from jaxhooks.trees import PyTree, Skeleton, is_traced, slash_name, spec_of
 
 T = TypeVar("T")
 
@@ -63,22 +63,20 @@ def _rounding_little(
     trace = jax.make_jaxpr(fn, return_shape=True)
     jaxpr, shapes = trace(*rounded)
     reaching = reaching_products(jaxpr)
-    given = [new if it else old for old, new, it in zip(leaves, rounded, reaching, strict=True)]
-    spared = [
-        "/".join(filter(None, name))
-        for name, leaf, new in zip(names, given, rounded, strict=True)
-        if spec_of(leaf).dtype != spec_of(new).dtype
-    ]
-    if spared:
-        try:
-            again, shapes = trace(*given)
-        except TypeError as error:
-            error.add_note(
-                f"compute_dtype does not round what reaches no matrix product: {some_of(spared)}. "
-                "Where the dtypes must agree, convert the other side to float32."
-            )
-            raise
-        jaxpr = with_products_of(jaxpr, again)
+    sparing = [new if it else old for old, new, it in zip(leaves, rounded, reaching, strict=True)]
+
+    # A loop or a `lax` function may refuse a product's result beside a leaf that is not rounded.
+    # Then no leaf is. If `fn` refuses that too, all are.
+    given = rounded
+    if _dtypes(sparing) != _dtypes(rounded):
+        for candidate in (sparing, leaves):
+            try:
+                wider, shapes = trace(*candidate)
+            except (TypeError, ValueError):
+                continue
+            jaxpr = with_products_of(jaxpr, wider)
+            given = candidate
+            break
 
     operands = []
     for (root, _), old, new in zip(names, leaves, given, strict=True):
@@ -89,6 +87,10 @@ def _rounding_little(
     outputs = map(jnp.asarray, run_on_exact_data(jaxpr, operands))
     results: T = jax.tree.unflatten(jax.tree.structure(shapes), outputs)
     return results
+
+
+def _dtypes(leaves: list[Any]) -> list[Any]:
+    return [spec_of(leaf).dtype for leaf in leaves]
 
 
 def is_real_float(leaf: Any) -> bool:

@@ -77,6 +77,29 @@ def test_statistics_that_are_computed_and_not_returned_are_refused_unless_frozen
     jax.eval_shape(step, jh.make_state(variables, DECAYED, frozen="batch_stats"), X)
 
 
+@pytest.mark.parametrize(
+    "ending", [lambda old, new: (new,), lambda old, new: ({}, {"batch_stats": old["batch_stats"]})]
+)
+def test_statistics_as_metrics_or_the_old_ones_as_updates_are_refused(variables, ending):
+    def loss_fn(variables, x):
+        loss, _, updates = linen_loss(variables, x)
+        return loss, *ending(variables, updates)
+
+    with pytest.raises(ValueError, match="new 'batch_stats/BatchNorm_0/mean' and does not return"):
+        jax.eval_shape(jh.make_step(loss_fn, DECAYED), jh.make_state(variables, DECAYED), X)
+
+
+def test_a_layer_in_evaluation_mode_may_return_its_old_statistics():
+    net = nn.BatchNorm(use_running_average=True)
+
+    def loss_fn(variables, x):
+        y, updates = net.apply(variables, x, mutable="batch_stats")
+        return y.mean(), updates, updates
+
+    state = jh.make_state(net.init(jax.random.key(0), X), DECAYED)
+    jax.eval_shape(jh.make_step(loss_fn, DECAYED), state, X)
+
+
 def test_a_collection_that_is_only_read_is_noted():
     net = nn.BatchNorm(use_running_average=True)
 

@@ -148,13 +148,56 @@ def test_a_last_layer_of_flax_keeps_its_bias_and_multiplies_in_bfloat16(layer):
     assert step(state, batch)[0].params["params"]["bias"] == 2003
 
 
-def test_a_loop_that_needs_a_target_in_bfloat16_is_told_why_it_is_not():
-    def loss(w, batch):
-        errors = batch["x"] @ w
-        return jax.lax.scan(lambda total, y: (total + y, None), errors.sum(), batch["y"])[0]
+def in_a_scan(values, y):
+    return jax.lax.scan(lambda last, x: (x[0] + x[1] + 0 * last,) * 2, values[0], (values, y))[1]
 
-    with pytest.raises(TypeError, match="reaches no matrix product: 'batch/y'"):
-        gradients(loss, np.ones(2, "f4"), {"x": np.ones((8, 2), "f4"), "y": np.ones(8, "f4")})
+
+def in_a_cond(values, y):
+    return values + jax.lax.cond(y[0] > 0, lambda: y, lambda: values)
+
+
+@pytest.mark.parametrize("meet", [in_a_scan, in_a_cond, jax.lax.add])
+def test_a_target_may_meet_a_product_where_dtypes_must_agree(meet):
+    def loss(w, batch):
+        return meet(batch["x"] @ w, batch["y"]).mean()
+
+    w, batch = np.ones(2, "f4"), {"x": np.ones((8, 2), "f4"), "y": np.full(8, 2001, "f4")}
+    step = jax.jit(jh.make_step(loss, SGD, compute_dtype="bfloat16"))
+    lines = step.lower(jh.make_state(w, SGD), batch).as_text().splitlines()
+    products = [line for line in lines if "dot_general" in line]
+    assert products and not any("f32" in line for line in products)
+    assert step(jh.make_state(w, SGD), batch)[1]["loss"] == 2003
+
+
+def test_a_function_that_takes_only_bfloat16_gets_it():
+    def loss(w, batch):
+        return jax.lax.sub((batch["x"] @ w).astype("bfloat16"), batch["y"]).mean()
+
+    batch = {"x": np.ones((8, 2), "f4"), "y": np.full(8, 2003, "f4")}
+    assert gradients(loss, np.full(2, 1000, "f4"), batch)[1]["loss"] == -3
+
+
+@pytest.mark.gpu
+def test_gradients_of_broadcast_parameters_are_near_those_of_float32():
+    def loss(params, tokens):
+        hidden = params["table"][tokens] + params["places"]
+        hidden = jnp.tanh(hidden * params["scale"] @ params["w"] + params["b"])
+        logits = (hidden @ params["table"].T).astype("f4")
+        return optax.softmax_cross_entropy_with_integer_labels(logits, tokens + 1).mean()
+
+    params = LANGUAGE | {"places": np.zeros((4, 8), "f4"), "scale": np.ones(8, "f4")}
+    tokens = (TOKENS > 20).astype("i4").reshape(-1, 4)
+    grads, _ = gradients(loss, params, tokens)
+    wanted = jax.jit(jax.grad(loss))(params, tokens)
+    assert max(error(grads[name], wanted[name]) for name in wanted) < 0.015
+
+
+def test_an_outer_product_does_not_round_a_time():
+    def loss(w, times):
+        return (jnp.sin(jnp.einsum("b,f->bf", times, np.ones(2, "f4"))) @ w).mean()
+
+    grads, _ = gradients(loss, np.ones(2, "f4"), np.full(4, 2003, "f4"))
+    np.testing.assert_allclose(grads, np.sin(2003), 0.01)
 
 
 @pytest.mark.parametrize(
