@@ -25,6 +25,13 @@ def guarded_by_cond(x, m):
     return jax.lax.cond(m.sum() > 0, lambda: masked(x, m), lambda: 0.0)
 
 
+def pooled(x, m):
+    """The mean over the rows of each row's mean, as for graphs."""
+    rows = jnp.repeat(jnp.arange(len(x)), x.shape[1]) + 0 * m.ravel()
+    sums, counts = (jax.ops.segment_sum(y.ravel(), rows, len(x)) for y in (x * m, 1.0 * m))
+    return (sums / jnp.maximum(counts, 1)).mean()
+
+
 ONE_COUNT = {
     "masked": masked,
     "maximum": lambda x, m: (x * m).sum() / jnp.maximum(m.sum(), 1),
@@ -37,6 +44,10 @@ ONE_COUNT = {
     "average": lambda x, m: jnp.average(x, weights=0.3 * m),
     "two means": lambda x, m: (x * m).mean() / m.mean(),
     "reciprocal": lambda x, m: (x * m).sum() * (1 / jnp.count_nonzero(m)),
+    "jnp.reciprocal": lambda x, m: (x * m).sum() * jnp.reciprocal(m.astype("f4").sum()),
+    "in proportion": lambda x, m: x.mean(where=m) + jnp.stack([x, x], -1).mean(where=m[..., None]),
+    "compared": lambda x, m: masked(x, m != 0) + masked(x[..., None], m[..., None] != 0),
+    "switched off": lambda x, m: masked(x, m) + 0.0 * x.mean(),
     "shares": by_shares,
     "dot": lambda x, m: x.ravel() @ m.ravel() / m.sum(1).sum(),
     "complement": lambda x, m: (x * m).sum() / (m.size - (~m).sum()),
@@ -51,6 +62,8 @@ ONE_COUNT = {
     "vmap": lambda x, m: jax.vmap(by_shares)(x, m).mean(),
     "by columns": lambda x, m: x.mean(0).mean(),
     "sum by rows": lambda x, m: (x * m).sum() / len(x),
+    "rows by map": lambda x, m: jax.lax.map(lambda row: by_shares(*row), (x, m)).mean(),
+    "pooled": pooled,
     "two plain": lambda x, m: x.mean() + x[:, 0].mean(),
 }
 SEVERAL_COUNTS = {

@@ -19,7 +19,8 @@ def mean_columns(name: str, mean: Mean) -> dict[str, Any]:
         if len(mean.terms) > 1 or term.is_summed:
             columns[_column("term", number, name)] = term.value
         if term.count is not None:
-            columns[_column("count", number, name)] = jnp.asarray(term.count.value)
+            part = "size" if term.count.is_size else "count"
+            columns[_column(part, number, name)] = jnp.asarray(term.count.value)
     return columns
 
 
@@ -30,13 +31,14 @@ def _column(part: str, number: int, name: str) -> str:
 class _Term(NamedTuple):
     values: np.ndarray  # with an entry a batch
     counts: np.ndarray
+    counted: str | None  # "count" or "size", or None for rows
 
 
 class WeightedMean:
     """The running mean of one metric.
 
-    `eval_fn` may compute it from other terms for batches of another shape. Those have sums of their
-    own, and the results are then weighted by rows.
+    `eval_fn` may compute it from other terms or counts for batches of another shape. Those have
+    sums of their own, and the results are then weighted by rows.
     """
 
     def __init__(self, name: str) -> None:
@@ -48,7 +50,7 @@ class WeightedMean:
         """`weights` are those of the terms that have no count."""
         self._shape = metrics[self._name].shape[1:]
         terms = list(self._terms(metrics, weights))
-        form = tuple(term.values.shape[1:] for term in terms)
+        form = tuple((term.values.shape[1:], term.counted) for term in terms)
         if form not in self._sums:
             self._sums[form] = [_TermSums() for _ in terms]
         for sums, term in zip(self._sums[form], terms, strict=True):
@@ -70,8 +72,10 @@ class WeightedMean:
             values = metrics.get(_column("term", number, self._name), whole)
             if values is None:
                 return
-            counts = metrics.get(_column("count", number, self._name), weights)
-            yield _Term(values.astype(np.float64), counts.astype(np.float64))
+            parts = [x for x in ("count", "size") if _column(x, number, self._name) in metrics]
+            counted = parts[0] if parts else None
+            counts = metrics[_column(counted, number, self._name)] if counted else weights
+            yield _Term(values.astype(np.float64), counts.astype(np.float64), counted)
 
 
 class _TermSums:

@@ -2,14 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 from jax.tree_util import keystr
 
 from jaxhooks.data.row_axes import row_dims_in_job
-from jaxhooks.jaxprs.means import Count, Mean, Term, with_means
+from jaxhooks.jaxprs.dependence import Addend, Count, Term
+from jaxhooks.jaxprs.means import Mean, with_means
+from jaxhooks.jaxprs.sums import factor_for_fixed, factor_for_whole
 from jaxhooks.steps.objective import Aux
 from jaxhooks.steps.precision import widen
 from jaxhooks.trees import PyTree, Skeleton, describe, spec_of
@@ -23,6 +25,7 @@ Terms = dict[str, tuple[Term, ...]]  # by the name of the metric, or "loss"
 class MicroBatches:
     """`count` parts of each batch, with the memory of one.
 
+    A sum over the rows in the loss is added up over the parts, unless there is a `weight`.
     A part is weighted by its metric `weight`, or else by what each mean in it counts. If that is 0
     in all, they weigh the same, which gives the loss function's own result for a batch of padding.
     """
@@ -44,6 +47,7 @@ class MicroBatches:
         skeleton, leaves = Skeleton.split(batch)
         dims = self._row_dims(batch, skeleton, leaves)
         cut = [(leaf, dim) for leaf, dim in zip(leaves, dims, strict=True) if dim is not None]
+        whole_batch = [leaf for leaf, _ in cut]
         parts = [_in_parts(leaf, dim, self.count) for leaf, dim in cut]
         row_dims = [dim for _, dim in cut]
         keys = {"key": jax.random.split(keywords["key"], self.count)} if "key" in keywords else {}
@@ -58,7 +62,7 @@ class MicroBatches:
                 return {"loss": loss, **aux.metrics}, aux.mutable
 
             def loss_of(trained: PyTree) -> tuple[jax.Array, tuple[Terms, PyTree]]:
-                loss, terms, mutable = self._in_terms(results, part, row_dims, trained)
+                loss, terms, mutable = self._in_terms(results, part, whole_batch, row_dims, trained)
                 return loss, (terms, mutable)
 
             if not with_grads:
@@ -106,7 +110,12 @@ class MicroBatches:
         return dims
 
     def _in_terms(
-        self, results: Callable[..., Any], part: list[Any], row_dims: list[int], trained: PyTree
+        self,
+        results: Callable[..., Any],
+        part: list[Any],
+        whole: list[Any],
+        row_dims: list[int],
+        trained: PyTree,
     ) -> tuple[jax.Array, Terms, PyTree]:
         """The loss of one part, the terms of that and of each metric, and the other leaves."""
         if self.weight is not None:
@@ -114,29 +123,54 @@ class MicroBatches:
             count = Count(values[self.weight], self.weight)
             return values["loss"], {n: (Term(x, count),) for n, x in values.items()}, mutable
         values, mutable, means = with_means(results, part, row_dims, trained)
-        self._require_one_count(means["loss"])
+        if means["loss"].is_masked:
+            self._require_one_count(means["loss"])
+        else:
+            of_whole = _abstract_loss(results, whole, row_dims, trained)
+            values["loss"] = self._with_sums_scaled(values["loss"], means["loss"], of_whole)
         terms: Terms = {name: (Term(value, None),) for name, value in values.items()}
         for name, mean in means.items():
             if mean.is_masked and jnp.issubdtype(values[name].dtype, jnp.inexact):
                 terms[name] = mean.terms
         return values["loss"], terms, mutable
 
+    def _with_sums_scaled(self, loss: jax.Array, part: Mean, whole: Mean | None) -> jax.Array:
+        """The loss of a part, such that the mean over the parts adds up each sum over the rows."""
+        if whole is None:
+            if not all(term.count for term in part.terms):
+                self._refuse("may be a sum or a mean, and cannot be traced for the whole batch")
+            return loss
+        addends, in_whole = part.addends, [addend.magnitude for addend in whole.addends]
+        if len(addends) != len(in_whole):  # as after a Python loop over the rows
+            addends, in_whole = (Addend(loss, part.magnitude),), [whole.magnitude]
+        for addend, magnitude in zip(addends, in_whole, strict=True):
+            find_factor = factor_for_fixed if addend.is_fixed else factor_for_whole
+            factor = find_factor(addend.magnitude, magnitude, self.count)
+            if factor is None:
+                self._refuse("depends on the number of rows, but neither as a sum nor as a mean")
+            if factor != 1:
+                loss += (factor - 1) * widen(addend.value)
+        return loss
+
     def _require_one_count(self, loss: Mean) -> None:
         count = loss.terms[0].count
-        if not loss.is_masked:
-            return
-        if len(loss.terms) > 1 or (count and jnp.ndim(count.value)):
-            why = "adds up means over different counts, such as one of tokens and one of rows"
-        elif count is None:
-            why = "goes on from a masked mean in a way that is not linear"
-        elif count.has_gradient:
-            why = "divides by a sum over the batch that depends on the parameters"
-        else:
-            return
+        if loss.hides_count:
+            self._refuse(
+                "goes on from a masked mean in a way that is not linear, or takes one inside a "
+                "loop or a shard_map"
+            )
+        if len(loss.terms) > 1 or count is None or jnp.ndim(count.value):
+            self._refuse(
+                "adds up means over different counts, such as one of tokens and one of rows"
+            )
+        if count.has_gradient:
+            self._refuse("divides by a sum over the batch that depends on the parameters")
+
+    def _refuse(self, why: str) -> NoReturn:
         raise ValueError(
-            f"The loss {why}, so no weighting of {self.count} micro-batches gives the update of "
-            "the whole batch. Return the count that matters most as a metric, and name it, as in "
-            "make_step(..., weight='tokens'). Or use micro_batches=1."
+            f"The loss {why}, so no weighting of {self.count} micro-batches is known to give the "
+            "update of the whole batch. Return the count that matters most as a metric, and name "
+            "it, as in make_step(..., weight='tokens'). Or use micro_batches=1."
         )
 
     def _combined(self, name: str, terms: tuple[Term, ...]) -> jax.Array:
@@ -150,6 +184,22 @@ class MicroBatches:
             mean = jax.vmap(_scale)(term.value, shares).sum(0) / shares.sum(0)
             means.append(mean.sum() if term.is_summed else mean)
         return sum(means[1:], means[0])
+
+
+def _abstract_loss(
+    results: Callable[..., Any], batch: list[Any], row_dims: list[int], trained: PyTree
+) -> Mean | None:
+    """The loss, for its magnitudes alone, or None if it does not take this number of rows."""
+    found = []
+
+    def trace(batch: list[Any], trained: PyTree) -> None:
+        found.append(with_means(results, batch, row_dims, trained)[2]["loss"])
+
+    try:
+        jax.eval_shape(trace, batch, trained)
+    except (TypeError, ValueError, AssertionError):
+        return None
+    return found[0]
 
 
 def _in_parts(leaf: Any, dim: int, count: int) -> jax.Array:

@@ -71,11 +71,43 @@ def test_a_plain_mean_counts_its_elements_and_a_batch_may_bring_its_count():
 
 def test_what_is_no_mean_over_the_batch_is_weighted_by_rows():
     def others(_, x):
-        scaled = (x / x.max()).sum() / len(x)
-        return {"root": jnp.sqrt(masked(x, x > 0)), "ratio": x.mean() / x.max(), "scaled": scaled}
+        return {"ratio": x.mean() / x.max(), "scaled": (x / x.max()).sum() / len(x)}
 
     batches = [np.array([4.0, 0, 0]), np.array([9.0])]
-    assert_scores(jh.evaluate(others, None, batches), {"root": 2.25, "ratio": 0.5, "scaled": 0.5})
+    assert_scores(jh.evaluate(others, None, batches), {"ratio": 0.5, "scaled": 0.5})
+
+
+def test_a_function_of_one_masked_mean_and_a_stack_of_means_are_weighted_by_their_counts():
+    def means(_, x):
+        mean = masked(x, x > 0)
+        both = jnp.stack([mean, x.mean(), x.max()])
+        return {"root": jnp.sqrt(mean), "percent": jnp.round(100 * mean, 2), "both": both}
+
+    scores = jh.evaluate(means, None, [np.array([4.0, 0, 0]), np.array([9.0])])
+    assert_scores(scores, {"root": 2.5, "percent": 650, "both": [6.5, 3.25, 5.25]})
+
+
+def test_each_class_has_its_own_count():
+    def means(_, batch):
+        x, classes = batch
+        one_hot, counts = jax.nn.one_hot(classes, 2), jnp.bincount(classes, length=2)
+        return {
+            "segments": jax.ops.segment_sum(x, classes, 2) / counts,
+            "guarded": jnp.where(counts, jnp.bincount(classes, x, length=2) / counts.clip(1), 0),
+            "product": x @ one_hot / one_hot.sum(0),
+        }
+
+    batches = [(np.full(2, 1.0), np.array([0, 0])), (np.full(2, 4.0), np.array([0, 1]))]
+    wanted = dict.fromkeys(["segments", "guarded", "product"], (2, 4))
+    assert_scores(jh.evaluate(means, None, batches), wanted)
+
+
+def test_a_last_row_that_is_squeezed_keeps_its_weight():
+    def mean(_, batch):
+        return {"mean": masked(*map(jnp.squeeze, batch))}
+
+    batches = [(np.ones(2), np.full(2, 5.0)), (np.full(1, 4.0), np.full(1, 10.0))]
+    assert jh.evaluate(mean, None, batches) == {"mean": 2.5}
 
 
 def test_a_mean_that_counts_nothing_is_what_the_function_makes_of_that():

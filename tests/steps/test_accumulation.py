@@ -104,6 +104,8 @@ def test_each_metric_is_weighted_by_its_own_count_also_with_one_row_a_part():
     [
         *((mean, "different counts") for mean in SEVERAL_COUNTS.values()),
         (lambda x, m: jnp.sqrt(masked(x, m)), "not linear"),
+        (lambda x, m: jax.lax.map(lambda s: masked(s * x, m), np.ones(4)).sum(), "inside a loop"),
+        (lambda x, m: x.sum() / np.sqrt(len(x)), "neither as a sum nor as a mean"),
         (lambda x, m: (x * m).sum() / (x.sum() + m.sum()), "depends on the parameters"),
     ],
 )
@@ -111,6 +113,62 @@ def test_a_loss_that_no_weights_make_exact_asks_for_one(mean, why):
     with pytest.raises(ValueError, match=f"{why}.*weight='tokens'"):
         one_update(mean, masked_rows(0), micro_batches=2)
     one_update(mean, masked_rows(0), micro_batches=2, weight="rows")
+
+
+SUMS_AND_MEANS = {
+    "sum": lambda x, m: x.sum(),
+    "over the size of a part": lambda x, m: x[:, 0].sum() / 4,
+    "and a mean": lambda x, m: (jax.jit(jnp.sum)(x * m) - x.mean()) / 2,
+    "in a loop": lambda x, m: jax.lax.scan(lambda sum_, row: (sum_ + row.sum(), None), 0.0, x)[0],
+    "divided first": lambda x, m: (x / len(x)).sum(),
+    "by constant shares": lambda x, m: (np.full(len(x), 1 / len(x)) @ x).sum(),
+    "over ones": lambda x, m: x.sum() / jnp.maximum(jnp.ones_like(x).sum(), 1),
+    "over a shape": lambda x, m: x.sum() / jnp.array(x.shape).prod(),
+    "in Python": lambda x, m: sum(row.sum() for row in x) / len(x),
+}
+
+
+@pytest.mark.parametrize("name", SUMS_AND_MEANS)
+def test_a_sum_over_the_rows_is_added_up_and_a_mean_is_not(name):
+    loss, batch = SUMS_AND_MEANS[name], masked_rows(0)
+    assert_close(one_update(loss, batch, micro_batches=2), one_update(loss, batch))
+
+
+@pytest.mark.parametrize("micro_batches", [2, 8])
+def test_a_batch_may_bring_the_number_that_its_sum_is_divided_by(micro_batches):
+    def loss(w, batch):
+        prior = (w**2).sum() * len(batch["x"]) / 100
+        return ((batch["x"] @ w + w[0]) ** 2).sum() / batch["n"] + prior
+
+    w, batch = np.ones(3, "f4"), masked_rows(0) | {"n": np.float32(20)}
+    step = jax.jit(jh.make_step(loss, SGD, micro_batches=micro_batches))
+    state, metrics = step(jh.make_state(w, SGD), batch)
+    assert_close(state.params, w - 0.1 * jax.grad(loss)(w, batch))
+    assert_close(metrics["loss"], loss(w, batch))
+
+
+def test_the_root_of_a_plain_mean_is_averaged():
+    batch = masked_rows(0)
+    _, metrics = one_update(lambda x, m: jnp.sqrt(x.mean()), batch, micro_batches=2)
+    roots = [np.sqrt(((batch["x"][i::2] - 1) ** 2).mean()) for i in range(2)]
+    assert_close(metrics["loss"], np.mean(roots) + 0.3)
+
+
+@pytest.mark.devices(8)
+def test_a_masked_mean_in_a_shard_map_asks_for_a_weight_and_other_bodies_do_not():
+    mesh = jax.make_mesh((2,), ("data",), axis_types=(AxisType.Auto,))
+    mapped = jax.shard_map(mesh=mesh, in_specs=PartitionSpec("data"), out_specs=PartitionSpec())
+    total = mapped(lambda x: jax.lax.psum(x.sum(), "data"))
+    plain = mapped(lambda x, m: jax.lax.pmean((x * m).mean(), "data"))
+    inside = mapped(
+        lambda x, m: jax.lax.psum((x * m).sum(), "data") / jax.lax.psum(m.sum(), "data")
+    )
+
+    batch = masked_rows(0)
+    for loss in (plain, lambda x, m: total(x), lambda x, m: total(x * m) / total(1 * m)):
+        assert_close(one_update(loss, batch, micro_batches=2), one_update(loss, batch))
+    with pytest.raises(ValueError, match=r"shard_map.*weight='tokens'"):
+        one_update(inside, batch, micro_batches=2)
 
 
 def test_a_mask_that_the_model_chooses_is_a_count_too():
