@@ -34,7 +34,7 @@ class Blueprint:
 
     Attributes:
         seats: those of a population at its start.
-        built_from: the members' settings on which the initial state depends.
+        built_from: the members' settings on which the initial state depends, with their leaves.
     """
 
     settings: Settings
@@ -45,7 +45,7 @@ class Blueprint:
     gatherer: Gatherer | None
     feeds: Feeds
     seats: Seats | None
-    built_from: frozenset[str]
+    built_from: dict[str, set[int]]
 
     @classmethod
     def of(cls, settings: Settings, state: PyTree, batches: Any) -> tuple[Self, InitialState]:
@@ -54,12 +54,13 @@ class Blueprint:
         splitting = Splitting(mesh, settings.batch_sharding)
         source = None if batches is PUSHED else Source(batches, splitting)
         layouts = Layouts(splitting, fixed_run(settings), stack=source is not None)
-        seats, built_from = None, frozenset[str]()
+        seats = None
+        built_from: dict[str, set[int]] = {}
         if settings.members:
             seats = Seats(Population(settings.members), mesh)
             initial = InitialState.of(build := MembersBuilder(state, seats), seats.whole_spec, mesh)
             constants = Constants({**(settings.constants or {}), SEATS: seats.arrays()}, mesh)
-            built_from = frozenset(build.used)
+            built_from = build.used
         else:
             initial = InitialState.of(state, settings.sharding, mesh)
             constants = Constants(settings.constants, mesh)

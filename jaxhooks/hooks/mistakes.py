@@ -3,7 +3,7 @@
 from jaxhooks.engine.blueprint import Blueprint
 from jaxhooks.engine.job import InternalHook, Job, job_of
 from jaxhooks.notices import notice
-from jaxhooks.programs.member_settings import HOW_TO_READ, refuse_twins, settings_of, settings_read
+from jaxhooks.programs.member_settings import HOW_TO_READ, refuse_twins, settings_in_training
 from jaxhooks.programs.tracing import TracedStep
 from jaxhooks.protocol.hook import Context, may_read_settings
 from jaxhooks.protocol.views import Program
@@ -92,7 +92,7 @@ def _check_first_program(job: Job, traced: TracedStep) -> None:
 def _check_idle_settings(traced: TracedStep, blueprint: Blueprint, *, is_resumed: bool) -> None:
     """Refuses members that would be identical, and tells of other settings that nothing reads."""
     configs = blueprint.settings.members or ()
-    read = blueprint.built_from | settings_read(traced.jaxpr, settings_of(traced))
+    read = settings_in_training(traced, blueprint.built_from)
     # Members can also get their differences from a checkpoint, or from the host.
     may_differ = is_resumed or "io_callback" in traced.primitives
     if not (may_differ or any(map(may_read_settings, blueprint.settings.hooks))):
@@ -101,6 +101,6 @@ def _check_idle_settings(traced: TracedStep, blueprint: Blueprint, *, is_resumed
     if idle := [name for name in varied if name not in read]:
         notice(
             "idle-setting",
-            f"The members differ in {some_of(idle)}, but neither the initial state nor the step "
+            f"The members differ in {some_of(idle)}, but neither the step nor a leaf that it reads "
             f"depends on that, so it does not change their training. {HOW_TO_READ}",
         )

@@ -1,11 +1,12 @@
 """Checks what a traced function makes of the members' settings."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from jax.extend.core import ClosedJaxpr
 
 from jaxhooks.config import are_same
+from jaxhooks.jaxprs.sources import follow, one_each
 from jaxhooks.jaxprs.structure import used_inputs
 from jaxhooks.jaxprs.whole_numbers import UNKNOWN, Whole, wrong_results
 from jaxhooks.members import MemberConfig, label
@@ -15,7 +16,9 @@ from jaxhooks.trees import some_of
 
 HOW_TO_READ = (
     "Read it from `member` in the step, or name it as a parameter of the state's builder. For "
-    "make_step's optimizer, set it in the builder with optax.inject_hyperparams."
+    "make_step's optimizer, set it in the builder with optax.inject_hyperparams. A schedule "
+    "is not in the state, so give it a peak of 1 and scale the updates: "
+    "optax.chain(optax.adamw(schedule), optax.inject_hyperparams(optax.scale)(rate))."
 )
 
 
@@ -34,6 +37,25 @@ def settings_read(jaxpr: ClosedJaxpr, inputs: Sequence[str | None]) -> set[str]:
     """Those of the settings among `inputs` on which its results depend."""
     pairs = zip(inputs, used_inputs(jaxpr), strict=True)
     return {name for name, is_used in pairs if is_used and name is not None}
+
+
+def leaves_built_from(builder: ClosedJaxpr, inputs: Sequence[str]) -> dict[str, set[int]]:
+    """For each setting that a state's builder reads, the leaves that depend on it."""
+    read = settings_read(builder, inputs)
+    bits = one_each(len(inputs))
+    leaves = follow(builder, bits, lambda equation, sources: None)
+    return {
+        name: {index for index, sources in enumerate(leaves) if sources & bit}
+        for name, bit in zip(inputs, bits, strict=True)
+        if name in read
+    }
+
+
+def settings_in_training(traced: TracedStep, built_from: Mapping[str, set[int]]) -> set[str]:
+    """The settings that the step reads, itself or in a leaf that it does not just overwrite."""
+    is_used = used_inputs(traced.jaxpr)
+    in_state = {name for name, leaves in built_from.items() if any(is_used[i] for i in leaves)}
+    return in_state | settings_read(traced.jaxpr, settings_of(traced))
 
 
 def require_exact_settings(jaxpr: ClosedJaxpr, inputs: Sequence[str | None], seats: Seats) -> None:
@@ -75,6 +97,6 @@ def refuse_twins(configs: Sequence[MemberConfig], read: Collection[str]) -> None
         if idle and set(idle).isdisjoint(read):
             raise ValueError(
                 f"{label(first, configs[first])} and {label(member, config)} would be identical, "
-                f"since neither the initial state nor the step depends on {some_of(idle)}. "
+                f"since neither the step nor a leaf that it reads depends on {some_of(idle)}. "
                 f"{HOW_TO_READ} Or leave it out."
             )

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec
 from jaxhooks import checks
 from jaxhooks.members import MemberConfig
 from jaxhooks.narrowing import refuse_overflows
-from jaxhooks.programs.member_settings import require_exact_settings, settings_read
+from jaxhooks.programs.member_settings import leaves_built_from, require_exact_settings
 from jaxhooks.programs.metrics import Metrics
 from jaxhooks.programs.seats import SEATS, Seats, as_python_would
 from jaxhooks.programs.state import split_state
@@ -30,11 +30,11 @@ class MembersBuilder:
     """Builds the state of all members, from one member's builder or from a state for all.
 
     Attributes:
-        used: once it is traced, the settings on which the state depends.
+        used: once it is traced, the settings on which the state depends, each with its leaves.
     """
 
     def __init__(self, state: PyTree, seats: Seats) -> None:
-        self.used: set[str] = set()
+        self.used: dict[str, set[int]] = {}
         self._state, self._seats = state, seats
         self._names = [n for n in seats.columns if is_builder(state) and checks.takes(state, n)]
         if is_builder(state):
@@ -57,7 +57,7 @@ class MembersBuilder:
         columns = [as_python_would(jnp.asarray(self._seats.columns[n])) for n in self._names]
         jaxpr = jax.make_jaxpr(one)(*(column[0] for column in columns))
         require_exact_settings(jaxpr, self._names, self._seats)
-        self.used = settings_read(jaxpr, self._names)
+        self.used = leaves_built_from(jaxpr, self._names)
         run = jaxpr_as_fun(jaxpr)
         each: Callable[..., Leaves] = jax.vmap(
             lambda row: run(*row), axis_size=len(self._seats.population)

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import jaxhooks as jh
@@ -87,6 +88,27 @@ def test_members_that_would_be_identical_are_refused_before_anything_is_saved(tr
     with pytest.raises(ValueError, match=r"member 0 .* and member 1 .* identical.*'idle'"):
         train(abs, 1, members=jh.grid(n=[1, 2], idle=[0, 1]), workdir=tmp_path, hooks=[blind])
     assert jh.latest_checkpoint(tmp_path) is None
+
+
+def test_a_setting_in_a_builders_schedule_is_refused_with_a_recipe_that_works(mesh_of):
+    def sweep(optimizer_for):
+        return jh.train(
+            jh.make_step(lambda params, _: -params["w"], optimizer_for(1.0)),
+            lambda rate: jh.make_state({"w": 0.0}, optimizer_for(rate)),
+            None,
+            members=jh.grid(rate=[0.5, 2.0]),
+            steps=2,
+            mesh=mesh_of(1),
+        )
+
+    def falling(peak):
+        return optax.linear_schedule(peak, 0.0, 2)
+
+    with pytest.raises(ValueError, match=r"would be identical.*'rate'.*optax.scale"):
+        sweep(lambda rate: optax.inject_hyperparams(optax.sgd)(falling(rate)))
+    scale = optax.inject_hyperparams(optax.scale)
+    result = sweep(lambda rate: optax.chain(optax.sgd(falling(1.0)), scale(rate)))
+    assert result.state.params["w"].tolist() == [0.75, 3]
 
 
 def test_they_are_not_if_something_else_may_read_the_setting_or_if_they_are_resumed(
