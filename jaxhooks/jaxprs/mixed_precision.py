@@ -1,13 +1,14 @@
 """Runs a function on rounded inputs, and rounds no more than makes its products fast."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn
+import numpy as np
+from jax.extend.core import JaxprEqn, Literal
 
 from jaxhooks.jaxprs.interpreting import call_again, can_call_again, in_place_of, interpret, rebind
 from jaxhooks.jaxprs.primitives import ELEMENTWISE, MOVES
@@ -192,6 +193,54 @@ class Operand:
     array: Any
     exact: Any = None
     is_data: bool = field(default=True, metadata={"static": True})
+
+
+def with_exact_numbers(jaxpr: Any, is_data: Sequence[bool], trace_wide: Callable[[], Any]) -> Any:
+    """`jaxpr`, in which data meets the program's numbers unrounded, as in `x - 2003.0`.
+
+    JAX has rounded them while it traced, so they come from `trace_wide()`, which may give None.
+    """
+    ours = _with_numbers(jaxpr, is_data)
+    if not any(_is_narrow(eqn.outvars[0].aval) for eqn in ours):
+        return jaxpr
+    wide = trace_wide()
+    theirs = [] if wide is None else _with_numbers(wide, is_data)
+    if list(map(_shapes, ours)) != list(map(_shapes, theirs)):
+        return jaxpr
+    models = {id(eqn): model for eqn, model in zip(ours, theirs, strict=True)}
+
+    def rule(eqn: JaxprEqn) -> JaxprEqn | list[JaxprEqn]:
+        if id(eqn) not in models or not _is_narrow(eqn.outvars[0].aval):
+            return eqn
+        operands = list(eqn.invars)
+        for place, number in enumerate(models[id(eqn)].invars):
+            if _rounds_to(number, operands[place]):
+                operands[place] = number
+        return _widened(eqn.replace(invars=operands))
+
+    return rewritten(jaxpr, rule)
+
+
+def _with_numbers(jaxpr: Any, is_data: Sequence[bool]) -> list[JaxprEqn]:
+    """The arithmetic between data and a number."""
+    found: dict[int, JaxprEqn] = {}
+
+    def visit(eqn: JaxprEqn, sources: list[Sources]) -> Sources:
+        has_number = any(isinstance(each, Literal) for each in eqn.invars)
+        is_arithmetic = eqn.primitive.name in ("add", "sub", "mul", "div")
+        if is_arithmetic and has_number and union(sources) == _DATA:
+            found[id(eqn)] = eqn
+        return _PARAMETERS if _is_product(eqn) else 0  # its result is no longer data
+
+    follow(jaxpr, [_DATA if each else _PARAMETERS for each in is_data], visit)
+    return list(found.values())
+
+
+def _rounds_to(number: Any, rounded: Any) -> bool:
+    if not (isinstance(number, Literal) and isinstance(rounded, Literal)):
+        return False
+    value = np.asarray(number.val).astype(jnp.bfloat16)
+    return _aval(number).dtype == jnp.float32 and np.array_equal(value, rounded.val)
 
 
 def run_on_exact_data(jaxpr: Any, inputs: Sequence[Operand]) -> list[Any]:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn
 
@@ -42,7 +43,7 @@ class Magnitude:
         if not is_readable or not getattr(array, "is_fully_addressable", True):
             return cls()
         aval = jax.typeof(array)
-        if not jax.dtypes.issubdtype(getattr(aval, "dtype", bool), np.number):
+        if not jnp.issubdtype(getattr(aval, "dtype", bool), np.number):
             return cls()
         if not 0 < aval.size <= _LARGEST_CONSTANT:
             return cls()

@@ -11,6 +11,7 @@ from jaxhooks.jaxprs.mixed_precision import (
     Operand,
     reaching_products,
     run_on_exact_data,
+    with_exact_numbers,
     with_products_of,
     with_wide_sums,
 )
@@ -65,25 +66,32 @@ def _rounding_little(
     reaching = reaching_products(jaxpr)
     sparing = [new if it else old for old, new, it in zip(leaves, rounded, reaching, strict=True)]
 
+    def try_trace(candidate: list[Any]) -> tuple[Any, Any]:
+        try:
+            return trace(*candidate)
+        except (TypeError, ValueError):
+            return None, None
+
     # A loop or a `lax` function may refuse a product's result beside a leaf that is not rounded.
     # Then no leaf is. If `fn` refuses that too, all are.
     given = rounded
     if _dtypes(sparing) != _dtypes(rounded):
         for candidate in (sparing, leaves):
-            try:
-                wider, shapes = trace(*candidate)
-            except (TypeError, ValueError):
-                continue
-            jaxpr = with_products_of(jaxpr, wider)
-            given = candidate
-            break
+            wider, wider_shapes = try_trace(candidate)
+            if wider is not None:
+                jaxpr = with_products_of(jaxpr, wider)
+                shapes = wider_shapes
+                given = candidate
+                break
 
     operands = []
     for (root, _), old, new in zip(names, leaves, given, strict=True):
         is_rounded = root == "batch" and spec_of(old).dtype != spec_of(new).dtype
         exact = jnp.asarray(old, jnp.float32) if is_rounded else None
         operands.append(Operand(new, exact, is_data=root == "batch"))
-    jaxpr = with_wide_sums(jaxpr, [operand.is_data for operand in operands])
+    is_data = [operand.is_data for operand in operands]
+    jaxpr = with_exact_numbers(jaxpr, is_data, lambda: try_trace(leaves)[0])
+    jaxpr = with_wide_sums(jaxpr, is_data)
     outputs = map(jnp.asarray, run_on_exact_data(jaxpr, operands))
     results: T = jax.tree.unflatten(jax.tree.structure(shapes), outputs)
     return results

@@ -192,6 +192,15 @@ def test_gradients_of_broadcast_parameters_are_near_those_of_float32():
     assert max(error(grads[name], wanted[name]) for name in wanted) < 0.015
 
 
+@pytest.mark.parametrize("wrap", [lambda loss: loss, jax.jit])
+def test_an_input_is_standardised_with_unrounded_numbers(wrap):
+    def loss(w, years):
+        return ((years - 2003.0) / 2 @ w).mean()
+
+    grads, _ = gradients(wrap(loss), np.ones(2, "f4"), np.full((4, 2), 2005, "f4"))
+    np.testing.assert_array_equal(grads, [1, 1])
+
+
 def test_an_outer_product_does_not_round_a_time():
     def loss(w, times):
         return (jnp.sin(jnp.einsum("b,f->bf", times, np.ones(2, "f4"))) @ w).mean()
