@@ -51,7 +51,7 @@ from .hooks.spike import Spike as Spike, SpikeHook as SpikeHook
 from .hooks.step_counter import StepCounterHook as StepCounterHook
 from .hooks.watchdog import WatchdogHook as WatchdogHook
 from .loop import Loop as Loop
-from .members import Population as Population, grid as grid
+from .population.members import Population as Population, grid as grid
 from .programs.tracing import StepCall as StepCall
 from .protocol.hook import Context as Context, Hook as Hook, Settings as Settings
 from .protocol.schedule import Schedule as Schedule

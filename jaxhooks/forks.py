@@ -18,12 +18,12 @@ from jaxhooks.data.positions import Position
 from jaxhooks.devices.transfers import to_devices
 from jaxhooks.engine.journal import Journal
 from jaxhooks.engine.result import Result
-from jaxhooks.lineage import parents_of
 from jaxhooks.log import logger
-from jaxhooks.members import population_in
 from jaxhooks.notices import notice
 from jaxhooks.patterns import LeafChoice, Patterns
 from jaxhooks.population.forking import for_members, rows_in
+from jaxhooks.population.lineage import parents_of
+from jaxhooks.population.members import population_in
 from jaxhooks.programs.snapshots import Snapshot
 from jaxhooks.programs.state import InitialState
 from jaxhooks.protocol.hook import Settings

@@ -16,7 +16,7 @@ from jaxhooks.engine.result import Result
 from jaxhooks.engine.session import Session
 from jaxhooks.engine.trainer import Phase
 from jaxhooks.forks import Fork
-from jaxhooks.members import MemberConfig
+from jaxhooks.population.members import MemberConfig
 from jaxhooks.programs.reuse import CompilerOptions
 from jaxhooks.programs.strategies import Fuse
 from jaxhooks.protocol.hook import Hook, StepFunction, StepsPerRun

@@ -15,8 +15,8 @@ from etils import epath
 from jaxhooks.checkpointing.folders import CheckpointFolders, step_of
 from jaxhooks.checkpointing.manifest import Manifest, record_in
 from jaxhooks.errors import CheckpointChanging, CheckpointError, DamagedCheckpointError
-from jaxhooks.members import FATES
 from jaxhooks.notices import Notice
+from jaxhooks.population.members import END_CURVES
 from jaxhooks.summaries.json_lines import Point, last_metrics, log_names
 from jaxhooks.summaries.reading import read_series
 from jaxhooks.summaries.series import History
@@ -53,7 +53,7 @@ def history(workdir: PathLike, *, member: int | None = None) -> History:
 
 def ending_of(member: History) -> dict[str, int | None]:
     """The steps at which a member has failed and stopped, as "failed_at" and "stopped_at"."""
-    return {name: int(member[name].steps[-1]) if name in member else None for name in FATES}
+    return {name: int(member[name].steps[-1]) if name in member else None for name in END_CURVES}
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from jaxhooks.forks import Fork, fork_of, read_parent
 from jaxhooks.hooks.changes.hook import ChangesHook
 from jaxhooks.hooks.defaults import checked_hooks, with_defaults, with_guard
 from jaxhooks.hooks.mistakes import MistakesHook
-from jaxhooks.members import MemberConfig, checked_members
+from jaxhooks.population.members import MemberConfig, checked_members
 from jaxhooks.programs.reuse import CompilerOptions
 from jaxhooks.programs.strategies import Fuse
 from jaxhooks.protocol.hook import Hook, Settings, StepFunction, StepsPerRun

@@ -11,7 +11,6 @@ import numpy as np
 from jax.extend.core.primitives import convert_element_type_p
 from jax.tree_util import keystr
 
-from jaxhooks.escaping import some_lines as some_lines, some_of as some_of
 from jaxhooks.ties import KeyPath as KeyPath, Ties, tied, ties_in, untied
 
 PyTree = Any  # a structure that the user chooses

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxhooks.checkpointing.store import CheckpointInfo
 from jaxhooks.goal import Directions, Goal
-from jaxhooks.members import Population, by_member, curve_name
+from jaxhooks.population.members import Population, by_member, curve_name
 
 
 class Bests:

@@ -15,6 +15,7 @@ from jaxhooks.checkpointing.checksums import finish_checksums, start_checksums
 from jaxhooks.checkpointing.loading import HOW_TO_WIDEN, leaf_name, misfit
 from jaxhooks.checkpointing.manifest import Address, addresses, outline_of
 from jaxhooks.devices.mesh import ambient_mesh
+from jaxhooks.escaping import some_lines, some_of
 from jaxhooks.log import logger
 from jaxhooks.narrowing import is_narrowed, refuse_overflows
 from jaxhooks.trees import (
@@ -24,8 +25,6 @@ from jaxhooks.trees import (
     is_key,
     is_traced,
     leaf_names,
-    some_lines,
-    some_of,
     spec_of,
     with_weak_type,
 )

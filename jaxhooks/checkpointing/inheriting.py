@@ -16,17 +16,9 @@ from jaxhooks.checkpointing.loading import leaf_name, misfit
 from jaxhooks.checkpointing.manifest import Address, addresses, outline_of
 from jaxhooks.checkpointing.optax_states import Counter, OptaxStates
 from jaxhooks.devices.transfers import fetched, to_devices
+from jaxhooks.escaping import some_lines, some_of
 from jaxhooks.patterns import LeafChoice, Patterns
-from jaxhooks.trees import (
-    Leaves,
-    PyTree,
-    Skeleton,
-    as_numbers,
-    is_key,
-    some_lines,
-    some_of,
-    with_weak_type,
-)
+from jaxhooks.trees import Leaves, PyTree, Skeleton, as_numbers, is_key, with_weak_type
 
 Births = dict[str, dict[str, int]]  # by a count's name and a weight's: the count as it joined
 Build = Callable[[Collection[int]], Mapping[int, jax.Array]]

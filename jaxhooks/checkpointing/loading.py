@@ -20,9 +20,10 @@ from jaxhooks.checkpointing.manifest import (
     outline_of,
 )
 from jaxhooks.errors import DamagedCheckpointError
+from jaxhooks.escaping import some_lines
 from jaxhooks.log import root_logger_held
 from jaxhooks.narrowing import is_narrowed
-from jaxhooks.trees import PyTree, Skeleton, describe, promoted, some_lines, spec_of
+from jaxhooks.trees import PyTree, Skeleton, describe, promoted, spec_of
 
 HOW_TO_WIDEN = " For 64 bits, call jax.config.update('jax_enable_x64', True) first."
 _FEW_ELEMENTS = 2**22

@@ -17,8 +17,14 @@ from jaxhooks.checkpointing.scores import ExtremeScores
 from jaxhooks.cluster.peers import compile_alike
 from jaxhooks.errors import CheckpointChanging, CheckpointError, DamagedCheckpointError
 from jaxhooks.goal import Directions, Goal
-from jaxhooks.members import MEDIAN, checked_member, curve_name, population_in, split_curve_name
 from jaxhooks.notices import notice
+from jaxhooks.population.members import (
+    MEDIAN,
+    checked_member,
+    curve_name,
+    population_in,
+    split_curve_name,
+)
 from jaxhooks.summaries.json_lines import log_names
 from jaxhooks.summaries.reading import read_series
 from jaxhooks.workdir import files

@@ -26,11 +26,12 @@ from jaxhooks.checkpointing.manifest import (
 )
 from jaxhooks.checkpointing.reading import ELEMENTS_AT_ONCE, read_newest
 from jaxhooks.devices.mesh import ambient_mesh
+from jaxhooks.escaping import some_of
 from jaxhooks.log import logger
-from jaxhooks.members import checked_member, label, population_in
 from jaxhooks.narrowing import is_narrowed
+from jaxhooks.population.members import checked_member, label, population_in
 from jaxhooks.refs import RefPlaces, values_of
-from jaxhooks.trees import PyTree, Skeleton, is_builder, is_key, some_of, spec_of
+from jaxhooks.trees import PyTree, Skeleton, is_builder, is_key, spec_of
 from jaxhooks.workdir.paths import PathLike
 
 

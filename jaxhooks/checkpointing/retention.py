@@ -108,7 +108,7 @@ class Retentions:
 
     @property
     def honours_earlier_starts(self) -> bool:
-        """False if this start has said itself how many checkpoints to keep."""
+        """Whether earlier rules hold, as they do unless this start says how many to keep."""
         return not self._given or DEFAULT_RULE in self._given
 
     def choose(
@@ -138,7 +138,7 @@ class Retentions:
         return Pruning(doomed, functools.partial(self._store, remembered))
 
     def _apply_explicit_rules(self, checkpoints: Sequence[CheckpointInfo]) -> dict[str, set[int]]:
-        """By name, the steps that they keep. A job with no retention keeps all that it saves."""
+        """The steps that each rule keeps, by its name. A job with no rule keeps all it saves."""
         if not self._given:
             return {_NO_RULE: {checkpoint.step for checkpoint in checkpoints}}
         choices = defaultdict(list)
@@ -158,7 +158,10 @@ class Retentions:
         }
 
     def _recall(self, checkpoints: Sequence[CheckpointInfo]) -> _RememberedRules:
-        """Without a record, any of the earlier checkpoints may be one that a rule has kept."""
+        """The rules that the workdir remembers.
+
+        Without a record, any of the earlier checkpoints may be one that a rule has kept.
+        """
         assert self._workdir is not None
         if self._stored is None:
             path = self._workdir / _NAME

@@ -23,8 +23,9 @@ from jaxhooks.checkpointing.safetensors_shards import (
 )
 from jaxhooks.cluster.peers import compile_alike, joined
 from jaxhooks.errors import CheckpointError
+from jaxhooks.escaping import some_of
 from jaxhooks.refs import values_of
-from jaxhooks.trees import PyTree, as_numbers, is_traced, leaf_names, slash_name, some_of, spec_of
+from jaxhooks.trees import PyTree, as_numbers, is_traced, leaf_names, slash_name, spec_of
 from jaxhooks.workdir import documents, files
 from jaxhooks.workdir.paths import PathLike, resolve_file
 from jaxhooks.workdir.scratch import scratch_folder

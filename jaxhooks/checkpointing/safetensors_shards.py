@@ -8,7 +8,7 @@ from collections.abc import Collection
 from etils import epath
 
 from jaxhooks.errors import CheckpointError
-from jaxhooks.trees import some_of
+from jaxhooks.escaping import some_of
 from jaxhooks.workdir import documents, files
 from jaxhooks.workdir.paths import PathLike, resolve_file, resolve_path
 

@@ -7,12 +7,15 @@ from typing import Self
 from jaxhooks import exact_json
 from jaxhooks.exact_json import Json
 from jaxhooks.goal import Goal
-from jaxhooks.lineage import by_heir
-from jaxhooks.members import curve_name, split_curve_name
+from jaxhooks.population.lineage import by_heir
+from jaxhooks.population.members import curve_name, split_curve_name
 
 
 class ExtremeScores:
-    """They are part of each checkpoint's record, so forks inherit them and rollbacks undo them."""
+    """The least and greatest score of each metric so far.
+
+    They are part of each checkpoint's record, so forks inherit them and rollbacks undo them.
+    """
 
     def __init__(self) -> None:
         self._found: dict[str, dict[str, list[float]]] = {"min": {}, "max": {}}  # [step, value]
@@ -38,9 +41,10 @@ class ExtremeScores:
                     found[metric] = [step, value]
 
     def keep_members(self, parents: Sequence[int]) -> None:
-        """For a fork whose members go on from those."""
+        """Renumbers the members' scores, for a fork whose members go on from `parents`."""
         for best, found in self._found.items():
-            kept, by_parent = {}, defaultdict[str, dict[int, list[float]]](dict)
+            kept = {}
+            by_parent = defaultdict[str, dict[int, list[float]]](dict)
             for name, extreme in found.items():
                 metric, member = split_curve_name(name)
                 if member and member.isdigit():

@@ -65,7 +65,8 @@ class CheckpointStore:
     """The checkpoints in one workdir. All processes call each method in step."""
 
     def __init__(self, workdir: epath.Path, lock: WorkdirLock | None = None) -> None:
-        self._folders, self._lock = commits_for(workdir), lock or WorkdirLock(None)
+        self._folders = commits_for(workdir)
+        self._lock = lock or WorkdirLock(None)
         self._save: Save | None = None
         self._known: dict[int, CheckpointInfo] = {}
         self._left_by_save: list[CheckpointInfo] | None = None
@@ -107,8 +108,9 @@ class CheckpointStore:
         return None if save is None or save.cancelled.is_set() else save
 
     def wait(self) -> None:
-        """As `join`. Raises if that save has failed."""
-        if (save := self.join()) and save.error is not None:
+        """Waits for the save that is under way, and raises if it has failed."""
+        save = self.join()
+        if save and save.error is not None:
             raise self.failure(save.step, save.error)
 
     def failure(self, step: int, cause: BaseException) -> BaseException:
@@ -125,7 +127,8 @@ class CheckpointStore:
         """Gives up the save in flight, and returns at once."""
         if self._save is not None:
             self._save.cancelled.set()
-            _cancelled[self._folders.root], self._save = self._save, None
+            _cancelled[self._folders.root] = self._save
+            self._save = None
 
     def clear(self) -> None:
         """Deletes all checkpoints. If the chief cannot, it raises on every process."""
@@ -207,8 +210,10 @@ class CheckpointStore:
                 f"It is set aside as {place}, which you may delete.",
                 on_every_process=True,
             )
-        steps, gone = self._folders.steps(), {}
-        if (newest := self._lock.newest_checkpoint) is not None and newest not in steps:
+        steps = self._folders.steps()
+        gone = {}
+        newest = self._lock.newest_checkpoint
+        if newest is not None and newest not in steps:
             # A workdir that is away lists nothing, so look again once it is known to be there.
             self._lock.require()
             if is_running:
@@ -249,7 +254,8 @@ class CheckpointStore:
             raise
 
     def _load(self, peers: Peers, step: int, like: PyTree, check: RecordCheck) -> Restored:
-        folder, specs = self._folders.folder(step), Skeleton.split(like)[1]
+        folder = self._folders.folder(step)
+        specs = Skeleton.split(like)[1]
 
         # The chief alone looks at every file. No process reads arrays before it is content.
         read = Manifest.read_complete if peers.is_chief else Manifest.read
@@ -317,7 +323,8 @@ def _together(peers: Peers, action: Callable[[], T]) -> T:
 
     def raise_if_worse_elsewhere(mine: int) -> None:
         outcomes = peers.exchange(mine)
-        worst, where = max(outcomes), outcomes.index(max(outcomes))
+        worst = max(outcomes)
+        where = outcomes.index(max(outcomes))
         if mine < worst == _DAMAGED:
             raise DamagedCheckpointError(f"process {where} read other bytes than were saved")
         if mine < worst == _UNAVAILABLE:

@@ -58,7 +58,7 @@ def command(workdir: str, verify: bool, as_json: bool) -> None:
 
 
 def _gather(path: str, verify: bool) -> dict[str, Any]:
-    from jaxhooks.members import MEDIAN, split_curve_name
+    from jaxhooks.population.members import MEDIAN, split_curve_name
     from jaxhooks.reader import WorkdirReader
     from jaxhooks.workdir import files
     from jaxhooks.workdir.paths import resolve_path
@@ -114,7 +114,7 @@ def _verify_on_cpu(folder: Any, manifest: Any) -> None:
 
 
 def _members(reader: WorkdirReader) -> list[dict[str, Any]]:
-    from jaxhooks.members import FATES
+    from jaxhooks.population.members import END_CURVES
     from jaxhooks.reader import ending_of
 
     if not (reader.identity and reader.identity.members):
@@ -125,7 +125,7 @@ def _members(reader: WorkdirReader) -> list[dict[str, Any]]:
         last = {
             name: {"step": int(curve.steps[-1]), "value": float(curve.values[-1])}
             for name, curve in own.items()
-            if name not in FATES
+            if name not in END_CURVES
         }
         members.append({"member": index, "config": config, **ending_of(own), "metrics": last})
     return members

@@ -59,7 +59,7 @@ class Offer(NamedTuple):
 
     @property
     def numbers(self) -> tuple[int, int, int]:
-        """For an agreement. The last stands for the form of its batches."""
+        """The numbers that processes agree on. The last stands for the form of the batches."""
         layout = self.block and self.block.layout
         form = zlib.crc32(f"{layout.name}{layout.checksums}".encode()) if layout else 0
         return self.has_ended, self.ready, form
@@ -100,7 +100,8 @@ class BatchStream(abc.ABC):
     """
 
     def __init__(self, layouts: Layouts, identify: Identify = lambda: None) -> None:
-        self.position = self.bytes_used = 0
+        self.position = 0
+        self.bytes_used = 0
         self.ends_at: int | None = None
         self._layouts = layouts
         self._base = Position()  # where the first block starts
@@ -137,7 +138,7 @@ class BatchStream(abc.ABC):
         self._start_at(Position(position.batches, cut=position.cut, first_step=position.first_step))
 
     def in_common(self, offer: Offer, span: Span, peers: Peers, step: int) -> Offer:
-        """As `Offer.in_common`. It also raises if the processes' shares do not fit the mesh."""
+        """Returns `Offer.in_common`, and raises if the processes' shares do not fit the mesh."""
         offer = offer.in_common(span, peers, step)
         block = offer.block
         if block and offer.ready and not (self._shares.is_over or block.layout.is_local):
@@ -148,7 +149,7 @@ class BatchStream(abc.ABC):
         return offer
 
     def held(self, patience: float) -> AbstractContextManager[None]:
-        """Inside it, random numbers can be drawn without changing those of the batches."""
+        """A block in which random numbers can be drawn without changing those of the batches."""
         return contextlib.nullcontext()
 
     def stop_pushing(self) -> None:  # noqa: B027
@@ -175,7 +176,7 @@ class BatchStream(abc.ABC):
         return self._base if block is None else block.position_after(batches)
 
     def began_otherwise(self) -> bool:
-        """Once the batches have ended, whether they are known not to be the earlier start's."""
+        """Whether the batches, which have ended, are known not to be the earlier start's."""
         return False
 
     def holds(self, position: Position) -> bool:
@@ -228,7 +229,8 @@ class PrefetchedStream(BatchStream):
 
     def __init__(self, source: Source, layouts: Layouts, gatherer: Gatherer | None = None) -> None:
         super().__init__(layouts, source.identify)
-        self._source, self._gatherer = source, gatherer
+        self._source = source
+        self._gatherer = gatherer
         self._prefetcher: Prefetcher | None = None
         self._check: ResumeCheck | None = None  # until the source is first opened
         self._used: UsedBatches | None = None
@@ -241,7 +243,8 @@ class PrefetchedStream(BatchStream):
         return self._source.seekable
 
     def epoch_ends(self, count: int) -> EpochEnds | None:
-        given, base = self._source.given, self._base
+        given = self._source.given
+        base = self._base
         length = epoch_length(given)
         if not length:
             return None
@@ -322,7 +325,8 @@ class PrefetchedStream(BatchStream):
             self._gatherer.forget_block()
 
     def close(self, patience: float) -> bool:
-        prefetcher, self._prefetcher = self._prefetcher, None
+        prefetcher = self._prefetcher
+        self._prefetcher = None
         super().close(patience)
         with self._released():
             has_ended = prefetcher is None or prefetcher.close(patience)
@@ -342,7 +346,8 @@ class PrefetchedStream(BatchStream):
         else:
             with self._released():
                 reader = self._source.open(self._base)
-        check, self._check = self._check, None
+        check = self._check
+        self._check = None
         digests = self._used is not None and self.is_seekable
         return Prefetcher(reader, self._layouts, self._base, limit, check, digests=digests)
 

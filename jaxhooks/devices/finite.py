@@ -54,12 +54,12 @@ class FiniteCheck:
         reduce = _is_finite if rows is None else _finite_rows_everywhere
         self._flags = dict(zip(large, each_queued(reduce, large.values()), strict=True))
 
-    def spoiled(self) -> list[int]:
+    def non_finite(self) -> list[int]:
         """The indices of the leaves that hold a NaN or an infinity."""
         rows = ... if self._rows is None else [*self._rows]
         return [index for index, finite in self._finite() if not finite[rows].all()]
 
-    def spoiled_rows(self) -> dict[int, list[int]]:
+    def non_finite_rows(self) -> dict[int, list[int]]:
         """The same for each row that has any."""
         found: dict[int, list[int]] = {}
         for index, finite in self._finite():

@@ -11,10 +11,11 @@ from jax.tree_util import KeyPath
 
 from jaxhooks.devices.mesh import data_axis
 from jaxhooks.devices.transfers import HOST_MEMORY
+from jaxhooks.escaping import some_lines, some_of
 from jaxhooks.extras import loaded
 from jaxhooks.notices import notice
 from jaxhooks.ties import untied
-from jaxhooks.trees import PyTree, Skeleton, describe, slash_name, some_lines, some_of
+from jaxhooks.trees import PyTree, Skeleton, describe, slash_name
 
 _LARGE_BYTES = 64 << 20  # a leaf of this size that "fsdp" cannot split is worth a warning
 Choice: TypeAlias = PartitionSpec | NamedSharding | Literal["fsdp"] | None

@@ -11,16 +11,17 @@ from jaxhooks.data.row_axes import telling_of_rows
 from jaxhooks.data.sources import Source
 from jaxhooks.data.splitting import Splitting
 from jaxhooks.engine.hook_set import merged_feed
-from jaxhooks.members import Population
-from jaxhooks.programs.member_settings import require_exact_settings, settings_of
-from jaxhooks.programs.metrics import ExposingTables, MemberTabling, Tables, Tabling
+from jaxhooks.population.layout import MEMBER_ARRAYS, MemberLayout, mesh_for_members
+from jaxhooks.population.members import Population
+from jaxhooks.population.settings import require_exact_settings, settings_of
+from jaxhooks.population.tables import MemberTabling
+from jaxhooks.population.vectorised import MembersBuilder, MembersStep, step_number
+from jaxhooks.programs.metrics import ExposingTables, Tables, Tabling
 from jaxhooks.programs.program import Feeds, StepProgram
-from jaxhooks.programs.seats import SEATS, Seats, mesh_for_members
 from jaxhooks.programs.state import Constants, InitialState
 from jaxhooks.programs.strategies import Guards, Strategy, choose_strategy
 from jaxhooks.programs.tracing import StepSignature, TracedStep
 from jaxhooks.programs.unsaved import refuse_stale_refs
-from jaxhooks.programs.vectorised import MembersBuilder, MembersStep, step_number
 from jaxhooks.protocol.hook import Settings
 from jaxhooks.refs import RefPlaces, Refs, refuse_outside_writes
 from jaxhooks.trees import PyTree, bytes_a_device
@@ -33,7 +34,7 @@ class Blueprint:
     """All that a job's programs are made from. `jaxhooks check` needs no more.
 
     Attributes:
-        seats: those of a population at its start.
+        member_layout: those of a population at its start.
         built_from: the members' settings on which the initial state depends, with their leaves.
     """
 
@@ -44,7 +45,7 @@ class Blueprint:
     layouts: Layouts
     gatherer: Gatherer | None
     feeds: Feeds
-    seats: Seats | None
+    member_layout: MemberLayout | None
     built_from: dict[str, set[int]]
 
     @classmethod
@@ -54,12 +55,14 @@ class Blueprint:
         splitting = Splitting(mesh, settings.batch_sharding)
         source = None if batches is PUSHED else Source(batches, splitting)
         layouts = Layouts(splitting, fixed_run(settings), stack=source is not None)
-        seats = None
+        member_layout = None
         built_from: dict[str, set[int]] = {}
         if settings.members:
-            seats = Seats(Population(settings.members), mesh)
-            initial = InitialState.of(build := MembersBuilder(state, seats), seats.whole_spec, mesh)
-            constants = Constants({**(settings.constants or {}), SEATS: seats.arrays()}, mesh)
+            member_layout = MemberLayout(Population(settings.members), mesh)
+            build = MembersBuilder(state, member_layout)
+            initial = InitialState.of(build, member_layout.whole_spec, mesh)
+            own = {MEMBER_ARRAYS: member_layout.arrays()}
+            constants = Constants({**(settings.constants or {}), **own}, mesh)
             built_from = build.used
         else:
             initial = InitialState.of(state, settings.sharding, mesh)
@@ -70,14 +73,24 @@ class Blueprint:
         signature = StepSignature(
             step_fn, *forms, settings.seed, mesh, refs=refs, overflows=constants.overflows
         )
-        signature = _of_members(signature, seats) if seats else signature
+        signature = _of_members(signature, member_layout) if member_layout else signature
         feeds = Feeds(merged_feed(settings.hooks))
         gatherer = None
         if isinstance(batches, Epochs) and Gatherer.can_serve(batches, splitting):
             taken = bytes_a_device([*signature.specs, *constants.specs])
             gatherer = Gatherer(batches, layouts, taken)
-        parts = signature, constants, source, layouts, gatherer, feeds, seats, built_from
-        return cls(settings, *parts), initial
+        blueprint = cls(
+            settings=settings,
+            signature=signature,
+            constants=constants,
+            source=source,
+            layouts=layouts,
+            gatherer=gatherer,
+            feeds=feeds,
+            member_layout=member_layout,
+            built_from=built_from,
+        )
+        return blueprint, initial
 
     @property
     def is_pushed(self) -> bool:
@@ -86,30 +99,32 @@ class Blueprint:
     @property
     def saved_signature(self) -> StepSignature:
         """With the state as a checkpoint has it."""
-        signature, seats = self.signature, self.seats
-        return replace(signature, specs=seats.whole_specs(signature.specs)) if seats else signature
+        if self.member_layout is None:
+            return self.signature
+        return replace(self.signature, specs=self.member_layout.whole_specs(self.signature.specs))
 
     def trace(self, layout: Layout, step: int) -> tuple[TracedStep, Strategy]:
         fed = self.feeds.specs(step, self.signature.replicated)
         traced = TracedStep(self.signature, layout, fed)
         refuse_stale_refs(traced.jaxpr, self.signature.refs.state, "The step")
         refuse_outside_writes(traced.jaxpr)
-        if self.seats:
-            require_exact_settings(traced.jaxpr, settings_of(traced), self.seats)
+        if self.member_layout:
+            require_exact_settings(traced.jaxpr, settings_of(traced), self.member_layout)
         return traced, choose_strategy(traced, self.settings.fuse, fixed_run(self.settings))
 
     def program(self, traced: TracedStep, strategy: Strategy, guards: Guards) -> StepProgram:
         tables: Tabling = ExposingTables if self.is_pushed else Tables
-        if seats := self.seats:  # the host watches each member, and nothing halts them all
-            tables = MemberTabling(len(seats.population), seats.mesh, exposes=self.is_pushed)
-            guards = Guards()
+        if self.member_layout:
+            members = len(self.member_layout.population)
+            tables = MemberTabling(members, self.member_layout.mesh, exposes=self.is_pushed)
+            guards = Guards()  # the host watches each member, and nothing halts them all
         return StepProgram(traced, strategy, tables, guards, self.settings.compiler_options)
 
 
-def _of_members(one: StepSignature, seats: Seats) -> StepSignature:
-    has_own_seeds = "seed" in seats.columns and checks.takes(one.fn, "key")
-    step = MembersStep(one.fn, seats, has_own_seeds)
-    signature = replace(one, fn=step, specs=seats.seated_specs(one.specs))
+def _of_members(one: StepSignature, member_layout: MemberLayout) -> StepSignature:
+    has_own_seeds = "seed" in member_layout.columns and checks.takes(one.fn, "key")
+    step = MembersStep(one.fn, member_layout, has_own_seeds)
+    signature = replace(one, fn=step, specs=member_layout.slot_specs(one.specs))
     return replace(signature, seed=0, key_of=step_number) if has_own_seeds else signature
 
 

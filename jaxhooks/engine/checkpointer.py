@@ -27,8 +27,8 @@ from jaxhooks.engine.control import Control
 from jaxhooks.engine.stepper import Stepper
 from jaxhooks.errors import CheckpointError, ReplayError, RetentionError
 from jaxhooks.goal import Directions
-from jaxhooks.members import population_in, require_same
 from jaxhooks.notices import notice
+from jaxhooks.population.members import population_in, require_same
 from jaxhooks.programs.hyperparameters import Hyperparameters
 from jaxhooks.programs.snapshots import Record, Snapshot
 from jaxhooks.protocol.views import Stopwatch

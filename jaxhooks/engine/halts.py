@@ -187,7 +187,7 @@ class Halts:
             control.agree("retired members")
             return
         must_be_mended = halt.leaves and not control.decision.stops
-        if not is_handled or (must_be_mended and self._runner.check_finite().spoiled()):
+        if not is_handled or (must_be_mended and self._runner.check_finite().non_finite()):
             raise NanLossDuringTrainingError(str(halt), halt.step)
 
     def undo_after(self, step: int) -> None:
@@ -334,7 +334,7 @@ class FailingStepSearch:
             self.conclude(f"Training cannot go back, because {error}.", may_save=False)
             return False
         # It will have to come back here. But the search for a NaN needs a snapshot from before it.
-        if len(self.suspects) > 1 and not self._runner.check_finite().spoiled():
+        if len(self.suspects) > 1 and not self._runner.check_finite().non_finite():
             self._timeline.keep_on_host()
         return True
 

@@ -24,11 +24,11 @@ from jaxhooks.engine.planner import Agenda, Planner
 from jaxhooks.engine.stepper import Stepper
 from jaxhooks.engine.timeline import Timeline
 from jaxhooks.exact_json import Json
-from jaxhooks.members import Population
+from jaxhooks.population.members import Population
+from jaxhooks.population.runner import PopulationRunner
 from jaxhooks.population.status import MemberStatus, Status
 from jaxhooks.programs.forked_optimizers import ForkedOptimizers
 from jaxhooks.programs.hyperparameters import Hyperparameters
-from jaxhooks.programs.member_runner import PopulationRunner
 from jaxhooks.programs.program import ProgramCache
 from jaxhooks.programs.runner import FinishedRun, Runner
 from jaxhooks.programs.snapshots import Record, Snapshot, encoded_metrics
@@ -420,10 +420,10 @@ def _summaries(
 
 def _runner_and_status(blueprint: Blueprint, summaries: Summaries) -> tuple[Runner, Status]:
     signature, constants = blueprint.signature, blueprint.constants.place()
-    if blueprint.seats is None:
+    if blueprint.member_layout is None:
         runner = Runner(signature, constants, ProgramCache())
         return runner, Status(runner)
-    of_members = PopulationRunner(signature, constants, ProgramCache(), blueprint.seats)
+    of_members = PopulationRunner(signature, constants, ProgramCache(), blueprint.member_layout)
     return of_members, MemberStatus(of_members, summaries)
 
 

@@ -9,13 +9,14 @@ from etils import epath
 
 from jaxhooks import checks
 from jaxhooks.devices.host_copy import row_through_host
-from jaxhooks.members import settings_in_words
+from jaxhooks.escaping import some_of
+from jaxhooks.population.members import settings_in_words
 from jaxhooks.population.status import FinalStatus
 from jaxhooks.programs.snapshots import Record
 from jaxhooks.reader import history
 from jaxhooks.refs import RefPlaces, values_of
 from jaxhooks.summaries.series import History
-from jaxhooks.trees import PyTree, Skeleton, some_of
+from jaxhooks.trees import PyTree, Skeleton
 
 
 class Member:
@@ -55,9 +56,9 @@ class Member:
         return self._whole.history.member(self.index)
 
     def __repr__(self) -> str:
-        fates = {"failed": self.failed_at, "stopped": self.stopped_at}
-        fate = "".join(f", {how} at step {at}" for how, at in fates.items() if at is not None)
-        return f"<Member {self.index} ({settings_in_words(self.config)}){fate}>"
+        ends = {"failed": self.failed_at, "stopped": self.stopped_at}
+        end = "".join(f", {how} at step {at}" for how, at in ends.items() if at is not None)
+        return f"<Member {self.index} ({settings_in_words(self.config)}){end}>"
 
 
 @dataclass(frozen=True)

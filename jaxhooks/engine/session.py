@@ -25,6 +25,7 @@ from jaxhooks.engine.trainer import Phase, Trainer
 from jaxhooks.errors import summary_of
 from jaxhooks.jaxprs.fingerprints import text_digest
 from jaxhooks.log import logger, root_logger_held
+from jaxhooks.population.vectorised import with_users_step
 from jaxhooks.programs.forked_optimizers import ForkedOptimizers
 from jaxhooks.programs.snapshots import Record, Snapshot
 from jaxhooks.programs.state import InitialState
@@ -187,7 +188,7 @@ def _resume(job: Job, initial: InitialState, snapshot: Snapshot, *, is_fork: boo
     )
     signature = runner.signature.promoted_by(leaves)
     optimizers = ForkedOptimizers(signature, record["course"], snapshot.new_schedules)
-    job.stepper.use_signature(optimizers.with_ages(signature))
+    job.stepper.use_signature(with_users_step(signature, optimizers.with_ages))
     job.status.set_state(record["members"], leaves)
     job.timeline.start_from(replace(snapshot, load=lambda: leaves))
 
@@ -196,7 +197,7 @@ def _resume(job: Job, initial: InitialState, snapshot: Snapshot, *, is_fork: boo
     runner.unwatch(unwatched, non_finite_at_first=True)
     check = runner.check_finite()  # compiled now, and not in the middle of training
     if is_fork:  # whose new leaves may begin non-finite too
-        runner.unwatch([*unwatched, *check.spoiled()], non_finite_at_first=True)
+        runner.unwatch([*unwatched, *check.non_finite()], non_finite_at_first=True)
 
     job.set_state(record)
     job.mark_resumed(optimizers, is_fork=is_fork)
@@ -222,7 +223,7 @@ def _begin(job: Job, record: Record | None) -> None:
     job.checkpointer.bests.settle()
     job.planner.set_schedules([each and job.in_steps(each) for each in job.hooks.schedules()])
     if record is None:
-        job.runner.unwatch(job.runner.check_finite().spoiled(), non_finite_at_first=True)
+        job.runner.unwatch(job.runner.check_finite().non_finite(), non_finite_at_first=True)
     else:
         job.checkpointer.recall_bests(step)
         _take_up_unfinished_work(job, record)

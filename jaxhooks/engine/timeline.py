@@ -216,7 +216,7 @@ class Timeline:
         self._candidate = None
         if snapshot.step == step:  # it was made before its step's metrics were read
             snapshot = replace(snapshot, metrics=self.metrics)
-        if not check.spoiled():
+        if not check.non_finite():
             self._move_on_to(snapshot)
 
     def snapshot(self, load: Callable[[], Leaves], metrics: dict[str, Any]) -> Snapshot:
@@ -384,7 +384,7 @@ class Replay:
 
     def is_non_finite(self) -> bool:
         members = None if self._member is None else [self._member]
-        return bool(self._runner.check_finite(members=members).spoiled())
+        return bool(self._runner.check_finite(members=members).non_finite())
 
     def note(self, difference: str) -> None:
         self.mismatch = self.mismatch or f"{_NOT_REPRODUCIBLE}: the second time, {difference}"

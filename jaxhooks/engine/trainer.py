@@ -220,7 +220,7 @@ class Trainer:
         with self._activity("stepping", "waiting for the device"):
             try:
                 run = self._runner.collect()
-                timeline.move_to(run.last, timeline.metrics)  # a test's clock may go by the step
+                timeline.move_to(run.last, timeline.metrics)  # before the clock is read again
             except Exception as raised:
                 error = raised
                 self._search.report(error)

@@ -33,13 +33,14 @@ from jaxhooks.evaluation.totals import (
     check_reduce,
 )
 from jaxhooks.log import logger
-from jaxhooks.members import MEDIAN, by_member, curve_name
 from jaxhooks.notices import notice
-from jaxhooks.programs.member_settings import require_exact_settings, settings_of
-from jaxhooks.programs.metrics import MemberTabling, Tables
+from jaxhooks.population.layout import MemberLayout
+from jaxhooks.population.members import MEDIAN, by_member, curve_name
+from jaxhooks.population.settings import require_exact_settings, settings_of
+from jaxhooks.population.tables import MemberTabling
+from jaxhooks.programs.metrics import Tables
 from jaxhooks.programs.program import ProgramCache, StepProgram
 from jaxhooks.programs.runner import Runner
-from jaxhooks.programs.seats import Seats
 from jaxhooks.programs.state import Constants
 from jaxhooks.programs.strategies import choose_strategy
 from jaxhooks.programs.tracing import StepSignature, TracedStep
@@ -150,11 +151,11 @@ class Evaluator:
     """Evaluates states of one form on one source, and compiles once for each layout of batch.
 
     `jobs_batch_sharding` is that of the job in which it runs, for an evaluation that has none.
-    Once it is given `seats`, it takes a population's state, and scores each member that is alive.
+    After `set_members` it takes a population's state, and scores each member that is alive.
     """
 
     def __init__(self, evaluation: Evaluation, mesh: Mesh, jobs_batch_sharding: Any = None) -> None:
-        self._seats: Seats | None = None
+        self._member_layout: MemberLayout | None = None
         own = evaluation.batch_sharding
         self._splitting = splitting = Splitting(mesh, jobs_batch_sharding if own is None else own)
         self._held_out, self._steps = evaluation.held_out, evaluation.held_out.steps
@@ -175,8 +176,8 @@ class Evaluator:
         self._dtypes: list[Any] = []
         self._fewest_batches = 0
 
-    def seat(self, seats: Seats | None) -> None:
-        self._seats = seats
+    def set_members(self, member_layout: MemberLayout | None) -> None:
+        self._member_layout = member_layout
 
     def rehearse(self, state: PyTree, constants: Mapping[str, PyTree]) -> None:
         """Compiles for the first batch, if a look at it is free, so that mistakes show now."""
@@ -235,8 +236,8 @@ class Evaluator:
         return totals
 
     def _new_totals(self) -> Totals | MemberTotals:
-        if self._seats:
-            return MemberTotals(self._totals_of_one, self._seats.population.alive)
+        if self._member_layout:
+            return MemberTotals(self._totals_of_one, self._member_layout.population.alive)
         return self._totals_of_one()
 
     def _batches(self, peers: Peers) -> Generator[PyTree]:
@@ -266,16 +267,16 @@ class Evaluator:
         self, state: PyTree, constants: Mapping[str, PyTree]
     ) -> tuple[StepSignature, Constants]:
         keywords: dict[str, PyTree] = {"state": state, "constants": dict(constants)}
-        if seats := self._seats:
+        if member_layout := self._member_layout:
             skeleton, leaves = Skeleton.split(state)
             is_real = all(isinstance(leaf, jax.Array) for leaf in leaves)
-            rows = seats.seated(leaves) if is_real else seats.seated_specs(leaves)
-            keywords |= {"state": skeleton.fill(rows), "seat_arrays": seats.arrays()}
+            rows = member_layout.in_slots(leaves) if is_real else member_layout.slot_specs(leaves)
+            keywords |= {"state": skeleton.fill(rows), "member_arrays": member_layout.arrays()}
         given = Constants(keywords, self._mesh)
         dtypes = [spec.dtype for spec in given.specs]
         if dtypes != self._dtypes:  # the job's first step may have promoted a leaf
             self._programs, self._dtypes = ProgramCache(), dtypes
-        step = functools.partial(self._scoring.step, seats)
+        step = functools.partial(self._scoring.step, member_layout)
         return StepSignature.stateless(step, given, self._mesh), given
 
     def _prepare(
@@ -290,10 +291,16 @@ class Evaluator:
         return program
 
     def _program(self, signature: StepSignature, layout: Layout) -> StepProgram:
-        traced, seats = TracedStep(signature, layout, {}), self._seats
-        if seats:
-            require_exact_settings(traced.jaxpr, settings_of(traced, "seat_arrays"), seats)
-        tables = MemberTabling(len(seats.population), seats.mesh) if seats else Tables
+        traced, member_layout = TracedStep(signature, layout, {}), self._member_layout
+        if member_layout:
+            require_exact_settings(
+                traced.jaxpr, settings_of(traced, "member_arrays"), member_layout
+            )
+        tables = (
+            MemberTabling(len(member_layout.population), member_layout.mesh)
+            if member_layout
+            else Tables
+        )
         return StepProgram(traced, choose_strategy(traced), tables)
 
 

@@ -23,8 +23,8 @@ from jaxhooks.evaluation.held_out import HeldOut
 from jaxhooks.evaluation.log_claims import EVALUATED, require_free_for_evaluator
 from jaxhooks.evaluation.totals import EvalFunction, Reduce, Scores
 from jaxhooks.log import logger
-from jaxhooks.members import population_in
 from jaxhooks.notices import notice, of_job
+from jaxhooks.population.members import population_in
 from jaxhooks.programs.state import InitialState
 from jaxhooks.refs import Refs
 from jaxhooks.summaries.fan_out import Summaries

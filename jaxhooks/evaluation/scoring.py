@@ -13,9 +13,9 @@ from jaxhooks.evaluation.metric_objects import MetricForm, as_columns
 from jaxhooks.evaluation.totals import EvalFunction, Reduce, rule_for
 from jaxhooks.evaluation.weighted_means import mean_columns
 from jaxhooks.jaxprs.means import with_means
+from jaxhooks.population.layout import MemberLayout
+from jaxhooks.population.vectorised import over_members, with_member
 from jaxhooks.programs.metrics import Metrics, flatten_metrics
-from jaxhooks.programs.seats import Seats
-from jaxhooks.programs.vectorised import over_members, with_member
 from jaxhooks.trees import PyTree, Skeleton
 
 ROWS = "jaxhooks/rows"  # travels with the metrics
@@ -38,20 +38,22 @@ class Scoring:
         self._weight = weight
         self._first_rows: dict[str, int] | None = None
 
-    def step(self, seats: Seats | None, _: None, batch: PyTree, **held: PyTree) -> Any:
-        """`held` has the `state`, the `constants`, and a population's `seat_arrays`."""
+    def step(
+        self, member_layout: MemberLayout | None, _: None, batch: PyTree, **held: PyTree
+    ) -> Any:
+        """`held` has the `state`, the `constants`, and a population's `member_arrays`."""
         if isinstance(batch, Ragged):
-            step = functools.partial(self.step, seats, None)
+            step = functools.partial(self.step, member_layout, None)
             return batch.call(lambda real, held: step(real, **held), held, self._splitting)
 
         def score(state: PyTree, shared: PyTree, member: Any) -> tuple[None, Metrics]:
             batch, keywords = shared
-            keywords = with_member(self._eval_fn, keywords, member) if seats else keywords
+            keywords = with_member(self._eval_fn, keywords, member) if member_layout else keywords
             return None, self._score(state, batch, keywords)
 
         shared = batch, held["constants"]
-        if seats:
-            return over_members(score, seats, held["seat_arrays"], held["state"], shared)
+        if member_layout:
+            return over_members(score, member_layout, held["member_arrays"], held["state"], shared)
         return score(held["state"], shared, None)
 
     def _score(self, state: PyTree, batch: PyTree, keywords: dict[str, PyTree]) -> Metrics:

@@ -11,7 +11,7 @@ from jaxhooks import checks
 from jaxhooks.evaluation import metric_objects, weighted_means
 from jaxhooks.evaluation.metric_objects import MergedMetrics, MetricForm
 from jaxhooks.evaluation.weighted_means import WeightedMean
-from jaxhooks.members import blanked
+from jaxhooks.population.members import blanked
 
 EvalFunction = Callable[..., Any]  # gives a dict of metrics, or an object that computes one
 Scores = dict[str, Any]

@@ -9,8 +9,8 @@ from jaxhooks import checks
 from jaxhooks.checkpointing.retention import DEFAULT_RULE, KeepRule
 from jaxhooks.checkpointing.store import CheckpointInfo
 from jaxhooks.hooks.scorers import scorer_of, scores_in
-from jaxhooks.members import MEDIAN, curve_name
 from jaxhooks.notices import notice
+from jaxhooks.population.members import MEDIAN, curve_name
 from jaxhooks.protocol.hook import Context, Hook
 from jaxhooks.protocol.schedule import Schedule, ScheduleKeywords
 

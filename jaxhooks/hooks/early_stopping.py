@@ -12,7 +12,7 @@ from jaxhooks.goal import Goal
 from jaxhooks.hooks.checkpoint_saver import savers_of
 from jaxhooks.hooks.scorers import check_score, metric_adders, scorer_of
 from jaxhooks.log import logger
-from jaxhooks.members import label
+from jaxhooks.population.members import label
 from jaxhooks.protocol.hook import Context, Hook
 from jaxhooks.protocol.schedule import Schedule, ScheduleKeywords, recurs
 from jaxhooks.protocol.views import Program

@@ -11,8 +11,8 @@ from jaxhooks.evaluation.log_claims import claim_for_hook
 from jaxhooks.evaluation.totals import EvalFunction, Reduce
 from jaxhooks.hooks.checkpoint_saver import savers_of
 from jaxhooks.hooks.scorers import ScoringHook, check_score, scorer_of
+from jaxhooks.population.layout import MEMBER_ARRAYS, MemberLayout
 from jaxhooks.programs.program import StepProgram
-from jaxhooks.programs.seats import SEATS, Seats
 from jaxhooks.protocol.hook import Context, state_as_values
 from jaxhooks.protocol.schedule import Schedule, ScheduleKeywords, recurs
 
@@ -71,11 +71,11 @@ class EvalHook(ScoringHook):
         state, refs = state_as_values(ctx)
         evaluation = self._evaluation.with_refs(refs, in_job=True)
         self._evaluator = Evaluator(evaluation, ctx.mesh, ctx.settings.batch_sharding)
-        if self._seat_members(ctx):
+        if self._take_members(ctx):
             self._evaluator.rehearse(state, checks.taken_by(self._eval_fn, ctx.constants))
 
     def at_pause(self, ctx: Context) -> None:
-        if not self._seat_members(ctx):
+        if not self._take_members(ctx):
             return
         constants = checks.taken_by(self._eval_fn, ctx.constants)
         state, _ = state_as_values(ctx)
@@ -88,10 +88,10 @@ class EvalHook(ScoringHook):
             if saver.keep_best is not None and scorer_of(ctx, saver.keep_best) is self:
                 check_score("CheckpointSaverHook's keep_best", saver.keep_best, ctx)
 
-    def _seat_members(self, ctx: Context) -> bool:
+    def _take_members(self, ctx: Context) -> bool:
         """Returns whether there is anything to evaluate."""
         population = ctx.population
-        self._evaluator.seat(Seats(population, ctx.mesh) if population else None)
+        self._evaluator.set_members(MemberLayout(population, ctx.mesh) if population else None)
         return population is None or bool(population.alive.any())
 
 
@@ -100,8 +100,8 @@ def first_evaluation(hook: EvalHook, job: Blueprint) -> StepProgram:
     signature = job.saved_signature
     state = signature.skeleton.fill(signature.specs)
     constants = signature.constant_skeleton.fill(signature.constant_specs)
-    constants.pop(SEATS, None)
+    constants.pop(MEMBER_ARRAYS, None)
     evaluation = hook._evaluation.with_refs(signature.refs)
     evaluator = Evaluator(evaluation, signature.mesh, job.settings.batch_sharding)
-    evaluator.seat(job.seats)
+    evaluator.set_members(job.member_layout)
     return evaluator.first_program(state, checks.taken_by(hook._eval_fn, constants))

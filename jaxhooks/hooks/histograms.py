@@ -10,8 +10,8 @@ import numpy as np
 
 from jaxhooks.debug.watch.instrument import Instrument
 from jaxhooks.devices.transfers import fetched
-from jaxhooks.members import curve_name
 from jaxhooks.notices import notice
+from jaxhooks.population.members import curve_name
 from jaxhooks.programs.tracing import StepCall
 from jaxhooks.protocol.hook import Context, Hook, state_as_values
 from jaxhooks.protocol.schedule import Schedule, ScheduleKeywords
@@ -165,7 +165,7 @@ class GradientHook(Hook):
             )
 
     def before_step(self, ctx: Context, call: StepCall) -> None:
-        spread = _spread_of_seats if ctx.population else _spread
+        spread = _spread_of_slots if ctx.population else _spread
         spreads = self._instrument.read(call, dict.fromkeys(self._gradients(call), spread))
         write_spreads(ctx, call.step, spreads)
         zero = {name for name, s in spreads.items() if not np.any([s.low, s.high, s.norm])}
@@ -190,7 +190,7 @@ def _spread(gradient: jax.Array) -> Spread:
 _spread_of_rows = jax.vmap(_spread)
 
 
-def _spread_of_seats(gradient: jax.Array) -> Spread:
-    """A population's taps have an axis of devices, and one of the seats on each."""
+def _spread_of_slots(gradient: jax.Array) -> Spread:
+    """A population's taps have an axis of devices, and one of the slots on each."""
     spread: Spread = _spread_of_rows(jax.lax.collapse(gradient, 0, 2))
     return spread

@@ -2,12 +2,12 @@
 
 from jaxhooks.engine.blueprint import Blueprint
 from jaxhooks.engine.job import InternalHook, Job, job_of
+from jaxhooks.escaping import some_of
 from jaxhooks.notices import notice
-from jaxhooks.programs.member_settings import HOW_TO_READ, refuse_twins, settings_in_training
+from jaxhooks.population.settings import HOW_TO_READ, refuse_twins, settings_in_training
 from jaxhooks.programs.tracing import TracedStep
 from jaxhooks.protocol.hook import Context, may_read_settings
 from jaxhooks.protocol.views import Program
-from jaxhooks.trees import some_of
 
 _MANY_PROGRAMS = 4
 

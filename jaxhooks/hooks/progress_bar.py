@@ -8,7 +8,7 @@ import numpy as np
 from tqdm import tqdm
 
 from jaxhooks import checks
-from jaxhooks.members import Population, is_per_member, median
+from jaxhooks.population.members import Population, is_per_member, median
 from jaxhooks.protocol.hook import Context, Hook
 from jaxhooks.protocol.views import Run
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from jaxhooks import checks
 from jaxhooks.escaping import printable
-from jaxhooks.lineage import rows_of
 from jaxhooks.log import VERBATIM, logger
-from jaxhooks.members import Population, by_member
+from jaxhooks.population.lineage import rows_of
+from jaxhooks.population.members import Population, by_member
 from jaxhooks.protocol.hook import Context, Hook
 from jaxhooks.protocol.schedule import Schedule, ScheduleKeywords
 from jaxhooks.protocol.views import Program, Run

@@ -13,13 +13,13 @@ from jaxhooks.checkpointing.filling import Request, Stored
 from jaxhooks.checkpointing.manifest import Address
 from jaxhooks.checkpointing.scores import ExtremeScores
 from jaxhooks.devices.transfers import moving_data
+from jaxhooks.escaping import some_of
 from jaxhooks.exact_json import Json
-from jaxhooks.lineage import by_heir, may_be_per_member, rows_of
-from jaxhooks.members import Population, is_per_member
+from jaxhooks.population.lineage import by_heir, may_be_per_member, rows_of
+from jaxhooks.population.members import Population, is_per_member
 from jaxhooks.programs import hyperparameters
 from jaxhooks.programs.snapshots import Snapshot
 from jaxhooks.protocol.hook import Hook, keys_of
-from jaxhooks.trees import some_of
 
 
 def for_members(

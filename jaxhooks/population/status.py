@@ -8,18 +8,19 @@ import numpy as np
 
 from jaxhooks import exact_json
 from jaxhooks.errors import NanLossDuringTrainingError
+from jaxhooks.escaping import some_lines
 from jaxhooks.exact_json import Json
 from jaxhooks.goal import Directions
-from jaxhooks.members import Population, blanked, curve_name, is_per_member, label
 from jaxhooks.notices import notice
-from jaxhooks.programs.member_runner import PopulationRunner
+from jaxhooks.population.members import Population, blanked, curve_name, is_per_member, label
+from jaxhooks.population.runner import PopulationRunner
+from jaxhooks.population.vectorised import MembersStep
 from jaxhooks.programs.runner import FinishedRun, Runner
 from jaxhooks.programs.tracing import StepCall
-from jaxhooks.programs.vectorised import MembersStep
 from jaxhooks.protocol.requests import MemberStopRequest
 from jaxhooks.protocol.views import Halt
 from jaxhooks.summaries.fan_out import Summaries
-from jaxhooks.trees import Leaves, PyTree, some_lines
+from jaxhooks.trees import Leaves, PyTree
 
 _MOST_NAMED = 10  # of the members that fail between two pauses
 
@@ -63,7 +64,7 @@ class Status:
 
     def non_finite_states(self, members: Collection[int] | None = None) -> list[Halt]:
         """The failures that a look at the state finds, at a pause."""
-        indices = self._runner.check_finite().spoiled()
+        indices = self._runner.check_finite().non_finite()
         return [self._halt_for(indices)] if indices else []
 
     def get_state(self) -> Json:
@@ -115,7 +116,7 @@ class MemberStatus(Status):
 
     def __init__(self, runner: PopulationRunner, summaries: Summaries) -> None:
         super().__init__(runner)
-        self._population = runner.seats.population
+        self._population = runner.member_layout.population
         self._summaries = summaries
         self._watched: Sequence[str] = ()
         self._latest: dict[str, np.ndarray] = {}  # each member's last value of each metric
@@ -140,7 +141,7 @@ class MemberStatus(Status):
         """It also blanks the metrics that members have after their failures."""
         halts = self._first_failures(run)
         self._fail(halts)
-        if self.population is not self._runner.seats.population:  # some are not yet retired
+        if self.population is not self._runner.member_layout.population:  # some are not yet retired
             took = self.population.took(np.arange(run.first, run.last + 1)[:, None])
             run.metrics.update({name: blanked(x, took) for name, x in run.metrics.items()})
         return halts
@@ -149,7 +150,7 @@ class MemberStatus(Status):
         """Of those `members`, or of all, that are alive."""
         alive = np.flatnonzero(self.population.alive).tolist()
         rows = alive if members is None else set(members).intersection(alive)
-        found = self._runner.check_finite(members=rows).spoiled_rows()
+        found = self._runner.check_finite(members=rows).non_finite_rows()
         halts = [self._halt_for(found[member], member) for member in sorted(found)]
         self._fail(halts)
         return halts
@@ -170,7 +171,7 @@ class MemberStatus(Status):
         population = self.population
         lines = [f"{self._label(halt.member)}: {halt}" for halt in halts]
         if len(population.failed_at) < len(population):
-            self._runner.reseat(population)
+            self._runner.keep_only_alive(population)
             left = f"{population.alive.sum()} of {len(population)} members go on."
             for line in lines:
                 notice("member-retired", f"Retired {line} {left}")
@@ -213,7 +214,7 @@ class MemberStatus(Status):
             stopped_at = {**self.population.stopped_at, **steps}
             self._population = replace(self.population, stopped_at=stopped_at)
             self._last_reason = [*reasons.values()][-1]
-            self._runner.reseat(self.population)
+            self._runner.keep_only_alive(self.population)
             self._write("stopped_at", steps)
 
     def note_metrics(self, metrics: Mapping[str, Any]) -> None:
@@ -243,8 +244,10 @@ class MemberStatus(Status):
         """The metrics have each member's last values."""
         runner, population = self._runner, self.population
         leaves = runner.state_leaves()
-        if runner.seats.mesh.is_multi_process:  # so that a process can take any member by itself
-            leaves = runner.seats.everywhere(leaves)
+        if (
+            runner.member_layout.mesh.is_multi_process
+        ):  # so that a process can take any member by itself
+            leaves = runner.member_layout.everywhere(leaves)
         has_state = ~np.isin(np.arange(len(population)), [*population.failed_at])
         latest = {name: blanked(values, has_state) for name, values in self._latest.items()}
         metrics = {name: latest.get(name, value) for name, value in metrics.items()}

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Collection
-from dataclasses import replace
+from typing import Any
 
 import jax
 import numpy as np
@@ -13,13 +13,13 @@ from jaxhooks.checkpointing.loading import leaf_name
 from jaxhooks.checkpointing.manifest import Address, addresses, outline_of
 from jaxhooks.checkpointing.optax_states import Counter, OptaxStates
 from jaxhooks.devices.transfers import fetched
+from jaxhooks.escaping import some_of
 from jaxhooks.exact_json import Json
 from jaxhooks.jaxprs.zeros import inputs_that_gain_zero
 from jaxhooks.programs.ages import StepWithAges
 from jaxhooks.programs.digests import on_its_way_to_host
 from jaxhooks.programs.tracing import StepSignature, TracedStep
-from jaxhooks.programs.vectorised import MembersStep
-from jaxhooks.trees import Leaves, some_of
+from jaxhooks.trees import Leaves
 
 _LARGEST_COUNT = 2**31 - 1
 _LATER = np.concatenate([np.arange(1024), np.geomspace(1024, _LARGEST_COUNT, 3072)])
@@ -47,14 +47,9 @@ class ForkedOptimizers:
         self._new_schedules = new_schedules
         self._step = StepWithAges(self._born_at, self._states)
 
-    def with_ages(self, signature: StepSignature) -> StepSignature:
-        """With a step that knows which weights have joined late, if any has."""
-        if not self._born_at:
-            return signature
-        if isinstance(signature.fn, MembersStep):
-            step = replace(signature.fn, fn=self._step.wrap(signature.fn.fn))
-            return replace(signature, fn=step)
-        return replace(signature, fn=self._step.wrap(signature.fn))
+    def with_ages(self, step_fn: Callable[..., Any]) -> Callable[..., Any]:
+        """The step, told which weights have joined late, if any has."""
+        return self._step.wrap(step_fn) if self._born_at else step_fn
 
     def check(self, traced: TracedStep, leaves: Callable[[], Leaves]) -> None:
         """Before the first step, for which the state has those leaves."""

@@ -15,6 +15,7 @@ from jaxhooks import checks
 from jaxhooks.devices.host_copy import HostCopy
 from jaxhooks.devices.sharding import state_shardings
 from jaxhooks.devices.transfers import to_devices
+from jaxhooks.escaping import some_lines
 from jaxhooks.jaxprs.structure import primitives_in
 from jaxhooks.narrowing import is_narrowed, narrowed, overflows_in, refuse_overflows
 from jaxhooks.programs.reuse import compile_once
@@ -30,7 +31,6 @@ from jaxhooks.trees import (
     describe,
     is_builder,
     is_traced,
-    some_lines,
     spec_of,
     with_weak_type,
 )

@@ -15,7 +15,7 @@ from jaxhooks import checks
 from jaxhooks.checkpointing.store import Retention
 from jaxhooks.config import Config
 from jaxhooks.errors import ReplayError
-from jaxhooks.members import MemberConfig, Population, checked_member
+from jaxhooks.population.members import MemberConfig, Population, checked_member
 from jaxhooks.programs.reuse import CompilerOptions
 from jaxhooks.programs.runner import FinishedRun, Runner
 from jaxhooks.programs.strategies import Fuse

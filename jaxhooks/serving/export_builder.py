@@ -12,6 +12,7 @@ from jax.experimental import multihost_utils
 from jax.export import Exported
 
 from jaxhooks import checks
+from jaxhooks.escaping import some_of
 from jaxhooks.jaxprs.structure import Place
 from jaxhooks.log import logger
 from jaxhooks.narrowing import refuse_overflows
@@ -22,16 +23,7 @@ from jaxhooks.serving.loading import Signature
 from jaxhooks.serving.platforms import LoweringError, local_platform, unstable_calls
 from jaxhooks.serving.portable import FlatFunction, Function
 from jaxhooks.serving.shapes import FreeShapes
-from jaxhooks.trees import (
-    PyTree,
-    Skeleton,
-    as_numbers,
-    describe,
-    is_key,
-    slash_name,
-    some_of,
-    spec_of,
-)
+from jaxhooks.trees import PyTree, Skeleton, as_numbers, describe, is_key, slash_name, spec_of
 
 _LARGE_BYTES = 1 << 20  # of all the arrays that a function closes over
 

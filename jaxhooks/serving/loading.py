@@ -11,11 +11,12 @@ from jax.export import Exported
 from jax.extend.backend import get_default_device
 
 from jaxhooks.data.foreign import plain
+from jaxhooks.escaping import some_of
 from jaxhooks.narrowing import copy_narrowing, value_that_overflows
 from jaxhooks.serving.export_files import ASSETS, fields_of, read_contents, version_advice
 from jaxhooks.serving.platforms import local_platform, unstable_calls
 from jaxhooks.serving.shapes import ROWS, check_free_sizes, has_fixed_sizes
-from jaxhooks.trees import PyTree, describe, some_of
+from jaxhooks.trees import PyTree, describe
 from jaxhooks.workdir.paths import PathLike, resolve_path
 
 # JAX checks some free sizes when it traces a call, and the constraints when it compiles it.

@@ -8,7 +8,8 @@ import jax
 from jax.tree_util import keystr
 
 from jaxhooks import checks
-from jaxhooks.trees import PyTree, describe, is_traced, slash_name, some_of, spec_of
+from jaxhooks.escaping import some_of
+from jaxhooks.trees import PyTree, describe, is_traced, slash_name, spec_of
 
 Shapes = str | Mapping[str, str] | None
 ROWS = "batch"

@@ -13,8 +13,8 @@ from etils import epath
 from jaxhooks import checks
 from jaxhooks.background import BackgroundWriter
 from jaxhooks.config import Config
-from jaxhooks.members import MemberConfig
 from jaxhooks.notices import notice
+from jaxhooks.population.members import MemberConfig
 from jaxhooks.summaries.buffers import FileWriter
 from jaxhooks.summaries.json_lines import JsonLinesWriter, prefix_of, scalars_at
 from jaxhooks.summaries.memory import MemoryWriter

@@ -11,8 +11,8 @@ import numpy as np
 from jaxhooks import extras
 from jaxhooks.config import Config
 from jaxhooks.escaping import some_of
-from jaxhooks.members import (
-    FATES,
+from jaxhooks.population.members import (
+    END_CURVES,
     MEDIAN,
     MemberConfig,
     checked_member,
@@ -111,7 +111,7 @@ class History(Mapping[str, Series]):
         for index, config in enumerate(self.members):
             for name, series in self._by_member[str(index)].items():
                 panels[name][label(index, config)] = series
-        names = names or tuple(name for name in panels if name not in FATES)
+        names = names or tuple(name for name in panels if name not in END_CURVES)
         return charts.limited_figure(
             {name: panels.get(name) or {name: self[name]} for name in names}
         )

@@ -15,8 +15,8 @@ from typing import Any
 
 from jaxhooks.background import Backoff, PeriodicThread
 from jaxhooks.errors import summary_of
-from jaxhooks.members import settings_in_words
 from jaxhooks.notices import notice
+from jaxhooks.population.members import settings_in_words
 from jaxhooks.summaries.json_lines import LogPart, log_parts
 from jaxhooks.summaries.log_follower import LogFollower, Piece
 from jaxhooks.summaries.sent_note import SentNote, note_path

@@ -9,7 +9,7 @@ import numpy as np
 from etils import epath
 
 from jaxhooks.config import Config
-from jaxhooks.members import MemberConfig
+from jaxhooks.population.members import MemberConfig
 
 BUCKETS = 30  # as many as TensorBoard draws
 _EXACT_IN_A_FLOAT = 2**53

@@ -10,7 +10,7 @@ from etils import epath
 
 from jaxhooks import exact_json
 from jaxhooks.config import Config
-from jaxhooks.members import MemberConfig
+from jaxhooks.population.members import MemberConfig
 from jaxhooks.redaction import redacted
 from jaxhooks.workdir import files
 from jaxhooks.workdir.documents import Format

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxhooks.debug.nan.culprits import Clue
 from jaxhooks.debug.nan.deferred import fused
-from jaxhooks.debug.nan.elements import Kind, can_be_nan, element, fetch, spoiled_rows
+from jaxhooks.debug.nan.elements import Kind, can_be_nan, element, fetch, non_finite_rows
 from jaxhooks.debug.nan.origin import Origin
 from jaxhooks.debug.nan.tape import Given, Operation, Tape, Value, makers
 from jaxhooks.debug.summary import numeric_summary
@@ -37,7 +37,7 @@ class Blame:
             spoiled=self.spoiled,
             value=_NAMES[clue.kind],
             leaf=clue.value.name,
-            rows=spoiled_rows(clue.value.array),
+            rows=non_finite_rows(clue.value.array),
             notes=tuple(f"It is first used by {use.name}{_at(use)}." for use in uses[:1]),
         )
 

@@ -56,7 +56,7 @@ def kind_at(x: Any, index: int) -> Kind:
     return Kind(int(_kinds(np, element(x, index))))
 
 
-def spoiled_rows(x: Any) -> tuple[int, ...]:
+def non_finite_rows(x: Any) -> tuple[int, ...]:
     """The indices on axis 0 that hold an element that is not finite."""
     return tuple(np.flatnonzero(_read(_rows, x)).tolist()) if x.ndim else ()
 

@@ -15,7 +15,7 @@ from jaxhooks.engine.journal import Event, Journal, ReplacedState, SetValues
 from jaxhooks.errors import FAILURES, DamagedCheckpointError
 from jaxhooks.exact_json import Json
 from jaxhooks.hooks.reporting import reductions_in
-from jaxhooks.members import curve_name
+from jaxhooks.population.members import curve_name
 from jaxhooks.protocol.views import Run
 from jaxhooks.reader import WorkdirReader
 from jaxhooks.summaries.series import Series

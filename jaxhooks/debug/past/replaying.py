@@ -20,8 +20,8 @@ from jaxhooks.devices.host_copy import kept_on_host
 from jaxhooks.errors import CheckpointError, ReplayError
 from jaxhooks.forks import Fork
 from jaxhooks.hooks.progress_bar import ProgressBarHook
-from jaxhooks.members import checked_member
 from jaxhooks.notices import notice
+from jaxhooks.population.members import checked_member
 from jaxhooks.programs.tracing import StepCall
 from jaxhooks.protocol.hook import Hook, StepFunction
 from jaxhooks.protocol.views import Run

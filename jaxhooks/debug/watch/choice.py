@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from jaxhooks import checks
-from jaxhooks.trees import some_of
+from jaxhooks.escaping import some_of
 
 Form = Literal["value", "summary"]
 OPS = "ops"  # what the names of operations begin with, and any pattern that is to reach them

@@ -14,12 +14,12 @@ from jaxhooks import checks
 from jaxhooks.debug.watch.choice import Selection, Watchable, WatchFn
 from jaxhooks.debug.watch.instrument import REDUCTIONS, Instrument
 from jaxhooks.debug.watch.packing import Packed, Value, pack, unpack
+from jaxhooks.escaping import some_of
 from jaxhooks.notices import notice
 from jaxhooks.programs.tracing import StepCall
 from jaxhooks.protocol.hook import Context, Hook
 from jaxhooks.protocol.schedule import Schedule, ScheduleKeywords
 from jaxhooks.protocol.views import Program
-from jaxhooks.trees import some_of
 from jaxhooks.workdir import files
 from jaxhooks.workdir.documents import DamagedDocument, Format, check_size
 from jaxhooks.workdir.paths import PathLike, resolve_path

@@ -21,9 +21,9 @@ from jaxhooks.data.foreign import plain
 from jaxhooks.data.layouts import Layout
 from jaxhooks.exact_json import Json
 from jaxhooks.jaxprs.fingerprints import Fingerprint, cast_number, is_number, text_digest
+from jaxhooks.population.layout import MEMBER_ARRAYS
 from jaxhooks.programs.circumstances import are_alike, circumstances_of, order_of_sets
 from jaxhooks.programs.digests import LeafDigests, local_digest
-from jaxhooks.programs.seats import SEATS
 from jaxhooks.programs.state import InitialState
 from jaxhooks.programs.tracing import StepSignature, TracedStep
 from jaxhooks.redaction import redacted
@@ -246,9 +246,9 @@ def settings_of(signature: StepSignature) -> dict[str, int]:
 
 
 def given_constants(signature: StepSignature) -> dict[KeyPath, jax.ShapeDtypeStruct]:
-    """The user's, without a population's seats."""
+    """The user's, without the arrays of a population's layout."""
     pairs = zip(signature.constant_skeleton.traced_paths, signature.constant_specs, strict=True)
-    return {path: spec for path, spec in pairs if path[0] != DictKey(SEATS)}
+    return {path: spec for path, spec in pairs if path[0] != DictKey(MEMBER_ARRAYS)}
 
 
 def describe_constants(digests: Sequence[str], signature: StepSignature) -> Digests:

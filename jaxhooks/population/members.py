@@ -19,7 +19,7 @@ MemberConfig = Mapping[str, bool | int | float]
 
 MOST_MEMBERS = 65_536
 MEDIAN = "median"  # in the place of a member's number, in a curve's name
-FATES = ("failed_at", "stopped_at")  # curves of one point, at the step where a member ended
+END_CURVES = ("failed_at", "stopped_at")  # curves of one point, at the step where a member ended
 # The last such part, as a metric's own name may have one too.
 _CURVE = re.compile(rf"(.+)/member_(\d+|{MEDIAN})(/.+)?", re.DOTALL)
 

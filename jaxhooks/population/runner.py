@@ -8,38 +8,42 @@ import numpy as np
 
 from jaxhooks.devices.finite import FiniteCheck
 from jaxhooks.devices.transfers import copy_to_devices, put
-from jaxhooks.members import Population
+from jaxhooks.population.layout import MEMBER_ARRAYS, MemberLayout
+from jaxhooks.population.members import Population
 from jaxhooks.programs.program import ProgramCache
 from jaxhooks.programs.runner import Runner
-from jaxhooks.programs.seats import SEATS, Seats
 from jaxhooks.programs.tracing import StepSignature
 from jaxhooks.trees import Leaves, PyTree, Skeleton, spec_of
 
 
 class PopulationRunner(Runner):
-    """Its `leaves` have a row for each seat, and its `state` one for each member."""
+    """Its `leaves` have a row for each slot, and its `state` one for each member."""
 
     def __init__(
-        self, signature: StepSignature, constants: Leaves, programs: ProgramCache, seats: Seats
+        self,
+        signature: StepSignature,
+        constants: Leaves,
+        programs: ProgramCache,
+        member_layout: MemberLayout,
     ) -> None:
         super().__init__(signature, constants, programs)
-        self.seats = seats
+        self.member_layout = member_layout
         self._parked: Leaves | None = None  # has the last state of each member that has stopped
 
     def load(self, leaves: Leaves, step: int) -> None:
         """Only the rows of members that are alive are used."""
-        super().load(self.seats.seated(leaves), step)
+        super().load(self.member_layout.in_slots(leaves), step)
 
     def take_over(self, population: Population, leaves: Leaves) -> None:
         """Before a `load` of a checkpoint's leaves, which hold the members that have stopped."""
         self._parked = leaves if population.stopped_at else None
-        self._set_seats(population)
+        self._set_layout(population)
 
-    def reseat(self, population: Population) -> None:
+    def keep_only_alive(self, population: Population) -> None:
         """At a pause, goes on without the members that have failed or stopped since the last."""
-        if population.stopped_at != self.seats.population.stopped_at:
+        if population.stopped_at != self.member_layout.population.stopped_at:
             self._parked = self.state_leaves()
-        self._set_seats(population)
+        self._set_layout(population)
         self.load(self.leaves, self.step)
 
     def release(self) -> None:
@@ -48,30 +52,33 @@ class PopulationRunner(Runner):
 
     @property
     def saved_signature(self) -> StepSignature:
-        return replace(self.signature, specs=self.seats.whole_specs(self.signature.specs))
+        return replace(self.signature, specs=self.member_layout.whole_specs(self.signature.specs))
 
     def state_leaves(self) -> Leaves:
-        return self.seats.whole(self.leaves, self._parked)
+        return self.member_layout.whole(self.leaves, self._parked)
 
     def constants(self) -> dict[str, PyTree]:
-        return {name: value for name, value in super().constants().items() if name != SEATS}
+        return {name: value for name, value in super().constants().items() if name != MEMBER_ARRAYS}
 
     def leaves_to_donate(self, state: PyTree, complaint: str) -> Leaves:
         whole = self.saved_signature
         leaves = copy_to_devices(whole.leaves_of(state, complaint), whole.specs)
-        self.take_over(self.seats.population, leaves)
+        self.take_over(self.member_layout.population, leaves)
         return leaves
 
     def check_finite(
         self, leaves: Leaves | None = None, members: Collection[int] | None = None
     ) -> FiniteCheck:
-        rows = np.flatnonzero(self.seats.is_active).tolist() if members is None else members
+        rows = np.flatnonzero(self.member_layout.is_active).tolist() if members is None else members
         return super().check_finite(leaves, rows)
 
-    def _set_seats(self, population: Population) -> None:
-        self.seats, signature = replace(self.seats, population=population), self.signature
-        arrays = jax.tree.map(
-            lambda x: put(x, spec_of(x, signature.replicated)), self.seats.arrays()
+    def _set_layout(self, population: Population) -> None:
+        self.member_layout, signature = (
+            replace(self.member_layout, population=population),
+            self.signature,
         )
-        constants: Mapping[str, PyTree] = self.constants() | {SEATS: arrays}
+        arrays = jax.tree.map(
+            lambda x: put(x, spec_of(x, signature.replicated)), self.member_layout.arrays()
+        )
+        constants: Mapping[str, PyTree] = self.constants() | {MEMBER_ARRAYS: arrays}
         self._constants = Skeleton.split(constants)[1]

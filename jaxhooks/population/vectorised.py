@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,15 +11,16 @@ from jax.extend.core import jaxpr_as_fun
 from jax.sharding import PartitionSpec
 
 from jaxhooks import checks
-from jaxhooks.members import MemberConfig
+from jaxhooks.escaping import some_of
 from jaxhooks.narrowing import refuse_overflows
-from jaxhooks.programs.member_settings import leaves_built_from, require_exact_settings
+from jaxhooks.population.layout import MEMBER_ARRAYS, MemberLayout, as_python_would
+from jaxhooks.population.members import MemberConfig
+from jaxhooks.population.settings import leaves_built_from, require_exact_settings
 from jaxhooks.programs.metrics import Metrics
-from jaxhooks.programs.seats import SEATS, Seats, as_python_would
 from jaxhooks.programs.state import split_state
-from jaxhooks.programs.tracing import StepCall, outputs_of
+from jaxhooks.programs.tracing import StepCall, StepSignature, outputs_of
 from jaxhooks.refs import RefPlaces
-from jaxhooks.trees import Leaves, PyTree, Skeleton, is_builder, some_of
+from jaxhooks.trees import Leaves, PyTree, Skeleton, is_builder
 
 T = TypeVar("T")
 TracedSettings = Mapping[str, Any]
@@ -33,12 +34,14 @@ class MembersBuilder:
         used: once it is traced, the settings on which the state depends, each with its leaves.
     """
 
-    def __init__(self, state: PyTree, seats: Seats) -> None:
+    def __init__(self, state: PyTree, member_layout: MemberLayout) -> None:
         self.used: dict[str, set[int]] = {}
-        self._state, self._seats = state, seats
-        self._names = [n for n in seats.columns if is_builder(state) and checks.takes(state, n)]
+        self._state, self._member_layout = state, member_layout
+        self._names = [
+            n for n in member_layout.columns if is_builder(state) and checks.takes(state, n)
+        ]
         if is_builder(state):
-            _check_keywords(state, self._names, [*seats.columns])
+            _check_keywords(state, self._names, [*member_layout.columns])
 
     def __call__(self) -> PyTree:
         skeletons, refs = [], []
@@ -52,15 +55,17 @@ class MembersBuilder:
 
         def one(*values: jax.Array) -> Leaves:
             settings = dict(zip(self._names, values, strict=True))
-            return _with_traced(build, settings, self._seats.population.configs[0])
+            return _with_traced(build, settings, self._member_layout.population.configs[0])
 
-        columns = [as_python_would(jnp.asarray(self._seats.columns[n])) for n in self._names]
+        columns = [
+            as_python_would(jnp.asarray(self._member_layout.columns[n])) for n in self._names
+        ]
         jaxpr = jax.make_jaxpr(one)(*(column[0] for column in columns))
-        require_exact_settings(jaxpr, self._names, self._seats)
+        require_exact_settings(jaxpr, self._names, self._member_layout)
         self.used = leaves_built_from(jaxpr, self._names)
         run = jaxpr_as_fun(jaxpr)
         each: Callable[..., Leaves] = jax.vmap(
-            lambda row: run(*row), axis_size=len(self._seats.population)
+            lambda row: run(*row), axis_size=len(self._member_layout.population)
         )
         return refs[0].with_refs(skeletons[0].fill(each(columns)))
 
@@ -73,23 +78,23 @@ class MembersStep:
     """
 
     fn: Callable[..., Any]
-    seats: Seats
+    member_layout: MemberLayout
     has_own_seeds: bool
 
     def __call__(self, state: PyTree, batch: PyTree, **keywords: Any) -> tuple[PyTree, Metrics]:
-        arrays = keywords.pop(SEATS)
+        arrays = keywords.pop(MEMBER_ARRAYS)
 
         def one(state: PyTree, shared: PyTree, member: TracedSettings) -> tuple[PyTree, Metrics]:
-            call = StepCall(0, self.fn, state, shared[0], shared[1], self.seats.mesh)
+            call = StepCall(0, self.fn, state, shared[0], shared[1], self.member_layout.mesh)
             return outputs_of(self._own(call, member))
 
-        return over_members(one, self.seats, arrays, state, (batch, keywords))
+        return over_members(one, self.member_layout, arrays, state, (batch, keywords))
 
     def alone(self, call: StepCall, member: int) -> StepCall:
         """That member's part of a step of all, as a job of its own would take it."""
         keywords = dict(call.keywords)
-        skeleton, leaves = Skeleton.split((call.state, keywords.pop(SEATS)["settings"]))
-        state, settings = skeleton.fill(self.seats.row_of(leaves, member))
+        skeleton, leaves = Skeleton.split((call.state, keywords.pop(MEMBER_ARRAYS)["settings"]))
+        state, settings = skeleton.fill(self.member_layout.row_of(leaves, member))
         with jax.transfer_guard("allow"):
             settings = jax.tree.map(as_python_would, settings)
             return self._own(replace(call, fn=self.fn, state=state, keywords=keywords), settings)
@@ -99,6 +104,18 @@ class MembersStep:
         if self.has_own_seeds:
             keywords["key"] = jax.random.fold_in(jax.random.key(member["seed"]), keywords["key"])
         return replace(call, keywords=keywords)
+
+
+def with_users_step(
+    signature: StepSignature, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]
+) -> StepSignature:
+    """With the step of one member, or of a lone job, wrapped. The same object if it stays."""
+    step = signature.fn
+    own = step.fn if isinstance(step, MembersStep) else step
+    wrapped = wrap(own)
+    if wrapped is own:
+        return signature
+    return replace(signature, fn=wrapped if own is step else replace(cast(Any, step), fn=wrapped))
 
 
 def step_number(counter: jax.Array) -> jax.Array:
@@ -116,7 +133,7 @@ def with_member(
 
 
 def over_members(
-    fn: MemberFunction, seats: Seats, arrays: PyTree, state: PyTree, shared: PyTree
+    fn: MemberFunction, member_layout: MemberLayout, arrays: PyTree, state: PyTree, shared: PyTree
 ) -> tuple[PyTree, Metrics]:
     """`fn(state, shared, settings)` for each row of `state`, on the device that has the row.
 
@@ -131,7 +148,7 @@ def over_members(
             return fn(own.fill(leaves), common.fill(common_leaves), settings)
 
         settings = jax.tree.map(as_python_would, arrays["settings"])
-        returned, metrics = _with_traced(run, settings, seats.population.configs[0])
+        returned, metrics = _with_traced(run, settings, member_layout.population.configs[0])
         refuse_overflows("state", returned)
         skeleton, new = Skeleton.split(returned)
         places = {id(leaf): place for place, leaf in enumerate(leaves)}
@@ -142,9 +159,9 @@ def over_members(
 
     changed, metrics = jax.shard_map(
         jax.vmap(one, in_axes=(0, 0, None)),
-        mesh=seats.mesh,
-        in_specs=(seats.spec, seats.spec, PartitionSpec()),
-        out_specs=seats.spec,
+        mesh=member_layout.mesh,
+        in_specs=(member_layout.spec, member_layout.spec, PartitionSpec()),
+        out_specs=member_layout.spec,
         check_vma=False,
     )(leaves, arrays, common_leaves)
     (skeleton, places), new = found[0], iter(changed)

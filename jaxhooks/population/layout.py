@@ -1,8 +1,8 @@
 """Where a population's members lie on the devices, and how their arrays get there and back.
 
-Each leaf has a row for each member, and further rows so that all devices have equally many. A row
-that is spare, or whose member has failed or stopped, repeats the first member that is alive. So it
-holds no NaN, and cannot keep a `while_loop` going for longer than the others need.
+On the devices a leaf's rows are slots: one for each member, and more so that all devices have
+equally many. A slot that is spare, or whose member has failed or stopped, repeats the first member
+that is alive. So it holds no NaN, and cannot keep a `while_loop` going for longer than the others.
 """
 
 import functools
@@ -16,10 +16,12 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxhooks.devices.transfers import moving_data, to_devices
-from jaxhooks.members import Population
+from jaxhooks.population.members import Population
 from jaxhooks.trees import Leaves, PyTree, spec_of, with_weak_type
 
-SEATS = "jaxhooks/seats"  # the keyword under which `Seats.arrays` travel with the constants
+# The keyword under which `MemberLayout.arrays` travel with the constants. Checkpoints hold digests
+# of this name.
+MEMBER_ARRAYS = "jaxhooks/seats"
 
 
 def mesh_for_members(mesh: Mesh) -> Mesh:
@@ -28,7 +30,7 @@ def mesh_for_members(mesh: Mesh) -> Mesh:
 
 
 @dataclass(frozen=True)
-class Seats:
+class MemberLayout:
     population: Population
     mesh: Mesh
 
@@ -71,25 +73,25 @@ class Seats:
         settings = {name: column[self._sources] for name, column in self.columns.items()}
         return {"settings": settings, "is_active": self.is_active}
 
-    def seated_specs(self, specs: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
+    def slot_specs(self, specs: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
         return self._specs(specs, self.rows, self.spec)
 
     def whole_specs(self, specs: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
         return self._specs(specs, len(self.population), self.whole_spec)
 
-    def seated(self, leaves: Leaves) -> Leaves:
+    def in_slots(self, leaves: Leaves) -> Leaves:
         """From leaves whose first rows are the members'. They themselves, if they will do."""
         if self.is_active.all():
-            return list(map(to_devices, leaves, self.seated_specs(leaves)))
+            return list(map(to_devices, leaves, self.slot_specs(leaves)))
         return self._run(_rows_of, self.spec, leaves, self._sources)
 
-    def whole(self, seated: Leaves, parked: Leaves | None) -> Leaves:
+    def whole(self, slots: Leaves, parked: Leaves | None) -> Leaves:
         """A row for each member: from `parked` if it has stopped, and zeros if it has failed."""
         if self.is_active.all():
-            return seated
+            return slots
         has_stopped = np.isin(np.arange(len(self.population)), [*self.population.stopped_at])
         return self._run(
-            _merged, self.whole_spec, seated, parked or seated, self.population.alive, has_stopped
+            _merged, self.whole_spec, slots, parked or slots, self.population.alive, has_stopped
         )
 
     def row_of(self, leaves: Leaves, member: int) -> Leaves:
@@ -142,11 +144,11 @@ def _rows_of(leaves: Leaves, rows: jax.Array) -> Leaves:
     return [with_weak_type(leaf[rows], jax.typeof(leaf).weak_type) for leaf in leaves]
 
 
-def _merged(seated: Leaves, parked: Leaves, is_alive: jax.Array, has_stopped: jax.Array) -> Leaves:
+def _merged(slots: Leaves, parked: Leaves, is_alive: jax.Array, has_stopped: jax.Array) -> Leaves:
     def merge(new: jax.Array, old: jax.Array) -> jax.Array:
         new, old = new[: len(is_alive)], old[: len(is_alive)].astype(new.dtype)
         alive, stopped = (x.reshape(-1, *[1] * (new.ndim - 1)) for x in (is_alive, has_stopped))
         merged = jnp.where(alive, new, jnp.where(stopped, old, jnp.zeros_like(new)))
         return with_weak_type(merged, jax.typeof(new).weak_type)
 
-    return list(map(merge, seated, parked))
+    return list(map(merge, slots, parked))

@@ -6,13 +6,13 @@ from typing import Any
 from jax.extend.core import ClosedJaxpr
 
 from jaxhooks.config import are_same
+from jaxhooks.escaping import some_of
 from jaxhooks.jaxprs.sources import follow, one_each
 from jaxhooks.jaxprs.structure import used_inputs
 from jaxhooks.jaxprs.whole_numbers import UNKNOWN, Whole, wrong_results
-from jaxhooks.members import MemberConfig, label
-from jaxhooks.programs.seats import SEATS, Seats
+from jaxhooks.population.layout import MEMBER_ARRAYS, MemberLayout
+from jaxhooks.population.members import MemberConfig, label
 from jaxhooks.programs.tracing import TracedStep
-from jaxhooks.trees import some_of
 
 HOW_TO_READ = (
     "Read it from `member` in the step, or name it as a parameter of the state's builder. For "
@@ -22,8 +22,8 @@ HOW_TO_READ = (
 )
 
 
-def settings_of(traced: TracedStep, keyword: str = SEATS) -> list[str | None]:
-    """For each input of its jaxpr, the setting that it is. `keyword` has `Seats.arrays`."""
+def settings_of(traced: TracedStep, keyword: str = MEMBER_ARRAYS) -> list[str | None]:
+    """For each input of its jaxpr, the setting that it is. `keyword` has `MemberLayout.arrays`."""
     signature = traced.signature
     first = len(signature.specs) + len(traced.layout.specs)
     names: list[str | None] = [None] * len(traced.jaxpr.in_avals)
@@ -58,21 +58,23 @@ def settings_in_training(traced: TracedStep, built_from: Mapping[str, set[int]])
     return in_state | settings_read(traced.jaxpr, settings_of(traced))
 
 
-def require_exact_settings(jaxpr: ClosedJaxpr, inputs: Sequence[str | None], seats: Seats) -> None:
+def require_exact_settings(
+    jaxpr: ClosedJaxpr, inputs: Sequence[str | None], layout: MemberLayout
+) -> None:
     """Raises if 32 bits would give a member other numbers than Python gives a job of its own."""
-    configs = seats.population.configs
-    if seats.too_large:
-        for name in sorted(seats.too_large & settings_read(jaxpr, inputs)):
+    configs = layout.population.configs
+    if layout.too_large:
+        for name in sorted(layout.too_large & settings_read(jaxpr, inputs)):
             values = [config[name] for config in configs]
             raise ValueError(
                 f"The members' {name!r} goes from {min(values)} to {max(values)}, which does not "
-                f"fit {8 * seats.columns[name].itemsize} bits. Use smaller numbers, floats for "
+                f"fit {8 * layout.columns[name].itemsize} bits. Use smaller numbers, floats for "
                 "whole numbers, or call jax.config.update('jax_enable_x64', True) first."
             )
     whole = {
         name: Whole.given(name, column.tolist())
-        for name, column in seats.columns.items()
-        if column.dtype.kind in "biu" and name not in seats.too_large
+        for name, column in layout.columns.items()
+        if column.dtype.kind in "biu" and name not in layout.too_large
     }
     if not whole:
         return
@@ -82,7 +84,7 @@ def require_exact_settings(jaxpr: ClosedJaxpr, inputs: Sequence[str | None], sea
         raise ValueError(
             f"In {label(member, configs[member])}, arithmetic on {some_of(sorted(wrong.names))} "
             "takes a negative power, overflows or divides by 0. A setting that is a whole number "
-            f"in every member is JAX's {seats.columns[name].dtype}, which would give a wrong "
+            f"in every member is JAX's {layout.columns[name].dtype}, which would give a wrong "
             f"result. Compute in floats, as in 10.0 ** member[{name!r}], or give the setting as "
             "floats. For a hash that is meant to wrap round, cast it to uint32 first."
         )

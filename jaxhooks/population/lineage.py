@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxhooks.members import MemberConfig, label
+from jaxhooks.population.members import MemberConfig, label
 
 
 def parents_of(members: Sequence[MemberConfig], parents: Sequence[MemberConfig]) -> list[int]:
