@@ -22,7 +22,7 @@ from jaxhooks.programs.strategies import Fuse
 from jaxhooks.protocol.hook import Hook, StepFunction, StepsPerRun
 from jaxhooks.protocol.requests import AttentionRequest
 from jaxhooks.summaries.writer import Writer
-from jaxhooks.training import job_for
+from jaxhooks.training import session_for
 from jaxhooks.trees import PyTree
 from jaxhooks.workdir.paths import PathLike
 
@@ -65,7 +65,7 @@ class Loop:
         writers: Sequence[Writer] = (),
         clock: Callable[[], float] | None = None,
     ) -> None:
-        self._running = job_for(locals() | {"batches": PUSHED})
+        self._running = session_for(locals() | {"batches": PUSHED})
         self._stack = contextlib.ExitStack()
         self._entered: Session | None = None
 

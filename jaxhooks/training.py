@@ -96,15 +96,15 @@ def train(
         >>> result.step, float(result.state)
         (50, 3.0)
     """
-    job = job_for(locals())
+    starting = session_for(locals())
     del state, start_from  # so that their arrays can be freed
-    with job as session, session.job.isolated():
+    with starting as session, session.job.isolated():
         session.trainer.train()
     assert session.result is not None
     return session.result
 
 
-def job_for(arguments: dict[str, Any]) -> AbstractContextManager[Session]:
+def session_for(arguments: dict[str, Any]) -> AbstractContextManager[Session]:
     """The job that `train`'s arguments describe, which starts when it is entered.
 
     It takes the states out of `arguments`, so that they can be freed.

@@ -75,11 +75,13 @@ class Pruning:
     """A retention whose choice is made, so that the saving thread calls no hook.
 
     Attributes:
+        staying: the steps that it means to keep. If one is gone, it deletes nothing this time.
         doomed: the steps to delete.
         remember: records the choice, before anything is deleted.
         error: what choosing has raised. The save is committed first, and then fails with it.
     """
 
+    staying: Collection[int] = ()
     doomed: Collection[int] = ()
     remember: Callable[[], None] = lambda: None
     error: RetentionError | None = None
@@ -88,7 +90,10 @@ class Pruning:
         if self.error:
             raise self.error
         self.remember()
-        return [each.step for each in checkpoints if each.step not in self.doomed]
+        present = [each.step for each in checkpoints]
+        if not set(self.staying).issubset(present):
+            return present
+        return [step for step in present if step not in self.doomed]
 
 
 class Retentions:
@@ -134,8 +139,8 @@ class Retentions:
         if DEFAULT_RULE in self._given:
             rules = [*rules, DEFAULT_RULE]
         staying = needed.union(*kept.values(), *(rule(checkpoints) for rule in rules))
-        doomed = {each.step for each in checkpoints} - staying
-        return Pruning(doomed, functools.partial(self._store, remembered))
+        steps = {each.step for each in checkpoints}
+        return Pruning(steps & staying, steps - staying, functools.partial(self._store, remembered))
 
     def _apply_explicit_rules(self, checkpoints: Sequence[CheckpointInfo]) -> dict[str, set[int]]:
         """The steps that each rule keeps, by its name. A job with no rule keeps all it saves."""

@@ -30,13 +30,13 @@ from jaxhooks.goal import Directions
 from jaxhooks.notices import notice
 from jaxhooks.population.members import population_in, require_same
 from jaxhooks.programs.hyperparameters import Hyperparameters
-from jaxhooks.programs.snapshots import Record, Snapshot
+from jaxhooks.programs.snapshots import Record, Snapshot, no_leaves
 from jaxhooks.protocol.views import Stopwatch
 from jaxhooks.trees import Leaves, spec_of
 from jaxhooks.workdir.lock import WorkdirLock
 
 # Gives the snapshot to save, whose leaves are only lent, or None if the state is not fit for that.
-Take = Callable[[], Snapshot | None]
+MakeSnapshot = Callable[[], Snapshot | None]
 
 
 class SaveOutcome(enum.IntEnum):
@@ -64,7 +64,7 @@ class Checkpointer:
         hyperparameters: Hyperparameters,
         *,
         control: Control,
-        activity: Stopwatch,
+        stopwatch: Stopwatch,
         may_roll_back: bool,
     ) -> None:
         settings = stepper.blueprint.settings
@@ -81,7 +81,7 @@ class Checkpointer:
         self._members = settings.members or ()
         self._hyperparameters = hyperparameters
         self._control = control
-        self._activity = activity
+        self._stopwatch = stopwatch
         self._clock = settings.clock
         self._began = time.monotonic()
 
@@ -110,33 +110,33 @@ class Checkpointer:
 
     # Saving
 
-    def save(self, take: Take, *, is_stopping: bool) -> bool:
-        """Starts to save what `take` gives, and returns whether it has.
+    def save(self, make_snapshot: MakeSnapshot, *, is_stopping: bool) -> bool:
+        """Starts to save what `make_snapshot` gives, and returns whether it has.
 
         A checkpoint that has failed goes first, since a rollback may need it.
         """
-        self.learn_outcome()
+        self.wait_for_save_in_flight()
         while self._failed:
             self._start_again()
-            self.learn_outcome()
+            self.wait_for_save_in_flight()
             if not (is_stopping and self._failed) or self._wait_for_storage():
                 break
-        return self._save_new(take)
+        return self._save_new(make_snapshot)
 
-    def insist(self, take: Take) -> None:
+    def wait_until_saved(self, make_snapshot: MakeSnapshot) -> None:
         """Returns when the last save is committed, or has failed for good."""
-        self.learn_outcome()
+        self.wait_for_save_in_flight()
         while self._outage:
-            self._retry(take, is_last=self._wait_for_storage())
-            self.learn_outcome()
+            self._retry(make_snapshot, is_last=self._wait_for_storage())
+            self.wait_for_save_in_flight()
 
-    def retry_if_due(self, take: Take) -> None:
+    def retry_if_due(self, make_snapshot: MakeSnapshot) -> None:
         """Tries a failed save again if it is time to, in a job that trains on."""
         if self._outage is None:
             return
         is_due = self._control.is_so_anywhere("the time to save again", self.needs_attention)
         if is_due and self._in_flight is None:
-            self._retry(take, is_last=self._agree_on_last_try())
+            self._retry(make_snapshot, is_last=self._agree_on_last_try())
 
     @property
     def needs_attention(self) -> bool:
@@ -147,14 +147,14 @@ class Checkpointer:
             return bool(save.error or (self._outage and save.done.is_set()))
         return bool(self._outage and self._outage.is_due)
 
-    def learn_outcome(self) -> None:
+    def wait_for_save_in_flight(self) -> None:
         """Waits for the save in flight. Afterwards all processes know how it went."""
         control = self._control
-        with self._activity("saving", "waiting for a checkpoint to be committed"):
+        with self._stopwatch("saving", "waiting for a checkpoint to be committed"):
             outcome = self._wait()
         least, most = control.agree("the outcome of a save", outcome, bool(self._failed))
         with control.failing_on_error(may_save=False):
-            self._conclude(most[0], all_hold_a_copy=bool(least[1]))
+            self._record_outcome(most[0], all_hold_a_copy=bool(least[1]))
         if most[0] == SaveOutcome.HOPELESS:
             control.agree("a save that is given up")
 
@@ -162,7 +162,7 @@ class Checkpointer:
         """For a job that can no longer agree on anything. Raises if its last save has failed."""
         is_saved = self._wait() is SaveOutcome.SAVED
         outcome = SaveOutcome.SAVED if is_saved else SaveOutcome.HOPELESS
-        self._conclude(outcome, all_hold_a_copy=False)
+        self._record_outcome(outcome, all_hold_a_copy=False)
         if self._outage:
             self._give_up()
 
@@ -175,14 +175,14 @@ class Checkpointer:
         directions = self.bests.directions
         return record | {"best": dict(directions.kept), "directions": dict(directions.sure)}
 
-    def _retry(self, take: Take, *, is_last: bool) -> None:
+    def _retry(self, make_snapshot: MakeSnapshot, *, is_last: bool) -> None:
         """Saves the same step if the host still has it, but the last try is for the newest."""
         needs_new = not self._failed or (is_last and self.has_unsaved_work)
-        if not (needs_new and self._save_new(take)):
+        if not (needs_new and self._save_new(make_snapshot)):
             self._start_again()
 
-    def _save_new(self, take: Take) -> bool:
-        snapshot, control = take(), self._control
+    def _save_new(self, make_snapshot: MakeSnapshot) -> bool:
+        snapshot, control = make_snapshot(), self._control
         if snapshot is None:
             return False
         step = snapshot.step
@@ -197,14 +197,14 @@ class Checkpointer:
         self.newest = step
         target = None if self._rollback_target == step else self._rollback_target
         record = self.with_directions(snapshot.record) | {"rollback_to": target}
-        with self._activity("saving", f"saving step {step}"):
+        with self._stopwatch("saving", f"saving step {step}"):
             with control.failing_on_error(may_save=False):
                 self._start(replace(snapshot, metrics=dict(snapshot.metrics), record=record))
             control.agree("the start of a save")
         return control.decision.may_save
 
     def _is_rollback_target(self) -> bool:
-        """A save that only an interruption has caused is none, while there is another."""
+        """A save that an interruption has forced becomes the target only if there is no other."""
         asked, target = self._control.decision.save, self._rollback_target
         has_none = target is None or (self._outage and target == self.newest)
         if has_none or not self._may_roll_back or self._stepper.stop_reason in ("steps", "data"):
@@ -214,7 +214,7 @@ class Checkpointer:
     def _start_again(self) -> None:
         """Starts to save what has failed. If the host no longer has that, the job fails."""
         control = self._control
-        with self._activity("saving", "saving again"), control.failing_on_error(may_save=False):
+        with self._stopwatch("saving", "saving again"), control.failing_on_error(may_save=False):
             if self._failed is None:
                 self._give_up()
             else:
@@ -231,7 +231,7 @@ class Checkpointer:
         try:
             self._store.save(snapshot.step, state, snapshot.record, metrics=scalars, keep=pruning)
         finally:  # a second Ctrl-C may come while the leaves leave the devices
-            self._in_flight = replace(snapshot, load=list) if self._store.in_flight else None
+            self._in_flight = replace(snapshot, load=no_leaves) if self._store.in_flight else None
 
     def _wait(self) -> SaveOutcome:
         """The outcome of the save in flight, on this process."""
@@ -243,7 +243,7 @@ class Checkpointer:
         is_hopeless = self._is_last_try or not save.may_succeed_later
         return SaveOutcome.HOPELESS if is_hopeless else SaveOutcome.FAILED
 
-    def _conclude(self, outcome: int, *, all_hold_a_copy: bool) -> None:
+    def _record_outcome(self, outcome: int, *, all_hold_a_copy: bool) -> None:
         """Takes the job's outcome of the save in flight, and raises if that is hopeless."""
         if self._store is None or self._in_flight is None:
             return
@@ -273,7 +273,7 @@ class Checkpointer:
     def _wait_for_storage(self) -> bool:
         """Waits until it is time for the next try, and returns whether that is the last."""
         assert self._outage is not None
-        with self._activity("saving", "waiting for storage to work again"):
+        with self._stopwatch("saving", "waiting for storage to work again"):
             self._outage.sleep_until_due()
         return self._agree_on_last_try()
 

@@ -94,7 +94,7 @@ class Control:
         dispatched: Callable[[], int],
         grant: Callable[[PlanRequest], None],
     ) -> None:
-        """`dispatched` gives the last step that is, and `grant` takes requests to the planner."""
+        """`dispatched` returns the last dispatched step. `grant` takes requests to the planner."""
         self.is_chief = peers.is_chief
         self.is_alone = peers.count == 1
         self.decision = Decision()

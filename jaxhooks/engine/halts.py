@@ -26,14 +26,19 @@ from jaxhooks.workdir.lock import WorkdirLock
 
 
 class Halted(Exception):
-    """Ends a pause early, since it has found a failure. The pause is served again afterwards."""
+    """Ends a pause that has found a failure.
+
+    The next turn serves the halt, and the pause then starts again. So its stages must be safe to
+    repeat.
+    """
 
 
 class Halts:
     """The halts that wait for hooks, and what those hooks can do about them.
 
     A lone job's failure and a member's take the same way: `begin`, `serving`, `end` and
-    `conclude`. Only the first stops the runs in flight, and may leave the job at an earlier step.
+    `retire_or_raise`. Only a lone job's stops the runs in flight, and may leave it at an earlier
+    step.
 
     Attributes:
         waiting: the halts that the next pause serves. One of the whole job goes alone, and first.
@@ -48,7 +53,7 @@ class Halts:
         *,
         hooks: HookSet,
         control: Control,
-        activity: Stopwatch,
+        stopwatch: Stopwatch,
     ) -> None:
         self.waiting: list[Halt] = []
         self.requester: int | None = None
@@ -59,11 +64,11 @@ class Halts:
         self._status = status
         self._hooks = hooks
         self._control = control
-        self._activity = activity
+        self._stopwatch = stopwatch
         self._served: Halt | None = None
         self._last_served_at: int | None = None  # until the next run
         self._after_halt = Position()
-        self._is_past_halt = False  # the runner has neither its state, nor that of an earlier step
+        self._is_state_stale = False  # the device has run past the halt, or has no state
 
     # Their beginning
 
@@ -81,13 +86,13 @@ class Halts:
         if request is None or request.step >= before:
             return False
         assert timeline.delivered is not None
-        timeline.move_to(request.step, timeline.delivered.metrics_at(request.step))
+        timeline.set_visible_step(request.step, timeline.delivered.metrics_at(request.step))
         self.begin([Halt(request.step, reason=request.reason)], request.hook)
         return True
 
     def check_finite(self, *, saving: bool) -> bool:
-        """Whether the state is finite. If not, it raises `Halted`, unless nobody would gain."""
-        with self._activity("saving", "checking that the state is finite"):
+        """For a state that is not finite, raises `Halted`, or returns False if no hook can act."""
+        with self._stopwatch("saving", "checking that the state is finite"):
             failures = self._status.non_finite_states()
         if not failures:
             return True
@@ -134,7 +139,7 @@ class Halts:
         self.requester = requester
         self._after_halt = self._stepper.batches.resume_point(steps_ago=runner.step - halt.step)
         self._timeline.halted_at.append(halt.step)
-        self._is_past_halt = True
+        self._is_state_stale = True
         stood_still = halt.metrics and all(each.halts for each in runner.programs.ready.values())
         if stood_still or runner.step == halt.step:
             self._go_on_with(runner.leaves, halt.step)
@@ -170,13 +175,13 @@ class Halts:
         if not self.stops_whole_job:
             self.waiting.clear()
             return
-        self.bring_back_state()
+        self.recompute_halted_state()
         self._last_served_at = self.waiting.pop(0).step
         self.requester = None
         self.is_rolled_back = False
         self._timeline.forget_runs()
 
-    def conclude(self, served: Sequence[Halt], *, is_handled: bool) -> None:
+    def retire_or_raise(self, served: Sequence[Halt], *, is_handled: bool) -> None:
         """Retires the members that have failed. Raises if the whole job cannot go on."""
         halt, control = served[0], self._control
         if halt.member is not None:
@@ -197,9 +202,9 @@ class Halts:
 
     # What hooks can do
 
-    def bring_back_state(self) -> None:
+    def recompute_halted_state(self) -> None:
         """If the device has run past a halt, that takes a replay. So it is done only on demand."""
-        if not self._is_past_halt:
+        if not self._is_state_stale:
             return
         step = self.waiting[0].step
         replay = self._timeline.replay(range(step + 1, step + 2), is_optional=False)
@@ -209,7 +214,7 @@ class Halts:
         self._go_on_with(self._runner.leaves, step)
 
     def replace_state(self, leaves: Leaves) -> None:
-        if self._is_past_halt:
+        if self._is_state_stale:
             self._go_on_with(leaves, self.waiting[0].step)
         else:
             self._runner.load(leaves, self._runner.step)
@@ -217,7 +222,7 @@ class Halts:
     @property
     def has_state(self) -> bool:
         """Whether the runner's state is that of the timeline's step."""
-        return not self._is_past_halt
+        return not self._is_state_stale
 
     def rewind(self, time_limit: float | None) -> StepCall:
         """Replays to just before the first step that went bad, and returns that step."""
@@ -227,15 +232,15 @@ class Halts:
                 return self._status.alone(self._seek_last_good(time_limit).next_call(), member)
         replay = self._seek_last_good(time_limit)
         call = replay.next_call()
-        self._is_past_halt = False
-        self._timeline.move_to(self._runner.step, replay.metrics)
+        self._is_state_stale = False
+        self._timeline.set_visible_step(self._runner.step, replay.metrics)
         return call
 
     def look_back(
         self, steps: Sequence[int], look: Callable[[StepCall], None], time_limit: float | None
     ) -> None:
         timeline, member = self._timeline, self._served.member if self._served else None
-        with self._activity("hooks", f"replaying step {max(steps)}"), timeline.visit():
+        with self._stopwatch("hooks", f"replaying step {max(steps)}"), timeline.visit():
             replay = timeline.replay(range(min(steps), max(steps) + 1), time_limit, member=member)
             steps = [step for step in steps if step >= replay.first_step]
             if steps != sorted(steps):
@@ -248,19 +253,19 @@ class Halts:
     def roll_back(self, read: Callable[[], Snapshot]) -> Snapshot:
         """Goes on from the checkpoint that `read` gives, with the batch after the halt."""
         self._runner.unload()  # there may be no room for two states
-        self._is_past_halt = True
+        self._is_state_stale = True
         snapshot = replace(read(), position=self._after_halt)
         self._timeline.start_from(snapshot)
-        self._is_past_halt = False
+        self._is_state_stale = False
         self.is_rolled_back = True
         return snapshot
 
     def _seek_last_good(self, time_limit: float | None) -> Replay:
         halt = self.halt
-        with self._activity("hooks", f"replaying the steps before step {halt.step}"):
+        with self._stopwatch("hooks", f"replaying the steps before step {halt.step}"):
             steps = range(halt.step, halt.step + 1)
             replay = self._timeline.replay(steps, time_limit, member=halt.member)
-            self._is_past_halt = halt.member is None
+            self._is_state_stale = halt.member is None
             good = replay.bisect(replay.is_non_finite)
             if good + 1 == halt.step:
                 replay.seek(halt.step)  # to see whether the same happens again
@@ -273,7 +278,7 @@ class Halts:
     def _go_on_with(self, leaves: Leaves, step: int) -> None:
         """Has training go on at `step`, with the batch after the halt."""
         self._stepper.load(Snapshot(step, lambda: leaves, {}, self._after_halt))
-        self._is_past_halt = False
+        self._is_state_stale = False
 
 
 class FailingStepSearch:
@@ -312,7 +317,7 @@ class FailingStepSearch:
 
     def begin(self, error: Exception | None, after: int) -> None:
         """A step `after` that one has raised. `error` is None on a process that has not seen it."""
-        self._timeline.move_to(after, self._timeline.metrics)
+        self._timeline.set_visible_step(after, self._timeline.metrics)
         self._error = error
         self.suspects = self._in_flight()
         self._timeline.confirm(after)
@@ -324,18 +329,18 @@ class FailingStepSearch:
         halt = self._halts.waiting[0]
         return not (halt.metrics or halt.leaves) and self._halts.requester is None
 
-    def go_back(self) -> bool:
+    def return_to_first_suspect(self) -> bool:
         """Goes to the step before the suspects. If it cannot, the job fails."""
         try:
             if not self._timeline.may_replay:
                 raise ReplayError("the job has no workdir")
             self._halts.end()
         except ReplayError as error:
-            self.conclude(f"Training cannot go back, because {error}.", may_save=False)
+            self.fail_job(f"Training cannot go back, because {error}.", may_save=False)
             return False
         # It will have to come back here. But the search for a NaN needs a snapshot from before it.
         if len(self.suspects) > 1 and not self._runner.check_finite().non_finite():
-            self._timeline.keep_on_host()
+            self._timeline.set_replay_start_on_host()
         return True
 
     def longest_run(self) -> int:
@@ -352,9 +357,9 @@ class FailingStepSearch:
             is_lost = self._control.is_so_anywhere("a lost workdir", not self._lock.may_write())
             workdir = None if is_lost else self._workdir
             outcome += f" {keep_failed_step(workdir, call, self._runner.constants())}"
-        self.conclude(outcome)
+        self.fail_job(outcome)
 
-    def conclude(self, outcome: str, *, may_save: bool = True) -> None:
+    def fail_job(self, outcome: str, *, may_save: bool = True) -> None:
         """Fails with the error, and a note that names the step and says what became of the job."""
         error, note = self._error, f"{_culprit(self.suspects)} {outcome}".rstrip()
         self.forget()

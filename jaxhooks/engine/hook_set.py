@@ -35,7 +35,7 @@ class HookSet:
     """
 
     def __init__(
-        self, hooks: Sequence[Hook], contexts: list[Context], control: Control, activity: Stopwatch
+        self, hooks: Sequence[Hook], contexts: list[Context], control: Control, stopwatch: Stopwatch
     ) -> None:
         self.keys = keys_of(hooks)
         self.overriding = {
@@ -49,7 +49,7 @@ class HookSet:
         self._hooks = tuple(hooks)
         self._contexts = contexts
         self._control = control
-        self._activity = activity
+        self._stopwatch = stopwatch
         self._receivers = [
             (i, hooks[i], f"{type(hooks[i]).__name__}.after_run")
             for i in self.overriding["after_run"]
@@ -63,7 +63,7 @@ class HookSet:
             hook = self._hooks[index]
             self.calling = method
             self._thread = threading.get_ident()
-            with self._activity("hooks", f"{type(hook).__name__}.{method}"):
+            with self._stopwatch("hooks", f"{type(hook).__name__}.{method}"):
                 try:
                     getattr(hook, method)(self._contexts[index], *more)
                 except Interrupted:
@@ -140,7 +140,7 @@ class HookSet:
         """Calls `after_run`, which with short runs is the hottest path in Python."""
         steps = np.arange(run.first, run.last + 1)
         shared = Run(steps, run.metrics, steps[:0], run.skipped, run.examples, finished_at)
-        activity, contexts = self._activity, self._contexts
+        activity, contexts = self._stopwatch, self._contexts
         kind, detail = activity.kind, activity.detail
         self.calling = "after_run"
         self._thread = threading.get_ident()

@@ -120,7 +120,7 @@ class Job:
             planner=self.planner,
             control=self.control,
             peers=peers,
-            activity=self.stopwatch,
+            stopwatch=self.stopwatch,
             is_fed=bool(self.hooks.overriding["feed"]),
         )
         looks_back = any(hook.looks_back for hook in hooks)
@@ -133,9 +133,9 @@ class Job:
             self.status,
             hooks=self.hooks,
             control=self.control,
-            activity=self.stopwatch,
+            stopwatch=self.stopwatch,
         )
-        self.search = FailingStepSearch(
+        self.error_search = FailingStepSearch(
             self.timeline, self.halts, control=self.control, lock=lock, workdir=workdir
         )
         self.checkpointer = Checkpointer(
@@ -144,7 +144,7 @@ class Job:
             self.stepper,
             self.hyperparameters,
             control=self.control,
-            activity=self.stopwatch,
+            stopwatch=self.stopwatch,
             may_roll_back=self.hooks.may_roll_back and not settings.members,
         )
 
@@ -215,11 +215,11 @@ class Job:
             if self.is_chief:  # which alone writes the record
                 record["data"] = self.peers.posts("positions")
             self.summaries.flush()  # so that no curve is behind the checkpoint
-        self.replay_from_checkpoint()
+        self.use_checkpoint_as_replay_start()
         return Snapshot(self.step, self.runner.state_leaves, self.metrics, record=record)
 
-    def replay_from_checkpoint(self) -> None:
-        self.timeline.keep(functools.partial(self.checkpointer.leaves_at, self.step))
+    def use_checkpoint_as_replay_start(self) -> None:
+        self.timeline.set_replay_start(functools.partial(self.checkpointer.leaves_at, self.step))
 
     def describe(self, description: Json) -> None:
         self.description = description
@@ -278,7 +278,7 @@ class Job:
         self.planner.undo_after(step)
         self.scores.forget_after(step)
         self.timeline.journal.undo_after(step)
-        self.search.forget()  # another course of training may not raise that error
+        self.error_search.forget()  # another course of training may not raise that error
         if step < halted_at:
             self.planner.start_at(step, self.control.now, served=True)
             self.checkpointer.mark_unsaved()
@@ -356,7 +356,7 @@ class Job:
         return in_steps(schedule, self.stepper.batches.epoch_ends(schedule.every_epochs))
 
     def state(self) -> PyTree:
-        self.halts.bring_back_state()
+        self.halts.recompute_halted_state()
         return self.runner.state()
 
     def replace_state(self, state: PyTree) -> None:
@@ -365,9 +365,9 @@ class Job:
         values = self.runner.small_changes(state, complaint) if self.halts.has_state else None
         if values is None:
             self.halts.replace_state(self.runner.leaves_to_donate(state, complaint))
-            self.timeline.enter(ReplacedState(self.step))
+            self.timeline.apply_and_record(ReplacedState(self.step))
         elif values:
-            self.timeline.enter(SetValues(self.step, values))
+            self.timeline.apply_and_record(SetValues(self.step, values))
         self.checkpointer.mark_unsaved()
 
     def rewind(self, time_limit: float | None) -> StepCall:
@@ -380,11 +380,15 @@ class Job:
         self.halts.look_back(steps, look, time_limit)
 
     def roll_back(self, requester: int) -> None:
+        """Loads the checkpoint, gives the parts their state, and skips the batches up to the halt.
+
+        A hook calls it in `on_halt`. Afterwards the trainer calls `undo_later_steps`.
+        """
         read = functools.partial(self.checkpointer.read_for_rollback, before=self.halt.step)
         snapshot = self.halts.roll_back(read)
         self.set_state(snapshot.record, except_hook=requester)
         self.timeline.journal.add(SkippedBatches(self.step, self.stepper.batches.position))
-        self.replay_from_checkpoint()
+        self.use_checkpoint_as_replay_start()
         self.summaries.rewind(self.step)
         if self.step < self.checkpointer.newest:  # or a resume would take the later one
             self.control.request(SaveRequest())

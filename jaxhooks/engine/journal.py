@@ -32,6 +32,13 @@ class SetValues:
     step: int
     values: Mapping[str, np.ndarray]
 
+    def since(self, earlier: object) -> Self:
+        """Only the values that were added to an `earlier` event of the same step."""
+        if not isinstance(earlier, SetValues):
+            return self
+        values = {name: x for name, x in self.values.items() if x is not earlier.values.get(name)}
+        return replace(self, values=values)
+
 
 @dataclass(frozen=True)
 class SetHookStates:
@@ -77,9 +84,10 @@ class Journal:
         journal.set_state(saved)
         return journal
 
-    def add(self, event: Event) -> None:
+    def add(self, event: Event) -> int | None:
+        """Returns the step of an older change of the state, if it had to forget one for this."""
         if isinstance(event, SetHookStates) and self._repeats(event):
-            return
+            return None
         earlier = self._take(type(event), event.step)
         if isinstance(event, SetValues) and isinstance(earlier, SetValues):
             event = replace(event, values={**earlier.values, **event.values})
@@ -88,7 +96,7 @@ class Journal:
         if isinstance(event, ReplacedState):
             self._take(SetValues, event.step)
         bisect.insort(self.events, event, key=_STEP)
-        self._keep_short()
+        return self._keep_short()
 
     def of_kind(self, kind: type[E]) -> list[E]:
         return [event for event in self.events if isinstance(event, kind)]
@@ -139,11 +147,13 @@ class Journal:
                 return self.events.pop(place)
         return None
 
-    def _keep_short(self) -> None:
-        """The oldest change becomes a bare replacement, and the oldest replacement is dropped."""
-        changes = [event for event in self.events if isinstance(event, SetValues | SetHookStates)]
-        if len(changes) > _MOST_CHANGES:
-            self._take(type(changes[0]), changes[0].step)
-            self.add(ReplacedState(changes[0].step))
-        for event in self.of_kind(ReplacedState)[:-_MOST_REPLACEMENTS]:
-            self._take(ReplacedState, event.step)
+    def _keep_short(self) -> int | None:
+        """The oldest `SetValues` becomes a bare replacement. Of the other kinds it is dropped."""
+        for kind, most in ((SetHookStates, _MOST_CHANGES), (ReplacedState, _MOST_REPLACEMENTS)):
+            for event in [each for each in self.events if isinstance(each, kind)][:-most]:
+                self._take(kind, event.step)
+        changes = self.of_kind(SetValues)
+        if len(changes) <= _MOST_CHANGES:
+            return None
+        self.add(ReplacedState(changes[0].step))
+        return changes[0].step

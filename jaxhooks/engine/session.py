@@ -171,7 +171,7 @@ def _load(job: Job, initial: InitialState, read_parent: ReadParent | None) -> Re
     else:
         job.timeline.start_from(Snapshot(0, initial.build, {}))
         job.hyperparameters.start_afresh(job.runner.state_leaves)
-        job.timeline.keep(initial.build)
+        job.timeline.set_replay_start(initial.build)
     for hook in job.internal_hooks:
         hook.after_load(job, initial, snapshot)
     if job.has_checkpoint and job.is_chief:
@@ -202,9 +202,9 @@ def _resume(job: Job, initial: InitialState, snapshot: Snapshot, *, is_fork: boo
     job.set_state(record)
     job.mark_resumed(optimizers, is_fork=is_fork)
     if not is_fork:
-        job.replay_from_checkpoint()
+        job.use_checkpoint_as_replay_start()
     elif job.timeline.may_replay:  # the parent may be gone before a replay
-        job.timeline.keep_on_host()
+        job.timeline.set_replay_start_on_host()
 
 
 def _begin(job: Job, record: Record | None) -> None:

@@ -43,7 +43,7 @@ class Stepper:
         planner: Planner,
         control: Control,
         peers: Peers,
-        activity: Stopwatch,
+        stopwatch: Stopwatch,
         is_fed: bool,
     ) -> None:
         self.blueprint = blueprint
@@ -57,7 +57,7 @@ class Stepper:
         self._planner = planner
         self._control = control
         self._peers = peers
-        self._activity = activity
+        self._stopwatch = stopwatch
         self._is_fed = is_fed
         self._clock = blueprint.settings.clock
         self._run_ends_at = 0
@@ -108,8 +108,8 @@ class Stepper:
                 offer = offer._replace(ready=ready)
         except BaseException as error:
             control.fail(error)
-        if self._activity.kind != "stepping":
-            self._activity.switch("stepping", "dispatching steps")
+        if self._stopwatch.kind != "stepping":
+            self._stopwatch.switch("stepping", "dispatching steps")
         span = control.agree("the next batches", *(() if control.is_alone else offer.numbers))
         if span.low and not control.decision.failure:
             try:
@@ -136,9 +136,9 @@ class Stepper:
 
     def _on_wait(self) -> None:
         if self.runner.is_busy():
-            self._activity.switch("stepping", "dispatching steps")
+            self._stopwatch.switch("stepping", "dispatching steps")
         else:
-            self._activity.switch("data", "waiting for a batch")
+            self._stopwatch.switch("data", "waiting for a batch")
 
     # Compiling
 

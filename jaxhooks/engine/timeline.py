@@ -23,7 +23,6 @@ from jaxhooks.engine.hook_set import HookSet
 from jaxhooks.engine.journal import (
     Event,
     Journal,
-    ReplacedState,
     SetHookStates,
     SetValues,
     SkippedBatches,
@@ -31,7 +30,7 @@ from jaxhooks.engine.journal import (
 from jaxhooks.engine.stepper import Stepper
 from jaxhooks.errors import ReplayError
 from jaxhooks.programs.runner import FinishedRun
-from jaxhooks.programs.snapshots import Snapshot
+from jaxhooks.programs.snapshots import Snapshot, no_leaves
 from jaxhooks.programs.tracing import StepCall, StepSignature
 from jaxhooks.trees import Leaves, bytes_a_device
 
@@ -109,7 +108,7 @@ class Timeline:
         self.step = snapshot.step
         self.metrics = snapshot.metrics
 
-    def move_to(self, step: int, metrics: dict[str, Any]) -> None:
+    def set_visible_step(self, step: int, metrics: dict[str, Any]) -> None:
         """Makes that the step which hooks see. The runner stays where it is."""
         self.step = step
         self.metrics = metrics
@@ -121,11 +120,13 @@ class Timeline:
 
     # Changes of course
 
-    def enter(self, event: Event) -> None:
+    def apply_and_record(self, event: Event) -> None:
         """Changes the job's course where the runner is, and writes that to the journal."""
         self.apply(event)
-        self.journal.add(event)
-        if isinstance(event, SetValues):
+        forgotten = self.journal.add(event)
+        oldest = next(iter(self._earlier), self._good)
+        is_lost = forgotten is not None and oldest is not None and oldest.step <= forgotten
+        if isinstance(event, SetValues) and not is_lost:
             self._next_copy = -math.inf
         else:  # a replay within the job could not take these back
             self.forget_snapshots()
@@ -146,24 +147,24 @@ class Timeline:
         self.may_replay = True
         self._batches.remember_batches()
 
-    def keep(self, load: Callable[[], Leaves]) -> None:
+    def set_replay_start(self, load: Callable[[], Leaves]) -> None:
         """The state is good now, and `load` can make it again."""
-        self._move_on_to(self.snapshot(load, self.metrics))
+        self._make_newest_good(self.snapshot(load, self.metrics))
         self._candidate = None
 
-    def keep_on_host(self) -> None:
+    def set_replay_start_on_host(self) -> None:
         """The state is good now. The devices may have no room for a copy."""
         self._good = None  # frees the last one first
-        self.keep(kept_on_host(self._runner.leaves))
+        self.set_replay_start(kept_on_host(self._runner.leaves))
 
     def pin(self) -> int:
-        """As `keep_on_host`, and no copy takes its place.
+        """As `set_replay_start_on_host`, and no copy takes its place.
 
         Returns for how many steps the batches since then are sure to be at hand.
         """
         self.allow_replays()
         self._takes_copies = False
-        self.keep_on_host()
+        self.set_replay_start_on_host()
         if self._batches.is_seekable:
             return sys.maxsize
         nbytes = max((layout.nbytes for layout in self._runner.programs.ready), default=0)
@@ -193,7 +194,7 @@ class Timeline:
             self._candidate = snapshot, self._runner.check_finite(copy)
             self._next_copy = now + self._copy_secs
 
-    def pass_on_to(self, run: FinishedRun) -> None:
+    def mark_delivered(self, run: FinishedRun) -> None:
         """No step before `run` has halted, so what came before those can go."""
         self.recent_runs.append(run)
         if self._candidate:
@@ -206,7 +207,7 @@ class Timeline:
                 keep_from = min(keep_from, snapshot.position.batches)
         self._batches.drop_before(keep_from)
         self.delivered = run
-        self.move_to(run.last, run.metrics_at(run.last))
+        self.set_visible_step(run.last, run.metrics_at(run.last))
 
     def confirm(self, step: int) -> None:
         """No step up to `step`, whose metrics it has, has halted or raised."""
@@ -217,7 +218,7 @@ class Timeline:
         if snapshot.step == step:  # it was made before its step's metrics were read
             snapshot = replace(snapshot, metrics=self.metrics)
         if not check.non_finite():
-            self._move_on_to(snapshot)
+            self._make_newest_good(snapshot)
 
     def snapshot(self, load: Callable[[], Leaves], metrics: dict[str, Any]) -> Snapshot:
         """Of where the runner and the batches are, for a replay."""
@@ -231,7 +232,7 @@ class Timeline:
             last_change=changes[-1] if changes else None,
         )
 
-    def _move_on_to(self, snapshot: Snapshot) -> None:
+    def _make_newest_good(self, snapshot: Snapshot) -> None:
         if self._good and self._good.step < snapshot.step:
             self._earlier.append(self._good)
         self._good = snapshot
@@ -259,8 +260,7 @@ class Timeline:
         """One that can take those `steps`, or if no snapshot is so early, the last of them."""
         self._control.agree("the start of a replay")  # and so on the time
         batches = self._batches
-        replaced_at = max((each.step for each in self.journal.of_kind(ReplacedState)), default=0)
-        snapshots = [s for s in (*self._earlier, self._good) if s and s.step >= replaced_at]
+        snapshots = [each for each in (*self._earlier, self._good) if each]
         at_hand = [s for s in snapshots if batches.is_seekable or self._kept_bytes(s) is not None]
         snapshots = [each for each in at_hand or snapshots if each.step < steps[-1]]
         if not snapshots:
@@ -375,7 +375,7 @@ class Replay:
 
     def start_here(self) -> None:
         """No earlier step will be sought."""
-        self._start = self._timeline.snapshot(list, self.metrics)  # frees the last copy
+        self._start = self._timeline.snapshot(no_leaves, self.metrics)  # frees the last copy
         self._start = replace(
             self._start,
             load=kept_on_host(self._runner.leaves),
@@ -391,8 +391,8 @@ class Replay:
 
     def _follow_journal(self) -> None:
         event = self._changes.get(self._runner.step)
-        if event is not None and event is not self._start.last_change:
-            self._timeline.apply(event)
+        if event is not None:
+            self._timeline.apply(event.since(self._start.last_change))
 
     def _agree_on_batches(self) -> tuple[Block, int]:
         control = self._control

@@ -1,5 +1,10 @@
 """The order of events in a job. Start at `Trainer.advance`.
 
+A block is a stack of batches on the devices. A run is consecutive steps whose metrics are read
+together. At a pause the device waits for hooks. A halt is a step that has failed, or that a hook
+has objected to. From a halt, a hook can rewind to the last good step, which takes a replay of the
+steps before it, or roll back to a checkpoint and skip the batches in between.
+
 Every process makes the same calls of `Control.agree` in the same order, and acts only on what they
 return. That holds in the job's other parts too.
 """
@@ -29,7 +34,7 @@ class Trainer:
     def __init__(self, job: Job) -> None:
         self.phase = Phase.TRAINING
         self._job = job
-        self._activity = job.stopwatch
+        self._stopwatch = job.stopwatch
         self._checkpointer = job.checkpointer
         self._clock = job.settings.clock
         self._control = job.control
@@ -37,11 +42,12 @@ class Trainer:
         self._hooks = job.hooks
         self._planner = job.planner
         self._runner = job.runner
-        self._search = job.search
+        self._error_search = job.error_search
         self._status = job.status
         self._stepper = job.stepper
         self._summaries = job.summaries
         self._timeline = job.timeline
+        self._has_called_before_save = False  # for a save that a halt has put off
 
     # The loop
 
@@ -50,7 +56,7 @@ class Trainer:
             self.advance()
 
     def advance(self) -> None:
-        """Takes one turn. Runs are read a run late, so that the device never waits for a hook."""
+        """Takes one turn. A run's metrics are read while the next run executes."""
         try:
             block, ready = (None, 0) if self.must_pause() else self._next_batches()
             if self.must_pause():
@@ -60,14 +66,14 @@ class Trainer:
                 self._deliver_while_starved()
             elif block.layout not in self._runner.programs.ready:
                 self.compile(block)
-            elif len(self._search.suspects) == 1:
+            elif len(self._error_search.suspects) == 1:
                 self._blame(block)
             elif self._planner.next_inspection <= self._runner.step + 1:
                 self._deliver_all()
                 self._inspect(block)
             else:
                 self._dispatch(block, ready)
-                self._deliver(keep=0 if self._search.suspects else 1)
+                self._deliver(keep=0 if self._error_search.suspects else 1)
                 if self._stepper.timer_rings_in_newest_run():
                     self._deliver(keep=0)  # so that the timed hook can have its state
         except BaseException:  # what leaves the state usable is a request, and does not get here
@@ -101,12 +107,12 @@ class Trainer:
     def wait_for_save(self) -> None:
         """Returns when the last save is committed or has failed for good, or training halts."""
         with contextlib.suppress(Halted):
-            self._checkpointer.insist(self._take_checkpoint)
+            self._checkpointer.wait_until_saved(self._snapshot_to_save)
 
     def finish(self) -> None:
         """Trains on to the stop, and waits for its save."""
         self.train()
-        self._activity.switch("hooks", "stopping")
+        self._stopwatch.switch("hooks", "stopping")
         self._look_for_straggler(is_last_look=True)
         self.wait_for_save()
 
@@ -119,7 +125,7 @@ class Trainer:
 
     def compile(self, block: Block) -> None:
         control, stepper = self._control, self._stepper
-        with self._activity("compiling", "compiling the step"), stepper.holding_the_loader():
+        with self._stopwatch("compiling", "compiling the step"), stepper.holding_the_loader():
             with control.failing_on_error():
                 traced, strategy, program = stepper.trace(block)
                 if traced.trap:  # a callback's error is blamed on its step by a replay
@@ -149,7 +155,8 @@ class Trainer:
         if runner.open_run is None:
             self._halts.before_run()
             self._timeline.before_run(self._control.now)
-        longest = self._search.longest_run() if self._search.suspects else NEVER
+            self._has_called_before_save = False
+        longest = self._error_search.longest_run() if self._error_search.suspects else NEVER
         self._stepper.go_on_with_run(block, ready, longest)
         if runner.step > step:
             self._checkpointer.mark_unsaved()
@@ -158,7 +165,7 @@ class Trainer:
         """The next step is known to raise. If the state is not finite, that is reported instead."""
         with contextlib.suppress(Halted):
             self._check_finite(saving=False)
-            self._search.blame_next_step(block)
+            self._error_search.blame_next_step(block)
 
     # Delivering runs to hooks
 
@@ -188,7 +195,7 @@ class Trainer:
         # Each hook goes through the run's steps, and trackers cannot go back.
         self._summaries.hold()
         failures = self._status.failures_in(run)
-        self._timeline.pass_on_to(run)
+        self._timeline.mark_delivered(run)
         self._stepper.pace.observe(in_flight.steps, in_flight.began, control.now)
 
         later = runner.ended_runs[0] if runner.ended_runs else runner.open_run
@@ -207,8 +214,8 @@ class Trainer:
             control.agree("a step that is not finite")
             halts.begin_if_asked(before=run.last if run.halted_by else NEVER)
             halts.begin(failures)
-        elif self._search.suspects and run.last >= self._search.suspects[-1]:
-            self._search.conclude(
+        elif self._error_search.suspects and run.last >= self._error_search.suspects[-1]:
+            self._error_search.fail_job(
                 "The second time it raised nothing, so it may be a passing fault."
             )
 
@@ -217,19 +224,21 @@ class Trainer:
         control, timeline = self._control, self._timeline
         previous = timeline.step
         run = error = None
-        with self._activity("stepping", "waiting for the device"):
+        with self._stopwatch("stepping", "waiting for the device"):
             try:
                 run = self._runner.collect()
-                timeline.move_to(run.last, timeline.metrics)  # before the clock is read again
+                timeline.set_visible_step(
+                    run.last, timeline.metrics
+                )  # before the clock is read again
             except Exception as raised:
                 error = raised
-                self._search.report(error)
+                self._error_search.report(error)
         control.agree("a finished run")
         has_raised = control.take_raised()
         if control.decision.halt and self._halts.begin_if_asked():
             return None
         if run is None or has_raised:
-            self._search.begin(error, after=previous)
+            self._error_search.begin(error, after=previous)
             return None
         return run
 
@@ -248,7 +257,7 @@ class Trainer:
             self._call_hooks_at_end,
             self._save_and_stop_if_due,
         )
-        with self._activity("hooks", "serving a pause"), self._stepper.holding_the_loader():
+        with self._stopwatch("hooks", "serving a pause"), self._stepper.holding_the_loader():
             if self._halts.waiting:
                 self._serve_halts()
                 return
@@ -264,11 +273,13 @@ class Trainer:
                 job.lock.refuse_if_lost()
             if job.is_resumed and stepper.ends_in_order and not stepper.has_trained:
                 job.judge_idle_start()
-        if self._search.suspects and stepper.stop_reason is not None:
-            self._search.conclude(f"Training stopped at step {job.step}, before it was found.")
+        if self._error_search.suspects and stepper.stop_reason is not None:
+            self._error_search.fail_job(
+                f"Training stopped at step {job.step}, before it was found."
+            )
         has_news = control.take_attention() and self._checkpointer.needs_attention
         if control.is_so_anywhere("news of a save", has_news):
-            self._checkpointer.learn_outcome()
+            self._checkpointer.wait_for_save_in_flight()
 
     def _call_due_hooks(self) -> None:
         control, step = self._control, self._timeline.step
@@ -309,29 +320,33 @@ class Trainer:
         elif is_stopping and checkpointer.has_unsaved_work and not decision.failure:
             self._check_finite(saving=False)
         else:
-            checkpointer.retry_if_due(self._take_checkpoint)
+            checkpointer.retry_if_due(self._snapshot_to_save)
         if is_stopping:
-            checkpointer.insist(self._take_checkpoint)
+            checkpointer.wait_until_saved(self._snapshot_to_save)
             self.phase = Phase.STOPPED
         self._control.clear_save()
 
     # Saves
 
     def _save(self, *, is_stopping: bool) -> None:
-        has_begun = self._checkpointer.save(self._take_checkpoint, is_stopping=is_stopping)
+        has_begun = self._checkpointer.save(self._snapshot_to_save, is_stopping=is_stopping)
         frees_from_parent = self._job.is_fork and not self._stepper.has_trained
         if has_begun and (frees_from_parent or self._hooks.overriding["after_save"]):
-            self._checkpointer.insist(self._take_checkpoint)
+            self._checkpointer.wait_until_saved(self._snapshot_to_save)
             if self._control.decision.may_save:
                 self._hooks.call_together("after_save")
 
-    def _take_checkpoint(self) -> Snapshot | None:
+    def _snapshot_to_save(self) -> Snapshot | None:
         """What the checkpointer is to save. None if the state is not fit for that."""
         if self.phase is Phase.BROKEN or not self._job.may_save:
             return None
-        self._hooks.call_together("before_save")
+        if not self._has_called_before_save:
+            self._hooks.call_together("before_save")
+        self._has_called_before_save = True  # and stays so if either of the next two halts
         self._apply_stops()
-        return self._job.snapshot_to_save() if self._check_finite(saving=True) else None
+        is_finite = self._check_finite(saving=True)
+        self._has_called_before_save = False
+        return self._job.snapshot_to_save() if is_finite else None
 
     def _check_finite(self, *, saving: bool) -> bool:
         """In a replay, a state that is not finite may be just what is to be looked at."""
@@ -340,15 +355,22 @@ class Trainer:
     # Halts
 
     def _serve_halts(self) -> None:
-        """Lets hooks look, rewind or roll back, and leaves the job fit to go on or to stop."""
+        """Calls `on_halt`, and leaves the job fit to go on or to stop.
+
+        Within that call a hook may use `Job.rewind` or `Job.roll_back`, and so move the timeline.
+        """
         halts, timeline, control = self._halts, self._timeline, self._control
-        self._checkpointer.learn_outcome()  # that save may be the way back
-        if self._search.has_halted:
-            self.phase = Phase.TRAINING if self._search.go_back() else Phase.BROKEN
+        if halts.stops_whole_job:
+            self._checkpointer.wait_for_save_in_flight()  # that save may be the way back
+            self._has_called_before_save = False  # hooks may change the state
+        if self._error_search.has_halted:
+            self.phase = (
+                Phase.TRAINING if self._error_search.return_to_first_suspect() else Phase.BROKEN
+            )
             return
         served, stops_whole_job = halts.next_to_serve, halts.stops_whole_job
         if halts.requester is None:
-            self._search.give_way_to_nan()
+            self._error_search.give_way_to_nan()
         furthest = max(timeline.step, timeline.delivered.last if timeline.delivered else 0)
 
         self._summaries.hold()  # so that trackers hear of a rewind first
@@ -364,7 +386,7 @@ class Trainer:
         halts.end()
         if has_gone_back:
             self._job.undo_later_steps(halted_at=served[0].step)
-        halts.conclude(served, is_handled=any(handlers))
+        halts.retire_or_raise(served, is_handled=any(handlers))
         if has_gone_back:
             self._hooks.call_together("after_rewind")
 

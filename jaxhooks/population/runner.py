@@ -1,5 +1,6 @@
 """The runner of a population."""
 
+import weakref
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
@@ -29,9 +30,12 @@ class PopulationRunner(Runner):
         super().__init__(signature, constants, programs)
         self.member_layout = member_layout
         self._parked: Leaves | None = None  # has the last state of each member that has stopped
+        self._handed_out: list[weakref.ref[jax.Array]] = []
+        self._handed_out_at = -1  # the step
 
     def load(self, leaves: Leaves, step: int) -> None:
         """Only the rows of members that are alive are used."""
+        self._handed_out = []
         super().load(self.member_layout.in_slots(leaves), step)
 
     def take_over(self, population: Population, leaves: Leaves) -> None:
@@ -55,7 +59,21 @@ class PopulationRunner(Runner):
         return replace(self.signature, specs=self.member_layout.whole_specs(self.signature.specs))
 
     def state_leaves(self) -> Leaves:
-        return self.member_layout.whole(self.leaves, self._parked)
+        """Those that a hook still has are the same objects, so that its changes can be told."""
+        leaves = self.member_layout.whole(self.leaves, self._parked)
+        if leaves is self.leaves:
+            return leaves
+        if self._handed_out and self._handed_out_at == self.step:
+            held = [reference() for reference in self._handed_out]
+            pairs = zip(held, leaves, strict=True)
+            leaves = [new if old is None or old.is_deleted() else old for old, new in pairs]
+        self._handed_out_at = self.step
+        self._handed_out = list(map(weakref.ref, leaves))
+        return leaves
+
+    def small_changes(self, state: PyTree, complaint: str) -> dict[str, np.ndarray] | None:
+        """None once a member has stopped, since a replay must not change the state that it left."""
+        return None if self._parked else super().small_changes(state, complaint)
 
     def constants(self) -> dict[str, PyTree]:
         return {name: value for name, value in super().constants().items() if name != MEMBER_ARRAYS}

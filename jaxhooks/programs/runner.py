@@ -141,9 +141,10 @@ def _all_finite(values: np.ndarray) -> bool:
 
 def _on_host(leaf: Any) -> np.ndarray | None:
     """None unless it is finite numbers, and every process can read all of them."""
-    is_split = isinstance(leaf, Array) and not leaf.is_fully_addressable
-    if is_key(leaf) or (is_split and not leaf.is_fully_replicated):
-        return None
+    if isinstance(leaf, Array):
+        is_readable = leaf.is_fully_addressable or leaf.is_fully_replicated
+        if is_key(leaf) or leaf.is_deleted() or not is_readable:
+            return None
     with unguarded("device_to_host"):
         values = np.array(leaf)
     return values if np.isfinite(values).all() else None
@@ -274,10 +275,13 @@ class Runner:
     def set_values(self, values: Mapping[str, np.ndarray]) -> None:
         """Sets the leaves of those names."""
         signature = self.saved_signature
-        pairs = zip(signature.leaf_names, self.state_leaves(), strict=True)
-        state = signature.skeleton.fill(values.get(name, leaf) for name, leaf in pairs)
-        complaint = "The values that a hook has set do not fit the state"
-        self.load(self.leaves_to_donate(state, complaint), self.step)
+        leaves = [
+            copy_to_devices([values[name]], [spec])[0] if name in values else leaf
+            for name, spec, leaf in zip(
+                signature.leaf_names, signature.specs, self.leaves, strict=True
+            )
+        ]
+        self.load(leaves, self.step)
 
     def unwatch(self, indices: Collection[int], *, non_finite_at_first: bool = False) -> None:
         self.unwatched = self.unwatched.union(indices)

@@ -67,6 +67,11 @@ class Snapshot:
         return cls(step, lambda: leaves, metrics, record=_DEFAULTS | record)
 
 
+def no_leaves() -> Leaves:
+    """The `load` of a snapshot that must not keep its arrays alive."""
+    return []
+
+
 def encoded_metrics(metrics: Mapping[str, Any]) -> dict[str, Json]:
     encoded = {}
     for name, value in metrics.items():

@@ -55,5 +55,5 @@ def test_a_fork_equals_a_job_that_never_stopped_and_resumes(tmp_path):
         assert [*outcome.notes.values()] == [outcome.notes["whole"]] * 5
     for name in outcomes[0].notes:
         assert jh.history(tmp_path / name)["total/ids"].values[-1] == 4 * 55 + 200 * 10
-    notices = [outcome.stderr.count("copies of the initial weights") for outcome in outcomes]
+    notices = [outcome.stderr.count("start as copies of the weights") for outcome in outcomes]
     assert notices == [1, 0]

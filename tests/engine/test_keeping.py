@@ -4,6 +4,7 @@ import errno
 import json
 import logging
 import shutil
+import threading
 
 import jax
 import jax.numpy as jnp
@@ -543,3 +544,25 @@ def test_data_that_is_drawn_anew_neither_refuses_a_job_nor_crowds_out_a_change(t
     for steps in range(1, 9):
         start(steps, 0.1 if steps == 1 else 0.2)
     assert jh.checkpoints(tmp_path / "False") == [1, 8]
+
+
+def test_a_checkpoint_that_was_moved_away_does_not_count_among_those_kept(tmp_path):
+    class Move(jh.Hook):
+        def after_save(self, ctx):
+            if ctx.step == 30:
+                (tmp_path / "checkpoints/30").rename(tmp_path / "exported")
+
+    hooks = [Move(), jh.CheckpointSaverHook(every_steps=10, keep=2)]
+    probe.train(steps=40, workdir=tmp_path, hooks=hooks)
+    assert probe.saved_steps(tmp_path) == [20, 40]
+
+
+def test_a_retention_runs_on_the_training_thread(tmp_path):
+    threads = set()
+
+    class Keep(jh.Hook):
+        def begin(self, ctx):
+            ctx.keep_checkpoints(lambda _: threads.add(threading.current_thread()) or [])
+
+    probe.train(steps=3, workdir=tmp_path, hooks=[Keep()])
+    assert threads == {threading.current_thread()}

@@ -422,3 +422,18 @@ def test_grid_gives_the_product_with_the_last_keyword_fastest():
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             jh.grid(**values)
+
+
+def test_a_save_that_finds_a_failed_member_calls_before_save_once(tmp_path):
+    def step(state, batch, member):
+        count, w = state[0] + 1, state[1] + 1
+        return (count, jnp.where(count == member["nan_at"], jnp.nan, w)), {"loss": 1.0}
+
+    class Halve(jh.Hook):
+        def before_save(self, ctx):
+            ctx.replace_state((ctx.state[0], ctx.state[1] / 2))
+
+    hooks = [Halve(), jh.CheckpointSaverHook(every_steps=4)]
+    job = {"workdir": tmp_path, "members": jh.grid(nan_at=[3, -1]), "default_hooks": False}
+    result = jh.train(step, (0, 0.0), None, steps=8, hooks=hooks, **job)
+    assert (result.members[0].failed_at, result.members[1].state[1]) == (4, 3)

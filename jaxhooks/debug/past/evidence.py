@@ -70,7 +70,10 @@ class Evidence:
     def events_after(self, step: int) -> list[Event]:
         """Those that the checkpoint of that step, or the initial state, does not yet include."""
         record = self._reader.record_at(step) if self._reader else {}
-        included = [*map(_comparable, Journal.from_json(record.get("course")).events)]
+        known = Journal.from_json(record.get("course"))
+        # The journal may since have forgotten the values that were set there.
+        forgotten = [ReplacedState(event.step) for event in known.of_kind(SetValues)]
+        included = [*map(_comparable, [*known.events, *forgotten])]
         later = (event for event in self.journal.events if event.step >= step)
         return [event for event in later if _comparable(event) not in included]
 

@@ -86,9 +86,9 @@ class ReplayedJob:
         """Changes its course as the job did at this step."""
         timeline = self.job.timeline
         with self.job.isolated():
-            timeline.enter(event)
+            timeline.apply_and_record(event)
             if timeline.may_replay and not isinstance(event, SetValues):
-                timeline.keep_on_host()
+                timeline.set_replay_start_on_host()
 
     def next_call(self, member: int | None = None) -> StepCall | None:
         """None if the batches have ended. It is valid until the job moves."""
