@@ -165,6 +165,7 @@ class Stepper:
     def dispatch(self, block: Block, count: int) -> RunInFlight | None:
         """Starts `count` steps. None if a hook has failed to feed them, on any process."""
         runner, batches = self.runner, self.batches
+        now = self._control.now  # the time that feeding takes is the run's
         feeds = []
         if self._is_fed:
             program, feeds_of = runner.programs.ready[block.layout], self.blueprint.feeds
@@ -172,13 +173,13 @@ class Stepper:
             if fed is None:
                 return None
             feeds = fed
-        run = runner.dispatch(block, batches.position, count, feeds, self._control.now)
+        run = runner.dispatch(block, batches.position, count, feeds, now)
         batches.advance(block, count)
         return run
 
     def go_on_with_run(self, block: Block, ready: int, longest: int = NEVER) -> None:
         """Starts as much of the current run as is `ready`. It has at most `longest` steps."""
-        runner = self.runner
+        runner, now = self.runner, self._control.now
         first = runner.open_run.first if runner.open_run else runner.step + 1
         last = self._planner.end_of_run(first, runner.step + 1, self.pace.length)
         last = min(last, first - 1 + longest)
@@ -190,7 +191,7 @@ class Stepper:
         self._run_ends_at = last
         if run.has_raised:
             self._control.request(AttentionRequest())
-        if runner.step == last or self._is_long(run, self._control.now):
+        if runner.step == last or self._is_long(run, now):
             runner.end_run()
 
     def add_to_open_run(self, block: Block) -> bool:

@@ -56,7 +56,8 @@ def predict(
     graph's do, or if `batch_sharding` leaves it whole.
 
     Args:
-        mesh, batch_sharding: as for `train`.
+        mesh: as for `train`.
+        batch_sharding: as for `train`.
         constants: further keywords for `fn`.
 
     Examples:
