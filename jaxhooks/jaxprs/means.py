@@ -7,7 +7,7 @@ several batches' losses is that of all their tokens only if each is weighted by 
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -326,4 +326,11 @@ def _is_real(aval: Any) -> bool:
 
 
 def _hashable(params: dict[str, Any]) -> Hashable:
-    return tuple(x if isinstance(x, Hashable) else id(x) for x in params.values())
+    def key(value: Any) -> Hashable:
+        try:
+            hash(value)
+        except TypeError:  # such as a tuple of lists
+            return id(value)
+        return cast(Hashable, value)
+
+    return tuple(map(key, params.values()))

@@ -16,6 +16,7 @@ from jax.extend.core import JaxprEqn
 
 from jaxhooks.jaxprs.interpreting import interpret
 from jaxhooks.jaxprs.primitives import MOVES
+from jaxhooks.jaxprs.sources import Sources, follow
 from jaxhooks.jaxprs.structure import bodies_of, opened, scan_inputs
 
 _POWERS = {"sqrt": 0.5, "rsqrt": -0.5, "square": 2}
@@ -75,7 +76,8 @@ def factor_for_whole(part: Magnitude, whole: Magnitude, parts: int) -> float | N
     a mean, and for what is no linear function of the rows, such as a sum over their pairs.
     """
     growth = whole * part**-1
-    if _is_near(growth.value, 1) or not math.isfinite(growth.value):
+    # A mean may drift a little, as with stratified times: `(noise + arange(n)) / n`.
+    if parts**-0.4 < growth.value < parts**0.4 or not math.isfinite(growth.value):
         return 1
     if _is_near(growth.value, parts) and _is_near(growth.terms, parts):
         return parts
@@ -86,6 +88,20 @@ def factor_for_fixed(part: Magnitude, whole: Magnitude, parts: int) -> float:
     """The same for a value that reads no row, such as a prior that is divided by their number."""
     growth = whole * part**-1
     return next((factor for factor in (parts, 1 / parts) if _is_near(growth.value, factor)), 1)
+
+
+def regroups_rows(jaxpr: Any, arrays: int, rows: int, groups: int) -> bool:
+    """Whether the `rows` of its first `arrays` inputs meet a reshape like `(groups, -1)`."""
+    found = False
+
+    def visit(eqn: JaxprEqn, sources: list[Sources]) -> None:
+        nonlocal found
+        if eqn.primitive.name == "reshape" and sources[0]:
+            operand: Any = eqn.invars[0]
+            found |= (operand.aval.shape[:1], eqn.params["new_sizes"][:1]) == ((rows,), (groups,))
+
+    follow(jaxpr, [int(place < arrays) for place in range(len(jaxpr.in_avals))], visit)
+    return found
 
 
 def _is_near(value: float, wanted: float) -> bool:
@@ -117,8 +133,11 @@ def _of_outputs(jaxpr: Any, inputs: list[Magnitude]) -> list[Magnitude]:
 def _after_scan(eqn: JaxprEqn, inputs: list[Magnitude]) -> list[Magnitude]:
     """A carry that each turn adds to is a sum over the turns."""
     body = opened(eqn.params["jaxpr"])
+    operands = [operand for each in body.eqns for operand in each.invars]
     outputs = _of_outputs(eqn.params["jaxpr"], inputs)
     for place, carry in enumerate(scan_inputs(eqn, list(body.invars))[1]):
+        if sum(operand is carry for operand in operands) > 1:
+            continue  # such as a running mean
         if any(each is body.outvars[place] for each in _sums_with(carry, body)):
             outputs[place] = outputs[place].summed(eqn.params["length"])
     return outputs

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax.tree_util import keystr
 
 from jaxhooks.data.row_axes import row_dims_in_job
-from jaxhooks.jaxprs.dependence import Addend, Count, Term
+from jaxhooks.jaxprs.dependence import Addend, Count, Term, is_masked
 from jaxhooks.jaxprs.means import Mean, with_means
-from jaxhooks.jaxprs.sums import factor_for_fixed, factor_for_whole
+from jaxhooks.jaxprs.sums import factor_for_fixed, factor_for_whole, regroups_rows
 from jaxhooks.steps.objective import Aux
 from jaxhooks.steps.precision import widen
 from jaxhooks.trees import PyTree, Skeleton, describe, spec_of
@@ -123,23 +123,48 @@ class MicroBatches:
             count = Count(values[self.weight], self.weight)
             return values["loss"], {n: (Term(x, count),) for n, x in values.items()}, mutable
         values, mutable, means = with_means(results, part, row_dims, trained)
-        if means["loss"].is_masked:
-            self._require_one_count(means["loss"])
-        else:
-            of_whole = _abstract_loss(results, whole, row_dims, trained)
-            values["loss"] = self._with_sums_scaled(values["loss"], means["loss"], of_whole)
+        of_whole = self._abstract_means(results, whole, row_dims, trained)
+        masked = {n: x for n, x in means.items() if self._is_masked(x, of_whole.get(n))}
+        if "loss" in masked:
+            self._require_one_count(masked["loss"])
+        elif of_whole:
+            values["loss"] = self._with_sums_scaled(values["loss"], means["loss"], of_whole["loss"])
         terms: Terms = {name: (Term(value, None),) for name, value in values.items()}
-        for name, mean in means.items():
-            if mean.is_masked and jnp.issubdtype(values[name].dtype, jnp.inexact):
+        for name, mean in masked.items():
+            if jnp.issubdtype(values[name].dtype, jnp.inexact):
                 terms[name] = mean.terms
         return values["loss"], terms, mutable
 
-    def _with_sums_scaled(self, loss: jax.Array, part: Mean, whole: Mean | None) -> jax.Array:
+    def _abstract_means(
+        self, results: Callable[..., Any], batch: list[Any], row_dims: list[int], trained: PyTree
+    ) -> dict[str, Mean]:
+        """The whole batch's results, without values. Empty if the loss is written for one part."""
+        found: dict[str, Mean] = {}
+
+        def trace(batch: list[Any], trained: PyTree) -> None:
+            found.update(with_means(results, batch, row_dims, trained)[2])
+
+        try:
+            jaxpr = jax.make_jaxpr(trace)(batch, trained)
+        except Exception:  # it took a part, and each library has its own error for another size
+            return {}
+        rows = batch[0].shape[row_dims[0]]
+        is_regrouped = regroups_rows(jaxpr, len(batch), rows, rows // self.count)
+        return {} if is_regrouped and rows > self.count else found
+
+    def _is_masked(self, part: Mean, whole: Mean | None) -> bool:
+        """Whether a result has a masked mean over the rows, and not only one within each row.
+
+        One trace may mistake another dimension for the rows, if it has their size.
+        """
+        if whole is None or not part.is_masked:
+            return part.is_masked
+        in_part, in_whole = (sum(map(is_masked, mean.terms)) for mean in (part, whole))
+        has_one_for_each_row = 0 < in_part * self.count == in_whole
+        return whole.is_masked and not has_one_for_each_row
+
+    def _with_sums_scaled(self, loss: jax.Array, part: Mean, whole: Mean) -> jax.Array:
         """The loss of a part, such that the mean over the parts adds up each sum over the rows."""
-        if whole is None:
-            if not all(term.count for term in part.terms):
-                self._refuse("may be a sum or a mean, and cannot be traced for the whole batch")
-            return loss
         addends, in_whole = part.addends, [addend.magnitude for addend in whole.addends]
         if len(addends) != len(in_whole):  # as after a Python loop over the rows
             addends, in_whole = (Addend(loss, part.magnitude),), [whole.magnitude]
@@ -184,22 +209,6 @@ class MicroBatches:
             mean = jax.vmap(_scale)(term.value, shares).sum(0) / shares.sum(0)
             means.append(mean.sum() if term.is_summed else mean)
         return sum(means[1:], means[0])
-
-
-def _abstract_loss(
-    results: Callable[..., Any], batch: list[Any], row_dims: list[int], trained: PyTree
-) -> Mean | None:
-    """The loss, for its magnitudes alone, or None if it does not take this number of rows."""
-    found = []
-
-    def trace(batch: list[Any], trained: PyTree) -> None:
-        found.append(with_means(results, batch, row_dims, trained)[2]["loss"])
-
-    try:
-        jax.eval_shape(trace, batch, trained)
-    except (TypeError, ValueError, AssertionError):
-        return None
-    return found[0]
 
 
 def _in_parts(leaf: Any, dim: int, count: int) -> jax.Array:

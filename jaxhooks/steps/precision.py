@@ -69,7 +69,7 @@ def _rounding_little(
     def try_trace(candidate: list[Any]) -> tuple[Any, Any]:
         try:
             return trace(*candidate)
-        except (TypeError, ValueError):
+        except Exception:  # such as an assertion about dtypes
             return None, None
 
     # A loop or a `lax` function may refuse a product's result beside a leaf that is not rounded.

@@ -115,6 +115,10 @@ def test_a_loss_that_no_weights_make_exact_asks_for_one(mean, why):
     one_update(mean, masked_rows(0), micro_batches=2, weight="rows")
 
 
+def time_first(x, mask):
+    return ((x * mask).T.sum(0) / mask.T.sum(0)).mean()
+
+
 SUMS_AND_MEANS = {
     "sum": lambda x, m: x.sum(),
     "over the size of a part": lambda x, m: x[:, 0].sum() / 4,
@@ -125,6 +129,13 @@ SUMS_AND_MEANS = {
     "over ones": lambda x, m: x.sum() / jnp.maximum(jnp.ones_like(x).sum(), 1),
     "over a shape": lambda x, m: x.sum() / jnp.array(x.shape).prod(),
     "in Python": lambda x, m: sum(row.sum() for row in x) / len(x),
+    "running": lambda x, m: jax.lax.fori_loop(
+        0, len(x), lambda i, c: c + (x[i, 0] - c) / (i + 1), 0.0
+    ),
+    "masked in each row": lambda x, m: sum(map(masked, x, m | (x >= 0))) / len(x),
+    "masked with time first": lambda x, m: time_first(
+        jnp.c_[x, x[:, 0]], jnp.c_[m, m[:, 0] | True]
+    ),
 }
 
 
@@ -145,6 +156,36 @@ def test_a_batch_may_bring_the_number_that_its_sum_is_divided_by(micro_batches):
     state, metrics = step(jh.make_state(w, SGD), batch)
     assert_close(state.params, w - 0.1 * jax.grad(loss)(w, batch))
     assert_close(metrics["loss"], loss(w, batch))
+
+
+def for_four_rows(x, mask):
+    if len(x) != 4:
+        raise RuntimeError("It was built for four rows.")
+    return x.sum() / 4
+
+
+def stratified(x, mask):
+    times = (jnp.tanh(x[:, 0]) + jnp.arange(len(x))) / len(x)
+    return times.mean()
+
+
+@pytest.mark.parametrize(
+    "mean", [for_four_rows, stratified, lambda x, m: x.reshape(4, -1).sum(1).mean()]
+)
+def test_a_mean_that_is_written_for_one_part_is_averaged(mean):
+    batch = masked_rows(0)
+    losses = [mean((batch["x"][i::2] - 1) ** 2, None) for i in range(2)]
+    assert_close(one_update(mean, batch, micro_batches=2)[1]["loss"], np.mean(losses) + 0.3)
+
+
+def test_a_custom_gradient_in_bfloat16_is_accumulated():
+    reverse = jax.custom_vjp(lambda x: x)
+    reverse.defvjp(lambda x: (x, None), lambda _, grad: (-grad,))
+    step = jh.make_step(
+        lambda w, x: reverse(x @ w).mean(), SGD, micro_batches=2, compute_dtype=jnp.bfloat16
+    )
+    state, _ = jax.jit(step)(jh.make_state(np.ones(3, "f4"), SGD), np.ones((4, 3), "f4"))
+    assert_close(state.params, np.full(3, 1.1))
 
 
 def test_the_root_of_a_plain_mean_is_averaged():

@@ -245,3 +245,15 @@ def test_a_pattern_that_matches_nothing_is_refused(dtype):
 def test_what_is_no_pattern_is_refused_at_once(patterns, error):
     with pytest.raises(error, match="keep_float32"):
         jh.make_step(lambda w, x: w, SGD, keep_float32=patterns)
+
+
+def test_a_loss_may_assert_that_it_gets_bfloat16():
+    def loss(w, batch):
+        assert batch["x"].dtype == batch["y"].dtype == jnp.bfloat16
+        return (2 * batch["x"] @ w - batch["y"]).mean()
+
+    optimizer = optax.sgd(1.0)
+    step = jax.jit(jh.make_step(loss, optimizer, compute_dtype=jnp.bfloat16))
+    batch = {"x": np.ones((4, 3), "f4"), "y": np.ones(4, "f4")}
+    state, _ = step(jh.make_state(np.ones(3, "f4"), optimizer), batch)
+    np.testing.assert_array_equal(state.params, -1)
