@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Literal
 
 from jaxhooks.jaxprs.interpreting import interpret
 from jaxhooks.jaxprs.primitives import MOVES
@@ -39,7 +39,10 @@ class Magnitude:
 
     @classmethod
     def of_constant(cls, array: Any) -> "Magnitude":
-        """That of a number, of an array that repeats one, or of a shape. Any other is an input."""
+        """That of a number, of an array that repeats one, or of a shape.
+
+        Any other array is an input. Its floats keep their scale, since they may be shares of 1.
+        """
         is_readable = not isinstance(array, jax.core.Tracer | jax.Ref)
         if not is_readable or not getattr(array, "is_fully_addressable", True):
             return cls()
@@ -53,7 +56,8 @@ class Magnitude:
             return cls(float(values.max()), is_constant=True)
         if values.size <= 8 and aval.dtype.kind == "i":
             return cls(float(values.prod() ** (1 / values.size)), is_constant=True)
-        return cls()
+        has_scale = jnp.issubdtype(aval.dtype, jnp.floating) and np.isfinite(values).all()
+        return cls(float(values.mean())) if has_scale else cls()
 
     def __mul__(self, other: "Magnitude") -> "Magnitude":
         is_constant = self.is_constant and other.is_constant
@@ -179,6 +183,8 @@ def _after(eqn: JaxprEqn, inputs: list[Magnitude]) -> Magnitude:
         return inputs[0] * inputs[1] ** -1
     if name in (*_POWERS, "integer_pow"):
         return inputs[0] ** (_POWERS.get(name) or eqn.params["y"])
+    if name == "pow" and isinstance(eqn.invars[1], Literal):
+        return inputs[0] ** np.real(eqn.invars[1].val)
     if name == "reduce_sum":
         return inputs[0].summed(sizes[0] / size)
     if name == "reduce_prod" and is_constant:

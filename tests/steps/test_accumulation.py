@@ -126,6 +126,9 @@ SUMS_AND_MEANS = {
     "in a loop": lambda x, m: jax.lax.scan(lambda sum_, row: (sum_ + row.sum(), None), 0.0, x)[0],
     "divided first": lambda x, m: (x / len(x)).sum(),
     "by constant shares": lambda x, m: (np.full(len(x), 1 / len(x)) @ x).sum(),
+    "inside a power": lambda x, m: ((x / np.sqrt(len(x))) ** 2.0).sum(),
+    "times a power": lambda x, m: x.sum() * jnp.power(len(x), -1.0),
+    "of complex powers": lambda x, m: abs((x + 1j) ** 2.0).sum(),
     "over ones": lambda x, m: x.sum() / jnp.maximum(jnp.ones_like(x).sum(), 1),
     "over a shape": lambda x, m: x.sum() / jnp.array(x.shape).prod(),
     "in Python": lambda x, m: sum(row.sum() for row in x) / len(x),
@@ -169,8 +172,14 @@ def stratified(x, mask):
     return times.mean()
 
 
+def by_uneven_shares(x, mask):
+    weights = np.linspace(1, 2, len(x))
+    return (weights / weights.sum() * x[:, 0]).sum()
+
+
 @pytest.mark.parametrize(
-    "mean", [for_four_rows, stratified, lambda x, m: x.reshape(4, -1).sum(1).mean()]
+    "mean",
+    [for_four_rows, stratified, by_uneven_shares, lambda x, m: x.reshape(4, -1).sum(1).mean()],
 )
 def test_a_mean_that_is_written_for_one_part_is_averaged(mean):
     batch = masked_rows(0)
