@@ -184,7 +184,7 @@ def _after(eqn: JaxprEqn, inputs: list[Magnitude]) -> Magnitude:
     if name in (*_POWERS, "integer_pow"):
         return inputs[0] ** (_POWERS.get(name) or eqn.params["y"])
     if name == "pow" and isinstance(eqn.invars[1], Literal):
-        return inputs[0] ** np.real(eqn.invars[1].val)
+        return inputs[0] ** float(np.real(eqn.invars[1].val))
     if name == "reduce_sum":
         return inputs[0].summed(sizes[0] / size)
     if name == "reduce_prod" and is_constant:
