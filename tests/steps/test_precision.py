@@ -129,7 +129,8 @@ def test_products_run_in_bfloat16_and_take_the_memory_that_they_do_if_all_is_cas
     assert len(products) == 15
     assert not any("f32" in line for line in products)
     scratch = [each.compile().memory_analysis().temp_size_in_bytes for each in (ours, by_hand)]
-    assert scratch[0] <= 1.02 * scratch[1]
+    # The errors have the precision of the targets. No layer's activations do.
+    assert scratch[0] <= scratch[1] + batch["y"].nbytes // 2
 
 
 @pytest.mark.parametrize("layer", [nn.Dense(1), nn.Conv(1, 1), nn.remat(nn.Dense)(1)])
