@@ -3,7 +3,6 @@
 Every later version must resume those folders as they are, so never make them again.
 """
 
-import grain
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -25,6 +24,7 @@ def epochs_with_early_stopping(workdir, steps):
 
 def grain_with_rollbacks(workdir, steps):
     """Batches 7 and 21 are bad, so it rolls back once before step 12 and once after."""
+    import grain
 
     def step(state, batch):
         state, metrics = probe.step(state, batch)

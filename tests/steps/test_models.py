@@ -10,8 +10,8 @@ from jax.sharding import AxisType, PartitionSpec
 import jaxhooks as jh
 from jaxhooks.trees import describe, slash_name
 from tests.steps.linear import assert_close
+from tests.steps.nets import NnxNet, X
 
-X = np.random.default_rng(0).normal(2, 1, (8, 4)).astype("f4")
 DECAYED = optax.chain(optax.add_decayed_weights(0.1), optax.sgd(0.1, momentum=0.9))
 
 
@@ -29,16 +29,6 @@ def linen_loss(variables, x):
 @pytest.fixture(scope="module")
 def variables():
     return jax.jit(LinenNet().init)(jax.random.key(0), X)
-
-
-class NnxNet(nnx.Module):
-    def __init__(self, rngs):
-        self.norm = nnx.BatchNorm(4, momentum=0.5, rngs=rngs)
-        self.drop = nnx.Dropout(0.5, rngs=rngs)
-        self.layers = nnx.List([nnx.Linear(4, 2, rngs=rngs)])
-
-    def __call__(self, x):
-        return self.layers[0](self.drop(self.norm(x)))
 
 
 def nnx_loss(model, x):

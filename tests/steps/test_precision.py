@@ -7,7 +7,7 @@ from flax import linen as nn, nnx
 
 import jaxhooks as jh
 from jaxhooks.steps.train_state import named_leaves
-from tests.steps.test_models import NnxNet, X
+from tests.steps.nets import NnxNet, X
 
 SGD = optax.sgd(0.5)
 PARAMS = {"w": np.ones(2, "f4"), "b": np.ones(2, "f4"), "norm": {"y": np.ones(2, "f4")}}
