@@ -48,6 +48,7 @@ _COMPARED_BATCHES = 16  # of the processes' shares, at a time
 # Two shares may have a few small rows in common by chance, and that must not stop a restart.
 _ROWS_IN_COMMON_AT_A_RESUME = 32
 _START = attrgetter("start")
+_NO_DRAWS = contextlib.nullcontext()
 
 
 class Offer(NamedTuple):
@@ -150,7 +151,7 @@ class BatchStream(abc.ABC):
 
     def held(self, patience: float) -> AbstractContextManager[None]:
         """A block in which random numbers can be drawn without changing those of the batches."""
-        return contextlib.nullcontext()
+        return _NO_DRAWS
 
     def stop_pushing(self) -> None:  # noqa: B027
         """A caller that gives it the batches has no more."""
@@ -271,7 +272,7 @@ class PrefetchedStream(BatchStream):
 
     def held(self, patience: float) -> AbstractContextManager[None]:
         draws = self._source.draws
-        return draws.held(patience) if draws else contextlib.nullcontext()
+        return draws.held(patience) if draws else _NO_DRAWS
 
     def remember_batches(self) -> None:
         if self._used is None and self._source.may_vary:
@@ -353,7 +354,7 @@ class PrefetchedStream(BatchStream):
 
     def _released(self) -> AbstractContextManager[None]:
         draws = self._source.draws
-        return draws.released() if draws else contextlib.nullcontext()
+        return draws.released() if draws else _NO_DRAWS
 
     def _wait_for_block(self, prefetcher: Prefetcher, on_wait: Callable[[], None]) -> Offer:
         give_up = time.monotonic() + _FILL_SECS

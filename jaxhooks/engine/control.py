@@ -112,13 +112,14 @@ class Control:
 
     @property
     def stop_requested(self) -> bool:
-        unagreed = any(isinstance(request, StopRequest) for request in self._outbox.copy())
-        return unagreed or bool(self.decision.stops) or self.is_signalled
+        return bool(self.decision.stops) or self._is_unagreed(StopRequest) or self.is_signalled
 
     @property
     def is_signalled(self) -> bool:
-        unagreed = any(isinstance(request, SignalRequest) for request in self._outbox.copy())
-        return unagreed or bool(self.decision.signal)
+        return bool(self.decision.signal) or self._is_unagreed(SignalRequest)
+
+    def _is_unagreed(self, kind: type[Request]) -> bool:
+        return bool(self._outbox) and any(isinstance(each, kind) for each in self._outbox.copy())
 
     @property
     def has_requests(self) -> bool:

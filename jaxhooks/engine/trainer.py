@@ -227,9 +227,8 @@ class Trainer:
         with self._stopwatch("stepping", "waiting for the device"):
             try:
                 run = self._runner.collect()
-                timeline.set_visible_step(
-                    run.last, timeline.metrics
-                )  # before the clock is read again
+                # Before the clock is read again.
+                timeline.set_visible_step(run.last, timeline.metrics)
             except Exception as raised:
                 error = raised
                 self._error_search.report(error)

@@ -1,7 +1,7 @@
 """The base of all hooks that report on an interval, and the two that report the step's metrics."""
 
 import abc
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, Unpack
 
 import numpy as np
@@ -58,15 +58,17 @@ class IntervalHook(Hook, abc.ABC):
         return bool(ctx.in_steps(self.schedule).steps_in(ctx.step, ctx.step))
 
 
-def intervals_in(run: Run) -> Iterator[tuple[slice, int | None]]:
-    """Cuts a run after each due step. Yields each part's rows, and its due step if it has one."""
+def intervals_in(run: Run) -> list[tuple[slice, int | None]]:
+    """Cuts a run after each due step. Gives each part's rows, and its due step if it has one."""
+    parts: list[tuple[slice, int | None]] = []
     start = 0
     for step in run.due.tolist():
         stop = step - int(run.steps[0]) + 1
-        yield slice(start, stop), step
+        parts.append((slice(start, stop), step))
         start = stop
     if start < len(run.steps):
-        yield slice(start, None), None
+        parts.append((slice(start, None), None))
+    return parts
 
 
 class Window:

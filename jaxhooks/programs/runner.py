@@ -2,6 +2,7 @@
 
 Training, replay, evaluation and prediction all go through it."""
 
+import cmath
 import contextlib
 import itertools
 from collections import deque
@@ -136,6 +137,8 @@ class RunInFlight:
 
 
 def _all_finite(values: np.ndarray) -> bool:
+    if values.size == 1:
+        return cmath.isfinite(values.item())
     return bool(np.count_nonzero(np.isfinite(values)) == values.size)  # quicker than `all` on few
 
 
