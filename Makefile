@@ -3,10 +3,11 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 TOOLS = $(abspath $(VENV))/tools
 # What these test is the same however the steps of a run are compiled.
-FOR_ANY_STRATEGY = changes epochs_arrays forked_optimizers idle_forks keeping member_settings \
-  neighbours planner released_jobs restart slurm_workers storage torch_loaders
+FOR_ANY_STRATEGY = changes forked_optimizers idle_forks keeping member_settings planner \
+  released_jobs restart slurm_workers storage
 ENGINE_TESTS = $(filter-out $(foreach name,$(FOR_ANY_STRATEGY),%/test_$(name).py), \
-  $(wildcard $(addprefix tests/,engine/test_*.py protocol/test_*.py data/test_*.py))) \
+  $(wildcard $(addprefix tests/,engine/test_*.py protocol/test_*.py))) \
+  $(addprefix tests/data/,test_batches.py test_blocks.py test_processes.py test_wide_values.py) \
   $(addprefix tests/,cluster/test_several_hosts.py evaluation/test_evaluate.py \
   checkpointing/test_training.py debug/nan/test_guard.py debug/nan/test_recovery.py)
 # Only these files are collected, since others import extras.
