@@ -259,13 +259,20 @@ class Job:
                 killed.rename(workdir)
         assert_steps_go_back_only_after_a_rewind(tracker.calls)
         curves = {
-            f"{log.name}/{tag}": [(step, value.tobytes()) for step, value in points]
+            f"{log.name}/{tag}": content_of(points)
             for log in (workdir / "logs").iterdir()
             for tag, points in readers.series(log).items()
             if points
         }
         bits = {name: np.asarray(leaf).tobytes() for name, leaf in result.state.items()}
         return {"step": result.step, "reason": result.stop_reason, "state": bits, **curves}
+
+
+def content_of(points):
+    """A curve's bits, or the reports. A spike is met and reported again if its rollback is lost."""
+    if points[0][1].dtype == object:
+        return {(step, text.item()) for step, text in points}
+    return [(step, value.tobytes()) for step, value in points]
 
 
 def fail_some_saves(monkeypatch, draw):
