@@ -269,6 +269,7 @@ def curved(params, batch):
         ),
     ],
 )
+@pytest.mark.slow
 def test_each_leaf_is_updated_as_by_an_optimizer_of_its_own(optimizer):
     @jax.jit
     def step(params, opt_state):
@@ -435,6 +436,7 @@ def outcomes(result):
     }
 
 
+@pytest.mark.slow
 def test_members_in_another_order_go_on_from_their_own(tmp_path, mesh):
     values = {"seed": [0, 1], "rate": [1.0, 2.0, 4.0, np.inf]}
     members, turned = jh.grid(**values), jh.grid(**dict(reversed(values.items())))
@@ -473,6 +475,7 @@ def test_a_member_with_a_parents_settings_goes_on_from_it_unless_all_have_moved_
     assert adding(2, parent, rate=[1000.0, 10.0, 100.0]).state.tolist() == [1001, 20, 200]
 
 
+@pytest.mark.slow
 def test_a_population_has_late_moments_and_new_schedules_too(mesh):
     settings = {"members": [{}] * 3, "mesh": mesh}
     parent = train(optax.adam(0.1), 30, frozen="b", **settings)
