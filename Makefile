@@ -10,6 +10,7 @@ ENGINE_TESTS = $(filter-out $(foreach name,$(FOR_ANY_STRATEGY),%/test_$(name).py
   $(addprefix tests/data/,test_batches.py test_blocks.py test_processes.py test_wide_values.py) \
   $(addprefix tests/,cluster/test_several_hosts.py evaluation/test_evaluate.py \
   checkpointing/test_training.py debug/nan/test_guard.py debug/nan/test_recovery.py)
+STRATEGY_MARKS = not heavy
 # Only these files are collected, since others import extras.
 GPU_TESTS = -m gpu $(shell grep -rl --include='test_*.py' 'pytest\.mark\.gpu' tests | sort)
 
@@ -36,7 +37,7 @@ rehearse-gpu: $(VENV)/.has-test
 # The engine's tests again, with the strategies that accelerators get in the place of the CPU's.
 test-strategies: $(VENV)/.has-dev
 	for strategy in single masked; do \
-	  JAXHOOKS_TEST_STRATEGY=$$strategy $(BIN)/pytest -m 'not heavy' -n 2 --dist loadfile $(ENGINE_TESTS) || exit 1; \
+	  JAXHOOKS_TEST_STRATEGY=$$strategy $(BIN)/pytest -m '$(STRATEGY_MARKS)' -n 2 --dist loadfile $(ENGINE_TESTS) || exit 1; \
 	done
 
 test-slow: $(VENV)/.has-dev $(VENV)/.has-neighbours
