@@ -21,6 +21,7 @@ from jaxhooks.jaxprs.structure import bodies_of, opened, scan_inputs
 
 _POWERS = {"sqrt": 0.5, "rsqrt": -0.5, "square": 2}
 _KEEPING = {*MOVES, "neg", "abs", "pvary", "psum", "psum_invariant"}
+_LARGEST_OFFSET = 30  # A larger one is a mask, and not the logarithm of a count.
 _LARGEST_CONSTANT = 1 << 16  # elements. A larger one is not read.
 
 
@@ -31,11 +32,13 @@ class Magnitude:
     Attributes:
         terms: the same if each constant were 1 too, which is how many terms it adds up.
         is_constant: no input has gone into it.
+        offset: the constant that was added to it, which `exp` turns into a factor.
     """
 
     value: float = 1.0
     terms: float = 1.0
     is_constant: bool = False
+    offset: float = 0.0
 
     @classmethod
     def of_constant(cls, array: Any) -> "Magnitude":
@@ -53,7 +56,8 @@ class Magnitude:
             return cls()
         values = np.abs(np.asarray(array)).astype(float)
         if values.min() == values.max():
-            return cls(float(values.max()), is_constant=True)
+            offset = float(np.asarray(array).flat[0].real)
+            return cls(float(values.max()), is_constant=True, offset=offset)
         if values.size <= 8 and aval.dtype.kind == "i":
             return cls(float(values.prod() ** (1 / values.size)), is_constant=True)
         has_scale = jnp.issubdtype(aval.dtype, jnp.floating) and np.isfinite(values).all()
@@ -122,7 +126,19 @@ def magnitudes_after(eqn: JaxprEqn, inputs: list[Magnitude]) -> list[Magnitude]:
         return _after_scan(eqn, inputs)
     if len(bodies) == 1:
         return _of_outputs(bodies[0], inputs)
-    return [_after(eqn, inputs) for _ in eqn.outvars]
+    return [replace(_after(eqn, inputs), offset=_offset(name, inputs)) for _ in eqn.outvars]
+
+
+def _offset(name: str, inputs: list[Magnitude]) -> float:
+    if name == "add":
+        return inputs[0].offset + inputs[1].offset
+    if name == "sub":
+        return inputs[0].offset - inputs[1].offset
+    if name == "neg":
+        return -inputs[0].offset
+    if name == "log" and inputs[0].is_constant and inputs[0].value > 0:
+        return math.log(inputs[0].value)
+    return inputs[0].offset if name in ("convert_element_type", "broadcast_in_dim") else 0.0
 
 
 def _of_outputs(jaxpr: Any, inputs: list[Magnitude]) -> list[Magnitude]:
@@ -185,6 +201,8 @@ def _after(eqn: JaxprEqn, inputs: list[Magnitude]) -> Magnitude:
         return inputs[0] ** (_POWERS.get(name) or eqn.params["y"])
     if name == "pow" and isinstance(eqn.invars[1], Literal):
         return inputs[0] ** float(np.real(eqn.invars[1].val))
+    if name == "exp" and not is_constant and abs(inputs[0].offset) < _LARGEST_OFFSET:
+        return Magnitude(math.exp(inputs[0].offset))
     if name == "reduce_sum":
         return inputs[0].summed(sizes[0] / size)
     if name == "reduce_prod" and is_constant:
