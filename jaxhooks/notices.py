@@ -180,7 +180,7 @@ def notice(
     is_python_warning = CODES[code].is_python_warning
     if not on_every_process and not _is_chief():
         return
-    job = _current_job()
+    job = next(current_jobs())
     if once and not job.is_first(code, text if about is None else about):
         return
     text = presentable(text)
@@ -197,7 +197,7 @@ def notice(
 @contextlib.contextmanager
 def of_job() -> Iterator[JobNotices]:
     """Collects the notices of a job. Blocks may nest, and may end in any order on any thread."""
-    job = JobNotices(outer=_current_job())
+    job = JobNotices(outer=next(current_jobs()))
     job.make_current()
     try:
         yield job
@@ -207,7 +207,7 @@ def of_job() -> Iterator[JobNotices]:
 
 def for_this_job(task: Callable[P, T]) -> Callable[P, T]:
     """Wraps a thread's target, so that its notices belong to the job that is current now."""
-    job = _current_job()
+    job = next(current_jobs())
 
     def run(*args: P.args, **kwargs: P.kwargs) -> T:
         job.make_current()
@@ -216,11 +216,13 @@ def for_this_job(task: Callable[P, T]) -> Callable[P, T]:
     return run
 
 
-def _current_job() -> JobNotices:
-    job = _current.get()
-    while job.has_ended and job.outer:
+def current_jobs() -> Iterator[JobNotices]:
+    """Yields the job that this thread works for, and then those within which that has begun."""
+    job: JobNotices | None = _current.get()
+    while job:
+        if not job.has_ended:
+            yield job
         job = job.outer
-    return job
 
 
 def _is_chief() -> bool:

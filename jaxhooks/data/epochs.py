@@ -1,10 +1,10 @@
-"""Batches cut from arrays in memory, in an order that depends only on the seed."""
+"""Batches cut from arrays, in an order that depends only on the seed."""
 
 import contextlib
 import contextvars
 import itertools
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -13,9 +13,10 @@ import numpy as np
 from jax.tree_util import keystr
 
 from jaxhooks import checks
+from jaxhooks.data import orders
 from jaxhooks.data.cuts import Cut
 from jaxhooks.data.foreign import has_random_transform, plain_arrays
-from jaxhooks.data.positions import RESTART
+from jaxhooks.data.positions import RESTART, Position
 from jaxhooks.data.read_only import read_only
 from jaxhooks.devices.transfers import HostOrDevice, is_offloaded, is_on_cpu
 from jaxhooks.trees import PyTree
@@ -102,7 +103,10 @@ class Epochs:
                     break
             else:
                 return
-        yield from self.open(done)
+        if self._shuffle and self._rows > orders.MOST_PERMUTED:
+            yield from self._in_order_of_reader(done)
+        else:  # all jobs have the same order
+            yield from self.open(Position(done))
 
     @contextlib.contextmanager
     def unchanged(self) -> Iterator[None]:
@@ -129,11 +133,9 @@ class Epochs:
                 "a part of the step. To keep one draw, pass dataset[:]."
             )
 
-    def open(
-        self, done: int, share_of: ShareOf = np.arange, cut: Cut | None = None
-    ) -> Iterator[Any]:
-        """Yields each batch after the first `done`."""
-        numbers = self.row_numbers(done, cut)
+    def open(self, position: Position, share_of: ShareOf = np.arange) -> Iterator[Any]:
+        """Yields each batch after `position`."""
+        numbers = self.row_numbers(position)
         share = share_of(self.batch_size)
         return (batch for rows in numbers for batch in self._gathered(rows, share))
 
@@ -154,35 +156,50 @@ class Epochs:
 
     def open_all(self, share_of: ShareOf = np.arange) -> Iterator[Any]:
         """Yields every row, in batches that may be short or empty. Only `shuffle=True` shuffles."""
-        left_over = self._rows % self.batch_size
+        most_permuted = orders.current_order()
         for epoch in self._epochs_from(0) if self._rows else ():
-            order = self._order(epoch) if self._shuffles_all else np.arange(self._rows)
-            yield from self._gathered(self._full_batches(order), share_of(self.batch_size))
-            if left_over:
-                rows = order[-left_over:][share_of(left_over)]
-                yield self.treedef.unflatten(array[rows] for array in self.on_host)
+            pieces = orders.in_order(0, self._rows)
+            if self._shuffles_all:
+                pieces = orders.shuffled(self._seed, epoch, [self._rows], 0, most_permuted)
+            for batches in self._in_batches(pieces):
+                yield from self._gathered(batches, share_of(batches.shape[1]))
 
-    def row_numbers(self, done: int, cut: Cut | None = None) -> Iterator[np.ndarray]:
-        """Yields the row numbers of the batches that end in each epoch, after the first `done`."""
+    def row_numbers(self, position: Position) -> Iterator[np.ndarray]:
+        """Yields the row numbers of the batches after `position`, some batches at a time."""
         if self._rows < self.batch_size:
             raise ValueError(
                 f"batch_size is {self.batch_size}, but the arrays have only {self._rows} rows. "
                 "Use a smaller batch size."
             )
-        return self._row_numbers(done, cut or self.cut_after(0, None))
+        return self._row_numbers(position, position.cut or self.cut_after(0, None))
 
-    def _row_numbers(self, done: int, cut: Cut) -> Iterator[np.ndarray]:
-        first_epoch, row = cut.place(done)
-        left_over = np.arange(0)
-        for epoch in self._epochs_from(first_epoch):
-            order = self._order(epoch, cut.earlier_lengths if epoch == cut.epoch else ())
-            if epoch == first_epoch:
-                order = order[row:]
-            if cut.wraps and len(left_over):
-                order = np.concatenate([left_over, order])
-            batches = self._full_batches(order)
-            left_over = order[batches.size :]
-            yield batches
+    def _row_numbers(self, position: Position, cut: Cut) -> Iterator[np.ndarray]:
+        first_epoch, first_row = cut.place(position.batches)
+
+        def order_of(epoch: int) -> Iterator[np.ndarray]:
+            done = first_row if epoch == first_epoch else 0
+            if not self._shuffle:
+                return orders.in_order(done, self._rows)
+            lengths = [*(cut.earlier_lengths if epoch == cut.epoch else ()), self._rows]
+            return orders.shuffled(self._seed, epoch, lengths, done, position.most_permuted)
+
+        epochs = map(order_of, self._epochs_from(first_epoch))
+        for pieces in [itertools.chain.from_iterable(epochs)] if cut.wraps else epochs:
+            for batches in self._in_batches(pieces):
+                if batches.shape[1] == self.batch_size:
+                    yield batches
+
+    def _in_order_of_reader(self, done: int) -> Iterator[Any]:
+        """Yields each batch after the first `done`, as the job that asks for it has that batch."""
+        while True:
+            most_permuted = orders.current_order()
+            for batch in self.open(Position(done, most_permuted=most_permuted)):
+                yield batch
+                done += 1
+                if orders.current_order() != most_permuted:
+                    break
+            else:
+                return
 
     def _difference_from(self, saved: Cut, shapes: list[list[int]]) -> str:
         if saved.row_shapes is not None and sorted(saved.row_shapes) != sorted(shapes):
@@ -205,8 +222,21 @@ class Epochs:
                     digest = zlib.crc32(np.array(sample, np.float32).tobytes(), digest)
         return digest
 
-    def _full_batches(self, order: np.ndarray) -> np.ndarray:
-        return order[: len(order) - len(order) % self.batch_size].reshape(-1, self.batch_size)
+    def _in_batches(self, pieces: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+        """Yields the row numbers as matrices with a batch in each row. The last may be short."""
+        waiting: list[np.ndarray] = []
+        count = 0
+        for piece in pieces:
+            waiting.append(piece)
+            count += len(piece)
+            if count >= self.batch_size:
+                rows = np.concatenate(waiting) if len(waiting) > 1 else piece
+                count %= self.batch_size
+                end = len(rows) - count
+                yield rows[:end].reshape(-1, self.batch_size)
+                waiting = [rows[end:]] if count else []
+        if count:
+            yield np.concatenate(waiting)[None]
 
     def _gathered(self, batches: np.ndarray, share: np.ndarray) -> Iterator[Any]:
         batch_bytes = len(share) * sum(array[:1].nbytes for array in self.on_host)
@@ -218,15 +248,6 @@ class Epochs:
 
     def _epochs_from(self, first: int) -> Iterator[int]:
         return itertools.count(first) if self.epochs is None else iter(range(first, self.epochs))
-
-    def _order(self, epoch: int, earlier_lengths: Sequence[int] = ()) -> np.ndarray:
-        """Rows that were appended during the epoch come after those that it began with."""
-        if not self._shuffle:
-            return np.arange(self._rows)
-        # NumPy promises that RandomState, unlike Generator, shuffles alike in every version.
-        shuffler = np.random.RandomState(np.random.PCG64([self._seed, epoch]))
-        parts = itertools.pairwise([0, *earlier_lengths, self._rows])
-        return np.concatenate([start + shuffler.permutation(end - start) for start, end in parts])
 
 
 def epochs(

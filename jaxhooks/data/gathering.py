@@ -112,7 +112,7 @@ class Gatherer:
         splitting = self._layouts.splitting
         if splitting.is_by_rows(epochs.example):
             share = splitting.rows_to_take(epochs.example, epochs.batch_size, is_even=True)
-        numbers = epochs.row_numbers(done, position.cut)
+        numbers = epochs.row_numbers(position)
         example = epochs.treedef.unflatten(_like_a_batch(x, len(share)) for x in epochs.leaves)
         _, layout = self._layouts.inspect(example)
         if self._on_devices and is_on_cpu(self._everywhere):

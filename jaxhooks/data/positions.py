@@ -10,6 +10,7 @@ from typing import Self
 import numpy as np
 
 from jaxhooks.data.cuts import Cut
+from jaxhooks.data.orders import MOST_PERMUTED
 from jaxhooks.exact_json import Json
 
 RESTART = (
@@ -65,6 +66,7 @@ class Position:
         first_rows: `sample_of` the rows of the first batch.
         first_columns: `sample_of` those of each of its arrays, if it has several.
         first_step: the step at which the job began to read this data.
+        most_permuted: which of the `orders` the job gets from `jh.epochs`, even through a wrapper.
     """
 
     batches: int = 0
@@ -75,10 +77,11 @@ class Position:
     first_rows: list[int] = field(default_factory=list)
     first_columns: list[list[int]] = field(default_factory=list)
     first_step: int = 0
+    most_permuted: int | None = MOST_PERMUTED
 
     @classmethod
     def from_json(cls, saved: Json) -> Self:
-        position = cls(**saved)
+        position = replace(cls(**saved), most_permuted=saved.get("most_permuted"))  # none in 0.1.0
         if saved.get("cut"):
             position = replace(position, cut=Cut(**saved["cut"]))
         if saved.get("sizes"):

@@ -211,7 +211,7 @@ class Source:
         if batches is None:
             return Reader(itertools.repeat(None))
         if isinstance(batches, Epochs):
-            open_with = functools.partial(batches.open, done, cut=position.cut)
+            open_with = functools.partial(batches.open, position)
             return self._open_epochs(batches, open_with, is_even=True)
         if isinstance(batches, Repeated):
             return self._open_repeated(batches, position)

@@ -25,6 +25,7 @@ from jaxhooks.data.epochs import Epochs
 from jaxhooks.data.foreign import plain
 from jaxhooks.data.gathering import Gatherer
 from jaxhooks.data.layouts import Layout, Layouts
+from jaxhooks.data.orders import current_order, keep_order
 from jaxhooks.data.positions import RESTART, Position, Sizes
 from jaxhooks.data.prefetch import Prefetcher
 from jaxhooks.data.readers import Reader
@@ -105,7 +106,7 @@ class BatchStream(abc.ABC):
         self.bytes_used = 0
         self.ends_at: int | None = None
         self._layouts = layouts
-        self._base = Position()  # where the first block starts
+        self._base = Position(most_permuted=current_order())  # where the first block starts
         self._blocks: list[Block] = []
         self._identify = identify
         self._shares = ShareCheck(identify, FEWEST_ROWS_IN_COMMON)
@@ -136,7 +137,14 @@ class BatchStream(abc.ABC):
     def take_over(self, saved: Sequence[Json]) -> None:
         """Starts where the processes of an earlier start were, from their positions as dicts."""
         position = Position.from_json(saved[0])
-        self._start_at(Position(position.batches, cut=position.cut, first_step=position.first_step))
+        self._start_at(
+            Position(
+                position.batches,
+                cut=position.cut,
+                first_step=position.first_step,
+                most_permuted=position.most_permuted,
+            )
+        )
 
     def in_common(self, offer: Offer, span: Span, peers: Peers, step: int) -> Offer:
         """Returns `Offer.in_common`, and raises if the processes' shares do not fit the mesh."""
@@ -209,6 +217,7 @@ class BatchStream(abc.ABC):
     def _start_at(self, position: Position) -> None:
         self._base = position
         self.position = position.batches
+        keep_order(position.most_permuted)
         if position.batches:
             self._shares = ShareCheck(self._identify, _ROWS_IN_COMMON_AT_A_RESUME)
 
@@ -237,7 +246,7 @@ class PrefetchedStream(BatchStream):
         self._used: UsedBatches | None = None
         self._started_at = 0
         self._first_rows: list[int] = []  # of the earlier start, if it had the same share
-        self._start_at(source.taking_over(Position(sizes=Sizes())))
+        self._start_at(source.taking_over(replace(self._base, sizes=Sizes())))
 
     @property
     def is_seekable(self) -> bool:
@@ -382,6 +391,7 @@ class PushedStream(BatchStream):
         super().__init__(layouts)
         self._is_open = True
         self._last: HostBlock | None = None
+        self._start_at(self._base)
 
     def offer(self, most: int | None = None, on_wait: Callable[[], None] = lambda: None) -> Offer:
         block = self._find(self.position)

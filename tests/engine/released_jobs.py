@@ -39,6 +39,22 @@ def unshuffled_with_rows_left_over(workdir, steps):
     return _rows_of(jh.epochs(IDS[:10], 4, shuffle=False), workdir, steps)
 
 
+def many_rows():
+    """They are too many for a new job to permute at once. An epoch has two batches."""
+    return jh.epochs(np.arange(2**22 + 3, dtype=np.int32), 2**21, seed=7)
+
+
+def note_ends(seen, ids):
+    return jnp.concatenate([seen[2:], ids[:1], ids[-1:]]), {"loss": 0.0}
+
+
+def ends_of_batches(batches, workdir, steps, hooks=(), step_fn=note_ends, **settings):
+    """The first and last row of each batch so far. Its fixtures are `many_rows` at step 1."""
+    state = np.zeros(16, np.int32)
+    result = _train(batches, workdir, steps, hooks, step_fn=step_fn, state=state, **settings)
+    return result.state[-2 * steps :].tolist()
+
+
 def stateful_loader(workdir, steps):
     """In jobs-2 its checkpoint holds torchdata's state alone, and in jobs-3 random states too."""
     import torch

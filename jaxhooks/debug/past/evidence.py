@@ -11,6 +11,8 @@ from etils import epath
 from jaxhooks import exact_json
 from jaxhooks.checkpointing.loading import check_leaves, match_leaves
 from jaxhooks.checkpointing.manifest import Manifest
+from jaxhooks.data.orders import MOST_PERMUTED
+from jaxhooks.data.positions import Position
 from jaxhooks.engine.journal import Event, Journal, ReplacedState, SetValues
 from jaxhooks.errors import FAILURES, DamagedCheckpointError
 from jaxhooks.exact_json import Json
@@ -30,6 +32,7 @@ class Evidence:
         checkpoints: the complete ones, by step.
         journal: the newest checkpoint's.
         wraps: False if `jh.epochs` gave the job no rows that were left over from an epoch.
+        most_permuted: which order of rows the job has from `jh.epochs`.
         first_rows: a sample of this process's first batch, if that is known.
         windows: how the job's summaries reduce the steps since their last point.
     """
@@ -41,6 +44,7 @@ class Evidence:
         self.windows = {"last", "mean"}
         self.start: Start | None = None
         self.wraps = True
+        self.most_permuted: int | None = MOST_PERMUTED
         self.first_rows: list[int] = []
         self._reader = None if workdir is None else WorkdirReader(workdir)
         if self._reader is None:
@@ -54,6 +58,7 @@ class Evidence:
             self.journal = Journal.from_json(record.get("course"))
             cut = record["data"][0].get("cut") or {}  # older checkpoints lack it, or its `wraps`
             self.wraps = "wraps" in cut
+            self.most_permuted = Position.from_json(record["data"][0]).most_permuted
             if len(record["data"]) == jax.process_count():
                 self.first_rows = record["data"][jax.process_index()].get("first_rows", [])
             self.windows = reductions_in(record["hooks"])

@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxhooks import checks
 from jaxhooks.data.epochs import Epochs
+from jaxhooks.data.orders import keep_order
 from jaxhooks.data.sources import Batches
 from jaxhooks.debug.past.evidence import Evidence, Verifier
 from jaxhooks.debug.past.past_step import PastStep
@@ -20,7 +21,7 @@ from jaxhooks.devices.host_copy import kept_on_host
 from jaxhooks.errors import CheckpointError, ReplayError
 from jaxhooks.forks import Fork
 from jaxhooks.hooks.progress_bar import ProgressBarHook
-from jaxhooks.notices import notice
+from jaxhooks.notices import notice, of_job
 from jaxhooks.population.members import checked_member
 from jaxhooks.programs.tracing import StepCall
 from jaxhooks.protocol.hook import Hook, StepFunction
@@ -106,7 +107,7 @@ class Following:
     def started(self, hooks: Sequence[Hook]) -> Iterator[ReplayedJob]:
         evidence, settings = self._evidence, self.original.settings
         guide = Guide(settings.hooks, evidence.journal, self._on_run, halts=True)
-        with contextlib.ExitStack() as stack:
+        with self._in_order_of_job(), contextlib.ExitStack() as stack:
             for fork in self._starts():
                 with contextlib.nullcontext() if fork is None else _passed_over(fork, evidence):
                     self._replayed = stack.enter_context(self.original.started(fork, guide, hooks))
@@ -153,7 +154,10 @@ class Following:
     def refuse_other_batches(self) -> None:
         """Raises if the replay differs from the job, and the source does too. It has ended."""
         source = self._replayed.job.stepper.blueprint.source
-        if self.differs and source and source.begins_otherwise(self._evidence.first_rows):
+        with self._in_order_of_job():
+            first_rows = self._evidence.first_rows
+            are_others = self.differs and source and source.begins_otherwise(first_rows)
+        if are_others:
             raise ReplayError(
                 f"`batches` gives other batches than the job had, so step {self._at} cannot be "
                 f"replayed: {self._verifier.difference}. Give the job's own data. A source can be "
@@ -193,6 +197,13 @@ class Following:
             f"The batches end after step {self._replayed.step}, so step {self._at} cannot be "
             "reached. Give the job's batches from their beginning: an iterator may be used up."
         )
+
+    @contextlib.contextmanager
+    def _in_order_of_job(self) -> Iterator[None]:
+        """Has `jh.epochs` give the job's order of rows, even where no checkpoint tells it."""
+        with of_job():
+            keep_order(self._evidence.most_permuted)
+            yield
 
     def _on_run(self, run: Run) -> None:
         self._verifier.compare_metrics(run)
