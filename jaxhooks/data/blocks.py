@@ -5,15 +5,21 @@ import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxhooks.data.digests import digests, row_digests
 from jaxhooks.data.layouts import Layout, stacked
-from jaxhooks.data.positions import Bookmark, Position
-from jaxhooks.devices.transfers import HostOrDevice, moving_data, put, shares_host_memory
+from jaxhooks.data.positions import Bookmark, Position, Sizes
+from jaxhooks.devices.transfers import (
+    HostOrDevice,
+    as_argument,
+    moving_data,
+    put,
+    shares_host_memory,
+)
 from jaxhooks.narrowing import Overflow, copy_narrowing, overflow_in
 from jaxhooks.trees import Leaves, PyTree
 
@@ -25,6 +31,17 @@ _PIECE_BYTES = 128 << 10
 _MOST_PIECES = 8
 _BEGINNING = Position()
 _NO_DIGESTS = np.zeros(0, np.uint64)
+_NUMBERS = (int, float, np.generic)
+
+
+class _Staged(NamedTuple):
+    """A block's arrays on the devices, and the positions whose batches they hold."""
+
+    positions: range
+    arrays: Leaves
+
+
+_NOT_STAGED = _Staged(range(0), [])
 
 
 class Block(abc.ABC):
@@ -32,6 +49,7 @@ class Block(abc.ABC):
 
     Attributes:
         start, end: how many batches came before this block, and up to its last.
+        first_row: where its first batch lies in its `arrays`.
         sealed: no more will be added.
         before: the position at its start, with the newest bookmark up to there.
         bookmark: the one after its first batch.
@@ -43,6 +61,7 @@ class Block(abc.ABC):
         self.layout = layout
         self.start = start
         self.end = end
+        self.first_row = 0
         self.sealed = sealed
         self.before = _BEGINNING
         self.bookmark: Bookmark | None = None
@@ -54,10 +73,21 @@ class Block(abc.ABC):
         Its bookmark is at least one batch earlier, so a resume can compare that batch's size.
         """
         before = self.before
-        count = batches - self.start
-        bookmark = self.bookmark if count > 1 else before.bookmark
-        sizes = before.sizes and before.sizes.after(self.layout.rows, count)
+        bookmark = self.bookmark if batches - self.start > 1 else before.bookmark
+        sizes = before.sizes and self._sizes_after(before.sizes, batches)
         return replace(before, batches=batches, bookmark=bookmark, sizes=sizes)
+
+    def part_at(self, position: int) -> "Block":
+        """The batch after `position`, with those around it that one dispatch could take too."""
+        return self
+
+    @property
+    def bytes_a_batch(self) -> int:
+        """What a batch takes on the devices, with its share of the rows that stay empty."""
+        layout = self.layout
+        if not (self.sealed and layout.is_local) or layout.capacity == 1:
+            return layout.nbytes  # processes seal their blocks at different times
+        return layout.nbytes * layout.capacity // (self.end - self.start)
 
     @abc.abstractmethod
     def arrays(self, position: int, count: int) -> Sequence[HostOrDevice]:
@@ -78,8 +108,14 @@ class Block(abc.ABC):
     def is_intact(self) -> bool:
         return True
 
+    def unstage(self) -> None:  # noqa: B027
+        """Frees what it has sent to the devices, and can send again."""
+
     def shrink(self) -> None:  # noqa: B027
-        """Frees all that a sealed block, kept only for a replay, can do without."""
+        """Frees the room that a sealed block, kept only for a replay, has left."""
+
+    def _sizes_after(self, sizes: Sizes, batches: int) -> Sizes:
+        return sizes.after(self.layout.rows, batches - self.start)
 
 
 class HostBlock(Block):
@@ -97,7 +133,7 @@ class HostBlock(Block):
     ) -> None:
         self.room = room or layout.capacity
         super().__init__(layout, start, start, sealed=self.room == 1)
-        self._staged: Leaves | None = None
+        self._staged = _NOT_STAGED
         self._digests = _NO_DIGESTS  # of its first batches
         if self.sealed:
             self._buffers: list[Any] = [self._own(index, leaf) for index, leaf in enumerate(leaves)]
@@ -121,7 +157,7 @@ class HostBlock(Block):
         self.end += 1
 
     def fill(self, batches: Iterable[PyTree]) -> list[PyTree]:
-        """Adds batches for as long as they are NumPy arrays of just the block's types.
+        """Adds batches for as long as they are on the host and have just the block's types.
 
         Returns the one that was not, if any. This is the prefetcher's inner loop.
         """
@@ -133,7 +169,11 @@ class HostBlock(Block):
             except ValueError:
                 return [batch]
             for (buffer, shape, dtype, wide_index), leaf in zip(self._forms, leaves):  # noqa: B905
-                if type(leaf) is not np.ndarray or leaf.shape != shape or leaf.dtype != dtype:
+                if type(leaf) is not np.ndarray:
+                    if not self._can_read(leaf, dtype):
+                        return [batch]
+                    leaf = np.asarray(leaf)
+                if leaf.shape != shape or leaf.dtype != dtype:
                     return [batch]
                 if wide_index is None:
                     buffer[row] = leaf
@@ -163,20 +203,22 @@ class HostBlock(Block):
         """
         if self.layout.capacity == 1:
             pairs = zip(self._buffers, self.layout.specs, strict=True)
-            self._staged = [put(x, spec) if type(x) is np.ndarray else x for x, spec in pairs]
+            arrays = [put(x, spec) if type(x) is np.ndarray else x for x, spec in pairs]
+            self._staged = _Staged(range(self.start, self.end), arrays)
         elif not self._goes_in_pieces(self.end - self.start):
-            self._staged = self._whole()
+            self._staged = self._stage(self.start)
         self.sealed = True
 
     def arrays(self, position: int, count: int) -> Sequence[HostOrDevice]:
+        staged = self._staged
         if self.room == 1:
-            return list(map(_as_argument, self._staged or self._buffers, self.layout.specs))
-        if self._staged is not None:
-            return self._staged
+            return list(map(as_argument, staged.arrays or self._buffers, self.layout.specs))
         if self.layout.capacity == 1:
             return self.row(position)
-        first = position - self.start
-        return self._in_pieces(first, count) if self._goes_in_pieces(count) else self._whole()
+        if position < staged.positions.start or position + count > staged.positions.stop:
+            staged = self._stage(position)
+            self._staged = staged
+        return staged.arrays
 
     def batch(self, position: int) -> PyTree:
         leaves = self._buffers if self.room == 1 else self.row(position)
@@ -201,8 +243,10 @@ class HostBlock(Block):
         """Arrays that came on the devices are not copied, so their owner can delete them."""
         return not any(isinstance(b, jax.Array) and b.is_deleted() for b in self._buffers)
 
+    def unstage(self) -> None:
+        self._staged = _NOT_STAGED
+
     def shrink(self) -> None:
-        self._staged = None
         self._forms = []
         if self.end - self.start < self.room:
             self._buffers = [buffer[: self.end - self.start].copy() for buffer in self._buffers]
@@ -227,6 +271,12 @@ class HostBlock(Block):
             self._note_overflow(index, [leaf])
         return copy
 
+    def _can_read(self, leaf: Any, dtype: np.dtype) -> bool:
+        """Whether a leaf that is no NumPy array is on the host all the same."""
+        if isinstance(leaf, jax.Array):
+            return self.layout.reads_devices and leaf.dtype == dtype  # and so is no key
+        return isinstance(leaf, _NUMBERS)
+
     def _needs_care(self, index: int, leaf: HostOrDevice) -> bool:
         """Whether it takes `copy_narrowing`. Without that NumPy warns of a float that overflows."""
         is_ignored = index in self.layout.unread and leaf.dtype.kind in "iu"
@@ -242,9 +292,14 @@ class HostBlock(Block):
                 self.overflows = {**self.overflows, index: (position, overflow)}
                 return
 
-    def _whole(self) -> Leaves:
+    def _stage(self, position: int) -> _Staged:
+        """Sends at least the batches that it has so far after `position`."""
+        end = self.end
+        if self._goes_in_pieces(end - position):
+            arrays = self._in_pieces(position - self.start, end - position)
+            return _Staged(range(position, end), arrays)
         whole = [_padded(buffer, self.layout.capacity) for buffer in self._buffers]
-        return list(map(put, whole, self.layout.block_specs))
+        return _Staged(range(self.start, end), list(map(put, whole, self.layout.block_specs)))
 
     @property
     def _piece(self) -> int:
@@ -290,12 +345,6 @@ def _blank(pieces: Leaves, rows: int) -> Leaves:
 def _write_rows(block: Leaves, pieces: Leaves, row: int) -> Leaves:
     pairs = zip(block, pieces, strict=True)
     return [jax.lax.dynamic_update_slice_in_dim(whole, piece, row, 0) for whole, piece in pairs]
-
-
-def _as_argument(leaf: HostOrDevice, spec: jax.ShapeDtypeStruct) -> HostOrDevice:
-    """A compiled call takes a host array several times faster than `device_put` does."""
-    as_it_is = type(leaf) is np.ndarray and not spec.sharding.mesh.is_multi_process
-    return leaf if as_it_is else put(leaf, spec)
 
 
 def _allocate(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

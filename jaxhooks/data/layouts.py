@@ -39,6 +39,7 @@ class Layout:
     unread: set[int] = field(default_factory=set)  # leaves whose overflows are known not to matter
     row_dims: tuple[int | None, ...] = ()  # of each leaf, as its `Split` has it
     share_axes: Axes = ()  # over which the processes share the rows
+    reads_devices: bool = False  # any array on the devices lies in this host's memory
 
     @property
     def block_specs(self) -> list[jax.ShapeDtypeStruct]:
@@ -75,16 +76,18 @@ class Layouts:
         self._stack = stack
         self._on_cpu = mesh.devices.flat[0].platform == "cpu"
         self._known: dict[Any, Layout] = {}
-        self._last: tuple[Any, Layout] | None = None
+        self._by_signature: dict[Any, Layout] = {}
 
     def inspect(self, batch: PyTree) -> tuple[list[HostOrDevice], Layout]:
         """The batch's leaves, each a NumPy array or one to keep on the devices, and its layout."""
         leaves, treedef = tree_flatten(batch)
         leaves = [leaf if type(leaf) is np.ndarray else self._as_array(leaf) for leaf in leaves]
-        signature = (treedef, [(leaf.shape, leaf.dtype, type(leaf)) for leaf in leaves])
-        if self._last is None or signature != self._last[0]:
-            self._last = signature, self._first_like(self._describe(batch, treedef, leaves))
-        return leaves, self._last[1]
+        signature = (treedef, *[(leaf.shape, leaf.dtype, type(leaf)) for leaf in leaves])
+        layout = self._by_signature.get(signature)
+        if layout is None:
+            layout = self._first_like(self._describe(batch, treedef, leaves))
+            self._by_signature[signature] = layout
+        return leaves, layout
 
     def lengthened(self, layout: Layout, times: int) -> Layout:
         """The layout with blocks of that many times the bytes. Batches that go singly still do."""
@@ -138,6 +141,7 @@ class Layouts:
             checksums=self.splitting.checksums(batch),
             row_dims=tuple(split.dim for _, split in placed),
             share_axes=self.splitting.share_axes(batch),
+            reads_devices=self._stack and self._on_cpu and not self._mesh.is_multi_process,
         )
 
     def _spec(self, leaf: Any, split: Split, unequal: str) -> jax.ShapeDtypeStruct:

@@ -9,7 +9,8 @@ from typing import Any
 import jax
 
 from jaxhooks.data.blocks import Block, HostBlock
-from jaxhooks.data.layouts import BLOCK_BYTES, Layouts
+from jaxhooks.data.layouts import BLOCK_BYTES, Layout, Layouts
+from jaxhooks.data.mixed_blocks import MixedBlock
 from jaxhooks.data.positions import Bookmark, Position, sample_of
 from jaxhooks.data.ragged import Ragged
 from jaxhooks.data.readers import Reader, ResumeMethod
@@ -19,6 +20,8 @@ from jaxhooks.notices import for_this_job, notice
 _BLOCKS_AHEAD = 2
 _SINGLE_BATCHES_AHEAD = 32  # where batches cannot be stacked, and are small
 _END = object()
+
+_Growing = HostBlock | MixedBlock
 
 
 class Prefetcher:
@@ -53,7 +56,7 @@ class Prefetcher:
         self._check = check
         self._makes_digests = digests
         self._newest: Block | None = None
-        self._filling: HostBlock | None = None
+        self._filling: _Growing | None = None
         self._queue: deque[Block] = deque()
         self._changed = threading.Condition()
         self._closed = False
@@ -144,24 +147,44 @@ class Prefetcher:
                 self._hand_over(batch)
                 position = batch.end
                 continue
-            leaves, layout = self._layouts.inspect(batch)
-            block = self._filling
-            if block is not None and block.layout is layout:
-                block.add(leaves)
-            else:
-                self._seal()
-                block = HostBlock(layout, position, leaves)
-                if position == 0 and not isinstance(batch, Ragged):
-                    self._note_first(batch)
-                if block.sealed:
-                    self._finish(block)
-                else:
-                    self._filling = block
-                self._hand_over(block)
-                odd = [] if block.sealed else block.fill(self._batches_for(block))
-            if block.end - block.start == layout.capacity:
+            block = self._add(batch, position)
+            if not block.sealed:
+                odd = block.fill(self._batches_for(block))
+            if block.end - block.start == block.room:
                 self._seal()
             position = block.end
+
+    def _add(self, batch: Any, position: int) -> _Growing:
+        """Puts the batch into the block that is being filled, or begins one. Returns that block."""
+        leaves, layout = self._layouts.inspect(batch)
+        block = self._filling
+        if isinstance(block, HostBlock) and block.layout is layout:
+            block.add(leaves)
+            return block
+        if isinstance(block, MixedBlock) and block.takes(layout):
+            block.add(leaves, layout)
+            return block
+        self._seal()
+        kind = MixedBlock if self._expects_changes(layout) else HostBlock
+        block = kind(layout, position, leaves)
+        if position == 0 and not isinstance(batch, Ragged):
+            self._note_first(batch)
+        if block.sealed:
+            self._finish(block)
+        else:
+            self._filling = block
+        self._hand_over(block)
+        return block
+
+    def _expects_changes(self, layout: Layout) -> bool:
+        """Whether the last block had another layout than this, which can share a block with others.
+
+        Between processes a change of layout takes an exchange, beside which a block costs little.
+        """
+        last = self._newest
+        if last is None or layout.capacity == 1 or not layout.is_local:
+            return False
+        return last.layout is not layout or (isinstance(last, MixedBlock) and len(last.stacks) > 1)
 
     def _note_first(self, batch: Any) -> None:
         splitting = self._layouts.splitting
@@ -177,8 +200,8 @@ class Prefetcher:
                 self._changed.wait_for(lambda: position < self.limit or self._closed)
         return not self._closed
 
-    def _batches_for(self, block: Block) -> Iterator[Any]:
-        full = block.start + block.layout.capacity
+    def _batches_for(self, block: _Growing) -> Iterator[Any]:
+        full = block.start + block.room
         while block.end < full and block.end < self.limit and not self._closed:
             yield next(self._reader.iterator, _END)
 
@@ -208,7 +231,7 @@ class Prefetcher:
             self._finish(block)
             self.progress.set()
 
-    def _finish(self, block: HostBlock) -> None:
+    def _finish(self, block: _Growing) -> None:
         if self._makes_digests:
             block.digests(block.start, block.end - block.start)
         block.seal()

@@ -108,6 +108,8 @@ class BatchStream(abc.ABC):
         self._layouts = layouts
         self._base = Position(most_permuted=current_order())  # where the first block starts
         self._blocks: list[Block] = []
+        self._offered: Block | None = None  # the block that is in use
+        self._offered_from = 0  # the position at which that use began
         self._identify = identify
         self._shares = ShareCheck(identify, FEWEST_ROWS_IN_COMMON)
 
@@ -157,6 +159,13 @@ class BatchStream(abc.ABC):
             self._shares.judge(peers.exchange(self._shares.report(share, rows)))
         return offer
 
+    def next_part(self) -> Block | None:
+        """What an offer would give, if that lies in the same sealed block as the last."""
+        block = self._offered
+        if block is None or not block.sealed or self.position >= block.end:
+            return None
+        return block.part_at(self.position)
+
     def held(self, patience: float) -> AbstractContextManager[None]:
         """A block in which random numbers can be drawn without changing those of the batches."""
         return _NO_DRAWS
@@ -192,6 +201,7 @@ class BatchStream(abc.ABC):
         return self._base.batches <= position.batches <= self.received
 
     def seek(self, position: Position) -> None:
+        self._leave_block()
         if not self.holds(position):
             if not self.is_seekable or not self.close(_CLOSE_SECS):
                 raise ReplayError(
@@ -211,6 +221,7 @@ class BatchStream(abc.ABC):
 
     def close(self, patience: float) -> bool:
         """Whether the source was let go of within `patience` seconds."""
+        self._leave_block()
         self._blocks.clear()
         return True
 
@@ -222,7 +233,19 @@ class BatchStream(abc.ABC):
             self._shares = ShareCheck(self._identify, _ROWS_IN_COMMON_AT_A_RESUME)
 
     def _offer_of(self, block: Block | None) -> Offer:
-        return Offer(block, block.end - self.position if block else 0)
+        if block is None:
+            return NO_OFFER
+        if block is not self._offered:
+            self._leave_block()
+            self._offered = block
+            self._offered_from = self.position
+        part = block.part_at(self.position)
+        return Offer(part, part.end - self.position)
+
+    def _leave_block(self) -> None:
+        if self._offered:
+            self._offered.unstage()  # the steps in flight hold what they need of it
+        self._offered = None
 
     def _append(self, block: Block) -> None:
         if len(self._blocks) > 1 and not self.is_seekable:
@@ -245,6 +268,7 @@ class PrefetchedStream(BatchStream):
         self._check: ResumeCheck | None = None  # until the source is first opened
         self._used: UsedBatches | None = None
         self._started_at = 0
+        self._waited_for = 0  # the end of the batches that had come by the end of the last wait
         self._first_rows: list[int] = []  # of the earlier start, if it had the same share
         self._start_at(source.taking_over(replace(self._base, sizes=Sizes())))
 
@@ -292,11 +316,6 @@ class PrefetchedStream(BatchStream):
             return False
         return self._used.contradict(self.position, block.digests(self.position, count))
 
-    def advance(self, block: Block, count: int) -> None:
-        if self._used is not None and self.is_seekable:
-            self._used.note(self.position, block.digests(self.position, count))
-        super().advance(block, count)
-
     def began_otherwise(self) -> bool:
         return self.close(_CLOSE_SECS) and self._source.begins_otherwise(self._first_rows)
 
@@ -320,8 +339,8 @@ class PrefetchedStream(BatchStream):
         elif limit != self._prefetcher.limit:
             self._prefetcher.set_limit(limit)
         block = self._find(self.position)
-        if block is not None and block.sealed:
-            return Offer(block, block.end - self.position)
+        if block is not None and (block.sealed or self.position < self._waited_for):
+            return self._offer_of(block)
         with self._released():
             return self._wait_for_block(self._prefetcher, on_wait)
 
@@ -331,6 +350,7 @@ class PrefetchedStream(BatchStream):
 
     def seek(self, position: Position) -> None:
         super().seek(position)
+        self._waited_for = 0
         if self._gatherer:
             self._gatherer.forget_block()
 
@@ -349,6 +369,13 @@ class PrefetchedStream(BatchStream):
                 on_every_process=True,
             )
         return has_ended
+
+    def _leave_block(self) -> None:
+        """Notes the batches that were used of it. That is soon enough, as a replay seeks first."""
+        if self._offered and self._used is not None and self.is_seekable:
+            first = self._offered_from
+            self._used.note(first, self._offered.digests(first, self.position - first))
+        super()._leave_block()
 
     def _open(self, limit: int) -> Prefetcher:
         if self._gatherer:
@@ -379,6 +406,7 @@ class PrefetchedStream(BatchStream):
                     raise prefetcher.error
                 return Offer(has_ended=True)
             if finished or (block and block.sealed) or time.monotonic() > give_up:
+                self._waited_for = self.received
                 return self._offer_of(block)
             on_wait()
             prefetcher.progress.wait(_POLL_SECS)

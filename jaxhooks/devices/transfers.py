@@ -50,6 +50,12 @@ def put(array: HostOrDevice, spec: jax.ShapeDtypeStruct) -> jax.Array:
     return cast(jax.Array, whole)
 
 
+def as_argument(array: HostOrDevice, spec: jax.ShapeDtypeStruct) -> HostOrDevice:
+    """As `put`, for a compiled call, which takes a host array several times faster than that."""
+    as_it_is = type(array) is np.ndarray and not spec.sharding.mesh.is_multi_process
+    return array if as_it_is else put(array, spec)
+
+
 def _split_further(
     share: np.ndarray, spec: jax.ShapeDtypeStruct, dim: int, axes: tuple[str, ...]
 ) -> jax.Array:

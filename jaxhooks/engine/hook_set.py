@@ -139,7 +139,8 @@ class HookSet:
     ) -> None:
         """Calls `after_run`, which with short runs is the hottest path in Python."""
         steps = np.arange(run.first, run.last + 1)
-        shared = Run(steps, run.metrics, steps[:0], run.skipped, run.examples, finished_at)
+        sizes = run.batch_sizes
+        shared = Run(steps, run.metrics, steps[:0], run.skipped, sum(sizes), finished_at, sizes)
         activity, contexts = self._stopwatch, self._contexts
         kind, detail = activity.kind, activity.detail
         self.calling = "after_run"
@@ -253,15 +254,20 @@ def merged_feed(hooks: Sequence[Hook]) -> Callable[[int], dict[str, PyTree]]:
     def feed(step: int) -> dict[str, PyTree]:
         fed: dict[str, PyTree] = {}
         for hook in feeding:
-            name, values = type(hook).__name__, hook.feed(step)
-            if values is not None and not isinstance(values, Mapping):
+            values = hook.feed(step)
+            if values is None:
+                continue
+            if not isinstance(values, (dict, Mapping)):  # the first is several times quicker
                 raise TypeError(
-                    f"{name} feeds {values!r}, but must feed a dict of keywords for the step, "
-                    "such as {'rate': 0.1}."
+                    f"{type(hook).__name__} feeds {values!r}, but must feed a dict of keywords for "
+                    "the step, such as {'rate': 0.1}."
                 )
-            if twice := fed.keys() & (values or {}).keys():
-                raise ValueError(f"{name} feeds {min(twice)!r}, as another hook does. Rename one.")
-            fed |= values or {}
+            if fed and not fed.keys().isdisjoint(values):
+                raise ValueError(
+                    f"{type(hook).__name__} feeds {min(fed.keys() & values.keys())!r}, as another "
+                    "hook does. Rename one."
+                )
+            fed.update(values)
         return fed
 
     return feed

@@ -189,25 +189,36 @@ class Stepper:
             return
         self.has_trained = True
         self._run_ends_at = last
+        # A turn at each change of shape would take longer than a small step.
+        while runner.step < last and not (run.has_raised or self._control.has_requests):
+            part = self.batches.next_part()
+            if part is None or not self.add_to_open_run(part):
+                break
         if run.has_raised:
             self._control.request(AttentionRequest())
         if runner.step == last or self._is_long(run, now):
             runner.end_run()
 
     def add_to_open_run(self, block: Block) -> bool:
-        """Starts one step, if it needs no plan and no agreement. Returns whether it has."""
+        """Starts the steps on the rest of `block`, if that needs no plan and no agreement.
+
+        Returns whether it has.
+        """
         runner, run = self.runner, self.runner.open_run
+        count = block.end - self.batches.position
         if (
             run is None
             or self._is_fed
             or not self._control.is_alone
-            or runner.step + 1 >= self._run_ends_at
-            or block.layout is not run.program.layout
+            or runner.step + count >= self._run_ends_at
+            or not runner.is_open_to(block)
             or self._is_long(run, self._clock())
-            or (block.overflows and run.program.first_overflow(block))
         ):
             return False
-        self.dispatch(block, 1)
+        program = runner.programs.ready[block.layout]
+        if count > program.most_steps or (block.overflows and program.first_overflow(block)):
+            return False
+        self.dispatch(block, count)
         return True
 
     def plan_open_run(self) -> None:

@@ -150,9 +150,8 @@ class Trainer:
 
     def _dispatch(self, block: Block, ready: int) -> None:
         runner, step = self._runner, self._runner.step
-        if runner.open_run and runner.open_run.program.layout is not block.layout:
+        if not runner.is_open_to(block):
             runner.end_run()
-        if runner.open_run is None:
             self._halts.before_run()
             self._timeline.before_run(self._control.now)
             self._has_called_before_save = False

@@ -61,8 +61,8 @@ class StepCounterHook(IntervalHook):
         if self._since is None:
             self._start_interval(ctx)
             return
-        count = len(run.steps)
-        self._steps[run.examples // count] += count
+        for rows in set(run.batch_sizes):
+            self._steps[rows] += run.batch_sizes.count(rows)
         step, time = self._since
         if ctx.step - step >= self._every_steps or self._time - time >= self._every_secs:
             self._report(ctx, self._time - time)

@@ -59,6 +59,7 @@ class Tables:
     Attributes:
         spec: how the tables are sharded.
         count: how many a dispatch returns.
+        form: the metrics' names and types. Tables of one form can be joined.
     """
 
     spec = PartitionSpec()
@@ -76,6 +77,7 @@ class Tables:
         # Even with no metrics there is a table, since reading it is how a run is waited for.
         self._widths = dict(widths) or {np.dtype(bool): 1}
         self.count = len(self._widths)
+        self.form = repr([self._places, self._widths])
         self.row_bytes: int = sum(dtype.itemsize * width for dtype, width in widths.items())
 
     def empty(self, rows: int) -> Leaves:

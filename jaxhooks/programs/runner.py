@@ -48,7 +48,7 @@ class FinishedRun:
     last: int
     metrics: dict[str, np.ndarray]
     skipped: np.ndarray
-    examples: int
+    batch_sizes: tuple[int, ...]
     halted_by: list[str]
 
     def metrics_at(self, step: int) -> dict[str, Any]:
@@ -59,12 +59,13 @@ class RunInFlight:
     """Steps that were dispatched and not yet read.
 
     Attributes:
+        program: that of its first step. Later steps may have others, whose metrics are alike.
         began: on the job's clock.
         nbytes, metric_bytes: of the batches and the tables that it keeps alive.
     """
 
     __slots__ = (
-        *("_counts", "_error", "_tables", "began", "first"),
+        *("_batch_sizes", "_counts", "_error", "_tables", "began", "first"),
         *("metric_bytes", "nbytes", "program", "steps"),
     )
 
@@ -73,18 +74,37 @@ class RunInFlight:
         self.steps = self.nbytes = self.metric_bytes = 0
         # Flat, since an object for each of thousands of dispatches would keep the collector busy.
         self._tables: Leaves = []
-        self._counts: list[int] = []  # the rows that are filled, of tables that have several
+        self._counts: list[int] = []  # the rows that are filled, of each table
+        self._batch_sizes: list[int] = []
         self._error: Exception | None = None
 
-    def add(self, tables: Leaves, count: int, error: Exception | None) -> None:
-        program, rows = self.program, count
+    def takes(self, program: StepProgram) -> bool:
+        """Whether its steps can be read with that program's.
+
+        Between processes a run has one layout, since none knows how much memory the others' holds.
+        """
+        own = self.program
+        return program is own or (
+            program.tables.form == own.tables.form
+            and program.traced.trap is own.traced.trap
+            and program.layout.is_local
+        )
+
+    def add(
+        self,
+        program: StepProgram,
+        block: Block,
+        count: int,
+        tables: Leaves,
+        error: Exception | None,
+    ) -> None:
+        is_fused = program.strategy.is_fused
         self._tables += tables
-        if program.strategy.is_fused:
-            self._counts += [count] * len(tables)
-            rows = program.most_steps
+        self._counts += [count if is_fused else 1] * len(tables)
+        self._batch_sizes += [program.layout.rows] * count
         self.steps += count
-        self.nbytes += count * program.layout.nbytes
-        self.metric_bytes += rows * program.tables.row_bytes
+        self.nbytes += count * block.bytes_a_batch
+        self.metric_bytes += (program.most_steps if is_fused else count) * program.tables.row_bytes
         self._error = self._error or error
 
     @property
@@ -117,9 +137,8 @@ class RunInFlight:
         if self._error is not None:
             raise self._error
         with unguarded("device_to_host"):
-            tables = list(map(program.tables.to_host, self._tables))
-        for index, count in enumerate(self._counts):
-            tables[index] = tables[index][:count]
+            to_host = program.tables.to_host
+            tables = [to_host(table)[:count] for table, count in zip(self._tables, self._counts)]  # noqa: B905
         if len(tables) > (each := program.tables.count):
             tables = [np.concatenate(tables[i::each]) for i in range(each)]
         metrics = program.tables.unpack(tables)
@@ -132,8 +151,8 @@ class RunInFlight:
             metrics = {name: values[:count] for name, values in metrics.items()}
 
         skipped = first + np.flatnonzero(metrics.pop(SKIPPED)) if SKIPPED in metrics else _NO_STEPS
-        examples = count * program.layout.rows
-        return FinishedRun(first, first + count - 1, metrics, skipped, examples, halted_by)
+        batch_sizes = tuple(self._batch_sizes[:count])
+        return FinishedRun(first, first + count - 1, metrics, skipped, batch_sizes, halted_by)
 
 
 def _all_finite(values: np.ndarray) -> bool:
@@ -328,17 +347,18 @@ class Runner:
 
         What a step raises comes from `collect`, however early the device reports it.
         """
+        program = self.programs.ready[block.layout]
         run, tables, error = self.open_run, [], None
-        if run is None or run.program.layout is not block.layout:
+        if run is None or not run.takes(program):
             self.end_run()
-            run = self.open_run = RunInFlight(self.programs.ready[block.layout], self.step + 1, now)
+            run = self.open_run = RunInFlight(program, self.step + 1, now)
         try:
-            tables = self._start_steps(run.program, block, position, count, feeds)
+            tables = self._start_steps(program, block, position, count, feeds)
         except Exception as raised:
             if self.signature.mesh.is_multi_process:  # the others may be stuck in a collective
                 raise
             error = raised
-        run.add(tables, count, error)
+        run.add(program, block, count, tables, error)
         self.step += count
         return run
 
@@ -347,14 +367,15 @@ class Runner:
     ) -> Leaves:
         layout, arrays = block.layout, block.arrays(position, count)
         compiled, tables = self.programs.compiled[layout], []
-        for i, bounds in enumerate(program.strategy.bounds(layout, position - block.start, count)):
+        row = block.first_row + position - block.start
+        for i, bounds in enumerate(program.strategy.bounds(layout, row, count)):
             carry = Carry(self.leaves, self._counter, self._healthy if program.halts else None)
             fed: PyTree = feeds[i] if feeds else {}
             inputs = arrays, self._constants, fed, *map(self._bound, bounds)
-            if bounds:
+            if bounds and not feeds:
                 carry, rows, self.exposed = compiled(carry, *inputs)
             else:
-                with unguarded("host_to_device"):  # a batch by itself may still be on the host
+                with unguarded("host_to_device"):  # a lone batch, or a feed, may be on the host
                     carry, rows, self.exposed = compiled(carry, *inputs)
             self.leaves, self._counter = carry.state, carry.counter
             if program.halts:
@@ -367,6 +388,12 @@ class Runner:
                 if len(self._backlog) > _MOST_QUEUED:
                     self._backlog.popleft().block_until_ready()
         return tables
+
+    def is_open_to(self, block: Block) -> bool:
+        """Whether there is an open run, and the steps on that block's batches would join it."""
+        run = self.open_run
+        program = self.programs.ready.get(block.layout)
+        return run is not None and program is not None and run.takes(program)
 
     def end_run(self) -> None:
         if self.open_run is not None:

@@ -28,6 +28,7 @@ class Run:
         skipped: those of `steps` whose update was dropped because of a hook's `skip_on`.
         examples: the rows of their batches, over all processes.
         finished_at: about when the device finished them. `ctx.now()` can be a run later.
+        batch_sizes: the rows of each step's batch, over all processes.
     """
 
     steps: np.ndarray
@@ -36,6 +37,7 @@ class Run:
     skipped: np.ndarray
     examples: int
     finished_at: float
+    batch_sizes: tuple[int, ...] = ()
 
 
 class Program:

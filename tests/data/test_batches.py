@@ -99,6 +99,11 @@ def test_device_arrays_keys_scalars_and_wide_dtypes_can_be_in_a_batch(mesh):
     assert probe.train(batches, step_fn=step, mesh=mesh).state["hash"] == probe.hash_after(5)
 
 
+def test_batches_may_be_on_the_device_or_on_the_host_in_any_order():
+    batches = [jax.device_put(b) if n % 3 else b for n, b in enumerate(probe.batches(9))]
+    assert probe.train(batches).state["hash"] == probe.hash_after(9)
+
+
 def test_64_bit_batches_stay_so_inside_enable_x64():
     with jax.enable_x64(True):
         step = lambda state, batch: (state + batch.sum(), {"loss": 0.0})  # noqa: E731

@@ -49,9 +49,9 @@ def test_utilisation_is_the_compilers_count_for_one_step_over_the_peak_of_all_de
 
 def test_each_step_counts_with_the_rows_and_flops_of_its_own_batch():
     hook = jh.StepCounterHook(at_end=True, peak_flops=1e6)
-    curves = rates(hook, steps_per_run=1, **multiplying(512, 512, 256))
-    assert curves["examples/sec"] == {3: 768}
-    assert curves["utilisation"] == {3: pytest.approx(768 * FLOPS_A_ROW / 1e6, rel=0.05)}
+    curves = rates(hook, steps_per_run=2, **multiplying(512, 512, 512, 256))
+    assert curves["examples/sec"] == {4: 768}
+    assert curves["utilisation"] == {4: pytest.approx(768 * FLOPS_A_ROW / 1e6, rel=0.05)}
 
 
 def ten_times(layer, x):
