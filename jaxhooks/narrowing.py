@@ -20,6 +20,7 @@ _NARROWED = {
     for wide, narrow in [("i8", "i4"), ("u8", "u4"), ("f8", "f4"), ("c16", "c8")]
 }
 _WIDE_NAMES = frozenset(map(str, _NARROWED))
+_WIDE_NUMBERS = frozenset({int, float, np.int64, np.float64})
 _FLOAT32_OVERFLOW = 2.0**128 - 2.0**103  # the least number that rounds to infinity
 _LIMITS = {"i": (-(2**31), 2**31 - 1), "u": (0, 2**32 - 1)}
 _FEW_ELEMENTS = 4096  # below this, argmax is several times quicker than max
@@ -122,7 +123,7 @@ def value_that_overflows(leaf: Any) -> int | float | None:
 
     Rounding does not count, nor does a value that is infinite or NaN already.
     """
-    if type(leaf) in (int, float) and abs(leaf) < 2**31:  # hooks feed these at every step
+    if type(leaf) in _WIDE_NUMBERS and -(2**31) <= leaf < 2**31:  # hooks feed these at every step
         return None
     dtype = _dtype_of(leaf)
     if dtype not in _NARROWED or getattr(jax.config, "jax_enable_x64", False):

@@ -7,12 +7,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, Sharding
-from jax.tree_util import keystr
+from jax.tree_util import keystr, tree_flatten, tree_unflatten
 
 from jaxhooks.data.blocks import Block
 from jaxhooks.data.layouts import BLOCK_BYTES, Layout, stacked
-from jaxhooks.devices.transfers import put
-from jaxhooks.narrowing import Overflow, narrowed, overflows_in, refuse_those_read
+from jaxhooks.devices.transfers import as_argument, put
+from jaxhooks.narrowing import (
+    Overflow,
+    narrowed,
+    overflows_in,
+    refuse_those_read,
+    value_that_overflows,
+)
 from jaxhooks.programs.metrics import Tabling
 from jaxhooks.programs.reuse import CompilerOptions, compile_once
 from jaxhooks.programs.strategies import Carry, GuardedStep, Guards, Strategy
@@ -121,6 +127,7 @@ class Feeds:
 
     def __init__(self, feed: Callable[[int], Mapping[str, PyTree]]) -> None:
         self._feed = feed
+        self._accepted: dict[StepProgram, Any] = {}  # the form that has last passed the check
 
     def specs(self, step: int, sharding: Sharding) -> PyTree:
         """The form of that step's feed, which all later ones must have."""
@@ -134,30 +141,58 @@ class Feeds:
         return jax.tree.map(lambda leaf: spec_of(leaf, sharding), fed)
 
     def of_step(self, program: StepProgram, step: int) -> PyTree:
-        return jax.tree.map(put, self._checked(program, step), program.traced.fed)
+        specs, structure = tree_flatten(program.traced.fed)
+        return tree_unflatten(structure, map(put, self._copied(program, step, specs), specs))
 
     def of_dispatches(self, program: StepProgram, first: int, count: int) -> list[PyTree]:
         """For `count` steps, as each dispatch of `program` takes it."""
-        rows = [self._checked(program, step) for step in range(first, first + count)]
+        specs, structure = tree_flatten(program.fed_specs)
+        steps = range(first, first + count)
         if program.strategy.is_fused:
-            rows += rows[-1:] * (program.most_steps - count)
-            rows = [jax.tree.map(lambda *values: np.stack(values), *rows)]
-        return [jax.tree.map(put, row, program.fed_specs) for row in rows]
+            columns = [np.zeros(spec.shape, spec.dtype) for spec in specs]
+            for row, step in enumerate(steps):
+                for column, leaf in zip(columns, self._leaves(program, step)):  # noqa: B905
+                    column[row] = leaf
+            dispatches = [columns]
+        else:
+            dispatches = [self._copied(program, step, specs) for step in steps]
+        return [tree_unflatten(structure, map(as_argument, each, specs)) for each in dispatches]
 
-    def _checked(self, program: StepProgram, step: int) -> PyTree:
-        fed, specs = self._feed(step), program.traced.fed
-        overflows = overflows_in(jax.tree.leaves_with_path(fed))
-        if overflows:
-            fed = jax.tree.map(narrowed, fed)
-        found, wanted = _described(fed), _described(specs)
-        if found != wanted:
-            raise TypeError(
-                f"Hooks feed {found} for step {step}, but fed {wanted} before. "
-                "Feed the same names, shapes and dtypes at every step."
-            )
-        if overflows:
-            refuse_those_read(overflows, program.traced.reads.fed)
-        return jax.tree.map(lambda leaf, spec: np.array(leaf, spec.dtype), fed, specs)
+    def _copied(
+        self, program: StepProgram, step: int, specs: list[jax.ShapeDtypeStruct]
+    ) -> list[np.ndarray]:
+        pairs = zip(self._leaves(program, step), specs, strict=True)
+        return [np.array(leaf, spec.dtype) for leaf, spec in pairs]
+
+    def _leaves(self, program: StepProgram, step: int) -> list[Any]:
+        """A full check takes longer than a small step, so it is made only if anything is new."""
+        fed = self._feed(step)
+        leaves, structure = tree_flatten(fed)
+        form = [structure]
+        fits = True
+        for leaf in leaves:
+            form.append((leaf.shape, leaf.dtype) if hasattr(leaf, "dtype") else type(leaf))
+            fits = fits and value_that_overflows(leaf) is None
+        if not fits or form != self._accepted.get(program):
+            leaves = _checked(fed, program.traced, step)
+            self._accepted[program] = form
+        return leaves
+
+
+def _checked(fed: PyTree, traced: TracedStep, step: int) -> list[Any]:
+    """The leaves of that step's feed, with stand-ins for unread ones that overflow."""
+    overflows = overflows_in(jax.tree.leaves_with_path(fed))
+    if overflows:
+        fed = jax.tree.map(narrowed, fed)
+    found, wanted = _described(fed), _described(traced.fed)
+    if found != wanted:
+        raise TypeError(
+            f"Hooks feed {found} for step {step}, but fed {wanted} before. "
+            "Feed the same names, shapes and dtypes at every step."
+        )
+    if overflows:
+        refuse_those_read(overflows, traced.reads.fed)
+    return jax.tree.leaves(jax.tree.map(lambda leaf, _: leaf, fed, traced.fed))  # same structure
 
 
 def _described(tree: PyTree) -> dict[str, str]:

@@ -40,6 +40,27 @@ def test_each_step_gets_what_is_fed_for_it_also_after_a_resume(steps_per_run, tm
     assert result.state == sum(range(12))
 
 
+@pytest.mark.parametrize("fuse", [True, False])
+def test_a_feed_may_reuse_its_buffer_and_is_checked_at_every_step(fuse):
+    buffer, seen = np.zeros(2, np.float32), []
+
+    def feed(step):
+        buffer[:] = step
+        return {"value": buffer if step < 6 else buffer[:1]}
+
+    def step(count, batch, value):
+        return count + 1, {"loss": value[1]}
+
+    class Seen(jh.Hook):
+        def after_run(self, ctx, run):
+            seen.extend(run.metrics["loss"].tolist())
+
+    hooks = [jh.FeedFnHook(feed), Seen()]
+    with pytest.raises(TypeError, match=r"float32\[1\].* for step 6, but fed .*float32\[2\]"):
+        probe.train(step_fn=step, state=0, hooks=hooks, steps_per_run=4, fuse=fuse)
+    assert seen[:4] == [1, 2, 3, 4]
+
+
 def test_a_feed_that_is_no_dict_is_refused():
     with pytest.raises(TypeError, match=r"FeedFnHook feeds 0\.1, but must feed a dict"):
         probe.train(steps=1, hooks=[jh.FeedFnHook(lambda step: 0.1)])
