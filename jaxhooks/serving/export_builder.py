@@ -18,6 +18,7 @@ from jaxhooks.log import logger
 from jaxhooks.narrowing import refuse_overflows
 from jaxhooks.notices import notice
 from jaxhooks.serving.calibration import movement
+from jaxhooks.serving.cpu_form import CpuForm
 from jaxhooks.serving.export_files import ONLY_SIGNATURE
 from jaxhooks.serving.loading import Signature
 from jaxhooks.serving.platforms import LoweringError, local_platform, unstable_calls
@@ -35,6 +36,7 @@ class ExportBuilder:
         programs: by the name of each signature, one for all platforms or one for each.
         weights, names: what they take, on the host, and what those are called.
         unread: by signature, the positions of the batch's leaves that it ignores.
+        cpu_form: what a CPU runs instead, if the export is in int8.
     """
 
     def __init__(
@@ -70,6 +72,7 @@ class ExportBuilder:
             name: each.exported(functools.partial(self._in_floats, name), self._specs, platforms)
             for name, each in self._functions.items()
         }
+        self.cpu_form: CpuForm | None = None
         self._constraints = shapes.constraints
         if jax.process_index() == 0:
             for name, function in self._functions.items():
@@ -86,19 +89,42 @@ class ExportBuilder:
             specs = [*self._specs, *map(spec_of, int8.stored[len(self._specs) :])]
             for number in int8.rounded:
                 specs[number] = spec_of(int8.stored[number])
+            ranges = {name: self._ranges(name, each) for name, each in (calibration or {}).items()}
+            if "cpu" in self._platforms:
+                self.cpu_form = self._cpu_form(int8, specs, ranges)
             for name in self._functions:
-                self._quantise(name, int8, specs, calibration and calibration[name])
+                batches = calibration and calibration[name]
+                self._quantise(name, int8, specs, ranges.get(name), batches)
         self.names += [f"{self.names[number]}#scale" for number in int8.rounded]
         self.weights = int8.stored
 
-    def _quantise(self, name: str, int8: Any, specs: list[Any], batches: Any) -> None:
+    def _cpu_form(self, int8: Any, specs: list[Any], ranges: Mapping[str, list[float]]) -> CpuForm:
+        """Call it while `programs` are those in floats, which will do if there are no `ranges`."""
+        if not ranges:
+            in_floats = {
+                name: next(program for program in each if "cpu" in program.platforms)
+                for name, each in self.programs.items()
+            }
+            scales = range(len(self._specs), len(specs))
+            return CpuForm(in_floats, expanded=dict(zip(int8.rounded, scales, strict=True)))
+
+        def run(name: str, weights: list[Any], inputs: list[Any]) -> Any:
+            weights = self._with_keys(weights)
+            return int8.run_on_cpu(self._jaxprs[name], ranges[name], weights, inputs)
+
+        specs = list(specs)
+        for number, axis in int8.last_axes.items():
+            specs[number] = spec_of(np.moveaxis(int8.stored[number], axis, -1))
+        programs = {
+            name: function.exported(functools.partial(run, name), specs, ["cpu"])[0]
+            for name, function in self._functions.items()
+        }
+        return CpuForm(programs, last_axes=int8.last_axes)
+
+    def _quantise(
+        self, name: str, int8: Any, specs: list[Any], ranges: list[float] | None, batches: Any
+    ) -> None:
         function = self._functions[name]
-        ranges = None
-        if batches:
-            weights = jax.device_put(self.weights)
-            in_floats = function.with_outputs(functools.partial(self._in_floats, name))
-            before = self._runnable(function, in_floats, self._specs, weights)
-            ranges = self._ranges(name, weights, batches)
         done: set[Place] = set()
 
         def run(stored: list[Any], inputs: list[Any]) -> Any:
@@ -106,15 +132,16 @@ class ExportBuilder:
 
         self.programs[name] = function.exported(run, specs, self._platforms)
         if batches:
-            stored = jax.device_put(int8.stored)
-            after = self._runnable(function, function.with_outputs(run), specs, stored)
+            in_floats = function.with_outputs(functools.partial(self._in_floats, name))
+            before = self._runnable(function, in_floats, self._specs, self.weights)
+            after = self._runnable(function, function.with_outputs(run), specs, int8.stored)
             moved = movement(before, after, batches)
             logger.info(
                 "With %d of %d weight products in int8 in %s, on the calibration data %s.",
                 *(len(done), len(ranges or ()), function.name, moved),
             )
 
-    def _ranges(self, name: str, weights: list[Any], batches: list[PyTree]) -> list[float]:
+    def _ranges(self, name: str, batches: Sequence[PyTree]) -> list[float]:
         """Measures ranges on the exported jaxpr: one of fixed sizes may have other products."""
         from jaxhooks.serving.quantising import input_ranges
 
@@ -122,7 +149,7 @@ class ExportBuilder:
             return input_ranges(self._jaxprs[name], self._with_keys(weights), inputs)
 
         function = self._functions[name]
-        measure = self._runnable(function, ranges_on, self._specs, weights)
+        measure = self._runnable(function, ranges_on, self._specs, self.weights)
         try:
             found = list(map(measure, batches))
         except (TypeError, ValueError) as error:
@@ -149,7 +176,8 @@ class ExportBuilder:
                 f"{' or '.join(self._platforms)}, or leave calibration out."
             ) from error
         x64 = jax.enable_x64.value
-        return Signature(program, weights, x64, self._constraints, unread=function.unread)
+        placed = jax.device_put(weights)
+        return Signature(program, placed, x64, self._constraints, unread=function.unread)
 
     def _in_floats(self, name: str, weights: list[Any], inputs: list[Any]) -> list[Any]:
         closed = self._jaxprs[name]

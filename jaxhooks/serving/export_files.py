@@ -1,16 +1,17 @@
 """The files of an export.
 
-export.json       the format, the names of the weights, assets and signatures, and checksums
-program.jax       the first signature: a serialised `jax.export` program of (weights, batch)
-program-1.jax     the second, and so on. Each takes all the weights.
-program.tpu.jax   where a signature has a program for each platform, those after the first
-weights.npz       entry "i" is weight i
-assets/           copies of the user's files
-program.mlir      if asked for, each program as text"""
+export.json           the format, the names of the weights, assets and signatures, and checksums
+program.jax           the first signature: a serialised `jax.export` program of (weights, batch)
+program-1.jax         the second, and so on. Each takes all the weights.
+program.tpu.jax       where a signature has a program for each platform, those after the first
+program.cpu-form.jax  in an int8 export, the signature as its `CpuForm` has it
+weights.npz           entry "i" is weight i
+assets/               copies of the user's files
+program.mlir          if asked for, each program as text"""
 
 import functools
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 from zipfile import BadZipFile
 
@@ -20,6 +21,7 @@ from etils import epath
 from jax.export import Exported
 
 from jaxhooks.checkpointing.manifest import digest_file
+from jaxhooks.serving.cpu_form import CpuForm
 from jaxhooks.trees import PyTree, children, describe, slash_name
 from jaxhooks.workdir import files
 from jaxhooks.workdir.documents import DamagedDocument, Format
@@ -29,6 +31,7 @@ MANIFEST = "export.json"
 ASSETS = "assets"
 ONLY_SIGNATURE = "default"
 _WEIGHTS = "weights.npz"
+_CPU_FORM = "cpu-form"
 
 
 class Contents(NamedTuple):
@@ -39,6 +42,7 @@ class Contents(NamedTuple):
     constraints: Sequence[str] = ()
     jax_version: str = jax.__version__
     unread: Mapping[str, Sequence[int]] = {}  # by signature, the batch's leaves that it ignores
+    cpu_form: CpuForm | None = None
 
 
 def write_contents(
@@ -69,6 +73,8 @@ def write_contents(
         "assets": contents.assets,
         "assets_sha256": {name: digest_file(folder / ASSETS / name) for name in contents.assets},
     }
+    if contents.cpu_form:
+        manifest["cpu_form"] = _write_cpu_form(folder, contents.cpu_form, as_text)
     (folder / MANIFEST).write_bytes(FORMAT.encode(manifest, indent=1) + b"\n")
 
 
@@ -120,6 +126,29 @@ def _read_program(path: epath.Path, checksum: str, writer: str) -> Exported:
     except Exception as error:
         raise RuntimeError(f"JAX cannot read {path}. {version_advice(writer)}") from error
     return program
+
+
+def _write_cpu_form(folder: epath.Path, form: CpuForm, as_text: bool) -> dict[str, Any]:
+    """Returns its entry in the manifest."""
+    checksums = [
+        _write_program(folder, _stem(number, _CPU_FORM), program, as_text)
+        for number, program in enumerate(form.programs.values())
+    ]
+    return {
+        "programs_sha256": checksums,
+        "expanded": list(form.expanded.items()),
+        "last_axes": list(form.last_axes.items()),
+    }
+
+
+def _read_cpu_form(
+    folder: epath.Path, entry: dict[str, Any], names: Iterable[str], writer: str
+) -> CpuForm:
+    programs = {
+        name: _read_program(folder / f"{_stem(number, _CPU_FORM)}.jax", checksum, writer)
+        for number, (name, checksum) in enumerate(zip(names, entry["programs_sha256"], strict=True))
+    }
+    return CpuForm(programs, dict(entry["expanded"]), dict(entry["last_axes"]))
 
 
 def _stored_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -174,6 +203,9 @@ def _read_format_1(folder: epath.Path, manifest: dict[str, Any]) -> Contents:
     for name in manifest["assets"]:
         _check_asset(folder / ASSETS / name, manifest.get("assets_sha256", {}).get(name))
     constraints = manifest.get("constraints", ())
+    cpu_form = None
+    if "cpu_form" in manifest:
+        cpu_form = _read_cpu_form(folder, manifest["cpu_form"], programs, manifest["jax"])
     return Contents(
         programs,
         weights,
@@ -182,6 +214,7 @@ def _read_format_1(folder: epath.Path, manifest: dict[str, Any]) -> Contents:
         constraints=constraints,
         jax_version=manifest["jax"],
         unread=manifest.get("unread", {}),
+        cpu_form=cpu_form,
     )
 
 

@@ -104,6 +104,7 @@ def export(
                 x64=x64,
                 constraints=free.constraints,
                 unread=builder.unread,
+                cpu_form=builder.cpu_form,
             )
             for name, source in sources.items():
                 (folder / ASSETS).mkdir(exist_ok=True)

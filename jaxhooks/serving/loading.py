@@ -1,7 +1,7 @@
 """Runs an export, with none of the model's code."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,12 +11,13 @@ from jax.export import Exported
 from jax.extend.backend import get_default_device
 
 from jaxhooks.data.foreign import plain
+from jaxhooks.devices.transfers import send_to_host, unguarded
 from jaxhooks.escaping import some_of
 from jaxhooks.narrowing import copy_narrowing, value_that_overflows
 from jaxhooks.serving.export_files import ASSETS, fields_of, read_contents, version_advice
 from jaxhooks.serving.platforms import local_platform, unstable_calls
 from jaxhooks.serving.shapes import ROWS, check_free_sizes, has_fixed_sizes
-from jaxhooks.trees import PyTree, describe
+from jaxhooks.trees import PyTree, TreeDef, describe
 from jaxhooks.workdir.paths import PathLike, resolve_path
 
 # JAX checks some free sizes when it traces a call, and the constraints when it compiles it.
@@ -54,6 +55,8 @@ class Signature:
         count = len(program.in_avals)
         (_, self.inputs), _ = jax.tree.unflatten(program.in_tree, specs[:count])
         self.outputs: Any = jax.tree.unflatten(program.out_tree, specs[count:])
+        self._structure: TreeDef = jax.tree.structure(self.inputs)
+        self._fitting: set[Hashable] = set()
         self._call = jax.jit(program.call)
         self._weights = weights
         self._x64 = x64
@@ -61,9 +64,10 @@ class Signature:
 
     def __call__(self, batch: PyTree) -> Any:
         with jax.enable_x64(self._x64), jax.set_mesh(None), jax.default_device(self._device):
-            batch = self._fitted(batch)
+            if not self._is_known_to_fit(batch):
+                batch = self._fitted(batch)
             try:
-                return jax.device_get(self._call(self._weights, batch))
+                return _on_host(self._call(self._weights, batch))
             except Exception as error:
                 if _OF_FREE_SIZES.search(str(error)):
                     limits = "".join(f", with {constraint}" for constraint in self._constraints)
@@ -75,6 +79,15 @@ class Signature:
                     error.add_note(version_advice(self._jax_version))
                 raise
 
+    def _is_known_to_fit(self, batch: PyTree) -> bool:
+        """Whether it has the form that `_fitted` has given an earlier batch."""
+        try:
+            leaves = self._structure.flatten_up_to(batch)
+        except ValueError:
+            return False
+        are_arrays = all(type(leaf) is np.ndarray for leaf in leaves)
+        return are_arrays and _form_of(leaves) in self._fitting
+
     def _fitted(self, batch: PyTree) -> PyTree:
         """Converts `batch` to the signature's form and dtypes. Raises if it does not fit."""
         entries = [*_arrays(self.inputs, plain(batch), "batch")]
@@ -83,7 +96,8 @@ class Signature:
                 what = "has no rows" if dim == ROWS else f"has a {dim} of 0"
                 raise ValueError(f"The batch {what}. An export needs at least one.")
         arrays = [self._narrowed(index, *entry) for index, entry in enumerate(entries)]
-        return jax.tree.unflatten(jax.tree.structure(self.inputs), arrays)
+        self._fitting.add(_form_of(arrays))
+        return self._structure.unflatten(arrays)
 
     def _narrowed(
         self, index: int, name: str, array: np.ndarray, spec: jax.ShapeDtypeStruct
@@ -110,20 +124,32 @@ class ExportedModel(Signature):
     """
 
     def __init__(self, directory: epath.Path) -> None:
-        stored, weights, assets, x64, constraints, writer, unread = read_contents(directory)
-        programs = {
-            name: _for_this_device(each, directory, writer) for name, each in stored.items()
+        contents = read_contents(directory)
+        programs: Mapping[str, Exported] = {
+            name: _for_this_device(each, directory, contents.jax_version)
+            for name, each in contents.programs.items()
         }
-        with jax.enable_x64(x64), jax.set_mesh(None):
-            placed = jax.device_put(weights)
-        first = next(iter(programs))
-        super().__init__(programs[first], placed, x64, constraints, writer, unread.get(first, ()))
+        weights: Iterable[np.ndarray] = contents.weights
+        if contents.cpu_form and local_platform() == "cpu":
+            programs = contents.cpu_form.programs
+            weights = contents.cpu_form.weights(contents.weights)
+        with jax.enable_x64(contents.x64), jax.set_mesh(None):
+            placed = [jax.device_put(weight) for weight in weights]
         self.signatures: Mapping[str, Signature] = {
-            name: Signature(program, placed, x64, constraints, writer, unread.get(name, ()))
+            name: Signature(
+                program,
+                placed,
+                x64=contents.x64,
+                constraints=contents.constraints,
+                jax_version=contents.jax_version,
+                unread=contents.unread.get(name, ()),
+            )
             for name, program in programs.items()
         }
-        self._call = next(iter(self.signatures.values()))._call  # so that it compiles once
-        self.assets: Mapping[str, epath.Path] = {name: directory / ASSETS / name for name in assets}
+        vars(self).update(vars(next(iter(self.signatures.values()))))  # the two compile as one
+        self.assets: Mapping[str, epath.Path] = {
+            name: directory / ASSETS / name for name in contents.assets
+        }
 
 
 def load_export(directory: PathLike) -> ExportedModel:
@@ -159,6 +185,19 @@ def _for_this_device(programs: list[Exported], directory: epath.Path, writer: st
     return by_platform[here]
 
 
+def _form_of(arrays: list[np.ndarray]) -> Hashable:
+    return tuple((array.shape, array.dtype) for array in arrays)
+
+
+def _on_host(result: PyTree) -> PyTree:
+    """As `jax.device_get`, which costs as much as a small program's call."""
+    arrays, structure = jax.tree.flatten(result)
+    if len(arrays) > 1:
+        send_to_host(arrays)
+    with unguarded("device_to_host"):
+        return jax.tree.unflatten(structure, map(np.asarray, arrays))
+
+
 def _arrays(wanted: Any, given: Any, name: str) -> Iterator[tuple[str, np.ndarray, Any]]:
     """The name, array and spec of each leaf of `given`, checked and in the order of `wanted`."""
     if isinstance(wanted, jax.ShapeDtypeStruct):
@@ -175,18 +214,20 @@ def _arrays(wanted: Any, given: Any, name: str) -> Iterator[tuple[str, np.ndarra
 
 
 def _array(spec: jax.ShapeDtypeStruct, given: Any, name: str) -> np.ndarray:
-    wanted = f"but the export takes {describe(spec)}"
+    def mismatch(found: str) -> str:
+        return f"{name} is {found}, but the export takes {describe(spec)}."
+
     if not hasattr(given, "__array__") and not isinstance(given, list | tuple | int | float):
-        raise TypeError(f"{name} is of type {type(given).__name__}, {wanted}.")
+        raise TypeError(mismatch(f"of type {type(given).__name__}"))
     try:
         array = np.asarray(given)
     except ValueError:
-        raise ValueError(f"{name} is a list of unequal rows, {wanted}. Pad them.") from None
+        raise ValueError(mismatch("a list of unequal rows") + " Pad them.") from None
     if not has_fixed_sizes(array, spec):
         hint = " Add a leading axis for the rows." if array.ndim + 1 == spec.ndim else ""
-        raise ValueError(f"{name} is {describe(array)}, {wanted}.{hint}")
+        raise ValueError(mismatch(describe(array)) + hint)
     if array.dtype == spec.dtype:
         return array
     if array.dtype.kind in "OSU" or jax.dtypes.canonicalize_dtype(array.dtype) != spec.dtype:
-        raise TypeError(f"{name} is {describe(array)}, {wanted}. Convert it with astype.")
+        raise TypeError(mismatch(describe(array)) + " Convert it with astype.")
     return array

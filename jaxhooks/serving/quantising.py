@@ -1,7 +1,8 @@
 """Rounds the weights of products to int8 with Qwix, and can do the products in it too."""
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -24,6 +25,7 @@ class Int8Weights:
     Attributes:
         stored: each weight or its integers, and then the scales.
         rounded: the numbers of those that have one.
+        last_axes: for those whose last axis is summed over, one that a CPU prefers to have last.
     """
 
     def __init__(
@@ -43,6 +45,11 @@ class Int8Weights:
         self._channels = {
             n: frozenset((n, axis) for axis in range(weights[n].ndim)) - summed
             for n in self.rounded
+        }
+        self.last_axes = {
+            n: max(axis for _, axis in channels)
+            for n, channels in self._channels.items()
+            if channels and (n, weights[n].ndim - 1) in summed
         }
         self._dtypes = [weight.dtype for weight in weights]
         for number in self.rounded:
@@ -64,6 +71,8 @@ class Int8Weights:
         weights: list[Any],
         inputs: list[Any],
         done: set[Place],
+        *,
+        for_cpu: bool = False,
     ) -> list[jax.Array]:
         """Runs `jaxpr` on `weights`, which stand for `stored`.
 
@@ -80,8 +89,18 @@ class Int8Weights:
         if ranges is None:
             return products.run(jaxpr, [*weights, *inputs], Product.in_floats)
         places = [product.place for product in _products_in(jaxpr, count)]
-        in_int8 = functools.partial(_in_int8, dict(zip(places, ranges, strict=True)), done)
+        limits = dict(zip(places, ranges, strict=True))
+        in_int8 = functools.partial(_in_int8, limits, done, for_cpu=for_cpu)
         return products.run(jaxpr, [*weights, *inputs], in_int8)
+
+    def run_on_cpu(
+        self, jaxpr: Any, ranges: Sequence[float], weights: list[Any], inputs: list[Any]
+    ) -> list[jax.Array]:
+        """As `run`, on weights that have their `last_axes` last."""
+        weights = list(weights)
+        for number, axis in self.last_axes.items():
+            weights[number] = jnp.moveaxis(weights[number], -1, axis)  # the product absorbs this
+        return self.run(jaxpr, ranges, weights, inputs, set(), for_cpu=True)
 
 
 def input_ranges(jaxpr: Any, weights: list[Any], inputs: list[Any]) -> list[jax.Array]:
@@ -127,7 +146,9 @@ def _products_in(closed: Any, weights: int) -> list[Product]:
     return list(found.values())
 
 
-def _in_int8(ranges: Mapping[Place, float], done: set[Place], product: Product) -> Any:
+def _in_int8(
+    ranges: Mapping[Place, float], done: set[Place], product: Product, *, for_cpu: bool
+) -> Any:
     """Computes a product in int8, unless calibration has never reached it, or only with zeros."""
     side = product.input_side
     eqn = product.eqn
@@ -142,17 +163,65 @@ def _in_int8(ranges: Mapping[Place, float], done: set[Place], product: Product) 
     if may_overflow or sums_over_scales or not jnp.issubdtype(given.dtype, jnp.floating):
         return product.in_floats()
     done.add(product.place)
-    fixed = f"fixed,{limit!r}"
-    operands = [qwix.QArray(weight.ints, weight.scale)] * 2
-    operands[side] = qwix.quantize(
-        given.astype(weight.scale.dtype), jnp.int8, calibration_method=fixed
-    )
     result: Any = eqn.outvars[0].aval
+    dimensions = eqn.params["dimension_numbers"]
+    given = given.astype(weight.scale.dtype)
+    ints = qwix.QArray(weight.ints, weight.scale)
+    rounded = functools.partial(
+        qwix.quantize, qtype=jnp.int8, calibration_method=f"fixed,{limit!r}"
+    )
+    if is_dot and for_cpu:
+        return _dot_for_cpu(given, rounded, ints, dimensions, side).astype(result.dtype)
+    operands = [ints, rounded(given)] if side else [rounded(given), ints]
     if is_dot:
-        return qwix.dot_general(*operands, eqn.params["dimension_numbers"]).astype(result.dtype)
+        return qwix.dot_general(*operands, dimensions).astype(result.dtype)
     names = "window_strides", "padding", "lhs_dilation", "rhs_dilation", "dimension_numbers"
     options = {n: eqn.params[n] for n in (*names, "feature_group_count", "batch_group_count")}
     return jax.lax.platform_dependent(
         cuda=product.in_floats,  # cuDNN does only a few kinds of convolution in integers
         default=lambda: qwix.conv_general_dilated(*operands, **options).astype(result.dtype),
     )
+
+
+def _dot_for_cpu(
+    given: jax.Array,
+    rounded: Callable[[jax.Array], qwix.QArray],
+    weight: qwix.QArray,
+    dimensions: Any,
+    side: int,
+) -> Any:
+    """The product of `rounded(given)`, which is on that `side`, and `weight`.
+
+    XLA's quick kernel takes only plain matrices, with the weight on the right and at least two rows
+    on the left. Any other product widens the whole weight to int32 at each call.
+    """
+    summed, shared = (axes[side] for axes in dimensions)
+    free = [axis for axis in range(given.ndim) if axis not in (*summed, *shared)]
+    left = _as_matrices(given, shared, free, summed)
+    free_sizes = [given.shape[axis] for axis in free]
+
+    summed, shared = (axes[1 - side] for axes in dimensions)
+    free = [axis for axis in range(weight.ndim) if axis not in (*summed, *shared)]
+    scale_shape = [1 if axis in summed else size for axis, size in enumerate(weight.shape)]
+    parts = weight.qvalue, jnp.broadcast_to(weight.scale, scale_shape)
+    right = qwix.QArray(*(_as_matrices(part, shared, summed, free) for part in parts))
+    channel_sizes = [weight.shape[axis] for axis in free]
+
+    *stack_sizes, rows, _ = left.shape
+    stack = tuple(range(len(stack_sizes)))
+    padding = [(0, 0)] * len(stack) + [(0, jax.core.max_dim(0, 2 - rows)), (0, 0)]
+    sums = (left.ndim - 1,), (left.ndim - 2,)
+    padded = qwix.dot_general(rounded(jnp.pad(left, padding)), right, (sums, (stack, stack)))
+    result = jax.lax.slice_in_dim(padded, 0, rows, axis=-2)
+    if side:
+        return result.mT.reshape((*stack_sizes, *channel_sizes, *free_sizes))
+    return result.reshape((*stack_sizes, *free_sizes, *channel_sizes))
+
+
+def _as_matrices(
+    array: jax.Array, stack: Sequence[int], rows: Sequence[int], columns: Sequence[int]
+) -> jax.Array:
+    """Puts the axes of `stack` first, and merges those of `rows` and those of `columns`."""
+    merged = [math.prod(array.shape[axis] for axis in axes) for axes in (rows, columns)]
+    shape = *(array.shape[axis] for axis in stack), *merged
+    return array.transpose((*stack, *rows, *columns)).reshape(shape)

@@ -2,8 +2,10 @@
 
 import json
 import re
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import equinox as eqx
 import jax
@@ -282,3 +284,42 @@ def test_masked_outputs_do_not_hide_how_far_the_others_moved(mask, tmp_path, cap
 def test_strict_promotion_does_not_stop_quantising(tmp_path):
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         assert in_int8(lambda w, x: x @ w, normal(8, 2), normal(2, 8), tmp_path)[1] == 1
+
+
+def without_cpu_form(folder, copy):
+    """The export as an accelerator runs it."""
+    manifest = shutil.copytree(folder, copy) / "export.json"
+    fields = json.loads(manifest.read_text())
+    del fields["cpu_form"]
+    manifest.write_text(json.dumps(fields))
+    return jh.load_export(copy)
+
+
+def in_many_layouts(state, x):
+    x = jax.vmap(jax.vmap(lambda row: state["left"] @ row))(x)
+    x = jnp.einsum("bli,hdi->bhld", x, state["heads"].astype(x.dtype))
+    return jnp.einsum("hod,bhld->bhlo", state["by_head"], x)
+
+
+@pytest.mark.parametrize("calibrates", [False, True])
+def test_a_cpu_gets_the_results_that_other_platforms_get(calibrates, tmp_path):
+    state = {"left": normal(6, 8), "heads": normal(2, 4, 6), "by_head": normal(2, 5, 4)}
+    state["heads"] = state["heads"].astype(jnp.bfloat16)
+    x = normal(3, 2, 8, seed=1)
+    given = {"shapes": "batch, length, _", "calibration": [x] if calibrates else None}
+    folder = jh.export(in_many_layouts, state, x, tmp_path / "model", quantize="int8", **given)
+    with jax.default_device("cpu"):
+        model, portable = jh.load_export(folder), without_cpu_form(folder, tmp_path / "copy")
+    for batch in x, x[:1, :1]:
+        assert distance(model(batch), portable(batch)) < 1e-5
+
+
+@pytest.mark.parametrize("name", ["weights", "products"])
+def test_a_stored_export_with_a_form_for_cpus_loads(name, tmp_path):
+    stored = Path(__file__).parents[1] / "fixtures" / "export-1-cpu-form" / name
+    w, x = normal(4, 8), normal(3, 8, seed=1)
+    with jax.default_device("cpu"):
+        assert distance(jh.load_export(stored)(x), x @ w.T) < 0.03
+    (shutil.copytree(stored, tmp_path / name) / "program.cpu-form.jax").write_bytes(b"")
+    with pytest.raises(ValueError, match=r"program\.cpu-form\.jax does not match its checksum"):
+        jh.load_export(tmp_path / name)
