@@ -12,7 +12,7 @@ import numpy as np
 import optax
 
 import jaxhooks as jh
-from benchmarks.timing import Spread, interleave, ratio
+from benchmarks.timing import Spread, interleave, ratio, seconds_a_call
 
 ROUNDS = 9
 OPTIMIZER = optax.adamw(1e-3)
@@ -96,18 +96,23 @@ def compare_predictions(width, rows, count):
             yield from np.asarray(jitted(params, batch))
 
     def time_of(examples, count=count):
-        start = time.perf_counter()
-        collections.deque(examples(itertools.repeat(x, count)), maxlen=0)
-        return (time.perf_counter() - start) / count * 1e6
+        def read_all():
+            collections.deque(examples(itertools.repeat(x, count)), maxlen=0)
 
-    contenders = {"jitted loop": loop, "predict": functools.partial(jh.predict, apply, params)}
+        return seconds_a_call(read_all) / count * 1e6
+
+    contenders = {
+        "jitted loop": loop,
+        "predict": functools.partial(jh.predict, apply, params),
+        "predict, jitted function": functools.partial(jh.predict, jitted, params),
+    }
     times = interleave(
         {name: functools.partial(time_of, fn) for name, fn in contenders.items()}, ROUNDS
     )
-    print(f"\nPredictions for batches of {rows} rows of {width}")
+    print(f"\nPredictions for {count} batches of {rows} rows of {width}")
     for name, values in times.items():
         print(
-            f"  {name:12} {Spread.of(values)} µs a batch, {ratio(values, times['jitted loop'])} x"
+            f"  {name:24} {Spread.of(values)} µs a batch, {ratio(values, times['jitted loop'])} x"
         )
     for batches in count, 4 * count:
         tracemalloc.start()
@@ -120,4 +125,5 @@ if __name__ == "__main__":
     compare_steps(micro_batches=1)
     compare_steps(micro_batches=4)
     compare_predictions(width=16, rows=32, count=2000)
+    compare_predictions(width=16, rows=32, count=4)
     compare_predictions(width=256, rows=256, count=200)

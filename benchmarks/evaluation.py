@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import time
 import tracemalloc
 
 import jax
@@ -10,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxhooks as jh
-from benchmarks.timing import Spread, interleave, ratio
+from benchmarks.timing import Spread, interleave, ratio, seconds_a_call
 
 ROUNDS = 7
 
@@ -42,9 +41,7 @@ def loop_reading_last(params, batches):
 
 
 def milliseconds(evaluate, params, batches):
-    start = time.perf_counter()
-    evaluate(params, batches)
-    return (time.perf_counter() - start) * 1e3
+    return 1e3 * seconds_a_call(lambda: evaluate(params, batches))
 
 
 def compare(width, rows, count):
@@ -53,15 +50,18 @@ def compare(width, rows, count):
         "loop, reading each batch": loop_reading_each,
         "loop, reading at the end": loop_reading_last,
         "evaluate": functools.partial(jh.evaluate, eval_fn),
+        "evaluate, jitted function": functools.partial(jh.evaluate, jitted),
     }
     timed = {
         name: functools.partial(milliseconds, evaluate, params, [x] * count)
         for name, evaluate in contenders.items()
     }
     times = interleave(timed, ROUNDS)
-    print(f"MLP of width {width}, {count} batches of {rows} rows: ms, and evaluate's time over it")
+    print(f"MLP of width {width}, {count} batches of {rows} rows: ms, and that over each loop's")
+    loops = [values for name, values in times.items() if name.startswith("loop")]
     for name, values in times.items():
-        print(f"  {name:26} {Spread.of(values)!s:30} {ratio(times['evaluate'], values)}")
+        ratios = "".join(f"{ratio(values, loop)!s:28}" for loop in loops)
+        print(f"  {name:26} {Spread.of(values)!s:30} {ratios}")
 
 
 def peak_memory():
@@ -78,6 +78,7 @@ def peak_memory():
 
 if __name__ == "__main__":
     compare(width=32, rows=32, count=5000)
-    compare(width=32, rows=32, count=50)  # tracing, which each call repeats, shows here
+    compare(width=32, rows=32, count=50)  # a plain function is traced at each call
+    compare(width=32, rows=32, count=4)
     compare(width=256, rows=256, count=200)
     peak_memory()

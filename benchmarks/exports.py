@@ -1,8 +1,7 @@
-"""The time that an export takes for a batch in int8, over its time in float32."""
+"""The time of an export's call, in float32 and in int8, beside that of a jitted call."""
 
 import functools
 import tempfile
-import time
 from pathlib import Path
 
 import jax
@@ -10,18 +9,14 @@ import numpy as np
 from sklearn.datasets import load_digits
 
 import jaxhooks as jh
-from benchmarks.timing import Spread, interleave, ratio
+from benchmarks.timing import Spread, interleave, ratio, seconds_a_call
 from examples import digits
 
-ROUNDS, SECONDS = 9, 0.2
+ROUNDS = 9
 
 
 def milliseconds(model, batch):
-    start, calls = time.perf_counter(), 0
-    while (elapsed := time.perf_counter() - start) < SECONDS:
-        model(batch)
-        calls += 1
-    return elapsed / calls * 1e3
+    return 1e3 * seconds_a_call(lambda: model(batch), at_least=0.1)
 
 
 def compare(title, fn, state, x, folder):
@@ -34,12 +29,15 @@ def compare(title, fn, state, x, folder):
         name: jh.load_export(jh.export(fn, state, x, folder / name, **options))
         for name, options in forms.items()
     }
+    jitted = functools.partial(jax.jit(fn), jax.device_put(state))
+    models["jitted call"] = lambda batch: np.asarray(jitted(batch))
     for rows in 1, len(x):
         timed = {name: functools.partial(milliseconds, m, x[:rows]) for name, m in models.items()}
         times = interleave(timed, ROUNDS)
-        print(f"{title}, {rows} rows: ms, and that over float32's")
+        print(f"{title}, {rows} rows: ms, that over float32's, and over the jitted call's")
         for name, values in times.items():
-            print(f"  {name:14} {Spread.of(values)!s:28} {ratio(values, times['float32'])}")
+            ratios = [ratio(values, times[other]) for other in ("float32", "jitted call")]
+            print(f"  {name:14} {Spread.of(values)!s:28} {ratios[0]!s:24} {ratios[1]}")
 
 
 def classify(variables, pixels):

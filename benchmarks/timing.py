@@ -6,6 +6,7 @@ import random
 import statistics
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
@@ -29,6 +30,16 @@ class Spread:
         return f"{self.median:.2f} ({self.low:.2f} to {self.high:.2f})"
 
 
+def seconds_a_call(call: Callable[[], Any], at_least: float = 0.05) -> float:
+    """The mean time of as many calls as take `at_least` seconds."""
+    start = time.perf_counter()
+    calls = 0
+    while time.perf_counter() - start < at_least:
+        call()
+        calls += 1
+    return (time.perf_counter() - start) / calls
+
+
 def interleave(
     contenders: Mapping[str, Callable[[], float]], rounds: int
 ) -> dict[str, list[float]]:
@@ -43,7 +54,7 @@ def interleave(
 
 def ratio(times: Sequence[float], baseline: Sequence[float]) -> Spread:
     """`times` over `baseline`, round by round."""
-    return Spread.of([time / base for time, base in zip(times, baseline, strict=True)])
+    return Spread.of([each / base for each, base in zip(times, baseline, strict=True)])
 
 
 def quiet() -> None:

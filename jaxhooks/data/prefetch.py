@@ -62,7 +62,7 @@ class Prefetcher:
         self._closed = False
         self._thread = threading.Thread(
             target=for_this_job(self._run),
-            args=(jax.config.values["jax_enable_x64"],),
+            args=(jax.enable_x64.value,),
             name="jaxhooks-prefetch",
             daemon=True,
         )

@@ -61,13 +61,13 @@ class Splitting:
     def __init__(self, mesh: Mesh, batch_sharding: Any = None) -> None:
         self.mesh = mesh
         self.is_default = batch_sharding is None
-        self._sharding = batch_sharding
+        self.batch_sharding = batch_sharding
         self._known: dict[tuple[TreeDef, tuple[int, ...]], list[Split]] = {}
 
     @functools.cached_property
     def share(self) -> DataShard:
         """This process's share, as far as `batch_sharding` alone tells."""
-        return shard_over(self.mesh, axes_of_shares(self.mesh, self._sharding))
+        return shard_over(self.mesh, axes_of_shares(self.mesh, self.batch_sharding))
 
     def of(self, batch: PyTree) -> list[tuple[Any, Split]]:
         """Pairs each leaf of a batch with its split."""
@@ -180,7 +180,7 @@ class Splitting:
         if self.is_default:
             return [None] * len(jax.tree.leaves(batch))
         arrays = jax.tree.map(lambda leaf: leaf if is_traced(leaf) else np.zeros(()), batch)
-        return choices_for(arrays, self._sharding, "batch_sharding", "the batch")
+        return choices_for(arrays, self.batch_sharding, "batch_sharding", "the batch")
 
     def _split(self, name: str, ndim: int, choice: Choice) -> Split:
         spec = choice.spec if isinstance(choice, NamedSharding) else choice

@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 
 from jaxhooks import checks
 from jaxhooks.cluster.peers import Peers, joined
-from jaxhooks.data.layouts import Layout, Layouts
+from jaxhooks.data.layouts import Layout
 from jaxhooks.data.share_checks import FEWEST_ROWS_IN_COMMON, ShareCheck
 from jaxhooks.data.sources import Batches, Source
 from jaxhooks.data.splitting import Splitting
@@ -21,9 +21,9 @@ from jaxhooks.data.uneven import shares
 from jaxhooks.devices.mesh import choose_mesh
 from jaxhooks.errors import Interrupted
 from jaxhooks.escaping import printable
-from jaxhooks.evaluation.dispatching import Dispatcher
 from jaxhooks.evaluation.held_out import HeldOut
-from jaxhooks.evaluation.scoring import ROWS, Scoring
+from jaxhooks.evaluation.programs import EvalPrograms
+from jaxhooks.evaluation.scoring import ROWS
 from jaxhooks.evaluation.totals import (
     EvalFunction,
     MemberTotals,
@@ -31,27 +31,23 @@ from jaxhooks.evaluation.totals import (
     Scores,
     Totals,
     check_reduce,
+    plain_rules,
 )
 from jaxhooks.log import logger
 from jaxhooks.notices import notice
 from jaxhooks.population.layout import MemberLayout
 from jaxhooks.population.members import MEDIAN, by_member, curve_name
-from jaxhooks.population.settings import require_exact_settings, settings_of
-from jaxhooks.population.tables import MemberTabling
-from jaxhooks.programs.metrics import Tables
-from jaxhooks.programs.program import ProgramCache, StepProgram
+from jaxhooks.programs.jitted import built_for
+from jaxhooks.programs.program import StepProgram
 from jaxhooks.programs.runner import Runner
 from jaxhooks.programs.state import Constants
-from jaxhooks.programs.strategies import choose_strategy
-from jaxhooks.programs.tracing import StepSignature, TracedStep
+from jaxhooks.programs.tracing import StepSignature
 from jaxhooks.programs.unsaved import refuse_stale_refs
 from jaxhooks.refs import RefPlaces, Refs
 from jaxhooks.summaries.curves import write_metrics
 from jaxhooks.summaries.fan_out import check_log_name
 from jaxhooks.summaries.writer import Writer
 from jaxhooks.trees import PyTree, Skeleton
-
-_SHARED_BLOCK = 64  # batches: several processes dispatch only whole blocks
 
 
 def evaluate(
@@ -95,8 +91,16 @@ def evaluate(
     evaluation = Evaluation(eval_fn, held_out, reduce, weight, batch_sharding)
     checks.constants(constants, "eval_fn")
     mesh = choose_mesh(mesh, (state, dict(constants or {})), batch_sharding, may_be_local=True)
-    evaluator = Evaluator(evaluation.with_refs(Refs.of(state, constants)), mesh)
-    return evaluator.run(state, constants or {}).scores()
+    refs = Refs.of(state, constants)
+    given = Constants({"state": state, "constants": dict(constants or {})}, mesh)
+    build = functools.partial(EvalPrograms, reduce=reduce, weight=weight)
+    kind = "evaluate", repr(plain_rules(reduce)), weight
+    splitting = Splitting(mesh, batch_sharding)
+    with built_for(
+        eval_fn, build, kind=kind, refs=refs, constants=given, splitting=splitting
+    ) as programs:
+        totals = Evaluator(evaluation, programs).run_on(given)
+    return totals.scores()
 
 
 @dataclass(frozen=True, eq=False)
@@ -150,14 +154,12 @@ def report(
 class Evaluator:
     """Evaluates states of one form on one source, and compiles once for each layout of batch.
 
-    `jobs_batch_sharding` is that of the job in which it runs, for an evaluation that has none.
     After `set_members` it takes a population's state, and scores each member that is alive.
     """
 
-    def __init__(self, evaluation: Evaluation, mesh: Mesh, jobs_batch_sharding: Any = None) -> None:
-        self._member_layout: MemberLayout | None = None
-        own = evaluation.batch_sharding
-        self._splitting = splitting = Splitting(mesh, jobs_batch_sharding if own is None else own)
+    def __init__(self, evaluation: Evaluation, programs: EvalPrograms) -> None:
+        self._programs = programs
+        self._splitting = splitting = programs.splitting
         self._held_out, self._steps = evaluation.held_out, evaluation.held_out.steps
         self._source = Source(self._held_out.batches, splitting)
         if self._steps is None and self._source.endless:
@@ -166,33 +168,41 @@ class Evaluator:
                 "that end, such as jh.epochs(arrays, batch_size, epochs=1)."
             )
         rules = evaluation.reduce, evaluation.weight
-        self._scoring = Scoring(evaluation.eval_fn, splitting, *rules)
-        self._totals_of_one = functools.partial(Totals, *rules, self._scoring.forms)
-        self._weight, self._mesh = evaluation.weight, mesh
+        self._totals_of_one = functools.partial(Totals, *rules, programs.scoring.forms)
+        self._weight = evaluation.weight
+        self._mesh = splitting.mesh
         self._stale = evaluation.stale
-        block = _SHARED_BLOCK if mesh.is_multi_process else None
-        self._layouts = Layouts(splitting, block, any_size=True)
-        self._programs, self._dispatcher = ProgramCache(), Dispatcher()
-        self._dtypes: list[Any] = []
+        self._first_rows: dict[str, int] | None = None
         self._fewest_batches = 0
 
+    @classmethod
+    def of(cls, evaluation: Evaluation, mesh: Mesh, jobs_batch_sharding: Any = None) -> Self:
+        """With new programs. An evaluation that has no `batch_sharding` takes its job's."""
+        own = evaluation.batch_sharding
+        splitting = Splitting(mesh, jobs_batch_sharding if own is None else own)
+        programs = EvalPrograms(evaluation.eval_fn, splitting, evaluation.reduce, evaluation.weight)
+        return cls(evaluation, programs)
+
     def set_members(self, member_layout: MemberLayout | None) -> None:
-        self._member_layout = member_layout
+        self._programs.member_layout = member_layout
 
     def rehearse(self, state: PyTree, constants: Mapping[str, PyTree]) -> None:
         """Compiles for the first batch, if a look at it is free, so that mistakes show now."""
         with joined(self._mesh) as peers:
             if all(peers.exchange(self._source.in_memory)):
-                signature = self._signature(state, constants)[0]
+                signature = self._programs.signature(self._given(state, constants))
                 first = self._first_layout(peers)
                 self._prepare(signature, self._new_totals(), first)
                 if first.unequal_rows:  # only another shape shows whether that matters
-                    TracedStep(signature, self._first_layout(peers, other_than=first), {})
+                    other = self._first_layout(peers, other_than=first)
+                    self._programs.traced(signature, other)
+                    self._require_one_weight(other)
 
     def first_program(self, state: PyTree, constants: Mapping[str, PyTree]) -> StepProgram:
         """For the first batch, not compiled. It needs only the shapes of the state."""
         with joined(self._mesh) as peers:
-            return self._program(self._signature(state, constants)[0], self._first_layout(peers))
+            signature = self._programs.signature(self._given(state, constants))
+            return self._programs.traced(signature, self._first_layout(peers))
 
     def run(
         self,
@@ -201,16 +211,23 @@ class Evaluator:
         is_interrupted: Callable[[], bool] = lambda: False,
     ) -> Totals | MemberTotals:
         """Raises `Interrupted` on every process soon after `is_interrupted()` is true on any."""
+        return self.run_on(self._given(state, constants), is_interrupted)
+
+    def run_on(
+        self, given: Constants, is_interrupted: Callable[[], bool] = lambda: False
+    ) -> Totals | MemberTotals:
+        """As `run`. `given` has the "state" and the "constants"."""
+        programs = self._programs
         totals = self._new_totals()
         # The processes' reading threads meet apart from their main threads.
         with contextlib.closing(Peers(self._mesh)) as readers, joined(self._mesh) as peers:
-            signature, given = self._signature(state, constants)
-            runner = Runner(signature, given.place(), self._programs)
+            signature = programs.signature(given)
+            runner = Runner(signature, given.as_arguments(), programs.cache)
             batches = _Iterable(functools.partial(self._batches, readers))
-            stream = PrefetchedStream(Source(batches, self._splitting), self._layouts)
+            stream = PrefetchedStream(Source(batches, self._splitting), programs.layouts)
             prepare = functools.partial(self._prepare, signature, totals)
             try:
-                for run in self._dispatcher.runs(runner, stream, prepare, peers, is_interrupted):
+                for run in programs.dispatcher.runs(runner, stream, prepare, peers, is_interrupted):
                     rows = run.metrics.pop(ROWS)
                     totals.add(run.metrics, rows)
             except Interrupted:
@@ -236,8 +253,9 @@ class Evaluator:
         return totals
 
     def _new_totals(self) -> Totals | MemberTotals:
-        if self._member_layout:
-            return MemberTotals(self._totals_of_one, self._member_layout.population.alive)
+        member_layout = self._programs.member_layout
+        if member_layout:
+            return MemberTotals(self._totals_of_one, member_layout.population.alive)
         return self._totals_of_one()
 
     def _batches(self, peers: Peers) -> Generator[PyTree]:
@@ -259,49 +277,34 @@ class Evaluator:
         """That of the first batch with another, or of the last if none has."""
         with contextlib.closing(self._batches(peers)) as batches:
             for batch in batches:
-                if (layout := self._layouts.inspect(batch)[1]) is not other_than:
+                if (layout := self._programs.layouts.inspect(batch)[1]) is not other_than:
                     break
         return layout
 
-    def _signature(
-        self, state: PyTree, constants: Mapping[str, PyTree]
-    ) -> tuple[StepSignature, Constants]:
+    def _given(self, state: PyTree, constants: Mapping[str, PyTree]) -> Constants:
         keywords: dict[str, PyTree] = {"state": state, "constants": dict(constants)}
-        if member_layout := self._member_layout:
+        if member_layout := self._programs.member_layout:
             skeleton, leaves = Skeleton.split(state)
             is_real = all(isinstance(leaf, jax.Array) for leaf in leaves)
             rows = member_layout.in_slots(leaves) if is_real else member_layout.slot_specs(leaves)
             keywords |= {"state": skeleton.fill(rows), "member_arrays": member_layout.arrays()}
-        given = Constants(keywords, self._mesh)
-        dtypes = [spec.dtype for spec in given.specs]
-        if dtypes != self._dtypes:  # the job's first step may have promoted a leaf
-            self._programs, self._dtypes = ProgramCache(), dtypes
-        step = functools.partial(self._scoring.step, member_layout)
-        return StepSignature.stateless(step, given, self._mesh), given
+        return Constants(keywords, self._mesh)
 
     def _prepare(
         self, signature: StepSignature, totals: Totals | MemberTotals, layout: Layout
     ) -> StepProgram:
-        if layout not in self._programs.ready:
-            self._programs.compile(self._program(signature, layout))
-        program = self._programs.ready[layout]
+        program = self._programs.compiled(signature, layout)
+        self._require_one_weight(layout)
         refuse_stale_refs(program.traced.jaxpr, self._stale, "eval_fn")
         metrics = program.traced.metrics
         totals.expect({name: spec.shape for name, spec in metrics.items() if name != ROWS})
         return program
 
-    def _program(self, signature: StepSignature, layout: Layout) -> StepProgram:
-        traced, member_layout = TracedStep(signature, layout, {}), self._member_layout
-        if member_layout:
-            require_exact_settings(
-                traced.jaxpr, settings_of(traced, "member_arrays"), member_layout
-            )
-        tables = (
-            MemberTabling(len(member_layout.population), member_layout.mesh)
-            if member_layout
-            else Tables
-        )
-        return StepProgram(traced, choose_strategy(traced), tables)
+    def _require_one_weight(self, layout: Layout) -> None:
+        by_rows = self._programs.by_rows[layout]
+        if by_rows is not None:
+            self._first_rows = self._first_rows or by_rows.rows
+            by_rows.require_in_proportion(self._first_rows)
 
 
 @dataclass(frozen=True)

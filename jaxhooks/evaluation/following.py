@@ -142,7 +142,7 @@ def evaluate_checkpoints(
         refs = Refs(form.refs, refs.constants)
         like = form.skeleton.fill(form.specs)
         del form  # it holds the caller's arrays
-    evaluator = Evaluator(evaluation.with_refs(refs), mesh)
+    evaluator = Evaluator.of(evaluation.with_refs(refs), mesh)
     if like is not None:
         evaluator.rehearse(like, constants or {})
 

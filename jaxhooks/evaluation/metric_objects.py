@@ -80,6 +80,8 @@ class MergedMetrics:
                         self._merged[form.name] = merged
 
     def scores(self) -> dict[str, Any]:
+        if not self._merged:
+            return {}
         with moving_data(), np.errstate(invalid="ignore", divide="ignore"):
             values = {name: metric.compute() for name, metric in self._merged.items()}
         scores = dict(score for name, value in values.items() for score in _named(name, value))

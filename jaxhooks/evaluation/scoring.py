@@ -1,7 +1,7 @@
 """`eval_fn` as a step with no state, whose metrics say how the host is to weight them."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,22 +21,45 @@ from jaxhooks.trees import PyTree, Skeleton
 ROWS = "jaxhooks/rows"  # travels with the metrics
 
 
+class RowWeighting(NamedTuple):
+    """A metric that is weighted by the shape of a batch, and the rows of each array of that."""
+
+    metric: str
+    rows: dict[str, int]
+
+    def require_in_proportion(self, first: dict[str, int]) -> None:
+        """Raises if its weight beside the `first` batch's depends on whose rows are counted."""
+        metric, rows = self
+        common = [name for name in rows if name in first]
+        for name in common[1:]:
+            if rows[name] * first[common[0]] != rows[common[0]] * first[name]:
+                raise ValueError(
+                    f"The mean of {metric!r} needs a weight for each batch, but their arrays "
+                    f"differ in their numbers of rows: {common[0]} and {name} have "
+                    f"{first[common[0]]} and {first[name]} in one batch, and {rows[common[0]]} and "
+                    f"{rows[name]} in another. Return the number of examples as a metric, and "
+                    "name it with weight=. Or give jax.P() in batch_sharding to each array whose "
+                    "rows are not the examples."
+                )
+
+
 class Scoring:
     """It is traced once for each layout of batch.
 
     Attributes:
         forms: those of the metric objects that the traces have made.
+        by_rows: of the latest trace, if it has a mean that is weighted by the batch's shape.
     """
 
     def __init__(
         self, eval_fn: EvalFunction, splitting: Splitting, reduce: Reduce, weight: str | None
     ) -> None:
         self.forms: list[MetricForm] = []
+        self.by_rows: RowWeighting | None = None
         self._eval_fn = eval_fn
         self._splitting = splitting
         self._reduce = reduce
         self._weight = weight
-        self._first_rows: dict[str, int] | None = None
 
     def step(
         self, member_layout: MemberLayout | None, _: None, batch: PyTree, **held: PyTree
@@ -72,6 +95,7 @@ class Scoring:
             names.extend(metrics)
             return metrics, columns
 
+        self.by_rows = None
         if self._weight is not None:
             metrics, columns = results(leaves, None)
             return metrics | columns | own_rows
@@ -79,24 +103,9 @@ class Scoring:
         for name in names:
             if rule_for(name, self._reduce, None) == "mean":
                 columns |= mean_columns(name, means[name])
-                if not means[name].is_all_masked:
-                    self._require_one_weight(name, rows)
+                if not means[name].is_all_masked and self.by_rows is None:
+                    self.by_rows = RowWeighting(name, rows)
         return {name: metrics[name] for name in names} | columns | own_rows
-
-    def _require_one_weight(self, metric: str, rows: dict[str, int]) -> None:
-        """Raises if the weight of this batch would depend on whose rows are counted."""
-        first = self._first_rows = self._first_rows or rows
-        common = [name for name in rows if name in first]
-        for name in common[1:]:
-            if rows[name] * first[common[0]] != rows[common[0]] * first[name]:
-                raise ValueError(
-                    f"The mean of {metric!r} needs a weight for each batch, but their arrays "
-                    f"differ in their numbers of rows: {common[0]} and {name} have "
-                    f"{first[common[0]]} and {first[name]} in one batch, and {rows[common[0]]} and "
-                    f"{rows[name]} in another. Return the number of examples as a metric, and "
-                    "name it with weight=. Or give jax.P() in batch_sharding to each array whose "
-                    "rows are not the examples."
-                )
 
 
 def _metrics_and_columns(returned: Any, forms: list[MetricForm]) -> tuple[Metrics, Metrics]:

@@ -41,6 +41,13 @@ def rule_for(name: str, reduce: Reduce, weight: str | None) -> str:
     return "sum" if callable(rule) or (rule == "mean" and name == weight) else rule
 
 
+def plain_rules(reduce: Reduce) -> Reduce:
+    """`reduce` without its functions. `rule_for` gives the same for both."""
+    if isinstance(reduce, Mapping):
+        return {name: rule_for(name, reduce, None) for name in reduce}
+    return rule_for("", reduce, None)
+
+
 class Totals:
     """The running totals of one evaluation, of `batches` batches so far."""
 

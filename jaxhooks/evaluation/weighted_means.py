@@ -99,5 +99,5 @@ class _TermSums:
 
 def _weighted_sum(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """A batch of weight 0 is left out, since its mean may be 0 / 0."""
-    weights = np.expand_dims(weights, tuple(range(weights.ndim, values.ndim)))
-    return np.sum(values * weights, 0, where=weights != 0)  # type: ignore[no-any-return]
+    weights = weights.reshape(weights.shape + (1,) * (values.ndim - weights.ndim))
+    return (values * weights).sum(0, where=weights != 0)  # type: ignore[no-any-return]

@@ -70,7 +70,7 @@ class EvalHook(ScoringHook):
         self._writer = ctx.writer_for(self.name)
         state, refs = state_as_values(ctx)
         evaluation = self._evaluation.with_refs(refs, in_job=True)
-        self._evaluator = Evaluator(evaluation, ctx.mesh, ctx.settings.batch_sharding)
+        self._evaluator = Evaluator.of(evaluation, ctx.mesh, ctx.settings.batch_sharding)
         if self._take_members(ctx):
             self._evaluator.rehearse(state, checks.taken_by(self._eval_fn, ctx.constants))
 
@@ -102,6 +102,6 @@ def first_evaluation(hook: EvalHook, job: Blueprint) -> StepProgram:
     constants = signature.constant_skeleton.fill(signature.constant_specs)
     constants.pop(MEMBER_ARRAYS, None)
     evaluation = hook._evaluation.with_refs(signature.refs)
-    evaluator = Evaluator(evaluation, signature.mesh, job.settings.batch_sharding)
+    evaluator = Evaluator.of(evaluation, signature.mesh, job.settings.batch_sharding)
     evaluator.set_members(job.member_layout)
     return evaluator.first_program(state, checks.taken_by(hook._eval_fn, constants))

@@ -104,12 +104,14 @@ class ProgramCache:
     Attributes:
         ready: those that can be dispatched.
         lowered, compiled: JAX's stages of each, as far as it has come.
+        bounds: the numbers of rows and of steps that their dispatches have taken, on the devices.
     """
 
     def __init__(self) -> None:
         self.ready: dict[Layout, StepProgram] = {}
         self.lowered: dict[Layout, jax.stages.Lowered] = {}
         self.compiled: dict[Layout, jax.stages.Compiled] = {}
+        self.bounds: dict[int, jax.Array] = {}
 
     def compile(self, program: StepProgram) -> None:
         layout = program.layout

@@ -205,7 +205,7 @@ class Runner:
         self._constants = constants
         self._counter: Array | None = None
         self._healthy: Array | None = None
-        self._bounds: dict[int, Array] = {}
+        self._bounds = programs.bounds
         self._backlog = deque[Array]() if may_deadlock(signature.replicated) else None
         self._sends_ahead = signature.platform != "cpu"  # there, nothing needs copying
 

@@ -1,5 +1,6 @@
 """The form of the user's state and constants, the check that it stays so, and their arrays."""
 
+import functools
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -13,7 +14,7 @@ from jax.tree_util import flatten_one_level, keystr
 
 from jaxhooks import checks
 from jaxhooks.devices.host_copy import HostCopy
-from jaxhooks.devices.sharding import state_shardings
+from jaxhooks.devices.sharding import annotated_specs, state_shardings
 from jaxhooks.devices.transfers import to_devices
 from jaxhooks.escaping import some_lines
 from jaxhooks.jaxprs.structure import primitives_in
@@ -168,6 +169,9 @@ class Constants:
         self.overflows = overflows_in(zip(self.skeleton.traced_paths, self._given, strict=True))
         for index in self.overflows:
             self._given[index] = narrowed(self._given[index])
+        if all(annotation is None for annotation in annotated_specs(constants)):
+            self.specs = [_unannotated_spec(leaf, mesh) for leaf in self._given]
+            return
         found = list(map(_as_it_is, self._given))
         # Each evaluation comes here with the job's own arrays, of which all has been said.
         is_new = any(getattr(spec.sharding, "mesh", None) != mesh for spec in found)
@@ -176,6 +180,31 @@ class Constants:
 
     def place(self) -> list[jax.Array]:
         return list(map(to_devices, self._given, self.specs))
+
+    def as_arguments(self) -> list[jax.Array]:
+        """As `place`, but an array that a program can take where it lies is not put on the mesh."""
+        return [
+            leaf if _lies_as(leaf, spec) else to_devices(leaf, spec)
+            for leaf, spec in zip(self._given, self.specs, strict=True)
+        ]
+
+
+def _unannotated_spec(leaf: Any, mesh: Mesh) -> jax.ShapeDtypeStruct:
+    aval = leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.typeof(leaf)
+    return _spec_on(mesh, aval.shape, aval.dtype, aval.weak_type, getattr(leaf, "sharding", None))
+
+
+@functools.lru_cache(maxsize=1024)  # each evaluation asks again for every leaf
+def _spec_on(
+    mesh: Mesh, shape: tuple[int, ...], dtype: Any, weak_type: bool, sharding: Any
+) -> jax.ShapeDtypeStruct:
+    found = jax.ShapeDtypeStruct(shape, dtype, sharding=sharding, weak_type=weak_type)
+    return spec_of(found, *state_shardings(found, None, mesh))
+
+
+def _lies_as(leaf: Any, spec: jax.ShapeDtypeStruct) -> bool:
+    is_alike = isinstance(leaf, jax.Array) and leaf.dtype == spec.dtype
+    return is_alike and leaf.sharding.is_equivalent_to(spec.sharding, leaf.ndim)
 
 
 def _as_it_is(leaf: Any) -> jax.ShapeDtypeStruct:

@@ -23,6 +23,7 @@ from jaxhooks.data.sources import Batches, Source
 from jaxhooks.data.splitting import WHOLE, Splitting, row_counts, unequal_rows
 from jaxhooks.data.uneven import shares
 from jaxhooks.devices.mesh import choose_mesh
+from jaxhooks.programs.jitted import built_for
 from jaxhooks.programs.metrics import ExampleTabling, Metrics
 from jaxhooks.programs.program import ProgramCache, StepProgram
 from jaxhooks.programs.runner import Runner
@@ -30,7 +31,7 @@ from jaxhooks.programs.state import Constants
 from jaxhooks.programs.strategies import FixedCount, SingleSteps, Strategy, repays_fixed_count
 from jaxhooks.programs.tracing import StepSignature, TracedStep
 from jaxhooks.refs import Refs
-from jaxhooks.trees import PyTree, TreeDef, describe, is_key, is_traced, spec_of
+from jaxhooks.trees import Leaves, PyTree, TreeDef, describe, is_key, is_traced, spec_of
 
 _SINGLES_FIRST = 128  # a short job repays no second compilation
 _STACK = 32  # tiny batches that share a dispatch
@@ -69,18 +70,28 @@ def predict(
     if batches is None:
         raise TypeError("batches is None, so there is nothing to predict. Pass a list of batches.")
     checks.constants(constants, "fn")
-    fn = Refs.of(state, constants).reading(fn)
+    refs = Refs.of(state, constants)
     held = {"state": state, "constants": dict(constants or {})}
     mesh = choose_mesh(mesh, (state, held["constants"]), batch_sharding, may_be_local=True)
     splitting = Splitting(mesh, batch_sharding)
-    return _Predictor(fn, held, splitting).examples(Source(batches, splitting))
+    given = Constants(held, mesh)
+    arguments = given.as_arguments()
+    source = Source(batches, splitting)
+
+    def examples() -> Iterator[PyTree]:
+        build = functools.partial(_Predictor, given)
+        lent = built_for(fn, build, kind="predict", refs=refs, constants=given, splitting=splitting)
+        with lent as predictor, contextlib.suppress(GeneratorExit):  # to stop early is no failure
+            yield from predictor.examples(source, arguments)
+
+    return examples()
 
 
 class _Predictor:
     """Runs `fn` as a step with no state, whose metrics are the leaves of its result."""
 
     def __init__(
-        self, fn: Callable[..., PyTree], held: Mapping[str, PyTree], splitting: Splitting
+        self, constants: Constants, fn: Callable[..., PyTree], splitting: Splitting
     ) -> None:
         mesh = splitting.mesh
         traces: list[tuple[TreeDef, int | None]] = []  # the result's structure, the batch's rows
@@ -98,16 +109,24 @@ class _Predictor:
                 return None, _of_ragged(results, batch, held, splitting)
             return None, results(batch, held)
 
-        constants = Constants(held, mesh)
         signature = StepSignature.stateless(step, constants, mesh)
-        self._runner = Runner(signature, constants.place(), ProgramCache())
+        self._runner = Runner(signature, [], ProgramCache())
         self._splitting = splitting
         self._layouts = Layouts(splitting, stack=False, any_size=True)
         self._traces = traces
         self._structures: dict[Layout, TreeDef] = {}
         self._stack_layouts: dict[Layout, Layout | None] = {}
 
-    def examples(self, source: Source) -> Iterator[PyTree]:
+    def examples(self, source: Source, arguments: Leaves) -> Iterator[PyTree]:
+        """`arguments` are the arrays of the state and the constants."""
+        self._runner = Runner(self._runner.signature, arguments, self._runner.programs)
+        try:
+            yield from self._examples(source)
+        finally:
+            self._runner.forget_runs()
+            self._runner.release()
+
+    def _examples(self, source: Source) -> Iterator[PyTree]:
         """The device works on one dispatch while the caller takes the examples of the last."""
         waiting: Callable[[], Iterable[PyTree]] = tuple
         with (

@@ -67,7 +67,7 @@ def interrupted_and_run_again(mesh, stalls):
             yield X[:2]
 
     held_out = HeldOut(batches, None, recurs=False)
-    evaluator = Evaluator(Evaluation(moments, held_out, "mean", None, None), mesh)
+    evaluator = Evaluator.of(Evaluation(moments, held_out, "mean", None, None), mesh)
     try:
         evaluator.run({"w": np.ones(4)}, {}, lambda: me == 0 and told.is_set())
     except Interrupted:

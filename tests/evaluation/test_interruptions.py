@@ -21,7 +21,7 @@ def mean(state, batch):
 
 def evaluator_of(batches, mesh, eval_fn=mean, steps=None):
     held_out = HeldOut(batches, steps, recurs=False)
-    return Evaluator(Evaluation(eval_fn, held_out, "mean", None, None), mesh)
+    return Evaluator.of(Evaluation(eval_fn, held_out, "mean", None, None), mesh)
 
 
 def test_a_stalled_source_is_left_behind_and_closed_when_it_answers(mesh, caplog):
