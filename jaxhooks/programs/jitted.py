@@ -116,11 +116,11 @@ def _form(kind: Hashable, refs: Refs, constants: Constants, splitting: Splitting
         return None
     skeleton = constants.skeleton
     static = tuple((place, type(leaf), leaf) for place, leaf in skeleton.static.items())
-    arguments = skeleton.treedef, skeleton.ties, static, tuple(constants.specs)
-    ref_places = tuple(refs.state.firsts.items()), tuple(refs.constants.firsts.items())
+    arguments: Any = skeleton.treedef, skeleton.ties, static, tuple(constants.specs)
+    ref_places: Any = tuple(refs.state.firsts.items()), tuple(refs.constants.firsts.items())
     rules = splitting.batch_sharding
-    split = splitting.mesh, repr(rules), tuple(jax.tree.leaves(rules))  # the text has their order
-    form: Any = kind, arguments, ref_places, split
+    split: Any = splitting.mesh, repr(rules), tuple(jax.tree.leaves(rules))  # repr has their order
+    form: tuple[Hashable, ...] = kind, arguments, ref_places, split
     try:
         hash(form)
     except TypeError:
