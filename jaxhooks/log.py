@@ -9,8 +9,6 @@ import logging
 import sys
 from collections.abc import Iterator
 
-from tqdm import tqdm
-
 from jaxhooks.escaping import presentable
 
 VERBATIM = {"is_verbatim": True}  # as `extra`, for a line that the user's own code has made
@@ -25,6 +23,8 @@ class _Console(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
+            from tqdm import tqdm  # here, since the readers of a workdir seldom log
+
             tqdm.write(self.format(record), file=sys.stderr, nolock=True)
         except Exception:
             self.handleError(record)

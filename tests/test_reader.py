@@ -25,7 +25,7 @@ found = {
     "status": command("status", workdir)["latest_checkpoint"],
     "compare": [job["member"] for job in command("compare", workdir)["jobs"]],
     "record": reader.record == reader.record_at(3) != {},
-    "jax": [name for name in ("jax", "jaxlib") if name in sys.modules],
+    "loaded": [name for name in ("jax", "jaxlib", "tensorboardX", "tqdm") if name in sys.modules],
 }
 print(json.dumps(found))
 """
@@ -40,5 +40,5 @@ def test_history_status_and_compare_load_no_jax(tmp_path):
     hooks = [jh.SummarySaverHook(every_steps=1)]
     jh.train(step, lambda: 1.0, None, steps=3, members=members, workdir=tmp_path, hooks=hooks)
     output = subprocess.check_output([sys.executable, "-c", READ, tmp_path], text=True)
-    expected = {"loss": 0.25**2, "status": 3, "compare": [1, 0], "record": True, "jax": []}
+    expected = {"loss": 0.25**2, "status": 3, "compare": [1, 0], "record": True, "loaded": []}
     assert json.loads(output) == expected

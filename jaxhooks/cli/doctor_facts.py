@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import importlib.metadata
 import json
 import os
 import re
@@ -42,6 +41,8 @@ class Machine:
 
 
 def inspect_machine(root: Path = Path("/")) -> Machine:
+    import importlib.metadata  # here, since every command would wait for it
+
     packages: dict[str, importlib.metadata.Distribution] = {}
     for package in importlib.metadata.distributions():
         name = (package.name or "").lower().replace("_", "-")

@@ -12,7 +12,6 @@ from typing import IO
 import click
 from click.core import ParameterSource
 
-from jaxhooks.background import wait_until
 from jaxhooks.cli.option_types import WholeNumber
 
 GRACE_SECS = 60.0  # for the others to save and exit after one process has failed
@@ -123,6 +122,8 @@ def _copy(index: int, source: IO[bytes], target: IO[bytes]) -> None:
 
 def _wait(children: "list[subprocess.Popen[bytes]]") -> int:
     """Returns the first failure's status, once all have exited or the rest have had their time."""
+    from jaxhooks.background import wait_until
+
     running = dict(enumerate(children))
     failures: list[int] = []
 

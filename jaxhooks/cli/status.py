@@ -224,9 +224,13 @@ def _describe_job(
 
 
 def _size(count: int) -> str:
-    from tqdm import tqdm
-
-    return tqdm.format_sizeof(count, suffix="B")
+    """To three digits, as in "5.61kB"."""
+    amount = float(count)
+    units = ["B", "kB", "MB", "GB", "TB", "PB"]
+    while amount >= 999.5 and len(units) > 1:
+        amount /= 1000
+        units.pop(0)
+    return f"{amount:#.3g}".removesuffix(".") + units[0]
 
 
 def _time(seconds: float) -> str:
