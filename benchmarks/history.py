@@ -1,6 +1,10 @@
-"""`history` on a log of a million lines, beside parsing each line with `json`."""
+"""Reading workdirs with short and long logs: python -m benchmarks.history"""
 
+import functools
 import json
+import shutil
+import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -8,36 +12,63 @@ from pathlib import Path
 import numpy as np
 
 import jaxhooks as jh
-from benchmarks.timing import Spread, interleave, ratio
+from benchmarks.timing import Spread, interleave, quiet
 
-LINES, ROUNDS = 1_000_000, 3
-
-
-def write_log(path):
-    path.parent.mkdir(parents=True)
-    with path.open("w") as file:
-        for step, row in enumerate(np.random.default_rng(0).random((LINES, 3)).tolist(), 1):
-            metrics = dict(zip(("loss", "accuracy", "grad_norm"), row, strict=True))
-            print(
-                json.dumps({"format": 1, "step": step, "time": 0.0, "metrics": metrics}), file=file
-            )
+ROUNDS = 3
+METRICS = ("loss", "accuracy", "grad_norm")
 
 
-def seconds(work):
+def write_job(workdir, lines):
+    """A finished job, whose log has that many lines."""
+    jh.train(lambda x, batch: (x, {"loss": x}), 1.0, None, steps=1, workdir=workdir)
+    log = workdir / "logs/train/metrics.jsonl"
+    with log.open("w") as file:
+        for step, row in enumerate(np.random.default_rng(0).random((lines, 3)).tolist(), 1):
+            metrics = dict(zip(METRICS, row, strict=True))
+            fields = {"format": 1, "step": step, "time": round(time.time(), 3), "metrics": metrics}
+            print(json.dumps(fields), file=file)
+    return log
+
+
+def parse_each_line(log):
+    with log.open() as file:
+        for line in file:
+            json.loads(line)
+
+
+def python(*words):
+    subprocess.run([sys.executable, *words], check=True, stdout=subprocess.DEVNULL)
+
+
+def seconds(work, *arguments):
     start = time.perf_counter()
-    assert work() == LINES
+    work(*arguments)
     return time.perf_counter() - start
 
 
 def main():
-    with tempfile.TemporaryDirectory() as workdir:
-        write_log(log := Path(workdir, "logs/train/metrics.jsonl"))
-        contenders = {
-            "history": lambda: seconds(lambda: len(jh.history(workdir)["loss"])),
-            "json": lambda: seconds(lambda: sum(1 for _ in map(json.loads, log.open()))),
+    quiet()
+    with tempfile.TemporaryDirectory() as folder:
+        short = Path(folder, "short")
+        long = Path(folder, "long")
+        write_job(short, 1000)
+        log = write_job(long, 1_000_000)
+        copies = [shutil.copytree(short, Path(folder, str(number))) for number in range(100)]
+        command = python, "-m", "jaxhooks"
+        works = {
+            "history, a million lines": (jh.history, long),
+            "json.loads of each of those": (parse_each_line, log),
+            "a process that imports NumPy": (python, "-c", "import numpy"),
+            "jaxhooks --help": (*command, "--help"),
+            "jaxhooks status, 1,000 lines": (*command, "status", short),
+            "jaxhooks status, a million lines": (*command, "status", long),
+            "jaxhooks compare, two of 1,000 lines": (*command, "compare", *copies[:2]),
+            "jaxhooks compare, 100 of those": (*command, "compare", *copies),
+            "jaxhooks compare, a million lines": (*command, "compare", long),
         }
-        times = interleave(contenders, ROUNDS)
-    print(f"{Spread.of(times['history'])} s, {ratio(times['history'], times['json'])} of json's")
+        contenders = {name: functools.partial(seconds, *work) for name, work in works.items()}
+        for name, times in interleave(contenders, ROUNDS).items():
+            print(f"{name}: {Spread.of(times)} s")
 
 
 if __name__ == "__main__":
