@@ -7,8 +7,7 @@ never takes an accelerator.
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from etils import epath
 
@@ -29,6 +28,7 @@ from jaxhooks.workdir.lock import Start, last_start
 from jaxhooks.workdir.notice_file import read_notices
 from jaxhooks.workdir.paths import PathLike, resolve_path
 
+T = TypeVar("T")
 Verify = Callable[[epath.Path, Manifest], None]  # raises if a checkpoint's arrays are damaged
 
 
@@ -72,6 +72,18 @@ class FolderHealth:
     metrics: dict[str, float] = field(default_factory=dict)
 
 
+class _ReadOnce(Generic[T]):
+    """A `cached_property` without the lock that all instances share in Python 3.11."""
+
+    def __init__(self, read: Callable[[Any], T]) -> None:
+        self._read = read
+
+    def __get__(self, reader: object, owner: type) -> T:
+        value = self._read(reader)
+        setattr(reader, self._read.__name__, value)
+        return value
+
+
 class WorkdirReader:
     """One workdir. Each part is read when it is first asked for, and stays as it was then."""
 
@@ -79,36 +91,36 @@ class WorkdirReader:
         self.path = resolve_path(workdir)
         self._folders = CheckpointFolders(self.path)
 
-    @cached_property
+    @_ReadOnce
     def start(self) -> Start | None:
         """The job's last start, and how that ended."""
         return last_start(self.path)
 
-    @cached_property
+    @_ReadOnce
     def is_running(self) -> bool | None:
         """Whether a trainer has the workdir, or None if the storage cannot tell."""
         return trainer_is_live(self.path)
 
-    @cached_property
+    @_ReadOnce
     def hold(self) -> Hold | None:
         """Where the running job is held, if it is."""
         if self.start is None or self.start.reason is not None:
             return None
         return read_hold(self.path, self.start.started_at)
 
-    @cached_property
+    @_ReadOnce
     def identity(self) -> Identity | None:
         return Identity.read(self.path)
 
-    @cached_property
+    @_ReadOnce
     def goodput(self) -> Goodput | None:
         return read_goodput(self.path)
 
-    @cached_property
+    @_ReadOnce
     def notices(self) -> tuple[Notice, ...]:
         return read_notices(self.path)
 
-    @cached_property
+    @_ReadOnce
     def history(self) -> History:
         """The job's curves. Raises `FileNotFoundError` if no job has run here."""
         series = read_series(self.path)
@@ -119,17 +131,17 @@ class WorkdirReader:
             raise FileNotFoundError(f"{why} {self.path}. Give the workdir of a job.")
         return History(series, {})
 
-    @cached_property
+    @_ReadOnce
     def last_metrics(self) -> dict[str, dict[str, Point]]:
         """By log, the latest point of each curve. Only the logs' ends are read."""
         return {log: last_metrics(self.path, log) for log in log_names(self.path)}
 
-    @cached_property
+    @_ReadOnce
     def checkpoints(self) -> dict[int, Manifest]:
         """The complete checkpoints by step, oldest first."""
         return {each.step: each for each in self._folders.complete(self._folders.steps())}
 
-    @cached_property
+    @_ReadOnce
     def record(self) -> dict[str, Any]:
         """The newest checkpoint's record as it is stored, or an empty one."""
         return self._folders.newest_record(self._folders.steps())

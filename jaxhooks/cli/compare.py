@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import os
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import click
 
@@ -15,6 +16,9 @@ if TYPE_CHECKING:  # it is imported late, so that --help does not wait for NumPy
     from jaxhooks.reader import WorkdirReader
 
 _MOST_LETTERS = 40  # of a setting in the table
+_JOBS_AT_ONCE = 16
+
+T = TypeVar("T")
 
 
 class _Row(NamedTuple):
@@ -69,20 +73,36 @@ def _readers(workdirs: tuple[str, ...]) -> dict[str, WorkdirReader]:
     """A reader for each of the workdirs in which a job has run."""
     from jaxhooks.reader import WorkdirReader
 
-    readers = {}
-    for workdir in dict.fromkeys(workdirs):
+    def read(workdir: str) -> WorkdirReader | None:
         try:
             reader = WorkdirReader(workdir)
-            _ = reader.history
+            _ = reader.history, reader.start
         except (FileNotFoundError, NotADirectoryError):
             if len(workdirs) == 1 or not os.path.exists(workdir):
                 raise
+            return None
+        return reader
+
+    readers = {}
+    names = dict.fromkeys(workdirs)
+    for workdir, reader in zip(names, _at_once(read, names), strict=True):
+        if reader is None:
             click.echo(printable(f"Leaving out {workdir}, where no job has run."), err=True)
         else:
             readers[workdir] = reader
     if not readers:
         raise FileNotFoundError("No job has run in any of these. Give workdirs, such as runs/*.")
     return readers
+
+
+def _at_once(read: Callable[[str], T], workdirs: Collection[str]) -> list[T]:
+    """What `read` gives for each. Threads overlap the waits for a bucket, but slow down a disk."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    if not any("://" in workdir for workdir in workdirs):
+        return list(map(read, workdirs))
+    with ThreadPoolExecutor(_JOBS_AT_ONCE) as pool:
+        return list(pool.map(read, workdirs))
 
 
 def _histories(readers: dict[str, WorkdirReader]) -> dict[_Row, Any]:
@@ -120,7 +140,7 @@ def _goals(
             f"--best is given {len(best)} times, for {len(metrics)} metrics. Give it once, or once "
             "for each --metric."
         )
-    recorded = [Directions.of(reader.record) for reader in readers.values()]
+    recorded = _at_once(lambda workdir: Directions.of(readers[workdir].record), readers)
     goals = []
     for metric in metrics:
         own = {each.own(metric) for each in recorded} - {None}

@@ -4,6 +4,7 @@ from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import islice
+from typing import BinaryIO
 
 import numpy as np
 from etils import epath
@@ -24,8 +25,10 @@ def read_series(workdir: epath.Path) -> dict[str, Series]:
     for name in json_lines.log_names(workdir):
         folder = workdir / "logs" / name
         log = _Log()
-        for path in json_lines.parts_in(folder):
-            log.read(path)
+        paths = json_lines.parts_in(folder)
+        for path, file in zip(paths, files.system_of(folder).open_each(paths), strict=True):
+            with file:
+                log.read(file, path)
         json_lines.warn_of_damage(folder, log.damage[::-1])
         for metric, new in log.series().items():
             metric = json_lines.prefix_of(name) + metric
@@ -48,8 +51,8 @@ class _Log:
             lambda: (array("q"), array("d"))
         )
 
-    def read(self, path: epath.Path) -> None:
-        for lines, is_ended in _lines_of(path):
+    def read(self, file: BinaryIO, path: epath.Path) -> None:
+        for lines, is_ended in _lines_of(file):
             if len(self.damage) >= _MOST_DAMAGE:
                 return
             for text in lines[self._add_usual(lines) :]:
@@ -111,24 +114,23 @@ class _Log:
         self._count += 1
 
 
-def _lines_of(path: epath.Path) -> Iterator[tuple[list[bytes], bool]]:
+def _lines_of(file: BinaryIO) -> Iterator[tuple[list[bytes], bool]]:
     """Yields the lines with text, some at a time, and whether a line end follows the last.
 
     A line past `LINE_BYTES` comes cut short. At one past `MOST_BYTES`, the reading ends.
     """
     rest = b""
     length = 0
-    with files.system_of(path).open(path) as file:
-        while length <= MOST_BYTES and (block := file.read(_BLOCK_BYTES)):
-            first, *lines = block.replace(b"\r", b"\n").split(b"\n")
-            if length <= LINE_BYTES:
-                rest += first
-            length += len(first)
-            if lines:
-                ended = [rest, *lines[:-1]]
-                rest = lines[-1]
-                length = len(lines[-1])
-                yield from ((some, True) for some in _batched(filter(bytes.strip, ended)))
+    while length <= MOST_BYTES and (block := file.read(_BLOCK_BYTES)):
+        first, *lines = block.replace(b"\r", b"\n").split(b"\n")
+        if length <= LINE_BYTES:
+            rest += first
+        length += len(first)
+        if lines:
+            ended = [rest, *lines[:-1]]
+            rest = lines[-1]
+            length = len(lines[-1])
+            yield from ((some, True) for some in _batched(filter(bytes.strip, ended)))
     if rest.strip():
         yield [rest], False
 

@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import compress
@@ -69,6 +69,11 @@ class Bucket(FileSystem):
 
     def open(self, path: epath.Path) -> BinaryIO:
         return io.BytesIO(self.client().cat_file(os.fspath(path)))
+
+    def open_each(self, paths: Sequence[epath.Path]) -> Iterator[BinaryIO]:
+        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+            for start in range(0, len(paths), _REQUESTS_AT_ONCE):
+                yield from pool.map(self.open, paths[start : start + _REQUESTS_AT_ONCE])
 
     def write(self, path: epath.Path, content: bytes) -> None:
         self.client().pipe_file(os.fspath(path), content)

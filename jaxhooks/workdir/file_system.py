@@ -1,5 +1,6 @@
 """What jaxhooks needs of a place to store files."""
 
+from collections.abc import Iterator, Sequence
 from typing import BinaryIO, Protocol
 
 from etils import epath
@@ -41,6 +42,10 @@ class FileSystem(Protocol):
 
     def open(self, path: epath.Path) -> BinaryIO:
         """The file as it is now, even if it is replaced while it is read."""
+
+    def open_each(self, paths: Sequence[epath.Path]) -> Iterator[BinaryIO]:
+        """Yields what `open` gives for each path in turn. It may fetch some ahead."""
+        return map(self.open, paths)
 
     def read(self, path: epath.Path) -> bytes:
         with self.open(path) as file:

@@ -1,14 +1,17 @@
 """Summaries and traces in a gs:// workdir, against an emulator."""
 
+import json
 import threading
 import warnings
 from pathlib import Path
 from unittest import mock
 
 import pytest
+from click.testing import CliRunner
 from etils import epath
 
 import jaxhooks as jh
+from jaxhooks.cli import main
 from jaxhooks.summaries import buffers
 from jaxhooks.summaries.fan_out import Summaries
 from jaxhooks.summaries.json_lines import last_metrics
@@ -49,7 +52,10 @@ def write_through_a_refusal_and_a_resume():
     ):
         log(1, 100)
         log(51, 60)
+    with mock.patch.object(buckets, "_REQUESTS_AT_ONCE", 3):
+        history = jh.history(BUCKET / "curves")
     return {
+        "history": history["loss"].steps.tolist(),
         "largest upload": max(sizes),
         "warnings": [str(w.message) for w in said if w.category is UserWarning],
         "last": last_metrics(BUCKET / "curves"),
@@ -86,9 +92,15 @@ def send_through_an_outage():
     return {"sent": [step for _, step, _ in tracker.points()]}
 
 
+def compare_two_jobs():
+    workdirs = [str(BUCKET / name) for name in ("curves", "sent")]
+    output = CliRunner().invoke(main, ["compare", *workdirs, "--json"]).stdout
+    return {"compared": [job["workdir"] for job in json.loads(output)["jobs"]]}
+
+
 def use_the_bucket():
     notes = write_through_a_refusal_and_a_resume() | train_until_traced()
-    notes |= send_through_an_outage()
+    notes |= send_through_an_outage() | compare_two_jobs()
     for job in ("curves", "traced"):
         for name in files.sizes(BUCKET / job):
             files.write(epath.Path(Path.home()) / job / name, files.read(BUCKET / job / name))
@@ -111,6 +123,11 @@ def test_uploads_stay_small_and_show_each_step_once(notes, copy):
     assert notes["largest upload"] < 3000 < sum(p.stat().st_size for p in logs.glob("events.*"))
     assert readers.steps(logs) == list(range(1, 61))
     assert notes["last"] == {"loss": [60, 60]}
+
+
+def test_history_and_compare_read_the_parts_and_the_jobs_in_their_order(notes):
+    assert notes["history"] == [*range(1, 61)]
+    assert notes["compared"] == ["gs://bucket/curves", "gs://bucket/sent"]
 
 
 def test_a_tracker_gets_each_point_once_from_the_parts_of_a_log(notes):
