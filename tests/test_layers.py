@@ -81,9 +81,8 @@ def test_no_module_is_in_an_import_cycle():
     graphlib.TopologicalSorter(graph).prepare()  # raises, and names the cycle
 
 
-def test_orbax_tensorboardx_and_private_jax_each_stay_in_one_place():
+def test_orbax_and_private_jax_each_stay_in_one_place():
     assert importers("orbax") == {"checkpointing/arrays.py"}
-    assert importers("tensorboardX") == {"summaries/tensorboard.py"}
     private = {"cluster/coordinator.py", "devices/cuda_graphs.py", "devices/mesh.py"}
     assert importers("jax._src") == private
 

@@ -19,6 +19,7 @@ from jaxhooks.summaries.buffers import FileWriter
 from jaxhooks.summaries.json_lines import JsonLinesWriter, prefix_of, scalars_at
 from jaxhooks.summaries.memory import MemoryWriter
 from jaxhooks.summaries.series import History
+from jaxhooks.summaries.tensorboard import TensorBoardWriter, write_hyperparameters
 from jaxhooks.summaries.tracker import LoggedJobInfo, can_read_logs
 from jaxhooks.summaries.writer import JobInfo, Writer, in_plain_form
 from jaxhooks.workdir import files
@@ -50,7 +51,7 @@ class Summaries:
         self._rewound_to = -1
         self._at_rewind: dict[str, dict[str, float]] = {}  # by log, its scalars of that step
         self._logs = None if workdir is None else workdir / "logs"
-        self._file_kinds = () if workdir is None else _file_kinds()
+        self._file_kinds = () if workdir is None else (TensorBoardWriter, JsonLinesWriter)
         self._trackers = tuple(trackers)
         self._writers: dict[str, Writer] = {}
         self._files: dict[str, list[FileWriter]] = {}  # by name
@@ -295,21 +296,12 @@ class Summaries:
 
 
 def _record(identity: Identity, workdir: epath.Path) -> None:
-    from jaxhooks.summaries.tensorboard import write_hyperparameters
-
     try:
         identity.write(workdir)
         if identity.config:
             write_hyperparameters(workdir / "logs", identity.config)
     except Exception as error:
         notice("record-failed", f"Could not record the job's id and config in {workdir}: {error}")
-
-
-def _file_kinds() -> tuple[Callable[[epath.Path], FileWriter], ...]:
-    # tensorboardX is slow to import: not without a workdir, and not while steps run.
-    from jaxhooks.summaries.tensorboard import TensorBoardWriter
-
-    return TensorBoardWriter, JsonLinesWriter
 
 
 def check_log_name(name: str) -> None:

@@ -1,7 +1,7 @@
 """Writes TensorBoard's event files.
 
-Only tensorboardX's messages are used. Its writers lose events at a flush, block for ever after a
-failed write, rewrite tags, raise on unusual histograms and upload the whole file again and again.
+The few messages that they need are encoded here, by the numbers of their fields. The libraries that
+define them import PyTorch or TensorFlow if they find one, which would add seconds to every start.
 """
 
 import io
@@ -9,21 +9,22 @@ import re
 import struct
 import time
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import google_crc32c
 import numpy as np
 from etils import epath
-from tensorboardX.proto.event_pb2 import Event, SessionLog
-from tensorboardX.proto.plugin_hparams_pb2 import HParamsPluginData
-from tensorboardX.proto.types_pb2 import DT_FLOAT, DT_STRING
 
 from jaxhooks.config import Config, as_text, flattened
+from jaxhooks.summaries import wire
 from jaxhooks.summaries.buffers import FileWriter
 from jaxhooks.summaries.writer import Histogram
 from jaxhooks.workdir import files
 
 _FILE_NAME = re.compile(r"events\.out\.tfevents\.(\d+)\.jaxhooks")
+
+_FILE_VERSION, _SUMMARY, _SESSION_LOG = 3, 5, 7  # the fields of an Event
+_NUMBER, _IMAGE, _HISTOGRAM, _TENSOR, _METADATA = 2, 4, 5, 8, 9  # those of a Summary's value
+_DT_FLOAT, _DT_STRING = 1, 7
 
 
 class TensorBoardWriter(FileWriter):
@@ -32,51 +33,23 @@ class TensorBoardWriter(FileWriter):
 
     def rewind(self, step: int) -> None:
         # A start purges its own step too. TensorBoard ignores the first start that it sees.
-        start = SessionLog(status=SessionLog.START)
-        record = _record(Event(wall_time=time.time(), step=step + 1, session_log=start))
-        self.buffer.add_rewind(2 * record)
+        start = wire.message(_SESSION_LOG, wire.integer(1, 1))
+        self.buffer.add_rewind(2 * _event(step + 1, start))
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
-        event = Event(wall_time=time.time(), step=step)
-        add = event.summary.value.add
-        for name, value in values.items():
-            add(tag=name, simple_value=value)
-        self.buffer.add(_record(event))
+        self._add(step, {name: wire.single(_NUMBER, value) for name, value in values.items()})
 
     def histograms(self, step: int, values: Mapping[str, Histogram]) -> None:
-        event = Event(wall_time=time.time(), step=step)
-        for name, histogram in values.items():
-            if histogram.counts.size:
-                message = event.summary.value.add(tag=name).histo
-                message.min = histogram.edges[0]
-                message.max = histogram.edges[-1]
-                message.num = histogram.counts.sum()
-                message.sum = histogram.sum
-                message.sum_squares = histogram.sum_squares
-                message.bucket_limit.extend(histogram.edges[1:].tolist())
-                message.bucket.extend(histogram.counts.tolist())
-        self.buffer.add(_record(event))
+        self._add(step, {name: _histogram(x) for name, x in values.items() if x.counts.size})
 
     def images(self, step: int, values: Mapping[str, np.ndarray]) -> None:
-        from PIL import Image  # few jobs write images
-
-        event = Event(wall_time=time.time(), step=step)
-        for name, pixels in values.items():
-            png = io.BytesIO()
-            Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).save(png, "PNG")
-            message = event.summary.value.add(tag=name).image
-            message.height, message.width, message.colorspace = pixels.shape
-            message.encoded_image_string = png.getvalue()
-        self.buffer.add(_record(event))
+        self._add(step, {name: _image(pixels) for name, pixels in values.items()})
 
     def text(self, step: int, values: Mapping[str, str]) -> None:
-        event = Event(wall_time=time.time(), step=step)
-        for name, string in values.items():
-            message = event.summary.value.add(tag=name)
-            message.metadata.plugin_data.plugin_name = "text"
-            message.tensor.dtype = DT_STRING
-            message.tensor.string_val.append(string.encode(errors="replace"))
-        self.buffer.add(_record(event))
+        self._add(step, {name: _text(string) for name, string in values.items()})
+
+    def _add(self, step: int, values: Mapping[str, bytes]) -> None:
+        self.buffer.add(_event(step, _summary(values)))
 
 
 def write_hyperparameters(logs: epath.Path, config: Config) -> None:
@@ -84,27 +57,62 @@ def write_hyperparameters(logs: epath.Path, config: Config) -> None:
 
     It replaces the last start's, since TensorBoard would keep to the first that it reads.
     """
-    data = HParamsPluginData(version=0)
-    data.session_start_info.SetInParent()
-    for name, value in flattened(config).items():
-        cell = data.session_start_info.hparams[name]
-        if isinstance(value, bool):
-            cell.bool_value = value
-        elif isinstance(value, int | float) and abs(value) <= 2**53:
-            cell.number_value = value
-        else:
-            cell.string_value = as_text(value)
-    event = Event(wall_time=time.time())
-    message = event.summary.value.add(tag="_hparams_/session_start_info")
-    message.metadata.plugin_data.plugin_name = "hparams"
-    message.metadata.plugin_data.content = data.SerializeToString()
-    message.tensor.dtype = DT_FLOAT  # the fast reader passes over a summary with no value
-    message.tensor.float_val.append(0)
-    files.write(logs / "events.out.tfevents.0.jaxhooks", _header() + _record(event))
+    cells = [
+        wire.message(1, wire.text(1, name), wire.message(2, _cell(value)))
+        for name, value in flattened(config).items()
+    ]
+    session_start_info = wire.message(3, *cells)
+    # The fast reader passes over a summary with no value.
+    zero = wire.message(_TENSOR, wire.integer(1, _DT_FLOAT), wire.single(5, 0))
+    values = {"_hparams_/session_start_info": _plugin("hparams", session_start_info) + zero}
+    files.write(logs / "events.out.tfevents.0.jaxhooks", _header() + _event(0, _summary(values)))
+
+
+def _cell(value: object) -> bytes:
+    """A google.protobuf.Value."""
+    if isinstance(value, bool):
+        return wire.integer(4, value)
+    if isinstance(value, int | float) and abs(value) <= 2**53:
+        return wire.double(2, value)
+    return wire.text(3, as_text(value))
+
+
+def _histogram(histogram: Histogram) -> bytes:
+    edges, counts = histogram.edges, histogram.counts
+    totals = edges[0], edges[-1], counts.sum(), histogram.sum, histogram.sum_squares
+    return wire.message(
+        _HISTOGRAM,
+        *(wire.double(field, total) for field, total in enumerate(totals, start=1)),
+        wire.doubles(6, edges[1:]),
+        wire.doubles(7, counts),
+    )
+
+
+def _image(pixels: np.ndarray) -> bytes:
+    from PIL import Image  # few jobs write images
+
+    png = io.BytesIO()
+    Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).save(png, "PNG")
+    sizes = (wire.integer(field, size) for field, size in enumerate(pixels.shape, start=1))
+    return wire.message(_IMAGE, *sizes, wire.message(4, png.getvalue()))
+
+
+def _text(string: str) -> bytes:
+    tensor = wire.message(_TENSOR, wire.integer(1, _DT_STRING), wire.text(8, string))
+    return _plugin("text") + tensor
+
+
+def _plugin(name: str, content: bytes = b"") -> bytes:
+    return wire.message(_METADATA, wire.message(1, wire.text(1, name), wire.message(2, content)))
+
+
+def _summary(values: Mapping[str, bytes]) -> bytes:
+    tagged = [wire.message(1, wire.text(1, tag), value) for tag, value in values.items()]
+    return wire.message(_SUMMARY, *tagged)
 
 
 def _header() -> bytes:
-    return _record(Event(wall_time=time.time(), file_version="brain.Event:2"))
+    return _event(0, wire.text(_FILE_VERSION, "brain.Event:2"))
 
 
 def _next_file_name(existing: Iterable[str]) -> str:
@@ -113,13 +121,14 @@ def _next_file_name(existing: Iterable[str]) -> str:
     return f"events.out.tfevents.{max([time.time_ns() // 1000, *taken]) + 1}.jaxhooks"
 
 
-def _record(event: Any) -> bytes:
-    data = event.SerializeToString()
+def _event(step: int, content: bytes) -> bytes:
+    """An Event, as a TFRecord."""
+    data = wire.double(1, time.time()) + wire.integer(2, step) + content
     length = struct.pack("<Q", len(data))
     return b"".join((length, _checksum(length), data, _checksum(data)))
 
 
 def _checksum(data: bytes) -> bytes:
-    """The masked CRC-32C of the TFRecord format. tensorboardX's own runs in Python."""
+    """The masked CRC-32C of the TFRecord format."""
     crc = google_crc32c.value(data)
     return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
