@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
+from jaxhooks.checkpointing.checksums import Pending
 from jaxhooks.cluster.peers import Peers
 from jaxhooks.exact_json import Json
 
@@ -21,10 +22,10 @@ class ReplicasDiffer(Exception):
     pass
 
 
-def require_same_replicas(
-    peers: Peers, checksums: Sequence[jax.Array], names: Sequence[str]
-) -> None:
-    """Raises on every process unless all devices have arrived at the same `checksums`."""
+def require_same_replicas(peers: Peers, pending: Sequence[Pending], names: Sequence[str]) -> None:
+    """Raises on every process unless all devices have arrived at the same checksums."""
+    names = [name for name, each in zip(names, pending, strict=True) if isinstance(each, jax.Array)]
+    checksums = [each for each in pending if isinstance(each, jax.Array)]
     if peers.count == 1 and all(checksum.sharding.num_devices == 1 for checksum in checksums):
         return
     sums = _by_device(checksums)

@@ -8,9 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxhooks.devices.transfers import each_queued, fetched, unguarded
-
-_SMALL_BYTES = 64 << 10  # the host looks through these as quickly as it could ask the devices to
+from jaxhooks.devices.reductions import are_quicker_on_host
+from jaxhooks.devices.transfers import each_queued, fetched, one_replica, unguarded
 
 
 @jax.jit  # a leaf at a time: one program over a thousand leaves takes seconds to compile
@@ -41,14 +40,14 @@ class FiniteCheck:
         rows: Collection[int] | None = None,
     ) -> None:
         self._rows, self._small, large = rows, {}, {}
+        are_small = are_quicker_on_host(leaves)
         with unguarded("device_to_host"):
             for index, leaf in enumerate(leaves):
                 if index in unwatched or not jnp.issubdtype(leaf.dtype, jnp.inexact):
                     continue
-                if leaf.nbytes <= _SMALL_BYTES and leaf.is_fully_replicated:
-                    one = leaf if leaf.sharding.num_devices == 1 else leaf.addressable_data(0)
-                    one.copy_to_host_async()
-                    self._small[index] = one
+                if are_small[index] and leaf.is_fully_replicated:
+                    self._small[index] = one_replica(leaf)
+                    self._small[index].copy_to_host_async()
                 else:
                     large[index] = leaf
         reduce = _is_finite if rows is None else _finite_rows_everywhere

@@ -1,13 +1,30 @@
-"""Reduces large arrays without making copies of them."""
+"""Reduces large arrays without making copies of them, and says which are too small for that."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 from jax import lax
 
+from jaxhooks.trees import total_bytes
+
+_SMALL_BYTES = 64 << 10  # the host goes through these as quickly as it could ask the devices to
+_BYTES_A_COMPILATION = 16 << 20  # and through these sooner than a program is compiled
+
 # An array, the value that changes nothing, and the operation on two values.
 Reduction = tuple[jax.Array, float, Callable[[jax.Array, jax.Array], jax.Array]]
+
+
+def are_quicker_on_host(leaves: Sequence[Any]) -> list[bool]:
+    """For each array or spec, whether NumPy should reduce it. Each shape would need a program."""
+    counts = Counter((leaf.shape, leaf.dtype) for leaf in leaves)
+    sizes = [total_bytes([leaf]) for leaf in leaves]
+    return [
+        size <= _SMALL_BYTES or size * counts[leaf.shape, leaf.dtype] <= _BYTES_A_COMPILATION
+        for leaf, size in zip(leaves, sizes, strict=True)
+    ]
 
 
 def reduce_together(reductions: Sequence[Reduction]) -> Sequence[jax.Array]:

@@ -77,6 +77,11 @@ def _split_further(
     return jax.make_array_from_callback(spec.shape, spec.sharding, piece)
 
 
+def one_replica(array: jax.Array) -> jax.Array:
+    """Of an array that is replicated, the copy on one of this process's devices."""
+    return array if array.sharding.num_devices == 1 else array.addressable_data(0)
+
+
 def send_to_host(arrays: Iterable[jax.Array]) -> None:
     """Starts their copies, and waits for none."""
     with unguarded("device_to_host"):

@@ -11,15 +11,21 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxhooks.checkpointing.checksums import finish_checksums, start_checksums
-from jaxhooks.devices.transfers import to_devices
+from jaxhooks.checkpointing.checksums import (
+    Pending,
+    finish_checksums,
+    queue_checksums,
+    start_checksums,
+)
+from jaxhooks.devices.reductions import are_quicker_on_host
+from jaxhooks.devices.transfers import one_replica, to_devices
 from jaxhooks.jaxprs.fingerprints import (
     bytes_digest,
     text_digest,
 )
 from jaxhooks.trees import as_numbers, describe, is_traced, total_bytes
 
-_SMALL_BYTES = 64 << 10  # the host hashes these sooner than a checksum's program is compiled
+_SMALL_BYTES = 64 << 10  # these are hashed, and larger ones get a checkpoint's checksum
 _WHOLE_BYTES = 4 << 20  # of a larger array on the host, only some pieces are read
 _PIECES, _PIECE_SIZE = 256, 1024
 
@@ -43,10 +49,14 @@ class LeafDigests:
     """
 
     def __init__(self, leaves: Sequence[Any], specs: Sequence[jax.ShapeDtypeStruct]) -> None:
-        small, self._large = {}, {}
-        for index, (leaf, spec) in enumerate(zip(leaves, specs, strict=True)):
+        small = {}
+        self._large: dict[int, Pending] = {}
+        for index, is_small in enumerate(are_quicker_on_host(specs)):
+            leaf, spec = leaves[index], specs[index]
             if total_bytes([spec]) <= _SMALL_BYTES:
                 small[index] = on_its_way_to_host(leaf, spec)
+            elif is_small:
+                self._large[index] = np.asarray(on_its_way_to_host(leaf, spec))
             else:
                 self._large[index] = _start_checksum(leaf, spec)
         self._small = {index: _host_digest(leaf) for index, leaf in small.items()}
@@ -59,7 +69,7 @@ class LeafDigests:
 
 def _start_checksum(leaf: Any, spec: jax.ShapeDtypeStruct) -> jax.Array:
     placed = to_devices(leaf, spec)  # as a save has it, so the two share a program
-    (checksum,) = start_checksums([placed])
+    (checksum,) = queue_checksums([placed])
     if placed is not leaf:  # so that the devices hold one such copy at a time
         checksum.block_until_ready()
     return checksum
@@ -72,8 +82,8 @@ def on_its_way_to_host(leaf: Any, spec: jax.ShapeDtypeStruct) -> Any:
     leaf = as_numbers(leaf)
     if not (leaf.is_fully_addressable or leaf.is_fully_replicated):
         leaf = jax.device_put(leaf, NamedSharding(spec.sharding.mesh, PartitionSpec()))
-    if leaf.is_fully_replicated and leaf.sharding.num_devices > 1:
-        leaf = leaf.addressable_data(0)
+    if leaf.is_fully_replicated:
+        leaf = one_replica(leaf)
     leaf.copy_to_host_async()
     return leaf
 

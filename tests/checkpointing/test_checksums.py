@@ -6,13 +6,28 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-from jaxhooks.checkpointing.checksums import _checksum, finish_checksums, start_checksums
+from jaxhooks.checkpointing.checksums import (
+    _checksum,
+    finish_checksums,
+    queue_checksums,
+    start_checksums,
+)
 
 pytestmark = pytest.mark.gpu
 
 
 def checksums(*arrays):
-    return finish_checksums(start_checksums(map(jax.device_put, arrays)))
+    """The host, which sums small arrays, must agree with the devices."""
+    placed = list(map(jax.device_put, arrays))
+    sums = finish_checksums(queue_checksums(placed))
+    assert finish_checksums(start_checksums(placed)) == sums
+    return sums
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int4", "uint4", "int16", "float16", "float4_e2m1fn"])
+def test_narrow_values_and_scalars_are_summed_alike_everywhere(dtype):
+    values = np.arange(-6, 6).reshape(3, 4).astype(jnp.dtype(dtype))
+    assert len(set(checksums(values, values[0, 1], values[:0]))) == 3
 
 
 @pytest.mark.parametrize(
