@@ -4,10 +4,28 @@ import math
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
 
 from jaxhooks.notices import for_this_job, notice
 
+T = TypeVar("T")
+
 WAIT_LIMIT_SECS = 20.0
+
+
+def in_background(task: Callable[[], T], name: str) -> Future[T]:
+    """Starts `task` on a thread of its own which, unlike a pool's, does not hold up an exit."""
+    future: Future[T] = Future()
+
+    def work() -> None:
+        try:
+            future.set_result(task())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=for_this_job(work), name=name, daemon=True).start()
+    return future
 
 
 class PeriodicThread:

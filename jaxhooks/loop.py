@@ -17,6 +17,7 @@ from jaxhooks.engine.session import Session
 from jaxhooks.engine.trainer import Phase
 from jaxhooks.forks import Fork
 from jaxhooks.population.members import MemberConfig
+from jaxhooks.programs.compile_cache import CacheChoice
 from jaxhooks.programs.reuse import CompilerOptions
 from jaxhooks.programs.strategies import Fuse
 from jaxhooks.protocol.hook import Hook, StepFunction, StepsPerRun
@@ -57,6 +58,7 @@ class Loop:
         steps_per_run: StepsPerRun = "auto",
         fuse: Fuse = "auto",
         compiler_options: CompilerOptions | None = None,
+        compile_cache: CacheChoice = "auto",
         seed: int | None = None,
         constants: Mapping[str, PyTree] | None = None,
         config: Any = None,

@@ -21,6 +21,7 @@ from jaxhooks.hooks.changes.hook import ChangesHook
 from jaxhooks.hooks.defaults import checked_hooks, with_defaults, with_guard
 from jaxhooks.hooks.mistakes import MistakesHook
 from jaxhooks.population.members import MemberConfig, checked_members
+from jaxhooks.programs.compile_cache import CacheChoice, resolve_cache
 from jaxhooks.programs.reuse import CompilerOptions
 from jaxhooks.programs.strategies import Fuse
 from jaxhooks.protocol.hook import Hook, Settings, StepFunction, StepsPerRun
@@ -44,6 +45,7 @@ def train(
     steps_per_run: StepsPerRun = "auto",
     fuse: Fuse = "auto",
     compiler_options: CompilerOptions | None = None,
+    compile_cache: CacheChoice = "auto",
     seed: int | None = None,
     constants: Mapping[str, PyTree] | None = None,
     config: Any = None,
@@ -73,6 +75,8 @@ def train(
         steps_per_run: how many steps' metrics hooks get at a time. It changes only speed.
         fuse: whether steps share a program. "auto" goes by the platform and the step's work.
         compiler_options: XLA's options for the step's program.
+        compile_cache: the folder in which compiled programs are kept for later processes, or False.
+            "auto" is JAX's cache if you have set one, or else a private folder of bounded size.
         seed: if given, `step_fn` also gets `key=`, derived from it and the step.
         constants: keywords for `step_fn` that are never donated, copied or saved.
         config: the job's settings, as a mapping or a dataclass. They are only recorded: for
@@ -131,6 +135,7 @@ def settings_for(arguments: Mapping[str, Any]) -> Settings:
         hooks = with_guard(hooks)
     given = {field.name: arguments[field.name] for field in dataclasses.fields(Settings)}
     given.update(workdir=workdir, hooks=hooks, clock=arguments["clock"] or time.monotonic)
+    given.update(compile_cache=resolve_cache(arguments["compile_cache"]))
     given.update(config=plain_config(arguments["config"]))
     given.update(members=checked_members(arguments["members"]), mesh=mesh_of_job(arguments))
     if given["members"] and given["batch_sharding"] is None:

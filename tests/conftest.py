@@ -1,6 +1,9 @@
+import atexit
 import gc
 import os
+import shutil
 import signal
+import tempfile
 
 # Set before JAX starts, and inherited by the processes that tests start. They keep libtpu and
 # Google's and Amazon's clients from asking a cloud metadata address, and trackers from reporting.
@@ -28,6 +31,11 @@ if DEVICES == "accelerator":
 else:
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.pop("JAXHOOKS_WORKDIR", None)
+# The workers, and the processes that tests start, share a compilation cache that begins empty.
+os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    os.environ["XDG_CACHE_HOME"] = tempfile.mkdtemp(prefix="jaxhooks-tests-")
+    atexit.register(shutil.rmtree, os.environ["XDG_CACHE_HOME"], ignore_errors=True)
 
 import jax
 import numpy as np

@@ -35,4 +35,4 @@ def test_an_orbax_that_cannot_be_taught_s3_is_named(monkeypatch):
     monkeypatch.delattr(tensorstore_utils, "build_kvstore_tspec")
     arrays._teach_orbax_s3.cache_clear()
     with pytest.raises(jh.CheckpointError, match=r"cannot reach S3 with Orbax .* pip install"):
-        arrays._handler(epath.Path("s3://bucket/run"), note_keys=False)
+        arrays.open_in_bucket(epath.Path("s3://bucket/run"))

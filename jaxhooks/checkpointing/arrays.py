@@ -1,24 +1,25 @@
-"""Writes and reads a checkpoint's arrays. The only importer of Orbax, which is slow to import."""
+"""Writes a checkpoint's arrays. The only importer of Orbax, which is slow to import."""
 
-import asyncio
+import base64
 import functools
+import json
 import math
-import re
 import threading
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import jax
-import numpy as np
 import orbax.checkpoint as ocp
+import tensorstore as ts
 from etils import epath
-from jax.sharding import Sharding
+from jax.sharding import NamedSharding, Sharding
 
-from jaxhooks.checkpointing.manifest import Manifest, Outline, for_orbax
+from jaxhooks.checkpointing.manifest import Outline, for_orbax, stored_names
 from jaxhooks.checkpointing.orbax_paths import on_s3, orbax_path
 from jaxhooks.devices.transfers import copy_to_devices, fetched, is_offloaded
-from jaxhooks.errors import CheckpointError, DamagedCheckpointError
-from jaxhooks.trees import spec_of
+from jaxhooks.errors import CheckpointError
+from jaxhooks.trees import is_key, spec_of
 from jaxhooks.workdir import files
 
 TIMEOUT_SECS = 3600
@@ -27,33 +28,12 @@ _MIN_SLICE_BYTES = 2**24
 # Of each process. Up to this, a GPU's state goes straight to pinned memory, which is fastest.
 _MOST_PINNED_BYTES = 8 * 2**30
 _PIECE_BYTES = 2 * 2**30
+# A read takes whole chunks, so a restore onto another sharding would read a large shard many times.
+_CHUNK_BYTES = 32 * 2**20
+_SMALL_FACTORS = math.factorial(64) ** 8  # a multiple of each size that has no large prime factor
 
 
-async def _settled(read: Awaitable[Any]) -> Any:
-    """The result of `read`. If it fails, the reads beside it are waited for first.
-
-    Orbax would close its event loop under them, and each would print a traceback.
-    """
-    callers = asyncio.all_tasks()
-    try:
-        return await read
-    except Exception:
-        while others := asyncio.all_tasks() - callers:
-            await asyncio.gather(*others, return_exceptions=True)
-        raise
-
-
-class _DeviceHandler(ocp.type_handlers.ArrayHandler):  # type: ignore[misc]
-    async def deserialize(self, *arguments: Any) -> Any:
-        return await _settled(super().deserialize(*arguments))
-
-
-class _HostHandler(ocp.type_handlers.NumpyHandler):  # type: ignore[misc]
-    async def deserialize(self, *arguments: Any) -> Any:
-        return await _settled(super().deserialize(*arguments))
-
-
-class _PiecewiseHandler(_DeviceHandler):
+class _PiecewiseHandler(ocp.type_handlers.ArrayHandler):  # type: ignore[misc]
     """Takes a large state off the devices a piece at a time, into the host's ordinary memory.
 
     Orbax starts all transfers at once. On a GPU each passes through XLA's pool of pinned memory,
@@ -123,25 +103,39 @@ def _in_device_memory(leaf: jax.Array) -> jax.Array:
     return copy_to_devices([leaf], fetched([spec_of(leaf, leaf.sharding)]))[0]
 
 
-def _handler(folder: epath.Path, *, note_keys: bool, is_piecewise: bool = False) -> Any:
+def _handler(folder: epath.Path, leaves: Sequence[jax.Array]) -> Any:
     if str(folder).startswith("s3://"):
         _teach_orbax_s3()
+    is_piecewise = is_written_piecewise(leaves)
     # Orbax's notes on which arrays are typed random keys, for those who read with Orbax alone. It
     # has no public name for their store, and we can do without it.
     default = ocp.type_handlers.get_type_handler(jax.Array)
-    notes = getattr(default, "_array_metadata_store", None) if note_keys else None
-    arrays = (_PiecewiseHandler if is_piecewise else _DeviceHandler)(
+    notes = getattr(default, "_array_metadata_store", None) if any(map(is_key, leaves)) else None
+    arrays = (_PiecewiseHandler if is_piecewise else ocp.type_handlers.ArrayHandler)(
         array_metadata_store=_JoinedNotes(notes) if notes and is_piecewise else notes,
+        enable_write_sharding_file=False,
         min_slice_bytes_for_replica_parallel=_MIN_SLICE_BYTES,
     )
-    registry = ocp.type_handlers.create_type_handler_registry(
-        (jax.Array, arrays), (np.ndarray, _HostHandler())
-    )
     return ocp.PyTreeCheckpointHandler(
+        use_ocdbt=True,  # these two are what `read_arrays` expects
+        use_zarr3=False,
         use_compression=False,  # weights hardly compress, and it takes the cores that feed devices
-        type_handler_registry=registry,
+        type_handler_registry=ocp.type_handlers.create_type_handler_registry((jax.Array, arrays)),
         enable_pinned_host_transfer=False if is_piecewise else None,
     )
+
+
+def _noting_writes(handler: Any) -> list[Any]:
+    """A list that gets the handler's writes. Once one has failed, Orbax waits for no other."""
+    writes: list[Any] = []
+    start = handler.async_save
+
+    async def start_and_note(*arguments: Any, **options: Any) -> list[Any]:
+        writes.extend(await start(*arguments, **options) or ())
+        return writes.copy()
+
+    handler.async_save = start_and_note
+    return writes
 
 
 @functools.cache
@@ -180,60 +174,66 @@ class ArrayWrite:
     ) -> None:
         options = ocp.AsyncOptions(timeout_secs=TIMEOUT_SECS, barrier_sync_fn=meet)
         can_rename = files.system_of(folder).can_rename_folders
+        handler = _handler(folder, leaves)
+        self._writes = _noting_writes(handler)
         self._checkpointer = ocp.AsyncCheckpointer(
-            _handler(folder, note_keys=True, is_piecewise=is_written_piecewise(leaves)),
+            handler,
             async_options=options,
             temporary_path_class=None if can_rename else ocp.path.atomicity.CommitFileTemporaryPath,
         )
         # Orbax refuses empty arrays, and a tree without any. The manifest has their shapes.
         stored = [leaf if leaf.size else None for leaf in leaves]
+        self._folder = folder
+        self._shardings = None
         if any(leaf is not None for leaf in stored):
             tree = for_orbax(outline, stored)
-            self._checkpointer.save(orbax_path(folder), args=ocp.args.PyTreeSave(tree))
+            chunked = jax.tree.map(_chunking, tree)
+            self._checkpointer.save(orbax_path(folder), args=ocp.args.PyTreeSave(tree, chunked))
+            if jax.process_index() == 0:
+                self._shardings = _shardings_file(outline, leaves)
 
     def finish(self) -> None:
         """Waits for all processes' writes. Orbax reports a failed one only here, and only once."""
-        self._checkpointer.close()
+        try:
+            self._checkpointer.close()
+        except Exception:
+            for write in self._writes:  # or they would fill a folder that is being deleted
+                with suppress(Exception):
+                    write.result(TIMEOUT_SECS)
+            raise
+        if self._shardings:
+            files.write(self._folder / "_sharding", self._shardings)
 
 
-def read_arrays(
-    folder: epath.Path, manifest: Manifest, shardings: Mapping[int, Sharding | None]
-) -> dict[int, Any]:
-    """The leaves with those numbers, unchecked: on the host where the sharding is None.
-
-    Random keys come as their raw data. Empty arrays are left out.
-    """
-    item: list[Any] = [ocp.PLACEHOLDER if math.prod(x.shape) else None for x in manifest.leaves]
-    args = [None if slot is None else ocp.RestoreArgs() for slot in item]
-    wanted = [number for number in shardings if item[number] is not None]
-    if not wanted:
-        return {}
-    for number in wanted:
-        item[number] = number
-        args[number] = (
-            ocp.RestoreArgs(restore_type=np.ndarray)
-            if shardings[number] is None
-            else ocp.ArrayRestoreArgs(sharding=shardings[number])
-        )
-    request = for_orbax(manifest.outline, item)
-    try:
-        # The handler alone, since a Checkpointer would wait for the other processes.
-        restored = _handler(folder, note_keys=False).restore(
-            orbax_path(folder),
-            args=ocp.args.PyTreeRestore(request, for_orbax(manifest.outline, args)),
-        )
-    except Exception as error:
-        if _shows_damage(error):
-            raise DamagedCheckpointError(f"its arrays cannot be read ({error!s:.200})") from error
-        raise
-    pairs = zip(jax.tree.leaves(request), jax.tree.leaves(restored), strict=True)
-    return {number: array for number, array in pairs if number is not ocp.PLACEHOLDER}
+def _chunking(leaf: jax.Array) -> Any:
+    """Orbax cuts an array at divisors of its sizes, so a large prime would give tiny chunks."""
+    is_large = leaf.nbytes > _CHUNK_BYTES
+    is_cut = is_large and all(_SMALL_FACTORS % size == 0 for size in leaf.shape)
+    return ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES if is_cut else None)
 
 
-def _shows_damage(error: BaseException | None) -> bool:
-    """Whether TensorStore found bad bytes, as opposed to being unable to get at them."""
-    if error is None:
-        return False
-    # A node of the index that does not decompress comes without a status code.
-    signs = r"^(DATA_LOSS|OUT_OF_RANGE)|: Error decoding b-tree node: "
-    return bool(re.search(signs, str(error))) or _shows_damage(error.__cause__)
+def _shardings_file(outline: Outline, leaves: Sequence[jax.Array]) -> bytes:
+    """For those who read with Orbax alone. It would take as long over this as over the arrays."""
+
+    @functools.cache
+    def described(sharding: Sharding) -> str:
+        kind = ocp.metadata.SingleDeviceShardingMetadata
+        if isinstance(sharding, NamedSharding):
+            kind = ocp.metadata.NamedShardingMetadata
+        return str(kind.from_jax_sharding(sharding).to_serialized_string())
+
+    entries = {
+        base64.urlsafe_b64encode(name.encode()).decode(): described(leaves[number].sharding)
+        for number, name in stored_names(outline).items()
+        if leaves[number].size
+    }
+    return json.dumps(entries).encode()
+
+
+def open_in_bucket(folder: epath.Path) -> ts.KvStore:
+    """The store of a checkpoint's arrays. Orbax knows which driver suits the kind of bucket."""
+    if str(folder).startswith("s3://"):
+        _teach_orbax_s3()
+    info = ocp.type_handlers.ParamInfo(name="", parent_dir=orbax_path(folder))
+    spec = ocp.type_handlers.get_json_tspec_read(info, use_ocdbt=True)["kvstore"]
+    return ts.KvStore.open(spec, context=ocp.type_handlers.get_ts_context()).result()

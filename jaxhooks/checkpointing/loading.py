@@ -89,7 +89,7 @@ def read_leaves(
     total = sum(math.prod(manifest.leaves[number].shape) for number in shardings)
     leaves = {}
     with root_logger_held():
-        from jaxhooks.checkpointing.arrays import read_arrays
+        from jaxhooks.checkpointing.array_reads import read_arrays
 
         for group in in_groups(manifest, shardings, max(total // 10, _FEW_ELEMENTS)):
             arrays = read_arrays(

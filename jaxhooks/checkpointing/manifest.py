@@ -106,6 +106,13 @@ def for_orbax(outline: Outline, leaves: Sequence[Any]) -> Any:
     return _rebuild(outline, lambda leaf: leaves[leaf] if type(leaf) is int else None, name)
 
 
+def stored_names(outline: Outline) -> dict[int, str]:
+    """The name under which Orbax stores each traced leaf, by its number."""
+    numbers = range(len(addresses(outline)))
+    places = addresses(for_orbax(outline, numbers))
+    return {number: ".".join(address) for address, number in places.items()}
+
+
 def _items(node: Outline) -> list[tuple[Any, Outline]]:
     if isinstance(node, dict):
         return list(node.items())
@@ -149,13 +156,17 @@ class Manifest:
     outline: Outline
     leaves: list[SavedLeaf]
     files: dict[str, SavedFile]
+    is_recovery: bool = False  # stored only if it is so
 
     @property
     def names(self) -> PartNames:
         return SECOND_NAMES if SECOND_NAMES.record in self.files else FIRST_NAMES
 
     def write(self, folder: epath.Path) -> None:
-        content = exact_json.encode(asdict(self))
+        fields = asdict(self)
+        if not self.is_recovery:
+            del fields["is_recovery"]
+        content = exact_json.encode(fields)
         files.write(folder / MANIFEST, FORMAT.encode({"sha256": _digest_json(content), **content}))
 
     @classmethod

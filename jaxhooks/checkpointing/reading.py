@@ -142,10 +142,11 @@ def _best_of(
     folders: CheckpointFolders, steps: list[int], metric: str, best: str | None, member: int | None
 ) -> int:
     workdir = folders.root.parent
-    saved = {each.step: each.metrics for each in folders.complete(steps)}
+    manifests = list(folders.complete(steps))
+    saved = {each.step: each.metrics for each in manifests if not each.is_recovery}
     if not saved:
         raise FileNotFoundError(f"{workdir} has no checkpoint. Check the path.")
-    record = folders.newest_record([*saved])
+    record = folders.newest_record([each.step for each in manifests])
     population = population_in(record)
     members = len(population or ())
     name = metric

@@ -48,6 +48,8 @@ class Save(threading.Thread):
         metrics: Mapping[str, float],
         then: Callable[[], None],
         lock: WorkdirLock,
+        *,
+        is_recovery: bool,
     ) -> None:
         # Orbax's threads inherit `daemon`, so that a second Ctrl-C need not wait for them.
         super().__init__(name=f"jaxhooks-save-{step}", daemon=True)
@@ -59,6 +61,7 @@ class Save(threading.Thread):
         self._folders = folders
         self._then = for_this_job(then)
         self._lock = lock
+        self._is_recovery = is_recovery
         self._peers = Peers()
         self._record = documents.serialise(record)
         self._metrics = dict(metrics)
@@ -70,8 +73,11 @@ class Save(threading.Thread):
             pairs = zip(leaves, copied, strict=True)
             self._leaves = [_own_copy(leaf) if is_copied else leaf for leaf, is_copied in pairs]
         self.copy = self._leaves if all(copied) else None
-        self._checksums = start_checksums(self._leaves)
+        self._checksums = start_checksums(self._leaves, of_each_replica=True)
         self._kinds = [_kind(leaf) for leaf in self._leaves]
+        # Several processes meet on the devices, which only one thread may use at a time.
+        if self.copy is not None and self._peers.count == 1:
+            self.left_devices.set()
 
     def run(self) -> None:
         try:
@@ -89,6 +95,7 @@ class Save(threading.Thread):
                 with suppress(Exception):  # what stays is set aside at the next start
                     self._folders.discard_save(self.step)
             self._leaves = []
+            self._checksums = []
             self.left_devices.set()
             self.done.set()
 
@@ -142,7 +149,7 @@ class Save(threading.Thread):
             SavedLeaf(*kind, checksum)
             for kind, checksum in zip(self._kinds, finish_checksums(self._checksums), strict=True)
         ]
-        return Manifest(self.step, self._metrics, self._outline, leaves, listed)
+        return Manifest(self.step, self._metrics, self._outline, leaves, listed, self._is_recovery)
 
 
 def _needs_copy(leaf: jax.Array, *, is_piecewise: bool) -> bool:

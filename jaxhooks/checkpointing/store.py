@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakValueDictionary
 
@@ -44,6 +44,7 @@ class CheckpointInfo:
 
     step: int
     metrics: Mapping[str, float]
+    is_recovery: bool = field(default=False, repr=False)  # a hook's retention sees none that is
 
 
 Retention = Callable[[Sequence[CheckpointInfo]], Collection[int]]
@@ -55,6 +56,7 @@ class Restored:
     step: int
     leaves: list[jax.Array]  # the traced ones, in the order of `Skeleton.split`
     record: Json
+    is_recovery: bool
 
 
 # Saves that `cancel` left running, which the next job in that folder must outwait.
@@ -79,6 +81,7 @@ class CheckpointStore:
         *,
         metrics: Mapping[str, float],
         keep: Retention | None,
+        is_recovery: bool = False,
     ) -> None:
         """Starts a save, after the one before it. On return the state may be donated.
 
@@ -89,7 +92,9 @@ class CheckpointStore:
 
         self.wait()
         tidy = functools.partial(self._tidy, step, keep)
-        self._save = Save(self._folders, step, state, record, metrics, tidy, self._lock)
+        self._save = Save(
+            self._folders, step, state, record, metrics, tidy, self._lock, is_recovery=is_recovery
+        )
         self._save.start()
         self._save.left_devices.wait()
 
@@ -141,6 +146,8 @@ class CheckpointStore:
         at_most: int | None = None,
         check: RecordCheck = lambda record: None,
         wait_to_retry: Callable[[StorageError], bool] | None = None,
+        *,
+        only_regular: bool = False,
     ) -> Restored | None:
         """The newest good checkpoint, placed as `like` says. None if there never was one.
 
@@ -151,13 +158,14 @@ class CheckpointStore:
             check: gets a checkpoint's record before its leaves are compared with `like`.
             wait_to_retry: called whenever storage fails on any process. It returns False to give
                 up. Without it, the first such failure is raised as it is.
+            only_regular: passes over recovery saves.
         """
         self.wait()
         self._left_by_save = None  # it may set some aside
         with closing(Peers()) as peers:
             while True:
                 try:
-                    return self._resume(peers, like, at_most, check)
+                    return self._resume(peers, like, at_most, check, only_regular)
                 except StorageError as error:
                     if wait_to_retry is None:
                         raise error.__cause__ or error from None
@@ -168,9 +176,16 @@ class CheckpointStore:
                         ) from error.__cause__
 
     def _resume(
-        self, peers: Peers, like: PyTree, at_most: int | None, check: RecordCheck
+        self,
+        peers: Peers,
+        like: PyTree,
+        at_most: int | None,
+        check: RecordCheck,
+        only_regular: bool,
     ) -> Restored | None:
-        recover = functools.partial(self._recover, is_running=at_most is not None)
+        recover = functools.partial(
+            self._recover, is_running=at_most is not None, only_regular=only_regular
+        )
         found = _together(peers, recover if peers.is_chief else list)
         steps, gone, earlier = peers.exchange(found)[0]
         damage: dict[int, str] = {}
@@ -200,7 +215,7 @@ class CheckpointStore:
         ]
         raise CheckpointError("\n".join(lines))
 
-    def _recover(self, *, is_running: bool) -> list[Any]:
+    def _recover(self, *, is_running: bool, only_regular: bool) -> list[Any]:
         """The steps that are there, those that should be and are not, and what was set aside."""
         self._lock.require()
         for step, place in self._folders.recover().items():
@@ -224,6 +239,9 @@ class CheckpointStore:
         for step, target in self._folders.broken_links().items():
             gone[step] = f"is a link to {target}, which is gone"
         earlier = [name for name in self._folders.set_aside_names() if ".torn" not in name]
+        if only_regular and steps:
+            passed = {each.step for each in self.listed(steps[-1]) if each.is_recovery}
+            steps = [step for step in steps if step not in passed]
         return [steps, sorted(gone.items()), earlier]
 
     def _require_folder(self) -> None:
@@ -269,7 +287,7 @@ class CheckpointStore:
             with_weak_type(leaf := leaves.pop(number), spec.weak_type and leaf.dtype == spec.dtype)
             for number, spec in zip(numbers, specs, strict=True)
         ]
-        return Restored(step, typed, record)
+        return Restored(step, typed, record, manifest.is_recovery)
 
     def _set_aside(self, damage: Mapping[int, str], instead: int) -> None:
         for step, why in damage.items():
@@ -287,7 +305,7 @@ class CheckpointStore:
         for step in set(steps) - self._known.keys():
             with suppress(CheckpointError, OSError):
                 manifest = Manifest.read(self._folders.folder(step))
-                self._known[step] = CheckpointInfo(step, manifest.metrics)
+                self._known[step] = CheckpointInfo(step, manifest.metrics, manifest.is_recovery)
         return [self._known[step] for step in steps if step in self._known]
 
     def known_before(self, step: int) -> list[CheckpointInfo]:
@@ -295,13 +313,21 @@ class CheckpointStore:
         known = self.listed(step - 1) if self._left_by_save is None else self._left_by_save
         return [each for each in known if each.step < step]
 
-    def _tidy(self, newest: int, keep: Retention | None) -> None:
-        self._known = {step: info for step, info in self._known.items() if step < newest}
-        self._left_by_save = None
-        for step in self._folders.steps():
-            if step > newest:
+    def _clear_steps_after(self, newest: int) -> None:
+        later = [step for step in self._folders.steps() if step > newest]
+        known = self.listed(later[-1]) if later else []
+        recoveries = {each.step for each in known if each.is_recovery}
+        for step in later:
+            if step in recoveries:
+                self._folders.delete(step)
+            else:
                 place = self._folders.set_aside(self._folders.folder(step), step, "abandoned")
                 logger.info("Training went back to before step %d, which is now %s.", step, place)
+
+    def _tidy(self, newest: int, keep: Retention | None) -> None:
+        self._left_by_save = None
+        self._clear_steps_after(newest)
+        self._known = {step: info for step, info in self._known.items() if step < newest}
         # What cannot be read is not ours to delete.
         if keep is not None and (present := self.listed(newest)):
             kept = {*keep(present), newest}

@@ -89,6 +89,10 @@ class Block(abc.ABC):
             return layout.nbytes  # processes seal their blocks at different times
         return layout.nbytes * layout.capacity // (self.end - self.start)
 
+    def prepare(self) -> None:
+        """Compiles what `arrays` will need, while the training thread has time."""
+        return
+
     @abc.abstractmethod
     def arrays(self, position: int, count: int) -> Sequence[HostOrDevice]:
         """What the compiled program takes for `count` steps after `position`."""

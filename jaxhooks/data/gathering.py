@@ -199,6 +199,9 @@ class GatheredBlock(Block):
     def arrays(self, position: int, count: int) -> Leaves:
         return self._resident.block(self._rows, self.layout)
 
+    def prepare(self) -> None:
+        self._resident.block(self._rows, self.layout)
+
     def batch(self, position: int) -> PyTree:
         rows = self._rows[position - self.start]
         return self.layout.treedef.unflatten(self._resident.gather(rows, self.layout.specs))

@@ -1,6 +1,7 @@
 """Keeps the caller's JAX settings away from a job's own work."""
 
 import contextlib
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 
@@ -27,6 +28,18 @@ def isolation_for(mesh: Mesh) -> Callable[[], AbstractContextManager[object]]:
 def isolated_jax_config() -> Iterator[None]:
     with jax.set_mesh(None), _without_nan_checks():
         yield
+
+
+@contextlib.contextmanager
+def without_garbage_collection() -> Iterator[None]:
+    """Tracing makes many objects that all stay, and so sets off full collections in vain."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ again at a pause, and not by the saving thread, since all must start a save toge
 
 import enum
 import functools
+import importlib
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
@@ -13,6 +14,7 @@ from dataclasses import replace
 import jax
 from etils import epath
 
+from jaxhooks.checkpointing import recovery
 from jaxhooks.checkpointing.bests import Bests, scalars_of
 from jaxhooks.checkpointing.outage import Outage, ReadRetries
 from jaxhooks.checkpointing.retention import Pruning, Retentions
@@ -31,6 +33,7 @@ from jaxhooks.notices import notice
 from jaxhooks.population.members import population_in, require_same
 from jaxhooks.programs.hyperparameters import Hyperparameters
 from jaxhooks.programs.snapshots import Record, Snapshot, no_leaves
+from jaxhooks.protocol.requests import AttentionRequest, SaveRequest
 from jaxhooks.protocol.views import Stopwatch
 from jaxhooks.trees import Leaves, spec_of
 from jaxhooks.workdir.lock import WorkdirLock
@@ -51,7 +54,8 @@ class Checkpointer:
     """A job's checkpoints. Without a workdir it finds none.
 
     Attributes:
-        has_unsaved_work: something has changed since the last checkpoint.
+        has_unsaved_work: something has changed since the last regular checkpoint.
+        is_saving_for_recovery: the save that is being started, or the last, is a recovery save.
         newest: the step that was last saved or resumed from.
         protected: steps whose checkpoints stay, whatever the retentions say.
     """
@@ -69,6 +73,7 @@ class Checkpointer:
     ) -> None:
         settings = stepper.blueprint.settings
         self.has_unsaved_work = True
+        self.is_saving_for_recovery = False
         self.newest = -1
         self.protected: Collection[int] = ()
         self.bests = Bests(len(settings.members or ()))
@@ -85,6 +90,7 @@ class Checkpointer:
         self._clock = settings.clock
         self._began = time.monotonic()
 
+        self._recovery: recovery.RecoveryTimer | None = None
         self._may_roll_back = may_roll_back
         self._rollback_target: int | None = None
         self._in_flight: Snapshot | None = None  # without its leaves
@@ -102,6 +108,10 @@ class Checkpointer:
     def add_retention(self, retention: Retention) -> None:
         self._retentions.add(retention)
 
+    def add_recovery_saves(self) -> None:
+        assert self._workdir is not None
+        self._recovery = recovery.RecoveryTimer(self._workdir, self._signature.specs)
+
     def protect(self, steps: Collection[int]) -> None:
         self.protected = steps
 
@@ -110,18 +120,36 @@ class Checkpointer:
 
     # Saving
 
-    def save(self, make_snapshot: MakeSnapshot, *, is_stopping: bool) -> bool:
+    def prepare(self) -> None:
+        """Imports Orbax, which the first save would otherwise make training wait for."""
+        importlib.import_module("jaxhooks.checkpointing.saving")
+
+    def request_what_is_due(self) -> None:
+        """Asks for a pause if there is news of a save, or it is time for one. It never waits."""
+        control, stepper = self._control, self._stepper
+        if self.needs_attention:
+            control.request(AttentionRequest())
+        elif self._recovery and stepper.has_trained and control.is_chief and not self._outage:
+            save = self._store and self._store.in_flight
+            is_free = stepper.runner.step != self.newest and (not save or save.done.is_set())
+            if is_free and self._recovery.rings(control.now):
+                control.request(SaveRequest(is_target=False, is_regular=False))
+
+    def save(self, make_snapshot: MakeSnapshot, *, is_stopping: bool, is_regular: bool) -> bool:
         """Starts to save what `make_snapshot` gives, and returns whether it has.
 
         A checkpoint that has failed goes first, since a rollback may need it.
         """
+        self.prepare()
         self.wait_for_save_in_flight()
-        while self._failed:
+        if self._outage and not is_regular:  # the retries come first
+            return False
+        while self._failed and self._outage:
             self._start_again()
             self.wait_for_save_in_flight()
             if not (is_stopping and self._failed) or self._wait_for_storage():
                 break
-        return self._save_new(make_snapshot)
+        return self._save_new(make_snapshot, is_regular=is_regular)
 
     def wait_until_saved(self, make_snapshot: MakeSnapshot) -> None:
         """Returns when the last save is committed, or has failed for good."""
@@ -160,8 +188,9 @@ class Checkpointer:
 
     def wait_for_last(self) -> None:
         """For a job that can no longer agree on anything. Raises if its last save has failed."""
-        is_saved = self._wait() is SaveOutcome.SAVED
-        outcome = SaveOutcome.SAVED if is_saved else SaveOutcome.HOPELESS
+        outcome = self._wait()
+        if outcome == SaveOutcome.FAILED and not self.is_saving_for_recovery:
+            outcome = SaveOutcome.HOPELESS
         self._record_outcome(outcome, all_hold_a_copy=False)
         if self._outage:
             self._give_up()
@@ -181,10 +210,30 @@ class Checkpointer:
         if not (needs_new and self._save_new(make_snapshot)):
             self._start_again()
 
-    def _save_new(self, make_snapshot: MakeSnapshot) -> bool:
-        snapshot, control = make_snapshot(), self._control
+    def _save_new(self, make_snapshot: MakeSnapshot, *, is_regular: bool = True) -> bool:
+        control = self._control
+        began = control.now
+        self.is_saving_for_recovery = not is_regular
+        snapshot = make_snapshot()
         if snapshot is None:
             return False
+        step = snapshot.step
+        if is_regular:
+            self._note_regular_save(snapshot)
+        self.newest = step
+        target = None if self._rollback_target == step else self._rollback_target
+        record = self.with_directions(snapshot.record) | {"rollback_to": target}
+        metrics = dict(snapshot.metrics)
+        snapshot = replace(snapshot, metrics=metrics, record=record, is_recovery=not is_regular)
+        with self._stopwatch("saving", f"saving step {step}"):
+            with control.failing_on_error(may_save=False):
+                self._start(snapshot)
+            control.agree("the start of a save")
+        if self._recovery:
+            self._recovery.note_save(began, control.now)
+        return control.decision.may_save
+
+    def _note_regular_save(self, snapshot: Snapshot) -> None:
         step = snapshot.step
         if self._outage and self.newest != step:
             self._are_bests_in_doubt = True  # it may have been the best
@@ -194,14 +243,6 @@ class Checkpointer:
         if self._is_rollback_target():
             self._rollback_target = step
         self.has_unsaved_work = False
-        self.newest = step
-        target = None if self._rollback_target == step else self._rollback_target
-        record = self.with_directions(snapshot.record) | {"rollback_to": target}
-        with self._stopwatch("saving", f"saving step {step}"):
-            with control.failing_on_error(may_save=False):
-                self._start(replace(snapshot, metrics=dict(snapshot.metrics), record=record))
-            control.agree("the start of a save")
-        return control.decision.may_save
 
     def _is_rollback_target(self) -> bool:
         """A save that an interruption has forced becomes the target only if there is no other."""
@@ -225,11 +266,18 @@ class Checkpointer:
         """On return the snapshot's leaves have left the devices, and may be donated."""
         assert self._store is not None
         state, scalars = self._signature.skeleton.fill(snapshot.load()), _scalars(snapshot)
-        pruning = self._pruning(CheckpointInfo(snapshot.step, scalars))
+        pruning = self._pruning(CheckpointInfo(snapshot.step, scalars, snapshot.is_recovery))
         self._is_last_try = bool(self._outage and self._outage.is_over)
         self._failed = None
         try:
-            self._store.save(snapshot.step, state, snapshot.record, metrics=scalars, keep=pruning)
+            self._store.save(
+                snapshot.step,
+                state,
+                snapshot.record,
+                metrics=scalars,
+                keep=pruning,
+                is_recovery=snapshot.is_recovery,
+            )
         finally:  # a second Ctrl-C may come while the leaves leave the devices
             self._in_flight = replace(snapshot, load=no_leaves) if self._store.in_flight else None
 
@@ -248,6 +296,7 @@ class Checkpointer:
         if self._store is None or self._in_flight is None:
             return
         step = self._in_flight.step
+        is_recovery = self._in_flight.is_recovery
         self._in_flight = None
         if not all_hold_a_copy:
             self._failed = None
@@ -258,6 +307,10 @@ class Checkpointer:
             if self._are_bests_in_doubt:
                 self.recall_bests(step)
             self._outage = None
+        elif is_recovery and outcome == SaveOutcome.FAILED:  # the next one is its retry
+            failure = self._store.failure(step, self._error)
+            text = f"{failure}\nIt was a recovery save, and the job goes on."
+            notice("save-failed", text, once=True, about="recovery saves")
         elif self._outage:
             self._outage.go_on(self._error)
         else:
@@ -304,12 +357,12 @@ class Checkpointer:
             return
         try:
             self._lock.require()
-            self.bests.start_from(self._store.listed(step))
+            self.bests.start_from(_regular(self._store.listed(step)))
             self._are_bests_in_doubt = False
         except Exception:  # with nothing to beat, the job saves too much and loses nothing
             self.bests.start_from([])
             self._are_bests_in_doubt = True
-        if self._failed and self._failed.step <= step:
+        if self._failed and self._failed.step <= step and not self._failed.is_recovery:
             self.bests.enter(_scalars(self._failed))
 
     def _pruning(self, new: CheckpointInfo) -> Pruning | None:
@@ -318,14 +371,25 @@ class Checkpointer:
         if not self._control.is_chief:
             return None
         try:
-            checkpoints = [*self._store.known_before(new.step), new]
+            known = [*self._store.known_before(new.step), new]
+            surplus = self._surplus_recovery_saves(known)
+            if new.is_recovery:
+                return Pruning(doomed=surplus)
+            checkpoints = _regular(known)
             needed = {*self.protected, *self.bests.among(checkpoints)}
             needed |= self._needed_after_rollback(checkpoints)
-            return self._retentions.choose(checkpoints, self.bests.by_rule(checkpoints), needed)
+            pruning = self._retentions.choose(checkpoints, self.bests.by_rule(checkpoints), needed)
+            return replace(pruning, doomed={*pruning.doomed, *surplus})
         except RetentionError as error:
             return Pruning(error=error)
         except Exception:  # storage is failing, which the save will find too
             return None
+
+    def _surplus_recovery_saves(self, known: Sequence[CheckpointInfo]) -> set[int]:
+        """A job that makes none keeps none of an earlier start's."""
+        steps = [each.step for each in known if each.is_recovery]
+        kept = steps[-recovery.KEPT :] if self._recovery else []
+        return {*steps} - {*kept, *self.protected}
 
     def _needed_after_rollback(self, checkpoints: Sequence[CheckpointInfo]) -> set[int]:
         target = self._rollback_target
@@ -338,7 +402,7 @@ class Checkpointer:
         snapshot = self._load(at_most=None)
         if snapshot is not None:
             target = snapshot.record["rollback_to"]
-            self.has_unsaved_work = False
+            self.has_unsaved_work = snapshot.is_recovery
             self.newest = snapshot.step
             self._rollback_target = snapshot.step if target is None else target
             self.bests.inherit(Directions.of(snapshot.record))
@@ -362,11 +426,11 @@ class Checkpointer:
                 return snapshot
 
     def read_for_rollback(self, before: int) -> Snapshot:
-        """The newest checkpoint before that step that no interruption has caused."""
+        """The newest checkpoint before that step that is regular, and no interruption's."""
         snapshot, target = None, self._rollback_target
-        if target is not None and target < min(self.newest, before):
+        if target is not None:
             try:
-                snapshot = self._load(at_most=target)
+                snapshot = self._load(at_most=min(target, before - 1), only_regular=True)
             except StorageError:
                 raise
             except CheckpointError:
@@ -388,9 +452,11 @@ class Checkpointer:
             raise ReplayError(f"the checkpoint of step {step} is gone")
         return found.load()
 
-    def _load(self, at_most: int | None) -> Snapshot | None:
+    def _load(self, at_most: int | None, *, only_regular: bool = False) -> Snapshot | None:
         """The newest good one, which may be one that has failed and that the host still has."""
         held = self._failed
+        if held and held.is_recovery and only_regular:
+            held = None
         if held and at_most is not None and held.step <= at_most:
             specs = [spec_of(leaf, leaf.sharding) for leaf in held.load()]
             leaves = copy_to_devices(held.load(), specs)
@@ -399,13 +465,15 @@ class Checkpointer:
             return None
         like = self._signature.skeleton.fill(self._signature.specs)
         retries = self._retries(f"the checkpoints in {self._workdir}")
-        found = self._store.resume(like, at_most, self._check_members, retries.wait)
+        found = self._store.resume(
+            like, at_most, self._check_members, retries.wait, only_regular=only_regular
+        )
         if found is None:
             return None
         snapshot = Snapshot.of_checkpoint(found.step, found.leaves, found.record)
         # It may be of a start with other hyperparameters.
         leaves = self._hyperparameters.applied_to(found.leaves, snapshot.record)
-        return replace(snapshot, load=lambda: leaves)
+        return replace(snapshot, load=lambda: leaves, is_recovery=found.is_recovery)
 
     def _retries(self, what: str) -> ReadRetries:
         return ReadRetries(what, functools.partial(self._begin_outage, self.newest))
@@ -413,6 +481,10 @@ class Checkpointer:
     def _check_members(self, record: Record) -> None:
         saved = population_in(record)
         require_same(saved.configs if saved else (), self._members, str(self._workdir))
+
+
+def _regular(checkpoints: Sequence[CheckpointInfo]) -> list[CheckpointInfo]:
+    return [each for each in checkpoints if not each.is_recovery]
 
 
 def _scalars(snapshot: Snapshot) -> dict[str, float]:

@@ -12,6 +12,7 @@ from jaxhooks.checkpointing.bests import scalars_of
 from jaxhooks.checkpointing.scores import ExtremeScores
 from jaxhooks.checkpointing.store import Retention
 from jaxhooks.cluster.peers import Peers
+from jaxhooks.data.blocks import Block
 from jaxhooks.data.stream import BatchStream, PrefetchedStream, PushedStream
 from jaxhooks.devices.isolation import isolation_for
 from jaxhooks.engine.blueprint import Blueprint, fixed_run
@@ -27,6 +28,7 @@ from jaxhooks.exact_json import Json
 from jaxhooks.population.members import Population
 from jaxhooks.population.runner import PopulationRunner
 from jaxhooks.population.status import MemberStatus, Status
+from jaxhooks.programs.compile_cache import CompileCache
 from jaxhooks.programs.forked_optimizers import ForkedOptimizers
 from jaxhooks.programs.hyperparameters import Hyperparameters
 from jaxhooks.programs.program import ProgramCache
@@ -54,12 +56,15 @@ class InternalHook(Hook):
     def after_load(self, job: "Job", initial: InitialState, snapshot: Snapshot | None) -> None:
         """The runner has the snapshot's state, or else `initial`. No hook has begun."""
 
+    def while_compiling(self, job: "Job", traced: TracedStep, block: Block) -> None:
+        """The compiler is at work on the step for that block's batches. It may raise."""
+
     def on_idle_start(self, job: "Job") -> None:
         """The job has resumed or forked, and has no step to take. It may raise."""
 
 
 def job_of(ctx: Context) -> "Job":
-    """For an `InternalHook`."""
+    """For built-in hooks."""
     assert isinstance(ctx._job, Job)
     return ctx._job
 
@@ -83,6 +88,7 @@ class Job:
         lock: WorkdirLock,
         peers: Peers,
         *,
+        cache: CompileCache,
         internal_hooks: Sequence[InternalHook],
         is_replay: bool,
     ) -> None:
@@ -117,6 +123,7 @@ class Job:
             blueprint,
             runner,
             _batches(blueprint),
+            cache=cache,
             planner=self.planner,
             control=self.control,
             peers=peers,
@@ -165,8 +172,10 @@ class Job:
         hooks, planner, step = self.hooks, self.planner, self.step
         non_finite = sorted(self.runner.non_finite_at_first)
         leaf_names = self.runner.signature.leaf_names if non_finite else []
-        # A job that is interrupted more often than it saves would have nothing to roll back to.
-        now = self.control.now if hooks.may_roll_back else None
+        # A job that is interrupted more often than its saver is due would have nothing to roll back
+        # to, or make no regular save at all.
+        keeps_timers = hooks.may_roll_back or self.checkpointer.is_saving_for_recovery
+        now = self.control.now if keeps_timers else None
         # A resume takes back all that is written for later steps.
         pauses = planner.get_states(step, now, inspects_again=self.summaries.furthest > step)
         is_finished, stop_at = self.stepper.ends_in_order, planner.lasting_stop

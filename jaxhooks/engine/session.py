@@ -26,6 +26,7 @@ from jaxhooks.errors import summary_of
 from jaxhooks.jaxprs.fingerprints import text_digest
 from jaxhooks.log import logger, root_logger_held
 from jaxhooks.population.vectorised import with_users_step
+from jaxhooks.programs.compile_cache import CompileCache
 from jaxhooks.programs.forked_optimizers import ForkedOptimizers
 from jaxhooks.programs.snapshots import Record, Snapshot
 from jaxhooks.programs.state import InitialState
@@ -72,13 +73,21 @@ def running(
         try:
             require_alike(peers, _shared(settings, batches))
             workdir = _workdir(settings, peers)
+            cache = stack.enter_context(CompileCache(settings.compile_cache, settings.workdir))
+            cache.load_early(list(settings.mesh.devices.flat))
             with isolated_jax_config():
                 blueprint, initial = Blueprint.of(settings, state, batches)
                 del state  # so that its arrays can be freed
                 lock = WorkdirLock(workdir if peers.is_chief else None)
                 stack.callback(lock.close)
             job = Job(
-                blueprint, workdir, lock, peers, internal_hooks=internal_hooks, is_replay=is_replay
+                blueprint,
+                workdir,
+                lock,
+                peers,
+                cache=cache,
+                internal_hooks=internal_hooks,
+                is_replay=is_replay,
             )
             control = job.control
             signals = Signals(control, job.hooks.interrupt)

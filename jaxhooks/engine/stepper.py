@@ -12,9 +12,12 @@ from jaxhooks.data.stream import NO_OFFER, BatchStream
 from jaxhooks.engine.blueprint import Blueprint
 from jaxhooks.engine.control import Control
 from jaxhooks.engine.planner import NEVER, Pace, Planner
+from jaxhooks.programs.compile_cache import CompileCache
+from jaxhooks.programs.program import StepProgram
+from jaxhooks.programs.reuse import Compilation
 from jaxhooks.programs.runner import RunInFlight, Runner
 from jaxhooks.programs.snapshots import Snapshot
-from jaxhooks.programs.strategies import Guards, Strategy
+from jaxhooks.programs.strategies import Strategy
 from jaxhooks.programs.tracing import StepCall, StepSignature, TracedStep
 from jaxhooks.protocol.requests import AttentionRequest
 from jaxhooks.protocol.views import Program, Stopwatch
@@ -31,7 +34,6 @@ class Stepper:
 
     Attributes:
         has_trained: this start of the job has dispatched a step.
-        traced_block: the block for which the step is being compiled.
     """
 
     def __init__(
@@ -40,6 +42,7 @@ class Stepper:
         runner: Runner,
         batches: BatchStream,
         *,
+        cache: CompileCache,
         planner: Planner,
         control: Control,
         peers: Peers,
@@ -50,10 +53,10 @@ class Stepper:
         self.runner = runner
         self.batches = batches
         self.has_trained = False
-        self.traced_block: Block | None = None
         signature = blueprint.signature
         buffers = len(signature.specs) * signature.mesh.size // peers.count
         self.pace = Pace(buffers if signature.platform == "cpu" else 0)
+        self._cache = cache
         self._planner = planner
         self._control = control
         self._peers = peers
@@ -86,7 +89,6 @@ class Stepper:
         self.runner.load(snapshot.load(), snapshot.step)
 
     def release(self) -> None:
-        self.traced_block = None
         self.runner.release()
         if self.blueprint.gatherer:
             self.blueprint.gatherer.release()
@@ -144,15 +146,16 @@ class Stepper:
 
     def trace(self, block: Block) -> tuple[TracedStep, Strategy, Program]:
         """The step for that block's batches, its strategy, and what hooks see of both."""
-        self.traced_block = block
         traced, strategy = self.blueprint.trace(block.layout, self.runner.step + 1)
         self.use_signature(traced.signature)
         members = len(self.blueprint.settings.members or ())
         return traced, strategy, Program(traced, strategy, self.runner.programs, members)
 
-    def compile(self, traced: TracedStep, strategy: Strategy, guards: Guards) -> None:
-        self.traced_block = None
-        self.runner.programs.compile(self.blueprint.program(traced, strategy, guards))
+    def look_for(self, program: StepProgram) -> Compilation:
+        compilation = self.runner.programs.look_for(program, self._cache)
+        if compilation.stored_key:
+            self._cache.note_first(compilation.stored_key)
+        return compilation
 
     def use_signature(self, signature: StepSignature) -> None:
         """For a step that has promoted a weakly typed leaf, or that a fork has wrapped."""

@@ -11,14 +11,18 @@ return. That holds in the job's other parts too.
 
 import contextlib
 import enum
+import functools
 
 from jaxhooks.data.blocks import Block
+from jaxhooks.devices.isolation import without_garbage_collection
 from jaxhooks.engine.halts import Halted
 from jaxhooks.engine.job import Job
 from jaxhooks.engine.planner import NEVER
+from jaxhooks.programs.program import StepProgram
 from jaxhooks.programs.runner import FinishedRun
 from jaxhooks.programs.snapshots import Snapshot
-from jaxhooks.protocol.requests import AttentionRequest, SaveRequest
+from jaxhooks.programs.tracing import TracedStep
+from jaxhooks.protocol.requests import SaveRequest
 from jaxhooks.protocol.views import Halt
 
 
@@ -117,28 +121,51 @@ class Trainer:
         self.wait_for_save()
 
     def _next_batches(self) -> tuple[Block | None, int]:
-        if self._checkpointer.needs_attention:
-            self._control.request(AttentionRequest())
+        self._checkpointer.request_what_is_due()
         return self._stepper.agree_on_batches()
 
     # Compiling and dispatching
 
     def compile(self, block: Block) -> None:
         control, stepper = self._control, self._stepper
+        is_first_save = not (self._job.has_checkpoint or stepper.has_trained)
         with self._stopwatch("compiling", "compiling the step"), stepper.holding_the_loader():
+            program = compilation = None
+            with control.failing_on_error(), without_garbage_collection():
+                program = self._program_for(block)
+                compilation = program and stepper.look_for(program)
+            is_found = bool(compilation and compilation.is_found)
+            is_missing = control.is_so_anywhere("a program in the cache", not is_found)
             with control.failing_on_error():
-                traced, strategy, program = stepper.trace(block)
-                if traced.trap:  # a callback's error is blamed on its step by a replay
-                    self._timeline.allow_replays()
-                self._hooks.call_all("on_compile", program)
-                if control.error is None:
-                    stepper.compile(traced, strategy, self._job.guards_for(traced))
-            is_first_save = not (self._job.has_checkpoint or stepper.has_trained)
+                if program and compilation and not control.decision.failure:
+                    if is_missing:
+                        compilation.forget_stored()
+                    meanwhile = functools.partial(self._while_compiling, program.traced, block)
+                    self._runner.programs.add(program, compilation.finish(meanwhile))
             if is_first_save and self._checkpointer.saves_at_ends:
                 control.request(SaveRequest())  # only now, so a wrong state leaves no checkpoint
             control.agree("a compilation")
         if stepper.stop_reason is None:
             self._summaries.confirm_start()
+
+    def _program_for(self, block: Block) -> StepProgram | None:
+        """Traces the step, and shows it to the hooks. None if one of them has failed."""
+        traced, strategy, view = self._stepper.trace(block)
+        if traced.trap:  # a callback's error is blamed on its step by a replay
+            self._timeline.allow_replays()
+        self._hooks.call_all("on_compile", view)
+        if self._control.error is not None:
+            return None
+        return self._stepper.blueprint.program(traced, strategy, self._job.guards_for(traced))
+
+    def _while_compiling(self, traced: TracedStep, block: Block) -> None:
+        """Work that would otherwise lie between the compilation and the first step."""
+        job = self._job
+        for hook in job.internal_hooks:
+            hook.while_compiling(job, traced, block)
+        block.prepare()
+        if self._checkpointer.saves_at_ends and not job.has_checkpoint:
+            self._checkpointer.prepare()
 
     def _inspect(self, block: Block) -> None:
         if self.must_pause():
@@ -327,9 +354,13 @@ class Trainer:
     # Saves
 
     def _save(self, *, is_stopping: bool) -> None:
-        has_begun = self._checkpointer.save(self._snapshot_to_save, is_stopping=is_stopping)
+        asked = self._control.decision.save
+        is_regular = is_stopping or asked is None or asked.is_regular
+        has_begun = self._checkpointer.save(
+            self._snapshot_to_save, is_stopping=is_stopping, is_regular=is_regular
+        )
         frees_from_parent = self._job.is_fork and not self._stepper.has_trained
-        if has_begun and (frees_from_parent or self._hooks.overriding["after_save"]):
+        if has_begun and is_regular and (frees_from_parent or self._hooks.overriding["after_save"]):
             self._checkpointer.wait_until_saved(self._snapshot_to_save)
             if self._control.decision.may_save:
                 self._hooks.call_together("after_save")

@@ -62,6 +62,8 @@ class Evaluated:
                 manifest = Manifest.read(self._folders.folder(step))
             except DamagedCheckpointError:  # or half written, or half deleted
                 continue
+            if manifest.is_recovery:
+                continue
             digest = _digest([leaf.checksum for leaf in manifest.leaves])
             if self._digests.get(step) == digest:
                 break

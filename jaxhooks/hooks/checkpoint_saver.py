@@ -1,18 +1,21 @@
 """When to save checkpoints, and which to keep."""
 
 from collections.abc import Sequence
-from typing import Any, Unpack
+from typing import Any, Literal, Unpack
 
 import numpy as np
 
 from jaxhooks import checks
 from jaxhooks.checkpointing.retention import DEFAULT_RULE, KeepRule
 from jaxhooks.checkpointing.store import CheckpointInfo
+from jaxhooks.engine.job import job_of
 from jaxhooks.hooks.scorers import scorer_of, scores_in
 from jaxhooks.notices import notice
 from jaxhooks.population.members import MEDIAN, curve_name
 from jaxhooks.protocol.hook import Context, Hook
-from jaxhooks.protocol.schedule import Schedule, ScheduleKeywords
+from jaxhooks.protocol.schedule import Schedule, UntimedKeywords
+
+_AUTO_SECS = 600
 
 
 class CheckpointSaverHook(Hook):
@@ -21,6 +24,8 @@ class CheckpointSaverHook(Hook):
     A checkpoint that none of the rules keeps is deleted once a newer one is durable.
 
     Args:
+        every_secs: as in a `Schedule`, or "auto", which is the default if no schedule is given: a
+            checkpoint every 600 s, and between them recovery saves, so that a kill costs little.
         keep: how many of the newest to keep. None keeps all. At its default, what the rules of
             earlier starts have kept stays too. Any other value replaces those rules.
         keep_every: also keep those whose step is a multiple of this.
@@ -43,13 +48,25 @@ class CheckpointSaverHook(Hook):
     def __init__(
         self,
         *,
+        every_secs: float | Literal["auto"] | None = None,
         keep: int | None = DEFAULT_RULE.count,
         keep_every: int | None = None,
         keep_best: str | None = None,
         best: str | None = None,
-        **schedule: Unpack[ScheduleKeywords],
+        **schedule: Unpack[UntimedKeywords],
     ) -> None:
-        self.schedule = Schedule(**schedule)
+        intervals = schedule.get("every_steps"), schedule.get("every_epochs")
+        has_interval = intervals != (None, None)
+        if every_secs is None and not (has_interval or schedule.get("at_end")):
+            every_secs = "auto"
+        if every_secs == "auto" and has_interval:
+            raise ValueError(
+                "every_secs='auto' is a whole schedule, but every_steps or every_epochs is given "
+                "too. Give one of them, or use two hooks."
+            )
+        self._is_auto = every_secs == "auto"
+        secs = _AUTO_SECS if every_secs == "auto" else every_secs
+        self.schedule = Schedule(every_secs=secs, **schedule)
         self._keep = None if keep is None else checks.whole_number("keep", keep)
         self._keep_every = (
             None if keep_every is None else checks.whole_number("keep_every", keep_every)
@@ -66,6 +83,8 @@ class CheckpointSaverHook(Hook):
     def begin(self, ctx: Context) -> None:
         self._saves_without_metric = 0
         ctx.keep_checkpoints(KeepRule("keep", self._keep))
+        if self._is_auto:
+            job_of(ctx).checkpointer.add_recovery_saves()
         if self._keep_every is not None:
             ctx.keep_checkpoints(KeepRule("keep_every", self._keep_every))
         if self.keep_best is not None:
@@ -82,6 +101,8 @@ class CheckpointSaverHook(Hook):
             self._metric_seen = self.keep_best
             return
         if scorer_of(ctx, self.keep_best):  # it will come, or that hook will refuse the name
+            return
+        if job_of(ctx).checkpointer.is_saving_for_recovery:
             return
         # A hook may add the metric at only some of the saves, so one miss proves nothing.
         self._saves_without_metric += 1

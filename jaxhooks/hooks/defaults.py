@@ -37,7 +37,7 @@ def with_defaults(hooks: list[Hook], *, has_workdir: bool) -> list[Hook]:
     defaults = [NanTensorHook(), ProgressBarHook(), StepCounterHook(every_steps=100), saver]
     if has_workdir:
         defaults += [
-            CheckpointSaverHook(every_secs=600),
+            CheckpointSaverHook(),
             ProfilerHook.on_request(),
             GoodputHook(every_secs=60, at_end=True),
             ProvenanceHook(),

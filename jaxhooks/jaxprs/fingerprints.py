@@ -25,7 +25,9 @@ _IDENTITIES = {
     *("sharding_constraint", "layout_constraint", "reshard", "mesh_cast", "pvary", "device_put"),
     *("copy", "name"),
 }
-_INCIDENTAL = re.compile("name$|shard|layout|mesh|specs|debug|weak|src_info|metadata")
+_is_incidental = functools.cache(
+    re.compile("name$|shard|layout|mesh|specs|debug|weak|src_info|metadata").search
+)
 _ADDRESS = re.compile("0x[0-9a-f]+")
 _DIGEST = re.compile("#[0-9a-f]+")
 
@@ -97,7 +99,7 @@ class Fingerprint:
             return [known]
         self.operations.add(name)
         if id(equation) not in self._texts:
-            kept = [(key, params[key]) for key in sorted(params) if not _INCIDENTAL.search(key)]
+            kept = [(key, params[key]) for key in sorted(params) if not _is_incidental(key)]
             forms = [getattr(var.aval, "shape", None) for var in equation.outvars]
             self._texts[id(equation)] = f"{name}{self._text(kept)}{forms}"
             self.parts.add(_DIGEST.sub("", self._texts[id(equation)]))  # less inner programs

@@ -19,8 +19,9 @@ from jaxhooks.narrowing import (
     refuse_those_read,
     value_that_overflows,
 )
+from jaxhooks.programs.compile_cache import CompileCache
 from jaxhooks.programs.metrics import Tabling
-from jaxhooks.programs.reuse import CompilerOptions, compile_once
+from jaxhooks.programs.reuse import Compilation, CompilerOptions, Stages, compile_once
 from jaxhooks.programs.strategies import Carry, GuardedStep, Guards, Strategy
 from jaxhooks.programs.tracing import COUNTER, TracedStep
 from jaxhooks.trees import PyTree, describe, is_key, is_traced, spec_of, total_bytes
@@ -114,14 +115,25 @@ class ProgramCache:
         self.bounds: dict[int, jax.Array] = {}
 
     def compile(self, program: StepProgram) -> None:
-        layout = program.layout
+        traced = program.traced
+        mesh = traced.signature.mesh
+        stages = compile_once(program.lower, traced.jaxpr, program.form(), mesh, program.options)
+        self.add(program, stages)
+
+    def look_for(self, program: StepProgram, cache: CompileCache) -> Compilation:
+        """For a caller that finishes the compilation, and then calls `add`."""
+        traced = program.traced
 
         def lower() -> jax.stages.Lowered:
-            return self.lowered.setdefault(layout, program.lower())
+            return self.lowered.setdefault(program.layout, program.lower())
 
-        stages = compile_once(lower, program.traced.jaxpr, program.form(), program.options)
-        self.lowered[layout], self.compiled[layout] = stages
-        self.ready[layout] = program
+        mesh = traced.signature.mesh
+        return Compilation(lower, traced.jaxpr, program.form(), mesh, program.options, cache)
+
+    def add(self, program: StepProgram, stages: Stages) -> None:
+        self.lowered[program.layout] = stages.lowered
+        self.compiled[program.layout] = stages.compiled
+        self.ready[program.layout] = program
 
 
 class Feeds:

@@ -49,6 +49,7 @@ class Snapshot:
         bytes_used: the size of all batches up to `step`, in a copy for a replay.
         last_change: in such a copy, the journal's newest `SetValues`, which the leaves include.
         new_schedules: in a fork's, the counts that were set to the number of updates done.
+        is_recovery: its checkpoint is a recovery save.
     """
 
     step: int
@@ -59,6 +60,7 @@ class Snapshot:
     bytes_used: int = 0
     last_change: object = None
     new_schedules: Collection[Address] | None = None
+    is_recovery: bool = False
 
     @classmethod
     def of_checkpoint(cls, step: int, leaves: Leaves, record: Record) -> Self:

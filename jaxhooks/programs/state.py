@@ -85,8 +85,9 @@ class InitialState:
             return [leaves[index] for index in wanted]
 
         placed = jax.jit(build_some, out_shardings=[spec.sharding for spec in specs])
-        with jax.set_mesh(specs[0].sharding.mesh):
-            built = compile_once(placed.lower, jaxpr, (wanted, specs)).compiled()
+        mesh = specs[0].sharding.mesh
+        with jax.set_mesh(mesh):
+            built = compile_once(placed.lower, jaxpr, (wanted, specs), mesh).compiled()
         weak = [with_weak_type(x, spec.weak_type) for x, spec in zip(built, specs, strict=True)]
         return dict(zip(wanted, weak, strict=True))
 
@@ -106,7 +107,7 @@ class InitialState:
         def build() -> Leaves:
             placed = jax.jit(build_leaves, out_shardings=[spec.sharding for spec in specs])
             with jax.set_mesh(mesh):  # JAX has kept the trace, so the builder does not run again
-                return list(compile_once(placed.lower, traced.jaxpr, tuple(specs)).compiled())
+                return list(compile_once(placed.lower, traced.jaxpr, tuple(specs), mesh).compiled())
 
         with jax.set_mesh(mesh):
             traced = jax.jit(build_leaves).trace()

@@ -195,7 +195,7 @@ class TracedStep:
         self.metrics: dict[str, jax.ShapeDtypeStruct] = jax.tree.map(spec_of, outputs[1])
         self.primitives = set(primitives_in(self.jaxpr.jaxpr))
         self.trap = CallbackTrap() if self.primitives & CALLBACKS else None
-        self._to_run = self.trap.set_in(self.jaxpr) if self.trap else self.jaxpr
+        self._to_run = self.trap.set_in(self.jaxpr) if self.trap else self._as_one_call
         self._outputs: TreeDef = jax.tree.structure(outputs)
 
     def __call__(self, *arguments: PyTree) -> tuple[Leaves, Metrics]:
@@ -255,7 +255,10 @@ class TracedStep:
         arguments = list(signature.specs), layout.specs, signature.constant_specs, self.fed
         trace = jax.make_jaxpr(flat, return_shape=True)
         with jax.set_mesh(signature.mesh), refusing_static_changes(signature.skeleton):
-            return *trace(*arguments, signature.counter_spec), any(changed)
+            jaxpr, outputs = trace(*arguments, signature.counter_spec)
+            # JAX has kept that trace. A program can take it whole, and not operation by operation.
+            self._as_one_call = jax.make_jaxpr(jax.jit(flat))(*arguments, signature.counter_spec)
+        return jaxpr, outputs, any(changed)
 
 
 def _dtype_of(leaf: Any) -> Any:

@@ -16,6 +16,7 @@ from jaxhooks.checkpointing.store import Retention
 from jaxhooks.config import Config
 from jaxhooks.errors import ReplayError
 from jaxhooks.population.members import MemberConfig, Population, checked_member
+from jaxhooks.programs.compile_cache import CachePlace
 from jaxhooks.programs.reuse import CompilerOptions
 from jaxhooks.programs.runner import FinishedRun, Runner
 from jaxhooks.programs.strategies import Fuse
@@ -467,6 +468,7 @@ class Settings:
     steps_per_run: StepsPerRun
     fuse: Fuse
     compiler_options: CompilerOptions | None
+    compile_cache: CachePlace = "auto"
     seed: int | None
     constants: Mapping[str, PyTree] | None
     config: Config | None = None  # in plain form

@@ -24,6 +24,7 @@ class SignalRequest(NamedTuple):
 
 class SaveRequest(NamedTuple):
     is_target: bool = True  # of rollbacks: no interruption has caused it
+    is_regular: bool = True  # and not only for recovery
 
 
 class HaltRequest(NamedTuple):

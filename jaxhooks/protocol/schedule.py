@@ -12,12 +12,15 @@ from jaxhooks.data.cuts import EpochEnds
 _INTERVALS = ("every_steps", "every_epochs", "every_secs")
 
 
-class ScheduleKeywords(TypedDict, total=False):
+class UntimedKeywords(TypedDict, total=False):
     every_steps: int | None
     every_epochs: int | None
-    every_secs: float | None
     first_step: int | None
     at_end: bool
+
+
+class ScheduleKeywords(UntimedKeywords, total=False):
+    every_secs: float | None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -183,8 +183,8 @@ def test_retention_deletes_nothing_that_was_set_aside(workdir):
     [
         ("jaxhooks.workdir.files.read", PermissionError(13, "Permission denied")),
         ("jaxhooks.workdir.files.sizes", OSError(116, "Stale file handle")),
-        ("orbax.checkpoint.PyTreeCheckpointHandler.restore", ValueError("UNAVAILABLE: try later")),
-        ("orbax.checkpoint.PyTreeCheckpointHandler.restore", MemoryError("RESOURCE_EXHAUSTED")),
+        ("tensorstore.open", ValueError("UNAVAILABLE: try later")),
+        ("tensorstore.open", MemoryError("RESOURCE_EXHAUSTED")),
     ],
 )
 def test_a_passing_fault_is_raised_and_sets_nothing_aside(workdir, monkeypatch, where, error):

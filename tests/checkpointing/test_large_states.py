@@ -45,6 +45,22 @@ def transfers(monkeypatch):
     return seen
 
 
+@pytest.mark.parametrize(
+    ("shape", "chunk"), [((1024, 1024), (512, 512)), ((16381, 64), (16381, 64))]
+)
+def test_a_large_leaf_is_stored_in_chunks_unless_they_would_be_tiny(
+    shape, chunk, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(arrays, "_CHUNK_BYTES", 2**20)
+    w = np.random.default_rng(0).standard_normal(shape, np.float32)
+    probe.train(state=probe.state() | {"w": w}, steps=1, workdir=tmp_path)
+    with ocp.PyTreeCheckpointer() as orbax:
+        stored = orbax.metadata(tmp_path / "checkpoints/0/state").item_metadata.tree["w"]
+    assert stored.storage.chunk_shape == chunk
+    assert stored.sharding.axis_names == ["data"]
+    np.testing.assert_array_equal(jh.restore(tmp_path, step=0)["w"], w)
+
+
 @pytest.mark.filterwarnings("ignore:Sharding info not provided")
 @pytest.mark.parametrize("memory", ["device", "pinned_host"])
 def test_a_large_state_leaves_the_devices_in_pieces(memory, transfers, mesh, monkeypatch, tmp_path):

@@ -14,7 +14,7 @@ from jaxhooks.data.blocks import Block
 from jaxhooks.data.epochs import Epochs
 from jaxhooks.data.layouts import Layout
 from jaxhooks.devices.mesh import data_axis
-from jaxhooks.engine.job import InternalHook, Job, job_of
+from jaxhooks.engine.job import InternalHook, Job
 from jaxhooks.escaping import printable
 from jaxhooks.hooks.changes import differences
 from jaxhooks.hooks.changes.description import (
@@ -35,8 +35,6 @@ from jaxhooks.programs.runner import Runner
 from jaxhooks.programs.snapshots import Snapshot
 from jaxhooks.programs.state import InitialState
 from jaxhooks.programs.tracing import TracedStep
-from jaxhooks.protocol.hook import Context
-from jaxhooks.protocol.views import Program
 from jaxhooks.trees import Skeleton, TreeDef
 
 _KEPT_CHANGES = 5
@@ -60,11 +58,9 @@ class ChangesHook(InternalHook):
         job.describe(saved)
         job.checkpointer.protect(self._comparison.changed_at)
 
-    def on_compile(self, ctx: Context, program: Program) -> None:
-        job = job_of(ctx)
-        if self._comparison and job.control.error is None:
-            assert job.stepper.traced_block is not None
-            description = self._comparison.on_trace(program._traced, job.stepper.traced_block)
+    def while_compiling(self, job: Job, traced: TracedStep, block: Block) -> None:
+        if self._comparison:
+            description = self._comparison.on_trace(traced, block)
             job.describe(description.to_json())
             job.checkpointer.protect(description.changed_at)
 

@@ -1,0 +1,94 @@
+"""Reads the arrays that Orbax has written, with TensorStore, on which Orbax itself rests.
+
+Orbax spends a millisecond of Python on each array that it reads, and takes long to import. A
+resume would wait for both.
+"""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+import tensorstore as ts
+from etils import epath
+from jax.sharding import Sharding
+
+from jaxhooks.checkpointing.manifest import Manifest, stored_names
+from jaxhooks.errors import DamagedCheckpointError
+from jaxhooks.workdir import files
+
+_INDEX_CACHE = {"total_bytes_limit": 100 << 20}
+
+Region = tuple[slice, ...]
+
+
+def read_arrays(
+    folder: epath.Path, manifest: Manifest, shardings: Mapping[int, Sharding | None]
+) -> dict[int, Any]:
+    """The leaves with those numbers, unchecked: on the host where the sharding is None.
+
+    Random keys come as their raw data. Empty arrays are left out.
+    """
+    wanted = [number for number in shardings if math.prod(manifest.leaves[number].shape)]
+    if not wanted:
+        return {}
+    names = stored_names(manifest.outline)
+    try:
+        store = _open_store(folder)
+        opening = {number: _open_array(store, names[number]) for number in wanted}
+        reads = {number: _Read(opening[number].result(), shardings[number]) for number in wanted}
+        return {number: reads.pop(number).result() for number in wanted}
+    except Exception as error:
+        if _shows_damage(error):
+            raise DamagedCheckpointError(f"its arrays cannot be read ({error!s:.200})") from error
+        raise
+
+
+def _open_store(folder: epath.Path) -> ts.KvStore:
+    if not files.system_of(folder).can_rename_folders:
+        from jaxhooks.checkpointing.arrays import open_in_bucket
+
+        return open_in_bucket(folder)
+    base = {"driver": "file", "path": f"{folder}/"}
+    return ts.KvStore.open({"driver": "ocdbt", "base": base, "cache_pool": _INDEX_CACHE}).result()
+
+
+def _open_array(store: ts.KvStore, name: str) -> "ts.Future[ts.TensorStore]":
+    place = store.copy()
+    place.path = name and name.removesuffix("/") + "/"
+    return ts.open({"driver": "zarr"}, kvstore=place, read=True, recheck_cached=False)
+
+
+class _Read:
+    """Starts to read each part of an array that this process's devices hold, once."""
+
+    def __init__(self, stored: ts.TensorStore, sharding: Sharding | None) -> None:
+        self._shape = stored.shape
+        self._sharding = sharding
+        regions: list[Any] = [()]
+        if sharding is not None:
+            regions = [*sharding.addressable_devices_indices_map(stored.shape).values()]
+        distinct = {_key(region): region for region in regions}
+        self._parts = {key: stored[region].read() for key, region in distinct.items()}
+
+    def result(self) -> jax.Array | np.ndarray:
+        if self._sharding is None:
+            return self._part(())
+        return jax.make_array_from_callback(self._shape, self._sharding, self._part)
+
+    def _part(self, region: Region | None) -> np.ndarray:
+        return np.asarray(self._parts[_key(region or ())].result())
+
+
+def _key(region: Region) -> tuple[Any, ...]:
+    """Before Python 3.12 a slice has no hash."""
+    return tuple((part.start, part.stop) for part in region)
+
+
+def _shows_damage(error: BaseException) -> bool:
+    """Whether TensorStore found bad bytes, as opposed to being unable to get at them."""
+    # A node of the index that does not decompress comes without a status code.
+    signs = r"^(DATA_LOSS|OUT_OF_RANGE)|: Error decoding b-tree node: "
+    return bool(re.search(signs, str(error)))
