@@ -16,10 +16,9 @@ from jaxhooks.notices import notice
 from jaxhooks.trees import PyTree, TreeDef, describe, is_key, total_bytes
 
 BLOCK_BYTES = 8 << 20
-_MOST_BATCHES = 1024
+MOST_BATCHES = 1024
 _MATRIX = " jh.epochs takes a DataFrame as one matrix: for its columns, give it dict(frame)."
 _MOST_NUMBERS = 64  # Python's in one batch, each of which is an argument of the program
-_FEWEST_WHEN_FIXED = 64  # short runs need no long blocks, and reading less far ahead is kinder
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,6 +64,7 @@ class Layouts:
         *,
         stack: bool = True,
         any_size: bool = False,
+        most_batches: int = MOST_BATCHES,
     ) -> None:
         self.splitting = splitting
         mesh = splitting.mesh
@@ -73,6 +73,7 @@ class Layouts:
         # An evaluation counts no examples, and in one process any split gives the same values.
         self._tells_of_guess = not any_size or mesh.is_multi_process
         self._steps_per_run = steps_per_run
+        self._most_batches = most_batches
         self._stack = stack
         self._on_cpu = mesh.devices.flat[0].platform == "cpu"
         self._known: dict[Any, Layout] = {}
@@ -182,11 +183,11 @@ class Layouts:
             )
 
     def _capacity(self, nbytes: int) -> int:
-        capacity = max(1, min(BLOCK_BYTES // max(nbytes, 1), _MOST_BATCHES))
+        capacity = max(1, min(BLOCK_BYTES // max(nbytes, 1), self._most_batches))
         run = self._steps_per_run
         if run is None or run > capacity:
             return capacity
-        return min(capacity, max(run, _FEWEST_WHEN_FIXED)) // run * run
+        return capacity // run * run
 
 
 def _cannot_share(leaf: Any, split: Split, dim: int, parts: int, shares: int, unequal: str) -> str:

@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from jaxhooks.data.layouts import Layout, Layouts
+from jaxhooks.data.layouts import MOST_BATCHES, Layout, Layouts
 from jaxhooks.data.splitting import Splitting
 from jaxhooks.evaluation.dispatching import Dispatcher
 from jaxhooks.evaluation.scoring import RowWeighting, Scoring
@@ -33,8 +33,8 @@ class EvalPrograms:
     ) -> None:
         self.splitting = splitting
         self.scoring = Scoring(eval_fn, splitting, plain_rules(reduce), weight)
-        block = _SHARED_BLOCK if splitting.mesh.is_multi_process else None
-        self.layouts = Layouts(splitting, block, any_size=True)
+        block = _SHARED_BLOCK if splitting.mesh.is_multi_process else MOST_BATCHES
+        self.layouts = Layouts(splitting, any_size=True, most_batches=block)
         self.cache = ProgramCache()
         self.dispatcher = Dispatcher()
         self.member_layout: MemberLayout | None = None

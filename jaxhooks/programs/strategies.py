@@ -233,7 +233,7 @@ def choose_strategy(
         return SingleSteps()
     if traced.signature.platform == "gpu" and _fits_a_cuda_graph(traced):
         return MaskedCount(min(_MASKED_STEPS, steps_per_run or _MASKED_STEPS))
-    return DynamicLoop()
+    return DynamicLoop(steps_per_run or sys.maxsize)
 
 
 def _repays_fusing(traced: TracedStep) -> bool:
