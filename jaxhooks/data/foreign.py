@@ -138,8 +138,8 @@ def samplers_of(loader: Any) -> list[Any]:
 
 
 def _is_foreign(batch: PyTree) -> bool:
-    kinds: tuple[type, ...] = (Mapping, *loaded("torch", "Tensor"))
-    return any(isinstance(leaf, kinds) for leaf in jax.tree.leaves(batch))
+    kinds = set(map(type, jax.tree.leaves(batch))) - {np.ndarray}  # `Loop` asks at every step
+    return any(issubclass(kind, (Mapping, *loaded("torch", "Tensor"))) for kind in kinds)
 
 
 def _yields_columns(source: object, iterator: Iterator[Any]) -> bool:
