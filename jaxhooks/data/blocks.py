@@ -95,11 +95,15 @@ class Block(abc.ABC):
 
     @abc.abstractmethod
     def arrays(self, position: int, count: int) -> Sequence[HostOrDevice]:
-        """What the compiled program takes for `count` steps after `position`."""
+        """The stacks on the devices, with at least the `count` batches after `position`."""
 
     @abc.abstractmethod
+    def row(self, position: int) -> Sequence[HostOrDevice]:
+        """The leaves of the one batch that follows `position`, as a compiled call takes them."""
+
     def batch(self, position: int) -> PyTree:
-        """The one batch that follows `position`, on the devices."""
+        """The same batch as a pytree on the devices."""
+        return self.layout.treedef.unflatten(map(put, self.row(position), self.layout.specs))
 
     def digests(self, position: int, count: int) -> np.ndarray:
         """A number for each of `count` batches after `position`. Empty if they cannot vary."""
@@ -215,18 +219,15 @@ class HostBlock(Block):
 
     def arrays(self, position: int, count: int) -> Sequence[HostOrDevice]:
         staged = self._staged
-        if self.room == 1:
-            return list(map(as_argument, staged.arrays or self._buffers, self.layout.specs))
-        if self.layout.capacity == 1:
-            return self.row(position)
         if position < staged.positions.start or position + count > staged.positions.stop:
             staged = self._stage(position)
             self._staged = staged
         return staged.arrays
 
-    def batch(self, position: int) -> PyTree:
-        leaves = self._buffers if self.room == 1 else self.row(position)
-        return self.layout.treedef.unflatten(map(put, leaves, self.layout.specs))
+    def row(self, position: int) -> Sequence[HostOrDevice]:
+        if self.room == 1:
+            return list(map(as_argument, self._staged.arrays or self._buffers, self.layout.specs))
+        return [buffer[position - self.start, ...] for buffer in self._buffers]
 
     def digests(self, position: int, count: int) -> np.ndarray:
         """The digests of those batches, each computed once. Arrays on the devices are not read."""
@@ -254,9 +255,6 @@ class HostBlock(Block):
         self._forms = []
         if self.end - self.start < self.room:
             self._buffers = [buffer[: self.end - self.start].copy() for buffer in self._buffers]
-
-    def row(self, position: int) -> list[np.ndarray]:
-        return [buffer[position - self.start, ...] for buffer in self._buffers]
 
     def _own(self, index: int, leaf: HostOrDevice) -> HostOrDevice:
         """A copy of a host array, in its spec's dtype."""

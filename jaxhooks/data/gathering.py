@@ -21,6 +21,7 @@ from jaxhooks.devices.transfers import (
     put,
     shares_host_memory,
     to_devices,
+    unguarded,
 )
 from jaxhooks.narrowing import narrowed, overflow_in
 from jaxhooks.trees import Leaves, PyTree, spec_of, total_bytes
@@ -52,6 +53,11 @@ class _Resident:
             self._block = self.gather(numbers, layout.block_specs, used)
             self._rows = rows
         return self._block
+
+    def gather_on_host(self, rows: np.ndarray) -> list[np.ndarray]:
+        """For one batch on a CPU, where that is quicker than a dispatch."""
+        with unguarded("device_to_host"):
+            return [np.asarray(array).take(rows, 0) for array in self._arrays]
 
     def forget_block(self) -> None:
         self._block = []
@@ -202,7 +208,13 @@ class GatheredBlock(Block):
     def prepare(self) -> None:
         self._resident.block(self._rows, self.layout)
 
+    def row(self, position: int) -> Sequence[HostOrDevice]:
+        if self.layout.capacity == 1:
+            return self._resident.block(self._rows, self.layout)
+        return self._resident.gather_on_host(self._rows[position - self.start])
+
     def batch(self, position: int) -> PyTree:
+        """In arrays of its own, which no later block is written over."""
         rows = self._rows[position - self.start]
         return self.layout.treedef.unflatten(self._resident.gather(rows, self.layout.specs))
 

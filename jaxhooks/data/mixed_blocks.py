@@ -89,8 +89,8 @@ class MixedBlock(Block):
     def arrays(self, position: int, count: int) -> Sequence[HostOrDevice]:
         return self.part_at(position).arrays(position, count)
 
-    def batch(self, position: int) -> PyTree:
-        return self.part_at(position).batch(position)
+    def row(self, position: int) -> Sequence[HostOrDevice]:
+        return self.part_at(position).row(position)
 
     def digests(self, position: int, count: int) -> np.ndarray:
         first = position - self.start
@@ -135,8 +135,8 @@ class _Part(Block):
     def arrays(self, position: int, count: int) -> Sequence[HostOrDevice]:
         return self._stack.arrays(position - self._offset, count)
 
-    def batch(self, position: int) -> PyTree:
-        return self._stack.batch(position - self._offset)
+    def row(self, position: int) -> Sequence[HostOrDevice]:
+        return self._stack.row(position - self._offset)
 
     def digests(self, position: int, count: int) -> np.ndarray:
         return self._stack.digests(position - self._offset, count)

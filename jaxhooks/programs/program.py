@@ -35,7 +35,8 @@ class StepProgram:
     Attributes:
         most_steps: how many steps one call of `Runner.dispatch` may start.
         halts: whether its `Carry` has a flag.
-        fed_specs: what hooks feed, as a dispatch takes it.
+        takes_block: whether a dispatch gets a block and its bounds, or one batch.
+        batch_specs, fed_specs: the batches and what hooks feed, as a dispatch takes them.
         options: for the compiler.
     """
 
@@ -56,6 +57,8 @@ class StepProgram:
         self.most_steps = min(self.layout.capacity, strategy.most_steps, fitting)
         self.options = {**strategy.compiler_options(traced.signature.platform), **(options or {})}
         self.halts = strategy.can_halt and bool(guards.halt_on)
+        self.takes_block = strategy.takes_block(self.layout)
+        self.batch_specs = self.layout.block_specs if self.takes_block else list(self.layout.specs)
         self.fed_specs = traced.fed
         if strategy.is_fused:
             self.fed_specs = jax.tree.map(lambda spec: stacked(spec, self.most_steps), traced.fed)
@@ -69,8 +72,8 @@ class StepProgram:
         shardings = carried, NamedSharding(signature.mesh, self.tables.spec), signature.replicated
         function = self.strategy.function(self._step, self.most_steps)
         run = jax.jit(function, donate_argnums=0, out_shardings=shardings)
-        inputs = self.layout.block_specs, signature.constant_specs, self.fed_specs
-        bounds = [number for _ in self.strategy.bounds(self.layout, 0, 1)[0]]
+        inputs = self.batch_specs, signature.constant_specs, self.fed_specs
+        bounds = [number for _ in self.strategy.bounds(0, 1)[0] if self.takes_block]
         with jax.set_mesh(signature.mesh):
             return run.lower(Carry(*carry), *inputs, *bounds)
 
@@ -93,7 +96,7 @@ class StepProgram:
         """All that `lower` depends on, beside the step's jaxpr."""
         signature = self.traced.signature
         fed, fed_structure = jax.tree.flatten(self.fed_specs)
-        inputs = signature.specs, signature.constant_specs, self.layout.block_specs, fed
+        inputs = signature.specs, signature.constant_specs, self.batch_specs, fed
         steps = self.strategy, self.most_steps, self.guards
         outputs: tuple[Any, ...] = self._tabling, self.traced.trap, *self.traced.metrics
         return signature.mesh, *map(tuple, inputs), fed_structure, steps, outputs

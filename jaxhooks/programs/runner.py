@@ -6,7 +6,7 @@ import cmath
 import contextlib
 import itertools
 from collections import deque
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,7 @@ from jaxhooks.data.blocks import Block
 from jaxhooks.devices.finite import FiniteCheck
 from jaxhooks.devices.host_copy import kept_on_host
 from jaxhooks.devices.transfers import (
+    HostOrDevice,
     copy_to_devices,
     may_deadlock,
     moving_data,
@@ -153,6 +154,16 @@ class RunInFlight:
         skipped = first + np.flatnonzero(metrics.pop(SKIPPED)) if SKIPPED in metrics else _NO_STEPS
         batch_sizes = tuple(self._batch_sizes[:count])
         return FinishedRun(first, first + count - 1, metrics, skipped, batch_sizes, halted_by)
+
+
+def _dispatches(
+    program: StepProgram, block: Block, position: int, count: int
+) -> Iterable[tuple[Sequence[HostOrDevice], tuple[int, ...]]]:
+    """The batches and the bounds of each dispatch that `count` steps after `position` take."""
+    if not program.takes_block:
+        return ((block.row(each), ()) for each in range(position, position + count))
+    bounds = program.strategy.bounds(block.first_row + position - block.start, count)
+    return zip(itertools.repeat(block.arrays(position, count)), bounds)
 
 
 def _all_finite(values: np.ndarray) -> bool:
@@ -365,14 +376,13 @@ class Runner:
     def _start_steps(
         self, program: StepProgram, block: Block, position: int, count: int, feeds: Sequence[PyTree]
     ) -> Leaves:
-        layout, arrays = block.layout, block.arrays(position, count)
-        compiled, tables = self.programs.compiled[layout], []
-        row = block.first_row + position - block.start
-        for i, bounds in enumerate(program.strategy.bounds(layout, row, count)):
+        compiled = self.programs.compiled[block.layout]
+        tables = []
+        for i, (arrays, bounds) in enumerate(_dispatches(program, block, position, count)):
             carry = Carry(self.leaves, self._counter, self._healthy if program.halts else None)
             fed: PyTree = feeds[i] if feeds else {}
             inputs = arrays, self._constants, fed, *map(self._bound, bounds)
-            if bounds and not feeds:
+            if program.takes_block and not feeds:
                 carry, rows, self.exposed = compiled(carry, *inputs)
             else:
                 with unguarded("host_to_device"):  # a lone batch, or a feed, may be on the host

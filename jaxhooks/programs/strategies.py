@@ -16,7 +16,7 @@ from jax.extend.core import Primitive
 
 from jaxhooks.data.layouts import Layout
 from jaxhooks.devices.cuda_graphs import can_branch_in_a_graph
-from jaxhooks.devices.transfers import fetched, stored_like
+from jaxhooks.devices.transfers import fetched, shares_host_memory, stored_like
 from jaxhooks.jaxprs.cost import bytes_written, product_flops
 from jaxhooks.jaxprs.primitives import HOST_CALLS
 from jaxhooks.programs.metrics import SKIPPED, Metrics, Tabling
@@ -35,6 +35,7 @@ _TINY = {"flops": 4e6, "bytes accessed": 1e6}  # below these, a dispatch costs m
 _SMALL_FLOPS = 1e10
 _SMALL_BYTES = 512 << 20
 
+_LARGE_ARRAY_BYTES = 32 << 10  # to copy more takes longer than to pass an array from the host
 _MASKED_STEPS = 32  # a dispatch is then a small share, and so are the turns that a pause wastes
 
 # For a GPU, XLA turns these into loops or calls of libraries, which it keeps out of CUDA graphs.
@@ -117,12 +118,16 @@ class Strategy(abc.ABC):
         """What it needs of XLA, unless the job says otherwise."""
         return {}
 
+    def takes_block(self, layout: Layout) -> bool:
+        """Whether a dispatch gets a whole block. Otherwise it gets one batch, and no bounds."""
+        return True
+
     @abc.abstractmethod
     def function(self, step: GuardedStep, most_steps: int) -> Callable[..., Any]:
         """`(carry, block, constants, fed, *bounds) -> (carry, tables, exposed metrics)`."""
 
     @abc.abstractmethod
-    def bounds(self, layout: Layout, row: int, count: int) -> Sequence[tuple[int, ...]]:
+    def bounds(self, row: int, count: int) -> Sequence[tuple[int, ...]]:
         """The last arguments of each dispatch that `count` steps from `row` of a block take."""
 
 
@@ -154,7 +159,7 @@ class DynamicLoop(Strategy):
 
         return run_steps
 
-    def bounds(self, layout: Layout, row: int, count: int) -> Sequence[tuple[int, ...]]:
+    def bounds(self, row: int, count: int) -> Sequence[tuple[int, ...]]:
         return ((row, count),)
 
     def _loop(self, going: Callable[[T], Array], advance: Callable[[T], T], start: T, _: int) -> T:
@@ -200,8 +205,14 @@ class SingleSteps(Strategy):
 
         return run_step
 
-    def bounds(self, layout: Layout, row: int, count: int) -> Sequence[tuple[int, ...]]:
-        return ((),) if layout.capacity == 1 else [(each,) for each in range(row, row + count)]
+    def bounds(self, row: int, count: int) -> Sequence[tuple[int, ...]]:
+        return [(each,) for each in range(row, row + count)]
+
+    def takes_block(self, layout: Layout) -> bool:
+        """To pick its row, a program copies it. A lone CPU device can read it where it lies."""
+        is_large = layout.nbytes > _LARGE_ARRAY_BYTES * len(layout.specs)
+        is_free = is_large and shares_host_memory(layout.specs[0].sharding.mesh)
+        return layout.capacity > 1 and not is_free
 
 
 class FixedCount(Strategy):
@@ -222,7 +233,7 @@ class FixedCount(Strategy):
 
         return run_block
 
-    def bounds(self, layout: Layout, row: int, count: int) -> Sequence[tuple[int, ...]]:
+    def bounds(self, row: int, count: int) -> Sequence[tuple[int, ...]]:
         return ((),)
 
 

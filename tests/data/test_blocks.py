@@ -154,6 +154,15 @@ def test_products_and_convolutions_get_the_same_bits_from_gathered_blocks(model)
     probe.assert_same_bits(gathered.state, probe.train(iter(jh.epochs(WIDE, 32, 10)), **job).state)
 
 
+def test_single_steps_on_large_batches_get_the_same_bits_from_any_source_or_start(tmp_path):
+    data = jh.epochs(WIDE[:, :4001], 7, epochs=1)  # so the batches of a block are not aligned alike
+    job = {"step_fn": descend, "state": WIDE[0, :4001] / 64, "fuse": False}
+    with jax.transfer_guard("disallow"):
+        gathered = probe.train(data, **job)
+    probe.train(list(data), steps=3, workdir=tmp_path, **job)
+    probe.assert_same_bits(gathered.state, probe.train(list(data), workdir=tmp_path, **job).state)
+
+
 def test_empty_and_narrow_arrays_are_gathered_beside_large_ones():
     def step(total, batch):
         assert batch["none"].shape == (32, 0)
