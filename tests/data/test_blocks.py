@@ -105,7 +105,8 @@ X = np.random.default_rng(0).normal(size=(512, 64)).astype(np.float32)
 @pytest.mark.parametrize(("budget", "times"), [(1 << 20, 1), (1 << 10, 50)])
 def test_arrays_within_the_budget_are_sent_once(budget, times, mesh_of, sent, monkeypatch):
     monkeypatch.setattr(gathering, "BUDGET_BYTES", budget)
-    job = {"step_fn": descend, "state": X[0], "mesh": mesh_of(2), "steps_per_run": 16}
+    monkeypatch.setattr(layouts, "BLOCK_BYTES", X.nbytes)  # so that none is left half empty
+    job = {"step_fn": descend, "state": X[0], "mesh": mesh_of(2)}
     with jax.transfer_guard("disallow"):
         result = probe.train(jh.epochs(X, 32, epochs=50), **job)
     assert times <= bytes_from_the_host(sent) / X.nbytes < 1.1 * times
