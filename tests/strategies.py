@@ -7,7 +7,7 @@ they would on a GPU.
 import os
 
 from jaxhooks.engine import blueprint
-from jaxhooks.evaluation import evaluator
+from jaxhooks.evaluation import programs
 from jaxhooks.programs.strategies import DynamicLoop, MaskedCount, SingleSteps, choose_strategy
 from jaxhooks.programs.tracing import StepSignature
 from tests.skips import does_not_apply
@@ -28,5 +28,5 @@ def use(name, patch=setattr):
         chosen = choose_strategy(*arguments)
         return IN_PLACE_OF_THE_LOOP[name] if chosen.is_fused else chosen
 
-    for module in (blueprint, evaluator):
+    for module in (blueprint, programs):
         patch(module, "choose_strategy", choose)
