@@ -18,6 +18,7 @@ from jaxhooks.engine.result import Result
 from jaxhooks.engine.session import Session, running
 from jaxhooks.forks import Fork, fork_of, read_parent
 from jaxhooks.hooks.changes.hook import ChangesHook
+from jaxhooks.hooks.compile_ahead import CompileAheadHook
 from jaxhooks.hooks.defaults import checked_hooks, with_defaults, with_guard
 from jaxhooks.hooks.mistakes import MistakesHook
 from jaxhooks.population.members import MemberConfig, checked_members
@@ -120,7 +121,7 @@ def session_for(arguments: dict[str, Any]) -> AbstractContextManager[Session]:
         arguments.pop("state"),
         arguments["batches"],
         functools.partial(read_parent, fork) if fork else None,
-        internal_hooks=[MistakesHook(), ChangesHook()],
+        internal_hooks=[MistakesHook(), ChangesHook(), CompileAheadHook()],
     )
 
 

@@ -15,6 +15,7 @@ from etils import epath
 from jaxhooks.checkpointing.commits import commits_for
 from jaxhooks.checkpointing.loading import check_leaves, match_leaves, read_leaves
 from jaxhooks.checkpointing.manifest import Manifest, read_record
+from jaxhooks.checkpointing.shared_reads import SharedReads
 from jaxhooks.cluster.peers import Peers
 from jaxhooks.errors import CheckpointError, DamagedCheckpointError, WorkdirLostError, summary_of
 from jaxhooks.exact_json import Json
@@ -280,8 +281,13 @@ class CheckpointStore:
         manifest = _together(peers, lambda: read(folder))
         check(record := _together(peers, lambda: read_record(folder, manifest.names.record)))
         numbers = match_leaves(manifest, like)
-        shardings = {number: spec.sharding for number, spec in zip(numbers, specs, strict=True)}
+        wanted = dict(zip(numbers, specs, strict=True))
+        shared = SharedReads(manifest, wanted)
+        shardings = {n: spec.sharding for n, spec in wanted.items() if n not in shared.readers}
         leaves = _together(peers, lambda: read_leaves(folder, manifest, shardings))
+        if shared.readers:
+            _together(peers, lambda: shared.read(folder))
+            leaves |= shared.exchange()
         _together(peers, lambda: check_leaves(manifest, leaves))
         typed = [
             with_weak_type(leaf := leaves.pop(number), spec.weak_type and leaf.dtype == spec.dtype)

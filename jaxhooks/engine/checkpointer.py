@@ -21,6 +21,7 @@ from jaxhooks.checkpointing.retention import Pruning, Retentions
 from jaxhooks.checkpointing.store import (
     CheckpointInfo,
     CheckpointStore,
+    RecordCheck,
     Retention,
     StorageError,
 )
@@ -398,8 +399,8 @@ class Checkpointer:
 
     # Reading
 
-    def resume(self) -> Snapshot | None:
-        snapshot = self._load(at_most=None)
+    def resume(self, before_read: RecordCheck) -> Snapshot | None:
+        snapshot = self._load(at_most=None, before_read=before_read)
         if snapshot is not None:
             target = snapshot.record["rollback_to"]
             self.has_unsaved_work = snapshot.is_recovery
@@ -452,7 +453,13 @@ class Checkpointer:
             raise ReplayError(f"the checkpoint of step {step} is gone")
         return found.load()
 
-    def _load(self, at_most: int | None, *, only_regular: bool = False) -> Snapshot | None:
+    def _load(
+        self,
+        at_most: int | None,
+        *,
+        only_regular: bool = False,
+        before_read: RecordCheck = lambda record: None,
+    ) -> Snapshot | None:
         """The newest good one, which may be one that has failed and that the host still has."""
         held = self._failed
         if held and held.is_recovery and only_regular:
@@ -463,11 +470,15 @@ class Checkpointer:
             return replace(held, load=lambda: leaves, metrics=dict(held.metrics))
         if self._store is None:
             return None
+
+        def check(record: Record) -> None:
+            saved = population_in(record)
+            require_same(saved.configs if saved else (), self._members, str(self._workdir))
+            before_read(record)
+
         like = self._signature.skeleton.fill(self._signature.specs)
         retries = self._retries(f"the checkpoints in {self._workdir}")
-        found = self._store.resume(
-            like, at_most, self._check_members, retries.wait, only_regular=only_regular
-        )
+        found = self._store.resume(like, at_most, check, retries.wait, only_regular=only_regular)
         if found is None:
             return None
         snapshot = Snapshot.of_checkpoint(found.step, found.leaves, found.record)
@@ -477,10 +488,6 @@ class Checkpointer:
 
     def _retries(self, what: str) -> ReadRetries:
         return ReadRetries(what, functools.partial(self._begin_outage, self.newest))
-
-    def _check_members(self, record: Record) -> None:
-        saved = population_in(record)
-        require_same(saved.configs if saved else (), self._members, str(self._workdir))
 
 
 def _regular(checkpoints: Sequence[CheckpointInfo]) -> list[CheckpointInfo]:

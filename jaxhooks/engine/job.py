@@ -53,6 +53,9 @@ _MOST_HOOK_STATE_BYTES = 1024  # in the journal, for one step
 class InternalHook(Hook):
     """A hook that every job has and no user lists. It may use the whole `Job`."""
 
+    def before_read(self, job: "Job", record: Record) -> None:
+        """A resume is about to read the arrays that go with `record`. They may be damaged."""
+
     def after_load(self, job: "Job", initial: InitialState, snapshot: Snapshot | None) -> None:
         """The runner has the snapshot's state, or else `initial`. No hook has begun."""
 

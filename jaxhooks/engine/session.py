@@ -167,7 +167,12 @@ def _load(job: Job, initial: InitialState, read_parent: ReadParent | None) -> Re
     Returns the record of a checkpoint.
     """
     job.hooks.start_afresh()
-    snapshot = job.checkpointer.resume()
+
+    def before_read(record: Record) -> None:
+        for hook in job.internal_hooks:
+            hook.before_read(job, record)
+
+    snapshot = job.checkpointer.resume(before_read)
     if snapshot is None and job.settings.workdir:
         job.stepper.batches.require_resumable()
     if snapshot is not None:

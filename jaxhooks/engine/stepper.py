@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import TypeVar
 
+from jaxhooks.background import in_background
 from jaxhooks.cluster.peers import Peers
 from jaxhooks.data.blocks import Block
 from jaxhooks.data.stream import NO_OFFER, BatchStream
@@ -14,7 +16,7 @@ from jaxhooks.engine.control import Control
 from jaxhooks.engine.planner import NEVER, Pace, Planner
 from jaxhooks.programs.compile_cache import CompileCache
 from jaxhooks.programs.program import StepProgram
-from jaxhooks.programs.reuse import Compilation
+from jaxhooks.programs.reuse import Compilation, Stages
 from jaxhooks.programs.runner import RunInFlight, Runner
 from jaxhooks.programs.snapshots import Snapshot
 from jaxhooks.programs.strategies import Strategy
@@ -57,6 +59,7 @@ class Stepper:
         buffers = len(signature.specs) * signature.mesh.size // peers.count
         self.pace = Pace(buffers if signature.platform == "cpu" else 0)
         self._cache = cache
+        self._compiling_ahead: Future[Stages] | None = None
         self._planner = planner
         self._control = control
         self._peers = peers
@@ -89,6 +92,7 @@ class Stepper:
         self.runner.load(snapshot.load(), snapshot.step)
 
     def release(self) -> None:
+        self._wait_for_compilation()
         self.runner.release()
         if self.blueprint.gatherer:
             self.blueprint.gatherer.release()
@@ -152,10 +156,33 @@ class Stepper:
         return traced, strategy, Program(traced, strategy, self.runner.programs, members)
 
     def look_for(self, program: StepProgram) -> Compilation:
-        compilation = self.runner.programs.look_for(program, self._cache)
+        """Lowers the program, unless this process has it. The caller finishes the compilation."""
+        self._wait_for_compilation()
+        compilation = self._look_for(program)
+        self.runner.programs.lowered[program.layout] = compilation.lowered
+        return compilation
+
+    @property
+    def has_head_start(self) -> bool:
+        """Whether a first program is being loaded or compiled already."""
+        return self._compiling_ahead is not None or self._cache.knows_first_program()
+
+    def compile_ahead(self, program: StepProgram) -> None:
+        """Starts to compile a guess, which `look_for` will find if it is right."""
+        compilation = self._look_for(program)
+        if compilation.can_be_found_again and program.traced.trap is None:
+            self._compiling_ahead = in_background(compilation.finish, "jaxhooks-compile")
+
+    def _look_for(self, program: StepProgram) -> Compilation:
+        compilation = program.look_for(self._cache)
         if compilation.stored_key:
             self._cache.note_first(compilation.stored_key)
         return compilation
+
+    def _wait_for_compilation(self) -> None:
+        if self._compiling_ahead is not None:
+            self._compiling_ahead.exception()
+            self._compiling_ahead = None
 
     def use_signature(self, signature: StepSignature) -> None:
         """For a step that has promoted a weakly typed leaf, or that a fork has wrapped."""

@@ -119,6 +119,13 @@ class CompileCache:
         self._early = in_background(load, "jaxhooks-compile-cache")
         self._tasks.append(self._early)
 
+    def knows_first_program(self) -> bool:
+        """Whether an earlier start of this job has left one, so that it need not be compiled."""
+        with contextlib.suppress(Exception):
+            name = self._first_name
+            return bool(self.folder and name and files.exists(self.folder / name))
+        return False
+
     def find(self, key: str, devices: Sequence[jax.Device]) -> jax.stages.Compiled | None:
         return self._loaded_early(key) or self._read(key, devices)
 

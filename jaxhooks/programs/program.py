@@ -77,6 +77,11 @@ class StepProgram:
         with jax.set_mesh(signature.mesh):
             return run.lower(Carry(*carry), *inputs, *bounds)
 
+    def look_for(self, cache: CompileCache) -> Compilation:
+        """For a job, whose processes agree on whether to compile it."""
+        jaxpr, mesh = self.traced.jaxpr, self.traced.signature.mesh
+        return Compilation(self.lower, jaxpr, self.form(), mesh, self.options, cache)
+
     def first_overflow(self, block: Block) -> tuple[int, Overflow] | None:
         """The earliest of the block's that the step reads. Later blocks do not note the others."""
         read = []
@@ -122,16 +127,6 @@ class ProgramCache:
         mesh = traced.signature.mesh
         stages = compile_once(program.lower, traced.jaxpr, program.form(), mesh, program.options)
         self.add(program, stages)
-
-    def look_for(self, program: StepProgram, cache: CompileCache) -> Compilation:
-        """For a caller that finishes the compilation, and then calls `add`."""
-        traced = program.traced
-
-        def lower() -> jax.stages.Lowered:
-            return self.lowered.setdefault(program.layout, program.lower())
-
-        mesh = traced.signature.mesh
-        return Compilation(lower, traced.jaxpr, program.form(), mesh, program.options, cache)
 
     def add(self, program: StepProgram, stages: Stages) -> None:
         self.lowered[program.layout] = stages.lowered

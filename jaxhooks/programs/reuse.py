@@ -101,20 +101,24 @@ class Compilation:
             self._key = None
             stages = None
         with apart_from_caller():
-            self._lowered = stages.lowered if stages else lower()
+            self.lowered = stages.lowered if stages else lower()
         self._compiled = stages.compiled if stages else None
         self._is_from_folder = False
         self.stored_key: str | None = None
         if cache and cache.folder and self._key and not stages and _can_be_stored(jaxpr):
             devices = list(mesh.devices.flat)
             rest = form, options, digests.of_all.digest()
-            self.stored_key = key_of_program(self._lowered, devices, rest)
+            self.stored_key = key_of_program(self.lowered, devices, rest)
             self._compiled = cache.find(self.stored_key, devices)
             self._is_from_folder = self._compiled is not None
 
     @property
     def is_found(self) -> bool:
         return self._compiled is not None
+
+    @property
+    def can_be_found_again(self) -> bool:
+        return self._key is not None
 
     def forget_stored(self) -> None:
         """For a program that another process lacks. GPUs share the work of a compilation."""
@@ -127,12 +131,12 @@ class Compilation:
         with cache.compiling() if cache else contextlib.nullcontext():
             if compiled is None:
                 began = time.monotonic()
-                compiled = _compile_beside(self._lowered, self._options, meanwhile)
+                compiled = _compile_beside(self.lowered, self._options, meanwhile)
                 if cache and self.stored_key:
                     cache.keep(self.stored_key, compiled, time.monotonic() - began)
             elif meanwhile:
                 meanwhile()
-        stages, known = Stages(self._lowered, compiled), self._known
+        stages, known = Stages(self.lowered, compiled), self._known
         if self._key is not None:
             known.pop(self._key, None)
             known[self._key] = stages

@@ -12,9 +12,10 @@ from jax.experimental.multihost_utils import sync_global_devices
 from jax.sharding import NamedSharding, PartitionSpec
 
 import jaxhooks as jh
-from jaxhooks.checkpointing import outage
+from jaxhooks.checkpointing import array_reads, outage, shared_reads
 from jaxhooks.checkpointing.store import CheckpointStore
 from jaxhooks.errors import CheckpointError
+from jaxhooks.programs import reuse
 from tests import probe
 from tests.checkpointing.stored import abstract, flip, folders
 from tests.cluster.processes import note
@@ -98,3 +99,35 @@ def two_processes(folder):
     ]
     note(resumed=restored.step, same=same, warnings=[str(w.message) for w in warned])
     note(folders=sorted(folders(folder)))
+
+
+def restarts_of_four(folder):
+    """Starts twice, as new processes would. Process 3 has lost its compiled programs meanwhile."""
+    jh.initialize()
+    shared_reads.LEAST_BYTES = 4096
+    odd = np.array([-0.0, 1e-45, -np.inf, np.nan], np.float32)
+    wide = {f"w{i}": np.tile(np.roll(odd, i), 512) for i in range(4)}
+    wide["half"] = wide["w0"].astype(jax.numpy.bfloat16)
+    state = probe.state() | wide
+    me, read, compiled = jax.process_index(), [], []
+
+    def step(state, batch):
+        new, metrics = probe.step(state, batch)
+        return state | new, metrics
+
+    def start(steps, cache):
+        reuse._Known.current().programs.clear()
+        compiled.clear()
+        job = {"mesh": jh.make_mesh(), "workdir": folder / "job", "compile_cache": folder / cache}
+        data = jh.global_batches(probe.batches(steps))
+        return jh.train(step, state, data, steps=steps, **job).state, len(compiled)
+
+    compile_with, read_arrays = reuse.compile_with, array_reads.read_arrays
+    reuse.compile_with = lambda *arguments: compiled.append(1) or compile_with(*arguments)
+    start(2, f"cache{me}")
+    array_reads.read_arrays = lambda *given: read.extend(given[2]) or read_arrays(*given)
+    again, with_all = start(4, f"cache{me}")
+    note(leaves_read=len(read), compiled_with_all=with_all)
+    probe.assert_same_bits([again[name] for name in wide], [*wide.values()])
+    last, with_one_lost = start(6, "lost" if me == 3 else f"cache{me}")
+    note(compiled_with_one_lost=with_one_lost, hash=int(last["hash"]))

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import jaxhooks as jh
+from tests import probe
 from tests.checkpointing import scripts
 from tests.cluster.processes import run_cluster
 
@@ -38,3 +39,11 @@ def test_damage_to_one_processs_share_sends_both_to_the_same_older_step(job):
 
 def test_one_process_reads_what_two_saved(job):
     np.testing.assert_array_equal(jh.restore(job[0])["w"], np.arange(2**20) + 1)
+
+
+def test_four_processes_share_a_read_and_all_load_or_all_compile(tmp_path):
+    outcomes = run_cluster(scripts.restarts_of_four, tmp_path, processes=4, devices=2)
+    assert [outcome.status for outcome in outcomes] == [0] * 4
+    expected = {"compiled_with_all": 0, "compiled_with_one_lost": 1, "hash": probe.hash_after(6)}
+    for outcome, shared in zip(outcomes, [2, 1, 1, 1], strict=True):
+        assert outcome.notes == expected | {"leaves_read": len(probe.state()) + shared}

@@ -1,6 +1,7 @@
 """Programs outlast their process, and a bad cache costs only a compilation."""
 
 import os
+import threading
 import types
 
 import jax
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 
 import jaxhooks as jh
+from jaxhooks.checkpointing import store
 from jaxhooks.programs import compile_cache, reuse
 from tests import probe
 
@@ -187,3 +189,31 @@ def test_the_entries_used_longest_ago_go_and_other_files_stay(start, tmp_path, m
 def test_other_choices_are_refused(choice):
     with pytest.raises((TypeError, ValueError), match="compile_cache"):
         probe.train(steps=1, compile_cache=choice)
+
+
+@pytest.mark.parametrize("rows", [8, 16], ids=["a right guess", "a wrong one"])
+def test_a_large_checkpoint_is_read_while_the_step_compiles(rows, start, monkeypatch, tmp_path):
+    def batches(done):
+        return (probe.batch(number, rows if done else 8) for number in range(done + 1, 99))
+
+    job = {"data": batches, "mesh": jh.make_mesh(), "workdir": tmp_path, "default_hooks": True}
+    start(compile_cache=False, **job)
+    compiling, has_read, overlaps = threading.Event(), threading.Event(), []
+    compile_with, read = reuse.compile_with, store.read_leaves
+
+    def compile_until_read(*arguments):
+        overlaps.append(not has_read.is_set())
+        compiling.set()
+        assert has_read.wait(60)
+        return compile_with(*arguments)
+
+    def read_once_compiling(*arguments):
+        assert compiling.wait(60)
+        has_read.set()
+        return read(*arguments)
+
+    monkeypatch.setattr(reuse, "compile_with", compile_until_read)
+    monkeypatch.setattr(store, "read_leaves", read_once_compiling)
+    monkeypatch.setattr("jaxhooks.hooks.compile_ahead.LEAST_BYTES", 0)
+    assert start(steps=9, **job).state["hash"] == probe.hash_after(9)
+    assert overlaps == ([True] if rows == 8 else [True, False])

@@ -12,6 +12,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.tree_util import DictKey, keystr
 
 from jaxhooks import exact_json
@@ -45,6 +46,8 @@ class BatchForm:
         kind, shapes: digests of the leaves' names, dtypes and ranks, and of their sizes.
         leaves: the dtype and shape of each, unless they are many.
         structure: a list of one such batch of zeros, encoded. None if it has classes of its own.
+        splits, capacity: each leaf's partition spec, and the batches in a block. Older ones lack
+            both.
     """
 
     text: str
@@ -52,6 +55,8 @@ class BatchForm:
     shapes: str
     leaves: list[tuple[str, list[int]]] | None
     structure: Json
+    splits: list[list[Any]] | None = None
+    capacity: int = 1
 
     @classmethod
     def of(cls, layout: Layout) -> Self:
@@ -62,7 +67,21 @@ class BatchForm:
         is_stored = is_small and _is_plain(treedef)
         structure = exact_json.encode([treedef.unflatten([0] * len(specs))]) if is_stored else None
         text = _shortened(layout.name) or "None"
-        return cls(text, kind, text_digest(*leaves), leaves if is_small else None, structure)
+        form = cls(text, kind, text_digest(*leaves), leaves if is_small else None, structure)
+        splits = [list(spec.sharding.spec) for spec in specs] if is_stored else None
+        return replace(form, splits=splits, capacity=layout.capacity)
+
+    def layout_on(self, mesh: Mesh) -> Layout | None:
+        """One from which the same program would be built, if enough is known. It may not fit."""
+        if self.leaves is None or self.splits is None:
+            return None
+        specs = [
+            jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, PartitionSpec(*split)))
+            for (dtype, shape), split in zip(self.leaves, self.splits, strict=True)
+        ]
+        treedef = jax.tree.structure(exact_json.decode(self.structure)[0])
+        is_local = not mesh.is_multi_process
+        return Layout(self.text, treedef, tuple(specs), self.capacity, 0, 0, is_local)
 
     def equals(self, other: Self) -> bool:
         return (self.kind, self.shapes) == (other.kind, other.shapes)
