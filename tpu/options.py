@@ -97,6 +97,11 @@ job_options = _group(
         help="A variable for one worker, as `status` names it. Repeatable.",
     ),
     click.option(
+        "--compile-cache",
+        metavar="FOLDER",
+        help="Keep compiled programs where they outlast the workers, as in gs://BUCKET/compiled.",
+    ),
+    click.option(
         "--setup",
         type=click.Path(exists=True, dir_okay=False, path_type=Path),
         help="A bash script to run on each worker first, in place of the standard set-up.",
@@ -158,6 +163,8 @@ def bundle_from(options: dict[str, Any]) -> Bundle:
     if options["setup"] and options["no_setup"]:
         raise click.UsageError("Give --setup or --no-setup, not both.")
     env, own = dict(map(_variable, options["env"])), defaultdict[str, dict[str, str]](dict)
+    if options["compile_cache"]:
+        env["JAX_COMPILATION_CACHE_DIR"] = options["compile_cache"]
     for worker, setting in options["env_for"]:
         own[worker].update([_variable(setting)])
     target, program = options["target"], options["command"][0]

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Sets up a TPU VM: a current Python, jax[tpu], jaxhooks, the project in the current directory and
-# a compilation cache. It is safe to repeat, and leaves alone apt, which a new VM keeps locked.
+# Sets up a TPU VM: a current Python, jax[tpu], jaxhooks and the project in the current directory.
+# It is safe to repeat, and leaves alone apt, which a new VM keeps locked.
 #
 # `jaxhooks-tpu run` runs it on every worker, and sources ~/.jaxhooks/env.sh before the job.
 set -euo pipefail
@@ -47,5 +47,4 @@ cat >"$root/env.sh" <<'END'
 export VIRTUAL_ENV="$HOME/.jaxhooks/venv"
 export PATH="$VIRTUAL_ENV/bin:$PATH"
 export PYTHONPATH="$HOME/.jaxhooks/code:$HOME/.jaxhooks/code/src${PYTHONPATH:+:$PYTHONPATH}"
-export JAX_COMPILATION_CACHE_DIR="${JAX_COMPILATION_CACHE_DIR-$HOME/.jaxhooks/compiled}"
 END

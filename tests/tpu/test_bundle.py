@@ -77,7 +77,7 @@ def test_the_set_up_installs_this_jaxhooks_and_this_jax_in_one_resolution(site, 
     write(site.project, "requirements.txt")
     show = "command -v python; echo $JAX_COMPILATION_CACHE_DIR"
     root = a.home / ".jaxhooks"
-    for option, cache in [("", root / "compiled"), ("--env JAX_COMPILATION_CACHE_DIR=/c", "/c")]:
+    for option, cache in [("", ""), ("--compile-cache gs://b/c", "gs://b/c")]:
         site.launch(f"run ssh:a {option} -- sh -c", show)
         a.ended()
         assert site.launch("logs ssh:a") == f"[a] {root}/venv/bin/python\n[a] {cache}\n"
