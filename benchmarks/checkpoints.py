@@ -27,6 +27,7 @@ logging.getLogger("jaxhooks").setLevel(logging.WARNING)
 LEAVES, SHAPE = 20, (2500, 1000)  # 200 MB
 STEPS = 40  # enough to outlast a save
 ROUNDS = 5
+MANY = 1500
 
 
 def build():
@@ -109,6 +110,19 @@ def report_save(folder):
     print(f"  jaxhooks over the sum   {ratio(ours, orbax + times['two passes'])}; the goal is 1")
 
 
+def report_many_leaves(folder):
+    state = [jnp.full(32, i, jnp.float32) for i in range(MANY)]
+    times = interleave(
+        {
+            "jaxhooks": lambda: time_jaxhooks(state, folder, True),
+            "Orbax": lambda: time_orbax(state, folder, True),
+        },
+        ROUNDS,
+    )
+    print(f"A save of {MANY:,} small leaves, up to its commit: {Spread.of(times['jaxhooks'])} s")
+    print(f"  over bare asynchronous Orbax {ratio(times['jaxhooks'], times['Orbax'])}")
+
+
 def megabytes(field):
     status = Path("/proc/self/status").read_text()
     return int(status.partition(f"{field}:")[2].split()[0]) * 1024 / 1e6
@@ -175,4 +189,5 @@ def report_memory(folder):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as root:
         report_save(Path(root, "save"))
+        report_many_leaves(Path(root, "many"))
         report_memory(Path(root))

@@ -2,6 +2,7 @@
 
 import logging
 import multiprocessing
+import os
 import random
 import statistics
 import sys
@@ -64,5 +65,14 @@ def quiet() -> None:
 
 def alone(function: Callable[..., Any], *arguments: Any) -> Any:
     """The result of `function` in a new process, which compiles for itself."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), quiet) as process:
+    context = multiprocessing.get_context("spawn")
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        ProcessPoolExecutor(1, context, _begin_alone, (cache,)) as process,
+    ):
         return process.submit(function, *arguments).result()
+
+
+def _begin_alone(cache: str) -> None:
+    os.environ["XDG_CACHE_HOME"] = cache
+    quiet()

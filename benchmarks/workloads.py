@@ -35,11 +35,14 @@ class ConvNet(nn.Module):
 
 
 class Transformer(nn.Module):
+    layers: int = 2
+    width: int = 64
+
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        for _ in range(2):
+        for _ in range(self.layers):
             x += nn.MultiHeadAttention(4)(nn.LayerNorm()(x))
-            x += nn.Dense(64)(nn.relu(nn.Dense(256)(nn.LayerNorm()(x))))
+            x += nn.Dense(self.width)(nn.relu(nn.Dense(4 * self.width)(nn.LayerNorm()(x))))
         return nn.Dense(10)(x.mean(axis=1))
 
 
