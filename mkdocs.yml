@@ -51,6 +51,7 @@ nav:
       - hooks.md
       - evaluation.md
       - checkpoints.md
+      - restarts.md
       - changing.md
       - experiments.md
       - populations.md

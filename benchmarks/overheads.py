@@ -87,7 +87,7 @@ def starting(mesh: Any) -> Iterator[str]:
         began, spent = time.perf_counter(), Spent()
         with tempfile.TemporaryDirectory() as workdir:
             settings = {"steps": 1, "workdir": workdir, "mesh": mesh, "hooks": [spent]}
-            jh.train(work.step, work.state, work.batches, **settings)
+            jh.train(work.step, work.state, work.batches, compile_cache=False, **settings)
             return time.perf_counter() - began - spent.saving
 
     for work in WORKLOADS.values():

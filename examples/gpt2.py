@@ -162,7 +162,7 @@ def fine_tune(base, tokenizer, train, held_out, workdir, steps):
         hooks=[
             jh.EvalHook(eval_fn, held_out, **often),
             jh.CallbackHook(sample, **often),
-            jh.CheckpointSaverHook(every_secs=600, keep=1, keep_best="eval/loss"),
+            jh.CheckpointSaverHook(keep=1, keep_best="eval/loss"),
         ],
     )
     best = jh.restore(workdir, step=jh.best_checkpoint(workdir))

@@ -180,7 +180,10 @@ class WorkdirReader:
             return None
         size = sum(file.size for file in manifest.files.values())
         health = "verified" if verify else "complete"
-        return FolderHealth(folder.name, step, health, size, metrics=manifest.metrics)
+        detail = "a recovery save" if manifest.is_recovery else ""
+        return FolderHealth(
+            folder.name, step, health, size, detail=detail, metrics=manifest.metrics
+        )
 
 
 def _size(folder: epath.Path) -> int:

@@ -16,6 +16,7 @@ from etils import epath
 from jax.sharding import Sharding
 
 from jaxhooks.checkpointing.manifest import Manifest, stored_names
+from jaxhooks.devices.transfers import unguarded
 from jaxhooks.errors import DamagedCheckpointError
 from jaxhooks.workdir import files
 
@@ -76,7 +77,8 @@ class _Read:
     def result(self) -> jax.Array | np.ndarray:
         if self._sharding is None:
             return self._part(())
-        return jax.make_array_from_callback(self._shape, self._sharding, self._part)
+        with unguarded("host_to_device"):
+            return jax.make_array_from_callback(self._shape, self._sharding, self._part)
 
     def _part(self, region: Region | None) -> np.ndarray:
         return np.asarray(self._parts[_key(region or ())].result())

@@ -20,13 +20,20 @@ _SECS_A_BYTE = 1e-9
 
 
 class RecoveryTimer:
-    """Spaces saves so that training waits for them at most 1% of the time."""
+    """Spaces saves so that training waits for them at most 1% of the time.
 
-    def __init__(self, workdir: epath.Path, specs: Sequence[jax.ShapeDtypeStruct]) -> None:
+    Attributes:
+        wait_secs: how long it waited for the last, in this start or an earlier one, or a guess.
+    """
+
+    def __init__(
+        self, workdir: epath.Path, specs: Sequence[jax.ShapeDtypeStruct], wait_secs: float | None
+    ) -> None:
         is_on_disk = files.system_of(workdir).can_rename_folders
         self._least_secs = _LEAST_SECS_ON_DISK if is_on_disk else _LEAST_SECS_IN_BUCKET
         own_bytes = total_bytes(specs) / jax.process_count()
-        self._wait_secs = len(specs) * _SECS_A_LEAF + own_bytes * _SECS_A_BYTE
+        guess = len(specs) * _SECS_A_LEAF + own_bytes * _SECS_A_BYTE
+        self.wait_secs = guess if wait_secs is None else wait_secs
         self._due_at = -math.inf
 
     def rings(self, now: float) -> bool:
@@ -39,8 +46,8 @@ class RecoveryTimer:
 
     def note_save(self, began: float, ended: float) -> None:
         """Training has waited for a save of any kind between those times."""
-        self._wait_secs = ended - began
+        self.wait_secs = ended - began
         self._restart(ended)
 
     def _restart(self, now: float) -> None:
-        self._due_at = now + max(self._least_secs, _TRAINING_OVER_WAITING * self._wait_secs)
+        self._due_at = now + max(self._least_secs, _TRAINING_OVER_WAITING * self.wait_secs)

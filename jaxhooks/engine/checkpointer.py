@@ -92,6 +92,7 @@ class Checkpointer:
         self._began = time.monotonic()
 
         self._recovery: recovery.RecoveryTimer | None = None
+        self._earlier_wait: float | None = None  # for a save of the last start
         self._may_roll_back = may_roll_back
         self._rollback_target: int | None = None
         self._in_flight: Snapshot | None = None  # without its leaves
@@ -111,7 +112,9 @@ class Checkpointer:
 
     def add_recovery_saves(self) -> None:
         assert self._workdir is not None
-        self._recovery = recovery.RecoveryTimer(self._workdir, self._signature.specs)
+        self._recovery = recovery.RecoveryTimer(
+            self._workdir, self._signature.specs, self._earlier_wait
+        )
 
     def protect(self, steps: Collection[int]) -> None:
         self.protected = steps
@@ -224,6 +227,8 @@ class Checkpointer:
         self.newest = step
         target = None if self._rollback_target == step else self._rollback_target
         record = self.with_directions(snapshot.record) | {"rollback_to": target}
+        if self._recovery:
+            record["save_wait"] = self._recovery.wait_secs
         metrics = dict(snapshot.metrics)
         snapshot = replace(snapshot, metrics=metrics, record=record, is_recovery=not is_regular)
         with self._stopwatch("saving", f"saving step {step}"):
@@ -405,6 +410,7 @@ class Checkpointer:
             target = snapshot.record["rollback_to"]
             self.has_unsaved_work = snapshot.is_recovery
             self.newest = snapshot.step
+            self._earlier_wait = snapshot.record["save_wait"]
             self._rollback_target = snapshot.step if target is None else target
             self.bests.inherit(Directions.of(snapshot.record))
         return snapshot

@@ -21,6 +21,7 @@ Record = dict[str, Json]
     unwatched               the names of the leaves that did not begin finite
     stop_reason, stop_at    what hooks had asked for, and the job did not get to
     rollback_to             the step that a rollback returns to from here on, if not this one
+    save_wait               the `RecoveryTimer`'s `wait_secs`, before this save
     best, directions        `Directions.kept` and `Directions.sure`
     course                  the `Journal`
     scores                  the `ExtremeScores`
@@ -33,7 +34,7 @@ Record = dict[str, Json]
 _DEFAULTS: Record = {
     "failed": {},
     **dict.fromkeys(["stop_reason", "stop_at", "rollback_to", "best", "directions"]),
-    **dict.fromkeys(["course", "scores", "hyperparameters", "members", "job"]),
+    **dict.fromkeys(["course", "scores", "hyperparameters", "members", "job", "save_wait"]),
 }
 
 

@@ -122,7 +122,10 @@ class Hook:
         """A checkpoint of `ctx.step` is about to be taken."""
 
     def after_save(self, ctx: Context) -> None:
-        """The checkpoint of `ctx.step` is committed. Overriding this makes saves synchronous."""
+        """The checkpoint of `ctx.step` is committed. Overriding this makes saves synchronous.
+
+        It is not called for a recovery save.
+        """
 
     def end(self, ctx: Context) -> None:
         """Training stopped in order, not by an error or a signal. The last save is committed."""

@@ -6,9 +6,11 @@ import shutil
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
 import jaxhooks as jh
 from jaxhooks.checkpointing import arrays
+from jaxhooks.cli import main
 from tests import probe
 from tests.cluster.processes import ROOT
 
@@ -78,6 +80,8 @@ def test_training_waits_at_most_a_hundredth_of_the_time(tmp_path):
     _, time = train(tmp_path, 50, time=Time(step_secs=10, save_secs=1.5))
     assert len(time.saves) >= 4
     assert np.diff(time.saves[:-1]).min() * 10 >= 100 * 1.5
+    _, time = train(tmp_path, 64, time=Time(step_secs=10, save_secs=1.5))
+    assert time.saves == [64]
 
 
 @pytest.mark.parametrize("schedule", [{"every_secs": 600}, {"every_steps": 100}, {"at_end": True}])
@@ -185,8 +189,11 @@ def test_the_recovery_save_at_which_the_program_changed_stays(tmp_path):
 
 def test_a_stored_recovery_save_resumes_and_is_known_as_one(tmp_path):
     workdir = shutil.copytree(ROOT / "tests/fixtures/recovery-1", tmp_path / "job")
-    step = jh.latest_checkpoint(workdir)
-    assert json.loads((workdir / f"checkpoints/{step}/manifest.json").read_text())["is_recovery"]
+    report = CliRunner().invoke(main, ["status", str(workdir), "--verify", "--json"]).stdout
+    rows = [
+        (row["step"], row["health"], row["detail"]) for row in json.loads(report)["checkpoints"]
+    ]
+    assert rows == [(0, "verified", ""), (12, "verified", "a recovery save")]
     result, _ = train(workdir, 20, jh.CheckpointSaverHook(at_end=True), default_hooks=False)
     assert result.state["hash"] == probe.hash_after(20)
     assert jh.checkpoints(workdir) == [0, 20]

@@ -84,7 +84,6 @@ def test_a_deleted_array_in_the_state_is_named():
 @pytest.mark.parametrize(
     ("schedule", "message"),
     [
-        ({}, "Neither every_steps nor every_secs"),
         ({"every_steps": 1, "every_secs": 1}, "Both every_steps=1 and every_secs=1"),
         ({"every_steps": 0}, "every_steps must be a whole number of at least 1, but is 0"),
         ({"every_steps": -5}, "but is -5"),
@@ -97,6 +96,12 @@ def test_a_deleted_array_in_the_state_is_named():
 def test_a_wrong_schedule_is_refused(make, schedule, message):
     with pytest.raises(ValueError, match=message):
         make(**schedule)
+
+
+@pytest.mark.parametrize("make", [jh.Schedule, jh.LoggingTensorHook, jh.SummarySaverHook])
+def test_an_empty_schedule_is_refused(make):
+    with pytest.raises(ValueError, match="Neither every_steps nor every_secs"):
+        make()
 
 
 @pytest.mark.parametrize(
