@@ -36,6 +36,7 @@ _SMALL_FLOPS = 1e10
 _SMALL_BYTES = 512 << 20
 
 _LARGE_ARRAY_BYTES = 32 << 10  # to copy more takes longer than to pass an array from the host
+_FEWEST_LOOPED = 64  # short runs need no long tables of metrics, but a replay takes more at a time
 _MASKED_STEPS = 32  # a dispatch is then a small share, and so are the turns that a pause wastes
 
 # For a GPU, XLA turns these into loops or calls of libraries, which it keeps out of CUDA graphs.
@@ -244,7 +245,7 @@ def choose_strategy(
         return SingleSteps()
     if traced.signature.platform == "gpu" and _fits_a_cuda_graph(traced):
         return MaskedCount(min(_MASKED_STEPS, steps_per_run or _MASKED_STEPS))
-    return DynamicLoop(steps_per_run or sys.maxsize)
+    return DynamicLoop(max(steps_per_run, _FEWEST_LOOPED) if steps_per_run else sys.maxsize)
 
 
 def _repays_fusing(traced: TracedStep) -> bool:
