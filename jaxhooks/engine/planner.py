@@ -106,6 +106,8 @@ class Planner:
         self.last_step, self.steps_per_run = last_step, steps_per_run
         self.lasting_stop: int | None = None
         self._agendas, self._given_last_step = agendas, last_step
+        self._pausing = [agenda for agenda in agendas if agenda.pauses]
+        self._inspecting = [agenda for agenda in agendas if agenda.inspects]
         self._stops: list[LastStepRequest] = []
         self.start_at(0, 0.0)
 
@@ -236,14 +238,14 @@ class Planner:
         self._replan()
 
     def _replan(self) -> None:
-        pauses = [agenda.next_pause(self._first_unserved) for agenda in self._agendas]
+        pauses = [agenda.next_pause(self._first_unserved) for agenda in self._pausing]
         self.next_pause = min([*pauses, NEVER if self.last_step is None else self.last_step])
         self.next_inspection = min(
-            (agenda.next_inspection(self._first_uninspected) for agenda in self._agendas),
+            (agenda.next_inspection(self._first_uninspected) for agenda in self._inspecting),
             default=NEVER,
         )
         self.next_deadline = min(
-            (agenda.deadline for agenda in self._agendas if agenda.pauses or agenda.inspects),
+            (agenda.deadline for agenda in (*self._pausing, *self._inspecting)),
             default=math.inf,
         )
 
