@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
 
 import jaxhooks as jh
 from benchmarks.contenders import Advance, Contender, HandLoop, Train
@@ -54,6 +54,10 @@ def with_rows(rows: np.ndarray) -> Workload:
     return changed(TINY, batches=[(x[:count], y[:count]) for (x, y), count in pairs])
 
 
+def placed(work: Workload, mesh: Mesh) -> Workload:
+    return changed(work, batches=jax.device_put(work.batches, NamedSharding(mesh, jax.P("data"))))
+
+
 def one_shape(mesh: Mesh) -> Iterator[str]:
     return beside_the_hand_loop("One shape", TINY, mesh)
 
@@ -66,6 +70,10 @@ def two_shapes(mesh: Mesh) -> Iterator[str]:
 def random_shapes(mesh: Mesh) -> Iterator[str]:
     work = with_rows(np.random.default_rng(0).choice([32, 24, 16, 8], TINY.count))
     return beside_the_hand_loop("Four shapes in random order", work, mesh)
+
+
+def on_the_device(mesh: Mesh) -> Iterator[str]:
+    return beside_the_hand_loop("Batches on the device", placed(TINY, mesh), mesh)
 
 
 def many_arrays(mesh: Mesh) -> Iterator[str]:
@@ -96,17 +104,15 @@ def other_inputs(mesh: Mesh) -> Iterator[str]:
     contenders = {
         "the plain job": Train(TINY, mesh),
         "with a FeedFnHook": Train(changed(TINY, step=step), mesh, hooks=[feeding]),
-        "with batches on the device": Train(
-            changed(TINY, batches=jax.device_put(TINY.batches)), mesh
-        ),
+        "with batches on the device": Train(placed(TINY, mesh), mesh),
     }
     return compared("One shape", TINY, contenders)
 
 
 def main() -> None:
     quiet()
-    parts = one_shape, two_shapes, random_shapes, many_arrays, large_batches, other_inputs
-    for part in parts:
+    shapes = one_shape, two_shapes, random_shapes
+    for part in (*shapes, on_the_device, many_arrays, large_batches, other_inputs):
         if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
             for line in part(jh.make_mesh()):
                 print(line, flush=True)

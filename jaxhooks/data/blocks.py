@@ -165,7 +165,7 @@ class HostBlock(Block):
         self.end += 1
 
     def fill(self, batches: Iterable[PyTree]) -> list[PyTree]:
-        """Adds batches for as long as they are on the host and have just the block's types.
+        """Adds batches for as long as they lie in host memory and have just the block's types.
 
         Returns the one that was not, if any. This is the prefetcher's inner loop.
         """

@@ -1,5 +1,6 @@
 """Takes PyTorch's and Hugging Face's data as they come, without importing either."""
 
+import functools
 import itertools
 import sys
 from collections.abc import Iterator, Mapping
@@ -138,8 +139,12 @@ def samplers_of(loader: Any) -> list[Any]:
 
 
 def _is_foreign(batch: PyTree) -> bool:
-    kinds = set(map(type, jax.tree.leaves(batch))) - {np.ndarray}  # `Loop` asks at every step
-    return any(issubclass(kind, (Mapping, *loaded("torch", "Tensor"))) for kind in kinds)
+    return any(map(_is_foreign_type, map(type, jax.tree.leaves(batch))))
+
+
+@functools.lru_cache(maxsize=64)  # `Loop` may ask at every step
+def _is_foreign_type(kind: type) -> bool:
+    return issubclass(kind, (Mapping, *loaded("torch", "Tensor")))
 
 
 def _yields_columns(source: object, iterator: Iterator[Any]) -> bool:

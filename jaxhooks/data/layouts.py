@@ -75,7 +75,9 @@ class Layouts:
         self._steps_per_run = steps_per_run
         self._most_batches = most_batches
         self._stack = stack
-        self._on_cpu = mesh.devices.flat[0].platform == "cpu"
+        # To stack a CPU's arrays takes no transfer. A process's share is placed anew in any case.
+        on_cpu = mesh.devices.flat[0].platform == "cpu"
+        self._reads_arrays = (stack and on_cpu) or mesh.is_multi_process
         self._known: dict[Any, Layout] = {}
         self._by_signature: dict[Any, Layout] = {}
 
@@ -100,10 +102,8 @@ class Layouts:
         return self._known.setdefault((layout.treedef, layout.specs, layout.capacity), layout)
 
     def _as_array(self, leaf: Any) -> Any:
-        if isinstance(leaf, jax.Array) and (not self._mesh.is_multi_process or _is_global(leaf)):
-            free_to_read = self._on_cpu and not _is_global(leaf) and not is_key(leaf)
-            if not (self._stack and free_to_read):
-                return leaf
+        if isinstance(leaf, jax.Array) and (not self._reads_arrays or _is_global(leaf)):
+            return leaf
         return leaf if is_key(leaf) else np.asarray(leaf)
 
     def _describe(self, batch: PyTree, treedef: TreeDef, leaves: list[Any]) -> Layout:
@@ -142,7 +142,7 @@ class Layouts:
             checksums=self.splitting.checksums(batch),
             row_dims=tuple(split.dim for _, split in placed),
             share_axes=self.splitting.share_axes(batch),
-            reads_devices=self._stack and self._on_cpu and not self._mesh.is_multi_process,
+            reads_devices=self._reads_arrays and not self._mesh.is_multi_process,
         )
 
     def _spec(self, leaf: Any, split: Split, unequal: str) -> jax.ShapeDtypeStruct:

@@ -78,7 +78,7 @@ class MixedBlock(Block):
         self.sealed = True
 
     def part_at(self, position: int) -> Block:
-        sealed = self.sealed  # these two first, as more batches may be coming
+        sealed = self.sealed  # read before `end`, and that before the changes, as all may grow
         end = self.end
         after = bisect.bisect_right(self._changes, position)
         if after < len(self._changes):

@@ -82,7 +82,8 @@ class RunInFlight:
     def takes(self, program: StepProgram) -> bool:
         """Whether its steps can be read with that program's.
 
-        Between processes a run has one layout, since none knows how much memory the others' holds.
+        Between processes a run has one layout. They must end it together, and so cannot count the
+        empty rows of blocks towards its size.
         """
         own = self.program
         return program is own or (
