@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import jaxhooks as jh
+from jaxhooks.data import layouts
 from tests import probe
 
 pytestmark = pytest.mark.gpu
@@ -74,8 +75,9 @@ def mean(total, x):
 
 
 @pytest.mark.parametrize("source", [list, iter])
-def test_a_nan_is_traced_to_its_step_and_row(source):
-    data = [np.ones(rows, np.float32) for rows in ROWS]
+def test_a_nan_is_traced_to_its_step_and_row(source, monkeypatch):
+    monkeypatch.setattr(layouts, "BLOCK_BYTES", 512)  # so a list is read again, and compared
+    data = [np.full(rows, number, np.float32) for number, rows in enumerate(ROWS)]
     data[100][1] = np.nan
     with pytest.raises(jh.NanLossDuringTrainingError) as caught:
         probe.train(source(data), step_fn=mean, state=np.float32(0), steps_per_run=8)

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 import jaxhooks as jh
+from jaxhooks.data import layouts
 from jaxhooks.engine import timeline
 from tests import probe
 from tests.debug.nan import jobs
@@ -149,6 +150,7 @@ def test_a_spoiled_state_is_found_though_a_hook_replaced_it_since():
 
 def test_batches_that_differ_the_second_time_are_noticed(monkeypatch):
     monkeypatch.setattr(timeline, "SMALL_STATE_BYTES", 0)
+    monkeypatch.setattr(layouts, "BLOCK_BYTES", 8 << 10)  # so that the first are read again
     versions = iter([jobs.batches(900, loss=[800]), jobs.batches(900, loss=[5])])
     with pytest.raises(jh.NanLossDuringTrainingError, match="not reproducible") as caught:
         jobs.train(lambda done: next(versions)[done:], jh.NanTensorHook(), steps_per_run=8)
