@@ -22,6 +22,7 @@ from jaxhooks.devices.transfers import HostOrDevice, is_offloaded, is_on_cpu
 from jaxhooks.trees import PyTree
 
 _GATHER_BYTES = 256 << 10  # small batches are gathered several at a time
+_FEWEST_JOINED = 1024  # row numbers, so that short epochs cost little
 _DIGESTED_ROWS = 256
 _DIGESTED_NUMBERS = 4096  # of each of those rows
 
@@ -224,19 +225,12 @@ class Epochs:
 
     def _in_batches(self, pieces: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
         """Yields the row numbers as matrices with a batch in each row. The last may be short."""
-        waiting: list[np.ndarray] = []
-        count = 0
-        for piece in pieces:
-            waiting.append(piece)
-            count += len(piece)
-            if count >= self.batch_size:
-                rows = np.concatenate(waiting) if len(waiting) > 1 else piece
-                count %= self.batch_size
-                end = len(rows) - count
+        for rows in _joined(pieces, self.batch_size):
+            end = len(rows) - len(rows) % self.batch_size
+            if end:
                 yield rows[:end].reshape(-1, self.batch_size)
-                waiting = [rows[end:]] if count else []
-        if count:
-            yield np.concatenate(waiting)[None]
+            if end < len(rows):
+                yield rows[None, end:]
 
     def _gathered(self, batches: np.ndarray, share: np.ndarray) -> Iterator[Any]:
         batch_bytes = len(share) * sum(array[:1].nbytes for array in self.on_host)
@@ -289,6 +283,23 @@ def with_all_rows(read: Callable[[], T]) -> T:
         return read()
     finally:
         _wants_all_rows.reset(token)
+
+
+def _joined(pieces: Iterable[np.ndarray], batch_size: int) -> Iterator[np.ndarray]:
+    """Yields the same row numbers in pieces that, but for the last, fill whole batches."""
+    waiting: list[np.ndarray] = []
+    count = 0
+    for piece in pieces:
+        waiting.append(piece)
+        count += len(piece)
+        if count >= batch_size and count >= _FEWEST_JOINED:
+            rows = np.concatenate(waiting) if len(waiting) > 1 else piece
+            count %= batch_size
+            end = len(rows) - count
+            yield rows[:end]
+            waiting = [rows[end:]] if count else []
+    if count:
+        yield np.concatenate(waiting)
 
 
 def _is_on_devices(leaf: Any) -> bool:
