@@ -22,6 +22,7 @@ from jaxhooks.workdir.paths import PathLike, resolve_path
 
 # JAX checks some free sizes when it traces a call, and the constraints when it compiles it.
 _OF_FREE_SIZES = re.compile("polymorphic shapes specification|Error refining shapes")
+_ARRAYS = np.ndarray, jax.Array
 
 
 class Signature:
@@ -56,48 +57,58 @@ class Signature:
         (_, self.inputs), _ = jax.tree.unflatten(program.in_tree, specs[:count])
         self.outputs: Any = jax.tree.unflatten(program.out_tree, specs[count:])
         self._structure: TreeDef = jax.tree.structure(self.inputs)
-        self._fitting: set[Hashable] = set()
+        self._compiled: dict[Hashable, jax.stages.Compiled] = {}  # by the form of the batch
         self._call = jax.jit(program.call)
         self._weights = weights
         self._x64 = x64
         self._unread = unread
 
     def __call__(self, batch: PyTree) -> Any:
+        # Checks and contexts would take longer than a small program, so a known form has none.
+        arrays = self._arrays_as_given(batch)
+        compiled = self._compiled.get(_form_of(arrays))
+        if compiled is not None and jax.enable_x64.value == self._x64:
+            return _on_host(compiled(self._weights, self._structure.unflatten(arrays)))
         with jax.enable_x64(self._x64), jax.set_mesh(None), jax.default_device(self._device):
-            if not self._is_known_to_fit(batch):
-                batch = self._fitted(batch)
-            try:
-                return _on_host(self._call(self._weights, batch))
-            except Exception as error:
-                if _OF_FREE_SIZES.search(str(error)):
-                    limits = "".join(f", with {constraint}" for constraint in self._constraints)
-                    raise ValueError(
-                        f"The batch is {jax.tree.map(describe, batch)}, but the export takes "
-                        f"{jax.tree.map(describe, self.inputs)}{limits}. Cut or pad it."
-                    ) from error
-                if self._jax_version != jax.__version__:
-                    error.add_note(version_advice(self._jax_version))
-                raise
+            return self._run(self._fitted(batch))
 
-    def _is_known_to_fit(self, batch: PyTree) -> bool:
-        """Whether it has the form that `_fitted` has given an earlier batch."""
+    def _arrays_as_given(self, batch: PyTree) -> list[np.ndarray]:
+        """The leaves of a batch of arrays that has the signature's structure, or else nothing."""
         try:
             leaves = self._structure.flatten_up_to(batch)
         except ValueError:
-            return False
-        are_arrays = all(type(leaf) is np.ndarray for leaf in leaves)
-        return are_arrays and _form_of(leaves) in self._fitting
+            return []
+        are_arrays = all(isinstance(leaf, _ARRAYS) for leaf in leaves)
+        return list(map(np.asarray, leaves)) if are_arrays else []
 
-    def _fitted(self, batch: PyTree) -> PyTree:
-        """Converts `batch` to the signature's form and dtypes. Raises if it does not fit."""
+    def _run(self, arrays: list[np.ndarray]) -> Any:
+        """Runs a batch that `_fitted` has given, and keeps the program for others of its form."""
+        batch = self._structure.unflatten(arrays)
+        form = _form_of(arrays)
+        try:
+            compiled = self._compiled.get(form) or self._call.lower(self._weights, batch).compile()
+            result = _on_host(compiled(self._weights, batch))
+        except Exception as error:
+            if _OF_FREE_SIZES.search(str(error)):
+                limits = "".join(f", with {constraint}" for constraint in self._constraints)
+                raise ValueError(
+                    f"The batch is {jax.tree.map(describe, batch)}, but the export takes "
+                    f"{jax.tree.map(describe, self.inputs)}{limits}. Cut or pad it."
+                ) from error
+            if self._jax_version != jax.__version__:
+                error.add_note(version_advice(self._jax_version))
+            raise
+        self._compiled[form] = compiled
+        return result
+
+    def _fitted(self, batch: PyTree) -> list[np.ndarray]:
+        """The batch's arrays, in the signature's order and dtypes. Raises if it does not fit."""
         entries = [*_arrays(self.inputs, plain(batch), "batch")]
         for dim, size in check_free_sizes(entries).items():
             if not size:
                 what = "has no rows" if dim == ROWS else f"has a {dim} of 0"
                 raise ValueError(f"The batch {what}. An export needs at least one.")
-        arrays = [self._narrowed(index, *entry) for index, entry in enumerate(entries)]
-        self._fitting.add(_form_of(arrays))
-        return self._structure.unflatten(arrays)
+        return [self._narrowed(index, *entry) for index, entry in enumerate(entries)]
 
     def _narrowed(
         self, index: int, name: str, array: np.ndarray, spec: jax.ShapeDtypeStruct

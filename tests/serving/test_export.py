@@ -282,3 +282,20 @@ def test_a_damaged_or_newer_export_is_refused(exported, tmp_path, name, damage, 
     damage(copy / name)
     with pytest.raises((ValueError, FileNotFoundError), match=re.escape(message)):
         jh.load_export(copy)
+
+
+def test_a_known_form_of_batch_runs_alike_in_any_context(tmp_path, mesh, compilations):
+    model = jh.load_export(jh.export(lambda w, batch: batch["x"] @ w, W, {"x": X}, tmp_path))
+    wanted = model({"x": X})
+    on_device = jnp.asarray(X)
+    compilations.clear()
+    explicit = jax.sharding.Mesh(mesh.devices, mesh.axis_names, (jax.sharding.AxisType.Explicit,))
+    with jax.default_device(mesh.devices.flat[-1]):
+        close(model({"x": on_device}), wanted)
+    with jax.set_mesh(explicit):
+        close(model({"x": X}), wanted)
+    with jax.enable_x64(True):
+        assert model({"x": X}).dtype == wanted.dtype
+    assert compilations == []
+    with pytest.raises(ValueError, match="batch holds"):
+        model({"x": X, "y": X})
