@@ -126,4 +126,5 @@ if __name__ == "__main__":
     compare_steps(micro_batches=4)
     compare_predictions(width=16, rows=32, count=2000)
     compare_predictions(width=16, rows=32, count=4)
+    compare_predictions(width=64, rows=64, count=4)
     compare_predictions(width=256, rows=256, count=200)

@@ -44,8 +44,9 @@ def milliseconds(evaluate, params, batches):
     return 1e3 * seconds_a_call(lambda: evaluate(params, batches))
 
 
-def compare(width, rows, count):
+def compare(width, rows, count, shapes=1):
     params, x = problem(width, rows)
+    batches = [x[: rows - number % shapes] for number in range(count)]
     contenders = {
         "loop, reading each batch": loop_reading_each,
         "loop, reading at the end": loop_reading_last,
@@ -53,11 +54,13 @@ def compare(width, rows, count):
         "evaluate, jitted function": functools.partial(jh.evaluate, jitted),
     }
     timed = {
-        name: functools.partial(milliseconds, evaluate, params, [x] * count)
+        name: functools.partial(milliseconds, evaluate, params, batches)
         for name, evaluate in contenders.items()
     }
     times = interleave(timed, ROUNDS)
-    print(f"MLP of width {width}, {count} batches of {rows} rows: ms, and that over each loop's")
+    work = f"MLP of width {width}, {count} batches of {rows} rows"
+    kinds = f" or fewer, in {shapes} shapes" if shapes > 1 else ""
+    print(f"{work}{kinds}: ms, and that over each loop's")
     loops = [values for name, values in times.items() if name.startswith("loop")]
     for name, values in times.items():
         ratios = "".join(f"{ratio(values, loop)!s:28}" for loop in loops)
@@ -80,5 +83,6 @@ if __name__ == "__main__":
     compare(width=32, rows=32, count=5000)
     compare(width=32, rows=32, count=50)  # a plain function is traced at each call
     compare(width=32, rows=32, count=4)
+    compare(width=32, rows=32, count=200, shapes=2)
     compare(width=256, rows=256, count=200)
     peak_memory()

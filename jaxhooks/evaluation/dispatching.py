@@ -1,6 +1,7 @@
 """Takes an evaluation's batches through the devices, in runs so short that it can give up soon."""
 
 import time
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 
 from jaxhooks.cluster.peers import Peers
@@ -9,7 +10,7 @@ from jaxhooks.data.layouts import Layout
 from jaxhooks.data.stream import NO_OFFER, BatchStream
 from jaxhooks.errors import Interrupted
 from jaxhooks.programs.program import StepProgram
-from jaxhooks.programs.runner import FinishedRun, Runner
+from jaxhooks.programs.runner import FinishedRun, RunInFlight, Runner
 
 _RUN_SECS = 0.1  # two runs are in flight, and a save waits behind them
 _RUN_BYTES = 32 << 20  # of batches and metrics
@@ -32,38 +33,49 @@ class Dispatcher:
         is_interrupted: Callable[[], bool],
     ) -> Iterator[FinishedRun]:
         """Each run, once the one after it is dispatched."""
-        layout, since, dispatches = None, 0.0, 0
+        programs: dict[Layout, StepProgram] = {}
+        steps: defaultdict[RunInFlight, Counter[Layout]] = defaultdict(Counter)
+        since = 0.0
+        filled = 0.0  # the share of the open run, to which steps of several layouts may add
         while turn := self._next_turn(stream, peers, is_interrupted):
             block, length, may_overflow = turn
-            if block.layout is not layout:
-                layout, program = block.layout, prepare(block.layout)
-                runner.end_run()
+            layout = block.layout
+            if layout not in programs:
+                programs[layout] = prepare(layout)
                 since = time.monotonic()
+            program = programs[layout]
+            if not runner.is_open_to(block):
+                filled = 0.0
             step_bytes = max(1, layout.nbytes + program.tables.row_bytes)
             length = min(length, max(1, _RUN_BYTES // step_bytes))
-            room = max(1, length - (runner.open_run.steps if runner.open_run else 0))
+            room = max(1, round((1 - filled) * length))
             count = min(block.end - stream.position, program.most_steps, room)
             if may_overflow or block.overflows:  # one process takes a block that is still growing
                 with peers.raising_together(ValueError):
                     program.refuse_overflows(block)
-            dispatches = 1 + (dispatches if runner.open_run else 0)
-            runner.dispatch(block, stream.position, count)
+            newest = runner.dispatch(block, stream.position, count)
+            steps[newest][layout] += count
+            filled += count / length
             stream.advance(block, count)
             stream.drop_before(stream.position)
             # A fused dispatch returns whole tables, however few steps a slow source has given it.
-            rows = program.most_steps if program.strategy.is_fused else 1
-            if count == room or dispatches * rows * program.tables.row_bytes >= _RUN_BYTES:
+            if count == room or newest.metric_bytes >= _RUN_BYTES:
                 runner.end_run()
             while len(runner.ended_runs) > 1:
-                oldest, run = runner.ended_runs[0], runner.collect_together(peers)
-                secs, since = time.monotonic() - since, time.monotonic()
-                fitting = oldest.steps * _RUN_SECS / max(secs, 1e-6)
-                most = min(_GROWTH * oldest.steps, _MOST_STEPS)
-                self._lengths[oldest.program.layout] = max(1, min(int(fitting), most))
+                its_steps = steps.pop(runner.ended_runs[0])
+                run = runner.collect_together(peers)
+                self._learn(its_steps, secs=time.monotonic() - since)
+                since = time.monotonic()
                 yield run
         runner.end_run()
         while runner.ended_runs:
             yield runner.collect_together(peers)
+
+    def _learn(self, steps: Counter[Layout], secs: float) -> None:
+        """Takes note of a run. Any one of its layouts may have taken all of the time."""
+        for layout, count in steps.items():
+            fitting = count * _RUN_SECS / max(secs, 1e-6)
+            self._lengths[layout] = max(1, min(int(fitting), _GROWTH * count, _MOST_STEPS))
 
     def _next_turn(
         self, stream: BatchStream, peers: Peers, is_interrupted: Callable[[], bool]

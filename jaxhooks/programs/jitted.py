@@ -99,9 +99,7 @@ def built_for(
         return
     kept = _KEPT.functions.setdefault(fn, {})
     entry = kept.pop(form, None)
-    with jax.set_mesh(splitting.mesh):  # as while it was traced
-        is_current = entry is not None and entry[0].is_current()
-    if entry is None or not is_current:
+    if entry is None or not entry[0].is_current():
         watched = _Watched(fn)
         entry = watched, build(refs.reading(watched), _own_copy(splitting))
     yield entry[1]

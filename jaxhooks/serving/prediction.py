@@ -118,16 +118,11 @@ class _Predictor:
         self._stack_layouts: dict[Layout, Layout | None] = {}
 
     def examples(self, source: Source, arguments: Leaves) -> Iterator[PyTree]:
-        """`arguments` are the arrays of the state and the constants."""
-        self._runner = Runner(self._runner.signature, arguments, self._runner.programs)
-        try:
-            yield from self._examples(source)
-        finally:
-            self._runner.forget_runs()
-            self._runner.release()
+        """The device works on one dispatch while the caller takes the examples of the last.
 
-    def _examples(self, source: Source) -> Iterator[PyTree]:
-        """The device works on one dispatch while the caller takes the examples of the last."""
+        `arguments` are the arrays of the state and the constants.
+        """
+        self._runner = Runner(self._runner.signature, arguments, self._runner.programs)
         waiting: Callable[[], Iterable[PyTree]] = tuple
         with (
             contextlib.closing(Peers(self._splitting.mesh)) as peers,
@@ -144,7 +139,11 @@ class _Predictor:
             except Exception:
                 yield from waiting()  # a bad batch does not cost the results of those before it
                 raise
-            yield from waiting()
+            else:
+                yield from waiting()
+            finally:
+                self._runner.forget_runs()
+                self._runner.release()
 
     def _collect(self, layout: Layout, rows: int | None, peers: Peers) -> Iterable[PyTree]:
         tables = self._runner.collect_together(peers).metrics
