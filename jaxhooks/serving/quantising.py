@@ -171,7 +171,11 @@ def _in_int8(
         qwix.quantize, qtype=jnp.int8, calibration_method=f"fixed,{limit!r}"
     )
     if is_dot and for_cpu:
-        return _dot_for_cpu(given, rounded, ints, dimensions, side).astype(result.dtype)
+        dot = functools.partial(_dot_for_cpu, rounded=rounded, dimensions=dimensions, side=side)
+        # Under Explicit axes, JAX lowers arithmetic on free sizes to what no call can resolve.
+        if jax.sharding.get_abstract_mesh().explicit_axes:
+            dot = jax.sharding.auto_axes(dot, out_sharding=result.sharding.spec)
+        return dot(given, ints).astype(result.dtype)
     operands = [ints, rounded(given)] if side else [rounded(given), ints]
     if is_dot:
         return qwix.dot_general(*operands, dimensions).astype(result.dtype)
@@ -185,8 +189,8 @@ def _in_int8(
 
 def _dot_for_cpu(
     given: jax.Array,
-    rounded: Callable[[jax.Array], qwix.QArray],
     weight: qwix.QArray,
+    rounded: Callable[[jax.Array], qwix.QArray],
     dimensions: Any,
     side: int,
 ) -> Any:

@@ -306,12 +306,22 @@ def test_a_cpu_gets_the_results_that_other_platforms_get(calibrates, tmp_path):
     state = {"left": normal(6, 8), "heads": normal(2, 4, 6), "by_head": normal(2, 5, 4)}
     state["heads"] = state["heads"].astype(jnp.bfloat16)
     x = normal(3, 2, 8, seed=1)
-    given = {"shapes": "batch, length, _", "calibration": [x] if calibrates else None}
+    given = {"shapes": "batch, length, _", "calibration": [1.3 * x] if calibrates else None}
     folder = jh.export(in_many_layouts, state, x, tmp_path / "model", quantize="int8", **given)
     with jax.default_device("cpu"):
         model, portable = jh.load_export(folder), without_cpu_form(folder, tmp_path / "copy")
     for batch in x, x[:1, :1]:
         assert distance(model(batch), portable(batch)) < 1e-5
+
+
+@pytest.mark.slow
+def test_products_under_explicit_axes_run_in_int8(tmp_path):
+    mesh = jax.make_mesh((1,), ("data",), devices=jax.devices()[:1])
+    w, x = normal(8, 4), normal(2, 3, 8, seed=1)
+    sharded = jax.device_put(w, jax.NamedSharding(mesh, jax.P(None, "data")))
+    model, products = in_int8(lambda w, x: x @ w, sharded, x, tmp_path, shapes="batch, length, _")
+    assert products == 1
+    assert distance(model(x[:1, :1]), x[:1, :1] @ w) < 0.03
 
 
 @pytest.mark.parametrize("name", ["weights", "products"])
