@@ -7,11 +7,12 @@ import operator
 import re
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
-from typing import Any, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
+import msgspec
 from etils import epath
 
 from jaxhooks.notices import notice
@@ -22,7 +23,6 @@ from jaxhooks.workdir.documents import MOST_BYTES, DamagedDocument, Format
 FORMAT = Format(1, ValueError)
 FILE_NAME = "metrics.jsonl"
 LINE_BYTES = 32 << 20
-TOO_LONG = f"it is longer than the limit of {LINE_BYTES >> 20} MiB"
 
 _PART_NAME = re.compile(r"metrics(?:\.(\d+))?\.jsonl")
 _RECENT_LINES = 1000
@@ -113,7 +113,7 @@ def last_metrics(workdir: epath.Path, name: str = "train") -> dict[str, Point]:
     for line in islice(_standing_lines(folder, damage), _RECENT_LINES):
         for metric, value in line.metrics.items():
             if metric not in latest or latest[metric].step < line.step:
-                latest[metric] = Point(line.step, value)
+                latest[metric] = Point(line.step, float(value))
     warn_of_damage(folder, damage)
     return dict(sorted(latest.items()))
 
@@ -134,7 +134,8 @@ def scalars_at(folder: epath.Path, step: int) -> dict[str, float]:
     """What a log has for `step`, if that is among its latest up to `step`."""
     with suppress(Exception):  # failing storage is reported when it is written to
         lines = [*islice(_standing_lines(folder, [], step), _RECENT_LINES)][::-1]
-        return {k: v for line in lines if line.step == step for k, v in line.metrics.items()}
+        of_step = (line.metrics for line in lines if line.step == step)
+        return {name: float(value) for metrics in of_step for name, value in metrics.items()}
     return {}
 
 
@@ -146,12 +147,53 @@ class LogLine(NamedTuple):
     @classmethod
     def of(cls, fields: dict[str, Any]) -> Self:
         if "rewind" in fields:
-            return cls(step_in(fields["rewind"]), {}, True)
+            return cls(_step_in(fields["rewind"]), {}, True)
         metrics = {name: float(value) for name, value in fields["metrics"].items()}
-        return cls(step_in(fields["step"]), metrics, False)
+        return cls(_step_in(fields["step"]), metrics, False)
 
 
-def step_in(field: Any) -> int:
+class _UsualLine(msgspec.Struct, forbid_unknown_fields=True, gc=False):
+    """A line of scalars as the writer makes it. msgspec reads it five times as fast as `json`."""
+
+    format: Literal[1]
+    step: Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+    time: float
+    metrics: dict[str, float | Literal["NaN", "Infinity", "-Infinity"]]
+
+    is_rewind = False
+
+
+Line = LogLine | _UsualLine  # `float` gives the value of each of its metrics
+
+_decode_usual = msgspec.json.Decoder(list[_UsualLine]).decode
+
+
+def decoded(text: bytes, is_ended: bool, path: epath.Path, damage: list[str]) -> Sequence[Line]:
+    """Those of the lines in `text` that are intact. Adds to `damage` why any other is not.
+
+    Text that no line end follows is not damaged: it is being written, or was torn.
+    """
+    if len(text) <= LINE_BYTES:
+        items = text.replace(b"\n", b"\n,")
+        with suppress(msgspec.DecodeError, UnicodeError):  # a rewind, an edit, or damage
+            usual = _decode_usual(b"[%b]" % items)
+            if len(usual) == 1 + len(items) - len(text):  # one for each line
+                return usual
+    if b"\n" in text:
+        each = filter(bytes.strip, text.split(b"\n"))
+        return [line for one in each for line in decoded(one, is_ended, path, damage)]
+    if len(text) > LINE_BYTES:
+        damage.append(f"it is longer than the limit of {LINE_BYTES >> 20} MiB")
+        return []
+    try:
+        return [FORMAT.decode(text, path, LogLine.of)]
+    except DamagedDocument as error:
+        if is_ended:
+            damage.append(str(error))
+        return []
+
+
+def _step_in(field: Any) -> int:
     if not -1 <= operator.index(field) < 2**63:
         raise ValueError(f"there is no step {field}")
     return int(field)
@@ -159,27 +201,20 @@ def step_in(field: Any) -> int:
 
 def _standing_lines(
     folder: epath.Path, damage: list[str], limit: float = math.inf
-) -> Iterator[LogLine]:
+) -> Iterator[Line]:
     """The lines up to the step `limit` that no rewind took back, the last first.
 
     Adds to `damage` why any is skipped.
     """
     for path in reversed(parts_in(folder)):
         for text, is_ended in _lines_backwards(path):
-            try:
-                if len(text) > LINE_BYTES:
-                    raise DamagedDocument(TOO_LONG)
-                line = FORMAT.decode(text, path, LogLine.of)
-            except DamagedDocument as error:
-                if is_ended or len(text) > LINE_BYTES:  # else it is being written, or was torn
-                    damage.append(str(error))
-                if len(damage) >= _RECENT_LINES:
-                    return
-                continue
-            if line.is_rewind:
-                limit = min(limit, line.step)
-            elif line.step <= limit:
-                yield line
+            for line in decoded(text, is_ended, path, damage):
+                if line.is_rewind:
+                    limit = min(limit, line.step)
+                elif line.step <= limit:
+                    yield line
+            if len(damage) >= _RECENT_LINES:
+                return
 
 
 def _parts(names: Iterable[str]) -> dict[int, str]:

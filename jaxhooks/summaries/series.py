@@ -42,8 +42,12 @@ class Series:
 
 def series_of(steps: Any, values: Any) -> Series:
     """Makes a curve of points in the order of their writing. At one step, the last counts."""
-    unique, latest = np.unique(np.asarray(steps, np.int64)[::-1], return_index=True)
-    return Series(unique, np.asarray(values, np.float64)[::-1][latest])
+    steps = np.asarray(steps, np.int64)
+    values = np.asarray(values, np.float64)
+    if (steps[:-1] < steps[1:]).all():
+        return Series(steps, values)
+    unique, latest = np.unique(steps[::-1], return_index=True)
+    return Series(unique, values[::-1][latest])
 
 
 class History(Mapping[str, Series]):

@@ -143,6 +143,19 @@ def test_a_damaged_line_costs_only_itself_and_is_named(bad, why, tmp_path, caplo
     assert "Skipped 1 line" in caplog.text and why in caplog.text
 
 
+NUMBERS = ["-0", "-0.0", "5e-324", "2.4703282292062328e-324", "1e-999", "0.1", "9007199254740993"]
+NUMBERS += [str(2**64 + 2049), "9" * 300, '"NaN"', '"Infinity"', '"-Infinity"']
+
+
+@pytest.mark.parametrize("edited", [[], ["1e999", "NaN", '"1.5"', "true"]])
+def test_each_number_has_the_bits_that_json_gives_it(edited, tmp_path, caplog):
+    numbers = [*NUMBERS, *edited]
+    form = '{"format": 1, "step": %d, "time": 0.5, "metrics": {"x": %s}}'
+    write_log(tmp_path, [*(form % each for each in enumerate(numbers)), ""])
+    expected = np.array([float(json.loads(number)) for number in numbers])
+    assert jh.history(tmp_path)["x"].values.tobytes() == expected.tobytes() and not caplog.text
+
+
 def test_what_is_no_history_is_refused(tmp_path):
     with pytest.raises(FileNotFoundError, match="No job has run in"):
         jh.history(tmp_path)
