@@ -23,6 +23,7 @@ reader = WorkdirReader(workdir)
 found = {
     "loss": jh.history(workdir, member=1)["loss"].values[-1],
     "status": command("status", workdir)["latest_checkpoint"],
+    "groups": len(command("compare", workdir, "--over", "rate")["groups"]),
     "compare": [job["member"] for job in command("compare", workdir)["jobs"]],
     "record": reader.record == reader.record_at(3) != {},
     "loaded": [name for name in ("jax", "jaxlib", "tensorboardX", "tqdm") if name in sys.modules],
@@ -41,4 +42,4 @@ def test_history_status_and_compare_load_no_jax(tmp_path):
     jh.train(step, lambda: 1.0, None, steps=3, members=members, workdir=tmp_path, hooks=hooks)
     output = subprocess.check_output([sys.executable, "-c", READ, tmp_path], text=True)
     expected = {"loss": 0.25**2, "status": 3, "compare": [1, 0], "record": True, "loaded": []}
-    assert json.loads(output) == expected
+    assert json.loads(output) == expected | {"groups": 1}

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Collection
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import click
@@ -13,6 +14,8 @@ from jaxhooks.cli.terminal import ending_in_words, strict_json
 from jaxhooks.escaping import presentable, printable, some_of, table
 
 if TYPE_CHECKING:  # it is imported late, so that --help does not wait for NumPy
+    from jaxhooks.goal import Goal
+    from jaxhooks.population.groups import Band, Curve
     from jaxhooks.reader import WorkdirReader
 
 _MOST_LETTERS = 40  # of a setting in the table
@@ -26,6 +29,13 @@ class _Row(NamedTuple):
 
     workdir: str
     member: int | None
+
+
+class _Group(NamedTuple):
+    """The rows that differ only in the settings of --over, and what tells them from the others."""
+
+    rows: list[_Row]
+    settings: dict[str, Any]
 
 
 @click.command("compare")
@@ -42,31 +52,51 @@ class _Row(NamedTuple):
     multiple=True,
     help="Which is better: once, or for each --metric.  [default: the jobs' own, or by the name]",
 )
+@click.option(
+    "--over",
+    multiple=True,
+    metavar="SETTING",
+    help="Show medians over this setting, such as seed. It may be repeated.",
+)
 @click.option("--plot", metavar="FILE", help="Also draw the curves, as a .png, .svg or .pdf.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def command(
     workdirs: tuple[str, ...],
     metrics: tuple[str, ...],
     best: tuple[str, ...],
+    over: tuple[str, ...],
     plot: str | None,
     as_json: bool,
 ) -> None:
     """Show jobs' settings and scores side by side.
 
     For each of WORKDIRS, the settings that differ, and the last and best values. The best job comes
-    first, and those that have failed come last. A population has a row for each member. It changes
-    nothing, so it is safe beside running trainers.
+    first, and those that have failed come last. A population has a row for each member. With
+    --over, the jobs and members that differ only in that setting share a row. It changes nothing,
+    so it is safe beside running trainers.
     """
     try:
         readers = _readers(workdirs)
         histories = _histories(readers)
         metrics = _chosen(metrics, histories)
-        report = _report(readers, histories, _goals(metrics, best, readers))
-        if plot:
-            _draw(histories, metrics, plot)
+        goals = _goals(metrics, best, readers)
+        endings = {
+            row: _ending(row, history, readers[row.workdir].start, metrics[0])
+            for row, history in histories.items()
+        }
+        if over:
+            groups = _groups(histories, over)
+            report = _report_of_groups(groups, histories, endings, goals, over)
+            if plot:
+                _draw({m: _bands(groups, histories, endings, m) for m in metrics}, plot, over)
+        else:
+            report = _report(histories, endings, goals)
+            if plot:
+                _draw({metric: _curves(histories, metric) for metric in metrics}, plot)
     except (OSError, ValueError, ImportError, RuntimeError) as error:
         raise click.ClickException(presentable(str(error))) from None
-    click.echo(strict_json(report) if as_json else "\n".join(_describe(report)))
+    describe = _describe_groups if over else _describe
+    click.echo(strict_json(report) if as_json else "\n".join(describe(report)))
 
 
 def _readers(workdirs: tuple[str, ...]) -> dict[str, WorkdirReader]:
@@ -151,23 +181,17 @@ def _goals(
 
 
 def _report(
-    readers: dict[str, WorkdirReader], histories: dict[_Row, Any], goals: list[Any]
+    histories: dict[_Row, Any], endings: dict[_Row, dict[str, Any]], goals: list[Goal]
 ) -> dict[str, Any]:
-    from jaxhooks.config import are_same, flattened
+    from jaxhooks.config import flattened
+    from jaxhooks.population.groups import differing
 
     configs = {row: flattened(history.config) for row, history in histories.items()}
-    first = next(iter(configs.values()))
-    settings = [
-        name
-        for name in dict.fromkeys(name for config in configs.values() for name in config)
-        if not all(
-            name in c and name in first and are_same(c[name], first[name]) for c in configs.values()
-        )
-    ]
+    settings = differing([*configs.values()])
     jobs = [
         {
             "workdir": row.workdir,
-            **_ending(row, histories[row], readers[row.workdir].start, goals[0].metric),
+            **endings[row],
             "settings": {name: config[name] for name in settings if name in config},
             "metrics": {goal.metric: _scores(histories[row], goal) for goal in goals},
         }
@@ -247,17 +271,153 @@ def _shortened(text: str) -> str:
     return text if len(text) <= _MOST_LETTERS else f"...{text[3 - _MOST_LETTERS :]}"
 
 
-def _draw(histories: dict[_Row, Any], metrics: tuple[str, ...], path: str) -> None:
+def _curves(histories: dict[_Row, Any], metric: str) -> dict[str, Curve]:
+    return {
+        printable(workdir + ("" if member is None else f", member {member}")): each[metric]
+        for (workdir, member), each in histories.items()
+        if metric in each
+    }
+
+
+def _draw(panels: Mapping[str, Mapping[str, Curve]], path: str, over: tuple[str, ...] = ()) -> None:
     from jaxhooks.summaries import charts
 
     if not os.path.splitext(path)[1]:
         raise ValueError(f"--plot is {path!r}. End it in .png, .svg or .pdf, to say the format.")
-    panels = {
-        metric: {
-            printable(workdir + ("" if member is None else f", member {member}")): each[metric]
-            for (workdir, member), each in histories.items()
-            if metric in each
+    charts.figure(panels, over).savefig(path)
+
+
+# With --over
+
+
+def _groups(histories: dict[_Row, Any], over: tuple[str, ...]) -> list[_Group]:
+    """Workdirs that repeat a seed may differ in what no config says, so they are not pooled."""
+    from jaxhooks.config import flattened
+    from jaxhooks.population.groups import grouped
+
+    rows = [*histories]
+    configs = [flattened(history.config) for history in histories.values()]
+    groups = []
+    repeating: dict[str, None] = {}
+    for group in grouped(configs, over, "--over"):
+        own = [rows[place] for place in group.places]
+        seeds = [{name: configs[place].get(name) for name in over} for place in group.places]
+        by_seed = [_workdirs(own[place] for place in each.places) for each in grouped(seeds, ())]
+        repeats = [workdir for each in by_seed if len(each) > 1 for workdir in each]
+        if not repeats:
+            groups.append(_Group(own, group.settings))
+            continue
+        repeating |= dict.fromkeys(repeats)
+        for workdir in _workdirs(own):
+            groups.append(_Group([row for row in own if row.workdir == workdir], group.settings))
+    if repeating:
+        click.echo(
+            f"{some_of(repeating)} repeat the same settings, with the same {some_of(over)}, so "
+            "their groups have a row for each workdir. Leave out a copy, or give train a config= "
+            "that tells the jobs apart.",
+            err=True,
+        )
+    return groups
+
+
+def _workdirs(rows: Iterable[_Row]) -> list[str]:
+    return [*dict.fromkeys(row.workdir for row in rows)]
+
+
+def _report_of_groups(
+    groups: list[_Group],
+    histories: dict[_Row, Any],
+    endings: dict[_Row, dict[str, Any]],
+    goals: list[Goal],
+    over: tuple[str, ...],
+) -> dict[str, Any]:
+    from jaxhooks.population.groups import Scores
+
+    ranked = []
+    for group in groups:
+        failed = {row for row in group.rows if endings[row].get("failed_at") is not None}
+        metrics = {}
+        ranks = []
+        for goal in goals:
+            each = [None if row in failed else _scores(histories[row], goal) for row in group.rows]
+            last = Scores([scores and scores["last"] for scores in each], goal)
+            best = Scores([scores and scores["best"] for scores in each], goal)
+            steps = [scores["last_step"] for scores in each if scores]
+            metrics[goal.metric] = {
+                "scored": len(steps),
+                "last": last.quantile(0.5),
+                "last_quartiles": [last.quantile(0.25), last.quantile(0.75)],
+                "last_steps": [min(steps), max(steps)] if steps else None,
+                "best": best.quantile(0.5),
+            }
+            ranks.append(best.rank)
+        entry = {
+            "settings": group.settings,
+            "jobs": [{"workdir": row.workdir, **endings[row]} for row in group.rows],
+            "failed": len(failed),
+            "metrics": metrics,
         }
-        for metric in metrics
+        ranked.append(((ranks[0], bool(failed)), entry))
+    return {
+        "over": [*over],
+        "settings": [*dict.fromkeys(name for group in groups for name in group.settings)],
+        "best": {goal.metric: goal.best for goal in goals},
+        "groups": [entry for _, entry in sorted(ranked, key=lambda each: each[0])],
     }
-    charts.figure(panels).savefig(path)
+
+
+def _describe_groups(report: dict[str, Any]) -> list[str]:
+    from jaxhooks.config import as_text
+    from jaxhooks.population.groups import lacks_in_words
+
+    def number(value: float | None) -> str:
+        return "-" if value is None else f"{value:.6g}"
+
+    head = ["workdir", *report["settings"], "count"]
+    for metric, best in report["best"].items():
+        head += [f"median last {metric}", "25%", "75%", "step", f"median best ({best})"]
+    rows = [[*head, "ended"]]
+    for group in report["groups"]:
+        count = len(group["jobs"])
+        settings = {name: as_text(value) for name, value in group["settings"].items()}
+        row = [
+            _in_short([*dict.fromkeys(job["workdir"] for job in group["jobs"])]),
+            *(_shortened(settings.get(name, "-")) for name in report["settings"]),
+            str(count),
+        ]
+        for scores in group["metrics"].values():
+            steps = " to ".join(map(str, dict.fromkeys(scores["last_steps"] or "-")))
+            row += map(number, [scores["last"], *scores["last_quartiles"]])
+            row += [steps, number(scores["best"])]
+        scored = next(iter(group["metrics"].values()))["scored"]
+        rows.append(
+            [*row, lacks_in_words(count, group["failed"], count - group["failed"] - scored)]
+        )
+    has_endings = any(row[-1] for row in rows[1:])
+    return table(rows if has_endings else [row[:-1] for row in rows])
+
+
+def _in_short(workdirs: list[str]) -> str:
+    return workdirs[0] + (f" and {len(workdirs) - 1} more" if len(workdirs) > 1 else "")
+
+
+def _bands(
+    groups: list[_Group],
+    histories: dict[_Row, Any],
+    endings: dict[_Row, dict[str, Any]],
+    metric: str,
+) -> dict[str, Band]:
+    from jaxhooks.population.groups import band_of
+    from jaxhooks.population.members import settings_in_words
+
+    names = [settings_in_words(group.settings) if group.settings else "" for group in groups]
+    counts = Counter(names)
+    bands = {}
+    for name, group in zip(names, groups, strict=True):
+        if not name or counts[name] > 1:
+            name = ", ".join(filter(None, [_in_short(_workdirs(group.rows)), name]))
+        bands[printable(name)] = band_of(
+            [histories[row].get(metric) for row in group.rows],
+            [endings[row].get("failed_at") for row in group.rows],
+        )
+    return bands

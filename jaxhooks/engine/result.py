@@ -1,6 +1,7 @@
 """How training ended."""
 
 import functools
+from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
@@ -10,6 +11,7 @@ from etils import epath
 from jaxhooks import checks
 from jaxhooks.devices.host_copy import row_through_host
 from jaxhooks.escaping import some_of
+from jaxhooks.population.groups import Scores, grouped
 from jaxhooks.population.members import settings_in_words
 from jaxhooks.population.status import FinalStatus
 from jaxhooks.programs.snapshots import Record
@@ -103,11 +105,21 @@ class Result:
             vars(whole)["history"] = self.history
         return tuple(Member(index, whole, outcome) for index in range(len(outcome.population)))
 
-    def best(self, metric: str = "eval/loss", best: str | None = None) -> Member:
+    def best(
+        self,
+        metric: str = "eval/loss",
+        best: str | None = None,
+        *,
+        over: str | Iterable[str] | None = None,
+    ) -> Member:
         """The member with the best last value of `metric`, and never one that has failed.
 
         `best` is "min" or "max". By default it is the job's own direction for that metric, or else
         that of its name. The first wins a tie, and NaN never wins.
+
+        With `over`, such as "seed", the members that differ only in those settings form a group.
+        It returns the member that is nearest the median of the group with the best median. A member
+        that has failed, or whose value is not finite, counts as the worst of its group.
         """
         if best is not None:
             checks.one_of("best", best, ("min", "max"))
@@ -121,8 +133,20 @@ class Result:
                 f"{some_of(sorted(scalars), 30)}. Name one of those."
             )
         goal = outcome.directions.goal(metric, best)
-        costs = goal.cost(1.0) * scalars[metric].astype(np.float64)
-        costs[[*outcome.population.failed_at]] = np.nan
-        if np.isnan(costs).all():
+        values = scalars[metric].astype(np.float64)
+        values[[*outcome.population.failed_at]] = np.nan
+        if np.isnan(values).all():
             raise ValueError(f"No member has a number for the metric {metric!r}: all have NaN.")
-        return self.members[int((costs == np.nanmin(costs)).argmax())]
+        if over is None:
+            costs = goal.cost(1.0) * values
+            return self.members[int((costs == np.nanmin(costs)).argmax())]
+
+        groups = grouped(outcome.population.configs, checks.names("over", over))
+        scored = [(group, Scores(values[group.places], goal)) for group in groups]
+        group, scores = min(scored, key=lambda each: each[1].rank)
+        if scores.quantile(0.5) is None:
+            raise ValueError(
+                f"No group has a median of {metric!r}: in each, at least half of the members have "
+                "failed or have no finite value. Leave over= out for the best of those that remain."
+            )
+        return self.members[group.places[scores.typical]]

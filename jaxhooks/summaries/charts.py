@@ -2,13 +2,15 @@
 
 import html
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from jaxhooks import extras
 from jaxhooks.config import Config, as_text, flattened
+from jaxhooks.escaping import printable
 from jaxhooks.notices import notice
+from jaxhooks.population.groups import Band, Curve
 
 _MOST_PANELS = 12
 _COLUMNS = 3
@@ -20,13 +22,6 @@ _WIDTH = 240
 _HEIGHT = 32
 
 
-class Curve(Protocol):
-    @property
-    def steps(self) -> np.ndarray: ...
-    @property
-    def values(self) -> np.ndarray: ...
-
-
 def of_history(history: Mapping[str, Curve], names: Sequence[str]) -> Any:
     panels: dict[str, dict[str, Curve]] = {}
     for name in sorted(names, key=lambda name: "/" in name):
@@ -36,7 +31,7 @@ def of_history(history: Mapping[str, Curve], names: Sequence[str]) -> Any:
     return limited_figure(panels)
 
 
-def limited_figure(panels: Mapping[str, Mapping[str, Curve]]) -> Any:
+def limited_figure(panels: Mapping[str, Mapping[str, Curve]], over: Sequence[str] = ()) -> Any:
     """Draws a `figure` of only as many panels as can be read."""
     if len(panels) > _MOST_PANELS:
         notice(
@@ -44,11 +39,11 @@ def limited_figure(panels: Mapping[str, Mapping[str, Curve]]) -> Any:
             f"The plot shows {_MOST_PANELS} of {len(panels)} metrics. Name those that you want.",
             on_every_process=True,
         )
-    return figure(dict([*panels.items()][:_MOST_PANELS]))
+    return figure(dict([*panels.items()][:_MOST_PANELS]), over)
 
 
-def figure(panels: Mapping[str, Mapping[str, Curve]]) -> Any:
-    """Axes for each title, with a line for each label."""
+def figure(panels: Mapping[str, Mapping[str, Curve]], over: Sequence[str] = ()) -> Any:
+    """Axes for each title, with a line for each label. Any bands are over those settings."""
     extras.require("matplotlib", "plot", "A plot")
     from matplotlib import pyplot
 
@@ -57,8 +52,9 @@ def figure(panels: Mapping[str, Mapping[str, Curve]]) -> Any:
     columns = min(len(panels), _COLUMNS)
     rows = -(-len(panels) // columns)
     most = max(len(each) if len(each) <= _MOST_LABELS else 0 for each in panels.values())
-    is_crowded = most > 5  # so that a legend would hide the curves
-    width = 4.5 + is_crowded * (0.7 + 0.07 * max(len(x) for each in panels.values() for x in each))
+    is_crowded = most > 5 or bool(over)  # so that a legend would hide the curves
+    labels = {title: [_label(*each) for each in panels[title].items()] for title in panels}
+    width = 4.5 + is_crowded * (0.7 + 0.07 * max(len(x) for each in labels.values() for x in each))
     size = 1 + width * columns, max(3.5, 1 + 0.2 * most) * rows
     drawn = pyplot.figure(figsize=size, layout="constrained")
     beside: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1)} if is_crowded else {}
@@ -67,13 +63,38 @@ def figure(panels: Mapping[str, Mapping[str, Curve]]) -> Any:
         axes.set_title(title, parse_math=False)
         axes.grid(alpha=0.3)
         for index, (label, curve) in enumerate(curves.items()):
-            marker = "." if len(curve.steps) <= 50 else ""
+            marker = "." if len(curve.steps) <= (10 if isinstance(curve, Band) else 50) else ""
             dashes = _DASHES[index // _COLORS % len(_DASHES)]
             axes.plot(*_outline(curve, 4000), marker=marker, linestyle=dashes, label=label)
+        bands = [curve for curve in curves.values() if isinstance(curve, Band)]
+        if bands:
+            _shade(axes, bands)
         if [*curves] != [title] and len(curves) <= _MOST_LABELS:
-            for text in axes.legend(axes.lines, [*curves], fontsize="small", **beside).get_texts():
+            legend = axes.legend(axes.lines, labels[title], fontsize="small", **beside)
+            if bands:
+                heading = printable(f"over {', '.join(over)}")
+                legend.set_title(f"median and quartiles\n{heading}")
+                legend.get_title().set_fontsize("small")
+            for text in (legend.get_title(), *legend.get_texts()):
                 text.set_parse_math(False)
     return drawn
+
+
+def _label(name: str, curve: Curve) -> str:
+    return f"{name} ({curve.lacks})" if isinstance(curve, Band) and curve.lacks else name
+
+
+def _shade(axes: Any, bands: Sequence[Band]) -> None:
+    """Draws the quartiles around each line. What has diverged may leave the axes."""
+    for line, band in zip(axes.lines, bands, strict=True):
+        color = line.get_color()
+        axes.fill_between(band.steps, band.lows, band.highs, color=color, alpha=0.2, linewidth=0)
+        if len(band.steps) == 1:  # which has no area
+            axes.vlines(band.steps, band.lows, band.highs, color=color, alpha=0.4)
+    extents = [value for band in bands for value in band.extent]
+    if extents and min(extents) < max(extents):
+        margin = 0.05 * (max(extents) - min(extents))
+        axes.set_ylim(min(extents) - margin, max(extents) + margin)
 
 
 def as_html(history: Mapping[str, Curve], config: Config) -> str:

@@ -2,15 +2,16 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from jaxhooks import extras
+from jaxhooks import checks, extras
 from jaxhooks.config import Config
-from jaxhooks.escaping import some_of
+from jaxhooks.escaping import printable, some_of
+from jaxhooks.population.groups import Band, Group, band_of, grouped
 from jaxhooks.population.members import (
     END_CURVES,
     MEDIAN,
@@ -18,6 +19,7 @@ from jaxhooks.population.members import (
     checked_member,
     curve_name,
     label,
+    settings_in_words,
     split_curve_name,
 )
 
@@ -97,16 +99,25 @@ class History(Mapping[str, Series]):
     def __len__(self) -> int:
         return len(self._series)
 
-    def plot(self, *names: str) -> Any:
+    def plot(self, *names: str, over: str | Iterable[str] | None = None) -> Any:
         """A Matplotlib figure of those curves, by default of all but the job's timings.
 
         Curves such as "loss" and "eval/loss" share their axes. In a population a name stands for
         the curves of all members.
+
+        With `over`, such as "seed", the members that differ only in those settings form a group,
+        which is drawn as its median and its quartiles. A member that has ended keeps its last
+        finite value, and a group's curve ends where half of its members have failed.
         """
         from jaxhooks.summaries import charts
 
         if not all(isinstance(name, str) for name in names):
             raise TypeError(f"plot takes names one by one, but got {[*names]}. Write plot(*names).")
+        if over is not None and not self.members:
+            raise ValueError(
+                f"over is {over!r}, but this history has no members to group. Leave over= out. For "
+                "separate jobs, run: jaxhooks compare WORKDIR... --over NAME --plot FILE"
+            )
         if not self.members:
             return charts.of_history(
                 self, names or [n for n in self if not is_timing(n)] or [*self]
@@ -116,9 +127,31 @@ class History(Mapping[str, Series]):
             for name, series in self._by_member[str(index)].items():
                 panels[name][label(index, config)] = series
         names = names or tuple(name for name in panels if name not in END_CURVES)
+        if over is None:
+            return charts.limited_figure(
+                {name: panels.get(name) or {name: self[name]} for name in names}
+            )
+        over = checks.names("over", over)
+        groups = grouped(self.members, over)
         return charts.limited_figure(
-            {name: panels.get(name) or {name: self[name]} for name in names}
+            {
+                name: self._bands(name, groups) if name in panels else {name: self[name]}
+                for name in names
+            },
+            over,
         )
+
+    def _bands(self, name: str, groups: Sequence[Group]) -> dict[str, Band]:
+        bands = {}
+        for group in groups:
+            members = [self._by_member[str(place)] for place in group.places]
+            failed_at = [
+                int(curves["failed_at"].steps[-1]) if "failed_at" in curves else None
+                for curves in members
+            ]
+            words = settings_in_words(group.settings) if group.settings else "all members"
+            bands[printable(words)] = band_of([curves.get(name) for curves in members], failed_at)
+        return bands
 
     def to_pandas(self) -> Any:
         """A `DataFrame` with a row a step and a column a curve, and NaN where one has no point."""
