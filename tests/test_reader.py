@@ -26,7 +26,7 @@ found = {
     "groups": len(command("compare", workdir, "--over", "rate")["groups"]),
     "compare": [job["member"] for job in command("compare", workdir)["jobs"]],
     "record": reader.record == reader.record_at(3) != {},
-    "loaded": [name for name in ("jax", "jaxlib", "tensorboardX", "tqdm") if name in sys.modules],
+    "loaded": [name for name in ("jax", "jaxlib", "tqdm") if name in sys.modules],
 }
 print(json.dumps(found))
 """

@@ -5,6 +5,7 @@ import hashlib
 import io
 import os
 import platform
+import re
 import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -20,6 +21,7 @@ from jaxhooks.background import in_background
 
 # The compiler reads these from the environment.
 _VARIABLES = ("XLA_FLAGS", "LIBTPU_INIT_ARGS", "NVIDIA_TF32_OVERRIDE")
+_LOGGING = re.compile("_log_|_logging_|_explain_")  # in the names of JAX's settings
 
 
 def apart_from_caller() -> AbstractContextManager[object]:
@@ -47,7 +49,7 @@ def key_of_program(lowered: jax.stages.Lowered, devices: Sequence[jax.Device], r
         (jax.process_index(), jax.process_count()),
         _processor() if devices[0].platform == "cpu" else None,
         [os.environ.get(name) for name in _VARIABLES],
-        sorted(jax.config.values.items()),
+        sorted(pair for pair in jax.config.values.items() if not _LOGGING.search(pair[0])),
         (lowered.in_tree, lowered.out_tree, rest),
     ]
     content.write(repr(circumstances).encode(errors="replace"))

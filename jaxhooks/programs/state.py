@@ -84,10 +84,7 @@ class InitialState:
             leaves = jaxpr_as_fun(jaxpr)()
             return [leaves[index] for index in wanted]
 
-        placed = jax.jit(build_some, out_shardings=[spec.sharding for spec in specs])
-        mesh = specs[0].sharding.mesh
-        with jax.set_mesh(mesh):
-            built = compile_once(placed.lower, jaxpr, (wanted, specs), mesh).compiled()
+        built = _run_builder(build_some, jaxpr, specs, specs[0].sharding.mesh, wanted)
         weak = [with_weak_type(x, spec.weak_type) for x, spec in zip(built, specs, strict=True)]
         return dict(zip(wanted, weak, strict=True))
 
@@ -104,10 +101,8 @@ class InitialState:
 
         build_leaves: Callable[[], Leaves] = build_state
 
-        def build() -> Leaves:
-            placed = jax.jit(build_leaves, out_shardings=[spec.sharding for spec in specs])
-            with jax.set_mesh(mesh):  # JAX has kept the trace, so the builder does not run again
-                return list(compile_once(placed.lower, traced.jaxpr, tuple(specs), mesh).compiled())
+        def build() -> Leaves:  # JAX has kept the trace, so the builder does not run again
+            return _run_builder(build_leaves, traced.jaxpr, specs, mesh)
 
         with jax.set_mesh(mesh):
             traced = jax.jit(build_leaves).trace()
@@ -121,6 +116,28 @@ class InitialState:
                 found = list(map(spec_of, found, traced.lower().compile().output_shardings))
         specs = _specs(skeletons[0], found, sharding, mesh)
         return cls(skeletons[0], specs, build, traced.jaxpr, refs[0])
+
+
+def _run_builder(
+    build: Callable[[], Leaves],
+    jaxpr: ClosedJaxpr,
+    specs: Sequence[jax.ShapeDtypeStruct],
+    mesh: Mesh,
+    wanted: tuple[int, ...] | None = None,
+) -> Leaves:
+    """`build` gives the `wanted` results of `jaxpr`, or all of them."""
+    placed = jax.jit(build, out_shardings=[spec.sharding for spec in specs])
+
+    def lower() -> jax.stages.Lowered:
+        traced = placed.trace()
+        # JAX keeps what it traces while lowering, as for random numbers, with the first caller's
+        # lines. The step's program would get those, and so another key than on a resume. Another
+        # setting, even one without effect, keeps those traces apart.
+        with jax.default_device(mesh.local_devices[0]):
+            return traced.lower()
+
+    with jax.set_mesh(mesh):
+        return list(compile_once(lower, jaxpr, (wanted, tuple(specs)), mesh).compiled())
 
 
 class _GivenLeaves:

@@ -86,6 +86,23 @@ def test_a_population_on_all_devices_gets_the_same_bits_from_the_cache(start, co
     probe.assert_same_bits(first.state, again.state)
 
 
+@pytest.mark.slow
+def test_the_first_resume_of_a_built_state_finds_a_step_that_draws(start, compiled, tmp_path):
+    def step(w, batch, key):
+        return w + jax.random.normal(key, w.shape), {"loss": w.sum()}
+
+    def build():
+        return jax.random.normal(jax.random.key(0), (3,))
+
+    job = {"step_fn": step, "state": build, "seed": 0, "workdir": tmp_path / "job"}
+    for steps in (2, 4):
+        jax.clear_caches()
+        compiled.clear()
+        with jax.log_compiles(steps == 4):
+            start(steps=steps, hooks=[jh.CheckpointSaverHook()], **job)
+    assert not compiled
+
+
 @pytest.mark.parametrize("harm", ["torn", "flipped", "empty", "another's"])
 def test_a_bad_entry_costs_one_compilation_and_is_replaced(harm, start, compiled, tmp_path):
     start(compile_cache=tmp_path / "other", step_fn=lambda s, b: (s | {"count": 9}, {"loss": 0.0}))
