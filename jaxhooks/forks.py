@@ -8,13 +8,15 @@ import jax
 from etils import epath
 
 from jaxhooks import checks, exact_json
+from jaxhooks.checkpointing.adopting import as_parent, steps_done, stored_by_others
 from jaxhooks.checkpointing.filling import Request, Stored
+from jaxhooks.checkpointing.foreign_folders import ForeignCheckpoint, foreign_checkpoint
 from jaxhooks.checkpointing.inheriting import CountHistory, Heir
 from jaxhooks.checkpointing.manifest import Address, Manifest, addresses, outline_of, read_record
 from jaxhooks.checkpointing.reading import latest_checkpoint, read_newest
 from jaxhooks.checkpointing.restoring import stored_in
 from jaxhooks.cluster.peers import Peers
-from jaxhooks.data.positions import Position
+from jaxhooks.data.positions import Position, Sizes
 from jaxhooks.devices.transfers import to_devices
 from jaxhooks.engine.journal import Journal
 from jaxhooks.engine.result import Result
@@ -24,21 +26,23 @@ from jaxhooks.patterns import LeafChoice, Patterns
 from jaxhooks.population.forking import for_members, rows_in
 from jaxhooks.population.lineage import parents_of
 from jaxhooks.population.members import population_in
-from jaxhooks.programs.snapshots import Snapshot
+from jaxhooks.programs.snapshots import Record, Snapshot
 from jaxhooks.programs.state import InitialState
 from jaxhooks.protocol.hook import Settings
 from jaxhooks.refs import values_of
-from jaxhooks.trees import Skeleton, spec_of
-from jaxhooks.workdir.paths import PathLike, resolve_path
+from jaxhooks.trees import PyTree, Skeleton, spec_of
+from jaxhooks.workdir.paths import PathLike, resolve_file
 
 
 @dataclass(frozen=True)
 class Fork:
-    """For `start_from`: a step of another job, whose workdir is only read.
+    """For `start_from`: a step of another job, whose files are only read.
 
     Args:
-        workdir: that job's, or its result.
-        step: one of `jh.checkpoints(workdir)`. By default the newest.
+        source: that job's workdir, or its result. Or what another program has saved: a checkpoint
+            of Orbax's, a file of `flax.serialization`, or a folder of steps of either.
+        step: one of the source's. By default the newest. For another program's single checkpoint,
+            the number of steps done, which is needed unless its name gives that.
         reset: leaves that keep their initial values: regular expressions, searched for in names
             such as `opt_state/0/mu/w`, or a function from a name to a bool. A weight's moments
             and average are reset with it.
@@ -53,7 +57,7 @@ class Fork:
         25
     """
 
-    workdir: PathLike | Result
+    source: PathLike | Result
     step: int | None = None
     reset: Patterns = ()
     _: KW_ONLY
@@ -64,11 +68,11 @@ class Fork:
         checks.one_of("data", self.data, ("continue", "restart"))
         if self.step is not None:
             checks.whole_number("step", self.step, minimum=0)
-        if not isinstance(self.workdir, Result):
-            resolve_path(self.workdir)
-        elif self.step not in (None, self.workdir.step):
+        if not isinstance(self.source, Result):
+            resolve_file(self.source, "source")
+        elif self.step not in (None, self.source.step):
             raise ValueError(
-                f"step is {self.step}, but the result has only step {self.workdir.step}. "
+                f"step is {self.step}, but the result has only step {self.source.step}. "
                 "For an earlier one, fork its workdir."
             )
 
@@ -81,8 +85,12 @@ def fork_of(start_from: object, workdir: epath.Path | None) -> Fork | None:
             f"start_from must be a job's result or a jh.Fork, but is {start_from!r:.80}. For a "
             "workdir, write jh.Fork(workdir). To start from weights alone, give them as the state."
         )
-    if fork and not isinstance(fork.workdir, Result) and resolve_path(fork.workdir) == workdir:
-        is_resume = fork.step is None or fork.step == latest_checkpoint(fork.workdir)
+    if (
+        fork
+        and not isinstance(fork.source, Result)
+        and resolve_file(fork.source, "source") == workdir
+    ):
+        is_resume = fork.step is None or fork.step == latest_checkpoint(fork.source)
         if not is_resume or fork.reset or fork.data != "continue":
             raise ValueError(
                 f"start_from forks {workdir}, which is this job's own workdir. The job would "
@@ -100,7 +108,7 @@ def fork_of(start_from: object, workdir: epath.Path | None) -> Fork | None:
 
 def read_parent(fork: Fork, initial: InitialState, peers: Peers, settings: Settings) -> Snapshot:
     """The parent's step, with leaves in the form and the places of `initial`."""
-    parent, step = fork.workdir, fork.step
+    parent, step = fork.source, fork.step
 
     def inherit(snapshot: Snapshot, arrays: Stored) -> Snapshot:
         if fork.data == "restart":
@@ -116,12 +124,31 @@ def read_parent(fork: Fork, initial: InitialState, peers: Peers, settings: Setti
 
     if isinstance(parent, Result):
         return inherit(*_of_result(parent, peers.count))
+    found = foreign_checkpoint(resolve_file(parent, "source"), step)
+    if found:
+        like = initial.skeleton.fill(initial.specs)
+        return inherit(*_of_other_program(found, step, like, peers))
     if step is None and peers.count > 1:  # the parent may be saving meanwhile
         step = peers.exchange(latest_checkpoint(parent) if peers.is_chief else None)[0]
     try:
         return read_newest(parent, step, load)
     except FileNotFoundError as error:
         raise FileNotFoundError(f"start_from: {error}".replace(", or give wait_secs", "")) from None
+
+
+def _of_other_program(
+    found: ForeignCheckpoint, step: int | None, like: PyTree, peers: Peers
+) -> tuple[Snapshot, Stored]:
+    """The snapshot has no leaves. It is that of a job with no hooks, and a batch for each step."""
+    if peers.count > 1:  # the program may be saving meanwhile
+        path, named = peers.exchange([str(found.path), found.step])[0]
+        found = found._replace(path=epath.Path(path), step=named)
+    stored = stored_by_others(found.path)
+    step = steps_done(found, stored, step)
+    positions = [asdict(Position(step, sizes=Sizes()))] * peers.count
+    record: Record = {"data": positions, "hooks": {}, "pauses": {}, "metrics": {}, "unwatched": []}
+    snapshot = replace(Snapshot.of_checkpoint(step, [], record), is_adopted=True)
+    return snapshot, as_parent(stored, like)
 
 
 def _of_result(result: Result, processes: int) -> tuple[Snapshot, Stored]:
@@ -169,6 +196,8 @@ def _inherited(
 
     like, journal = initial.skeleton.fill(initial.specs), Journal.from_json(record["course"])
     heir = Heir(like, initial.build_only, arrays, reset, has_new_settings=has_new_settings)
+    if parent.is_adopted:
+        heir.require_all_leaves()
     updates = parent.step - _skipped_updates(record["hooks"])
     found = heir.take(CountHistory(updates, journal.uncounted, journal.born_at))
     if jax.process_index() == 0:
@@ -186,6 +215,7 @@ def _inherited(
         parent.metrics if found.has_same_model else {},
         record=record,
         new_schedules=found.new_schedules,
+        is_adopted=parent.is_adopted,
     )
 
 

@@ -6,7 +6,7 @@ resume would wait for both.
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -37,14 +37,41 @@ def read_arrays(
         return {}
     names = stored_names(manifest.outline)
     try:
-        store = _open_store(folder)
-        opening = {number: _open_array(store, names[number]) for number in wanted}
-        reads = {number: _Read(opening[number].result(), shardings[number]) for number in wanted}
+        opened = open_arrays(folder, [names[number] for number in wanted])
+        reads = {number: ArrayRead(opened[names[number]], shardings[number]) for number in wanted}
         return {number: reads.pop(number).result() for number in wanted}
     except Exception as error:
-        if _shows_damage(error):
+        if shows_damage(error):
             raise DamagedCheckpointError(f"its arrays cannot be read ({error!s:.200})") from error
         raise
+
+
+def open_arrays(
+    folder: epath.Path,
+    names: Iterable[str],
+    *,
+    is_ocdbt: bool = True,
+    is_zarr3: bool = False,
+    has_every_chunk: bool = False,
+) -> dict[str, ts.TensorStore]:
+    """The arrays that Orbax has stored under those names. The defaults suit a job's own.
+
+    With `has_every_chunk`, a chunk that is missing is an error, and does not stand for zeros.
+    """
+    store = _open_store(folder)
+    if not is_ocdbt:
+        assert store.base is not None
+        store = store.base
+    spec = {
+        "driver": "zarr3" if is_zarr3 else "zarr",
+        "fill_missing_data_reads": not has_every_chunk,
+    }
+    opening = {}
+    for name in names:
+        place = store.copy()
+        place.path += name and name.removesuffix("/") + "/"
+        opening[name] = ts.open(spec, kvstore=place, read=True, recheck_cached=False)
+    return {name: array.result() for name, array in opening.items()}
 
 
 def _open_store(folder: epath.Path) -> ts.KvStore:
@@ -56,13 +83,7 @@ def _open_store(folder: epath.Path) -> ts.KvStore:
     return ts.KvStore.open({"driver": "ocdbt", "base": base, "cache_pool": _INDEX_CACHE}).result()
 
 
-def _open_array(store: ts.KvStore, name: str) -> "ts.Future[ts.TensorStore]":
-    place = store.copy()
-    place.path = name and name.removesuffix("/") + "/"
-    return ts.open({"driver": "zarr"}, kvstore=place, read=True, recheck_cached=False)
-
-
-class _Read:
+class ArrayRead:
     """Starts to read each part of an array that this process's devices hold, once."""
 
     def __init__(self, stored: ts.TensorStore, sharding: Sharding | None) -> None:
@@ -89,7 +110,7 @@ def _key(region: Region) -> tuple[Any, ...]:
     return tuple((part.start, part.stop) for part in region)
 
 
-def _shows_damage(error: BaseException) -> bool:
+def shows_damage(error: BaseException) -> bool:
     """Whether TensorStore found bad bytes, as opposed to being unable to get at them."""
     # A node of the index that does not decompress comes without a status code.
     signs = r"^(DATA_LOSS|OUT_OF_RANGE)|: Error decoding b-tree node: "

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -34,6 +34,13 @@ Transform = Callable[[str, np.ndarray], Any]
 Request = Mapping[Address, Sharding | None]
 
 
+class ArrayForm(NamedTuple):
+    """The spec of an array that another library has stored. JAX may narrow its dtype."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+
+
 @dataclass(frozen=True)
 class Stored:
     """The arrays of a checkpoint or of a file.
@@ -41,7 +48,7 @@ class Stored:
     Attributes:
         name, kind: in words, such as "the checkpoint of step 5" and "checkpoint".
         read: gives a few arrays at a time, on the host or already placed as it was asked.
-        holds_keys: whether a random key is stored as one, and not as its bits.
+        holds_keys: whether every random key is stored as one. If not, its bits will do.
     """
 
     name: str
@@ -104,7 +111,8 @@ def filled(like: PyTree, stored: Stored, options: Options, below: Address = ()) 
         if options.rename:
             name += f" (as {renamed(options.rename, name)!r})"
         model = models[index]
-        if is_key(model) and not stored.holds_keys:
+        is_stored_as_key = there is not None and str(there.dtype).startswith("key<")
+        if is_key(model) and not stored.holds_keys and not is_stored_as_key:
             model = jax.eval_shape(jax.random.key_data, model)
         return misfit(name, there, model, stored.kind)
 
@@ -128,7 +136,7 @@ def filled(like: PyTree, stored: Stored, options: Options, below: Address = ()) 
             new = options.transformed(names[index], array.copy() if is_shared else array)
             problems[index] = None if is_direct else problem(index, new)
             if not problems[index]:
-                leaves[index] = _placed(leaf_name(address), new, models[index])
+                leaves[index] = placed(leaf_name(address), new, models[index])
     _refuse(problems, stored, found)
     if lacking:
         kept = some_of(leaf_name(own[index]) for index in lacking)
@@ -216,7 +224,8 @@ def _refuse(
     )
 
 
-def _placed(name: str, array: Any, model: Any) -> Any:
+def placed(name: str, array: Any, model: Any) -> Any:
+    """An array that was read, in the form and on the devices of the leaf `model`."""
     if type(model) in (int, float):
         return array.item()
     sharding = _sharding_of(model)
@@ -228,10 +237,10 @@ def _placed(name: str, array: Any, model: Any) -> Any:
         else:
             array = jax.make_array_from_callback(host.shape, sharding, host.__getitem__)
         array.block_until_ready()  # so that the host's copy goes before the next is read
-        if is_key(model):
-            array = jax.random.wrap_key_data(array, impl=jax.random.key_impl(model))
     elif sharding is not None and not array.sharding.is_equivalent_to(sharding, array.ndim):
         array = jax.device_put(array, sharding)  # it was read for another leaf
+    if is_key(model) and not is_key(array):
+        array = jax.random.wrap_key_data(array, dtype=model.dtype)
     return with_weak_type(array, spec_of(model).weak_type)
 
 

@@ -98,6 +98,12 @@ class CheckpointFolders:
 
 def refuse_mistaken_workdir(path: epath.Path) -> None:
     """Raises if `path` is a folder of Orbax's, or is a job's `checkpoints/` or a part of one."""
+    refuse_part_of_workdir(path)
+    refuse_orbax_workdir(path)
+
+
+def refuse_part_of_workdir(path: epath.Path) -> None:
+    """Raises if `path` is a job's `checkpoints/`, one of its steps, or a folder in that."""
     for root in (path, path.parent, path.parent.parent):
         if root.name != "checkpoints":
             continue
@@ -108,7 +114,6 @@ def refuse_mistaken_workdir(path: epath.Path) -> None:
             raise CheckpointError(
                 f"{path} is no workdir, but a part of one. Give {root.parent} in its place.{step}"
             )
-    refuse_orbax_workdir(path)
 
 
 def is_ours(name: str) -> bool:

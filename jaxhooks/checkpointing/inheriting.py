@@ -1,5 +1,6 @@
 """Which leaves a fork takes from its parent, and what the others start from."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
@@ -126,6 +127,33 @@ class Heir:
             has_same_model=all("opt_state" in address for address in differing),
             has_reset_model=any(at in self._reset and at in parent.specs for at in differing),
             summary=summary,
+        )
+
+    def require_all_leaves(self) -> None:
+        """Raises if the parent lacks a leaf that `reset` does not account for.
+
+        For a parent that another program has saved, where that is likelier to be a leaf under
+        another name than a new one.
+        """
+        optimizers = self._own
+        clocks = [each.count for each in optimizers.counters.values() if each.tells_the_time]
+        excused = {*self._reset, *clocks, *optimizers.hyperparameters, *optimizers.scheduled}
+        lacking = []
+        for address in self._specs:
+            if address not in self._parent.specs and address not in excused:
+                found = self._counterparts.of(address)
+                if found is None or found.weight not in self._reset:
+                    lacking.append(address)
+        if not lacking:
+            return
+        unused = [address for address in self._parent.specs if address not in self._specs]
+        others = f" It has {some_of(map(leaf_name, unused))} instead." if unused else ""
+        pattern = "^" + re.escape(leaf_name(lacking[0]))
+        raise ValueError(
+            f"The state has {some_of(map(leaf_name, lacking))}, which {self._parent.name} lacks."
+            f"{others} Give the state the saved names. To start those leaves from their initial "
+            f"values, name them in jh.Fork(..., reset=[{pattern!r}, ...]). To map the names, give "
+            "jh.restore(path, like=state, rename=...) as the state, and fork with reset='.'."
         )
 
     # Which leaves are not the parent's

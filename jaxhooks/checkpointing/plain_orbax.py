@@ -8,9 +8,12 @@ from jaxhooks.errors import CheckpointError
 from jaxhooks.workdir import files
 from jaxhooks.workdir.lock import last_start
 
+STEP_NOTES = "_CHECKPOINT_METADATA"
+TREE_NOTES = "_METADATA"
+COMMIT_FILE = "commit_success.txt"
+DEFAULT_ITEM = "default"  # that of a CheckpointManager which was given no names
 # Orbax writes some of these at the top of a checkpoint. jaxhooks has them only below `state/`.
-_MARKS = {"_CHECKPOINT_METADATA", "_METADATA", "manifest.ocdbt", "commit_success.txt"}
-_DEFAULT_ITEM = "default"  # all that a step of an older CheckpointManager holds
+_MARKS = {STEP_NOTES, TREE_NOTES, COMMIT_FILE, "manifest.ocdbt"}
 _MANAGERS_STEP = re.compile(r"(.+_)?[0-9]+")
 
 
@@ -20,8 +23,8 @@ class PlainOrbaxError(CheckpointError):
 
 def refuse_plain_orbax(step_folder: epath.Path) -> None:
     """Raises if Orbax has written a folder that has the name of one of a job's steps."""
-    if _is_managers_step(step_folder):
-        raise _refusal(step_folder)
+    if is_orbax_checkpoint(step_folder):
+        raise _refusal(step_folder, step_folder)
 
 
 def refuse_orbax_workdir(workdir: epath.Path) -> None:
@@ -32,16 +35,16 @@ def refuse_orbax_workdir(workdir: epath.Path) -> None:
     found = workdir if _has_marks(workdir) else None
     found = found or _managers_step_in(workdir) or _managers_step_in(workdir / "checkpoints")
     if found and last_start(workdir) is None:
-        raise _refusal(found)
+        raise _refusal(found, workdir if found == workdir else found.parent)
 
 
 def _managers_step_in(folder: epath.Path) -> epath.Path | None:
     names = sorted(filter(_MANAGERS_STEP.fullmatch, files.subfolders(folder)))
-    return next(filter(_is_managers_step, (folder / name for name in names)), None)
+    return next(filter(is_orbax_checkpoint, (folder / name for name in names)), None)
 
 
-def _is_managers_step(folder: epath.Path) -> bool:
-    return _has_marks(folder) or _has_marks(folder / _DEFAULT_ITEM)
+def is_orbax_checkpoint(folder: epath.Path) -> bool:
+    return _has_marks(folder) or _has_marks(folder / DEFAULT_ITEM)
 
 
 def _has_marks(folder: epath.Path) -> bool:
@@ -51,8 +54,10 @@ def _has_marks(folder: epath.Path) -> bool:
         return False
 
 
-def _refusal(folder: epath.Path) -> PlainOrbaxError:
+def _refusal(folder: epath.Path, source: epath.Path) -> PlainOrbaxError:
+    """`source` is what the user would read: the checkpoint, or the folder of steps around it."""
     return PlainOrbaxError(
-        f"{folder} is a plain Orbax checkpoint, and jaxhooks reads only its own. Restore it with "
-        "Orbax, and give the result as the state of a job in a new workdir."
+        f"{folder} is a plain Orbax checkpoint, and no part of a job's workdir. Read it with "
+        f"jh.restore({str(source)!r}). To train on from it, give the job a new workdir and "
+        f"start_from=jh.Fork({str(source)!r})."
     )

@@ -1,9 +1,8 @@
-"""`restore`: a state, or part of one, from a workdir or from safetensors."""
+"""`restore`: a state, or part of one, from a workdir or from another library's files."""
 
 import contextlib
 import functools
 import math
-from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -14,7 +13,9 @@ from etils import epath
 
 from jaxhooks import checks
 from jaxhooks.checkpointing import safetensors_files, safetensors_shards
+from jaxhooks.checkpointing.adopting import stored_by_others
 from jaxhooks.checkpointing.filling import Options, Rename, Request, Stored, Transform, filled
+from jaxhooks.checkpointing.foreign_folders import ForeignCheckpoint, foreign_checkpoint
 from jaxhooks.checkpointing.loading import in_groups, leaf_name, load_checked
 from jaxhooks.checkpointing.manifest import (
     Address,
@@ -24,6 +25,7 @@ from jaxhooks.checkpointing.manifest import (
     outline_of,
     record_in,
 )
+from jaxhooks.checkpointing.parts import best_places, spelled_like
 from jaxhooks.checkpointing.reading import ELEMENTS_AT_ONCE, read_newest
 from jaxhooks.devices.mesh import ambient_mesh
 from jaxhooks.escaping import some_of
@@ -32,7 +34,7 @@ from jaxhooks.narrowing import is_narrowed
 from jaxhooks.population.members import checked_member, label, population_in
 from jaxhooks.refs import RefPlaces, values_of
 from jaxhooks.trees import PyTree, Skeleton, is_builder, is_key, spec_of
-from jaxhooks.workdir.paths import PathLike
+from jaxhooks.workdir.paths import PathLike, resolve_file
 
 
 def restore(
@@ -51,7 +53,8 @@ def restore(
     A leaf's name is its path joined with slashes, such as `params/Dense_0/kernel`.
 
     Args:
-        workdir: a job's, or a `.safetensors` file, or a folder of such shards with their index.
+        workdir: a job's, or a `.safetensors` file, or a folder of such shards with their index. Or
+            a checkpoint of Orbax's, a file of `flax.serialization`, or a folder of steps of either.
         like: gives the result its classes, static leaves and shardings. It is a state, any part of
             one (such as `{"params": params}`), the same with `jax.ShapeDtypeStruct` leaves, or a
             function that builds one, which is only traced. Without it the result is nested dicts
@@ -91,6 +94,15 @@ def restore(
                 return _nested(stored, options)
             _check_form(form, None)
             leaves = filled(form, stored, options)
+    elif found := foreign_checkpoint(resolve_file(workdir, "workdir"), step):
+        _check_foreign_options(found, step, wait_secs, member)
+        stored = stored_by_others(found.path)
+        if like is None:
+            return _nested(stored, options)
+        _check_form(form, None)
+        if rename is None:
+            stored = spelled_like(stored, form)
+        leaves = filled(form, stored, options, _locate(stored, form, options))
     elif like is None:
         return read_newest(workdir, step, functools.partial(_load_all, options, member), wait_secs)
     else:
@@ -112,6 +124,21 @@ def stored_in(folder: epath.Path, manifest: Manifest, at_once: int | None = None
     specs = {address: manifest.leaves[number] for address, number in numbers.items()}
     name = f"the checkpoint of step {manifest.step}"
     return Stored(name, "checkpoint", specs, read, holds_keys=True)
+
+
+def _check_foreign_options(
+    found: ForeignCheckpoint, step: int | None, wait_secs: float | None, member: int | None
+) -> None:
+    if wait_secs or member is not None:
+        raise ValueError(
+            f"{found.path} is not a checkpoint of jaxhooks, so wait_secs and member mean nothing "
+            "there. Leave them out."
+        )
+    if not found.is_one_of_many and step not in (None, found.step):
+        raise ValueError(
+            f"step is {step}, but {found.path} is a single checkpoint. Leave step out, or give the "
+            "folder that holds the steps."
+        )
 
 
 def _stored(options: Options, member: int | None, folder: epath.Path, manifest: Manifest) -> Stored:
@@ -144,7 +171,9 @@ def _load_all(options: Options, member: int | None, folder: epath.Path, manifest
     return fill(manifest.outline, [leaves[number] for number in range(len(leaves))])
 
 
-def _nested(stored: Stored, options: Options) -> dict[str, Any]:
+def _nested(stored: Stored, options: Options) -> Any:
+    if stored.specs.keys() == {()}:
+        return dict(_all_of(stored, options))[()]
     parents = {address[:depth] for address in stored.specs for depth in range(1, len(address))}
     is_tree = parents.isdisjoint(stored.specs)  # which it is not with both "a" and "a/b"
     tree: dict[str, Any] = {}
@@ -168,7 +197,7 @@ def _load_like(
 ) -> dict[int, Any]:
     _check_form(like, manifest)
     stored = _stored(options, member, folder, manifest)
-    below = () if options.rename else _locate(manifest, like, options.missing)
+    below = _locate(stored, like, options)
     try:
         return filled(like, stored, options, below)
     except ValueError as error:
@@ -209,32 +238,20 @@ def _completed(form: PyTree, leaves: dict[int, Any], like: PyTree) -> Any:
     return skeleton.fill(leaf for _, leaf in sorted((kept | leaves).items()))
 
 
-def _locate(manifest: Manifest, like: PyTree, missing: str) -> Address:
-    """The address in the checkpoint below which the most names in `like` occur.
-
-    An optimizer's moments repeat the names of the parameters, further down: the highest wins.
-    """
-    saved = addresses(manifest.outline)
-    wanted = addresses(outline_of(like))
-    found = Counter(
-        address[:depth]
-        for address in saved
-        for depth in range(len(address) + 1)
-        if address[depth:] in wanted
-    )
-    if not found:
+def _locate(stored: Stored, like: PyTree, options: Options) -> Address:
+    """The address of the part of `stored` that `like` stands for."""
+    if options.rename:
         return ()
-    ranks = {place: (-count, len(place)) for place, count in found.items()}
-    best = min(ranks.values())
-    fits = sorted(place for place, rank in ranks.items() if rank == best)
-    if found[fits[0]] == len(wanted) or missing == "keep":  # else `filled` names what is not there
+    wanted = addresses(outline_of(like))
+    fits, count = best_places(stored.specs, wanted)
+    if count == len(wanted) or options.missing == "keep":  # else `filled` names what is not there
         if len(fits) > 1:
             raise ValueError(
                 f"`like` fits several parts of the checkpoint: {', '.join(map(leaf_name, fits))}. "
                 f"Wrap it in the names that lead to one, such as {{{fits[0][-1]!r}: ...}}."
             )
         if fits[0]:
-            logger.info("Restoring %s from step %d.", leaf_name(fits[0]), manifest.step)
+            logger.info("Restoring %s from %s.", leaf_name(fits[0]), stored.name)
     return fits[0]
 
 

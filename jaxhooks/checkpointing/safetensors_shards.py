@@ -10,7 +10,7 @@ from etils import epath
 from jaxhooks.errors import CheckpointError
 from jaxhooks.escaping import some_of
 from jaxhooks.workdir import documents, files
-from jaxhooks.workdir.paths import PathLike, resolve_file, resolve_path
+from jaxhooks.workdir.paths import PathLike, resolve_file
 
 SUFFIX = ".safetensors"
 INDEX = ".safetensors.index.json"
@@ -18,11 +18,11 @@ _SHARD = re.compile(r"(?P<model>.+?)(\.safetensors)?-[0-9]+-of-(?P<count>[0-9]+)
 
 
 def weights_at(path: PathLike) -> epath.Path | None:
-    """The safetensors file or index that `path` is or holds. None for any other workdir."""
+    """The safetensors file or index that `path` is or holds. None for any other source."""
     place = resolve_file(path, "workdir")
     if place.name.endswith((SUFFIX, INDEX)) and not os.path.isdir(place):
         return place
-    if files.exists(resolve_path(path) / "checkpoints"):
+    if os.path.isfile(place) or files.exists(place / "checkpoints"):
         return None
     # macOS leaves a hidden "._" file beside each file on a foreign disk or in an archive.
     names = [name for name in files.file_names(place) if not name.startswith("._")]

@@ -5,6 +5,8 @@ from jaxhooks.engine.job import InternalHook, Job, job_of
 from jaxhooks.escaping import some_of
 from jaxhooks.notices import notice
 from jaxhooks.population.settings import HOW_TO_READ, refuse_twins, settings_in_training
+from jaxhooks.programs.snapshots import Snapshot
+from jaxhooks.programs.state import InitialState
 from jaxhooks.programs.tracing import TracedStep
 from jaxhooks.protocol.hook import Context, may_read_settings
 from jaxhooks.protocol.views import Program
@@ -13,6 +15,11 @@ _MANY_PROGRAMS = 4
 
 
 class MistakesHook(InternalHook):
+    _is_adopted = False
+
+    def after_load(self, job: Job, initial: InitialState, snapshot: Snapshot | None) -> None:
+        self._is_adopted = snapshot is not None and snapshot.is_adopted
+
     def on_compile(self, ctx: Context, program: Program) -> None:
         job, traced = job_of(ctx), program._traced
         if job.control.error is not None:
@@ -45,6 +52,13 @@ class MistakesHook(InternalHook):
             raise ValueError(
                 f"The last step is to be {last_step}, but start_from is at step {step}, {problem} "
                 f"The parent's steps count: for {last_step} more, write steps={step + last_step}."
+            )
+        if job.stepper.stop_reason == "data" and self._is_adopted and batches.position:
+            raise ValueError(
+                f"start_from has done {step} steps, and `batches` has none after that many, "
+                f"{problem} If its program went through them several times, pass "
+                "jh.repeat(batches). To read them from their beginning, write "
+                'jh.Fork(..., data="restart").'
             )
         if job.stepper.stop_reason == "data" and batches.began_otherwise():
             raise ValueError(

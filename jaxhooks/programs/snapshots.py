@@ -51,6 +51,7 @@ class Snapshot:
         last_change: in such a copy, the journal's newest `SetValues`, which the leaves include.
         new_schedules: in a fork's, the counts that were set to the number of updates done.
         is_recovery: its checkpoint is a recovery save.
+        is_adopted: it is a fork's, from a checkpoint that another program has saved.
     """
 
     step: int
@@ -62,6 +63,7 @@ class Snapshot:
     last_change: object = None
     new_schedules: Collection[Address] | None = None
     is_recovery: bool = False
+    is_adopted: bool = False
 
     @classmethod
     def of_checkpoint(cls, step: int, leaves: Leaves, record: Record) -> Self:

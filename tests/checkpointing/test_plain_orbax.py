@@ -1,5 +1,6 @@
-"""A checkpoint that Orbax wrote for another program is called that, and is left as it is."""
+"""A checkpoint that Orbax wrote for another program is no workdir, and is left as it is."""
 
+import re
 import shutil
 
 import numpy as np
@@ -61,16 +62,12 @@ def theirs(request, written, tmp_path):
     return tmp_path / "theirs"
 
 
-def test_every_reader_calls_it_what_it_is(theirs):
+def test_every_reader_of_workdirs_calls_it_what_it_is(theirs):
     before = contents(theirs)
     for read in (
-        jh.restore,
-        lambda folder: jh.restore(folder, STATE, step=1),
-        lambda folder: jh.restore(folder, wait_secs=600),
         jh.checkpoints,
         jh.latest_checkpoint,
         jh.best_checkpoint,
-        lambda folder: train(None, start_from=jh.Fork(folder)),
         lambda folder: jh.evaluate_checkpoints(score, STATE, [np.ones(8)], folder),
     ):
         with pytest.raises(jh.CheckpointError, match=WORDS):
@@ -86,6 +83,13 @@ def test_training_there_is_refused_and_changes_none_of_its_files(theirs):
         with pytest.raises(jh.CheckpointError, match=WORDS):
             train(theirs)
     assert contents(theirs) == before
+
+
+def test_the_refusal_names_a_source_that_can_be_read(theirs):
+    with pytest.raises(jh.CheckpointError) as caught:
+        train(theirs)
+    source = re.search(r"jh.Fork\('(.*)'\)", str(caught.value))[1]
+    assert jh.restore(source, {"w": np.zeros(3, "f4")})["w"].tolist() == [1, 1, 1]
 
 
 def test_one_among_a_jobs_own_is_not_set_aside(written, tmp_path):

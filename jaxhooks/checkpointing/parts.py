@@ -1,0 +1,61 @@
+"""Finds the part of a checkpoint that a state stands for, by the names of their leaves."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from jaxhooks.checkpointing.filling import Request, Stored
+from jaxhooks.checkpointing.manifest import Address, addresses, outline_of
+from jaxhooks.trees import PyTree, leaf_names
+
+# The last name of an NNX variable's array, in several releases of Flax. A pure dict has none.
+_IN_VARIABLE = ("value", "raw_value", ".value")
+
+
+def best_places(saved: Iterable[Address], wanted: Collection[Address]) -> tuple[list[Address], int]:
+    """The addresses in a checkpoint below which the most of `wanted` occur, and how many do.
+
+    An optimizer's moments repeat the names of the parameters, further down: the highest wins.
+    """
+    found = Counter(
+        address[:depth]
+        for address in saved
+        for depth in range(len(address) + 1)
+        if address[depth:] in wanted
+    )
+    if not found:
+        return [()], 0
+    ranks = {place: (-count, len(place)) for place, count in found.items()}
+    best = min(ranks.values())
+    places = sorted(place for place, rank in ranks.items() if rank == best)
+    return places, found[places[0]]
+
+
+def without_variable(address: Address) -> Address:
+    """The address that a leaf would have in NNX's pure dict."""
+    return address[:-1] if len(address) > 1 and address[-1] in _IN_VARIABLE else address
+
+
+def spelled_like(stored: Stored, like: PyTree) -> Stored:
+    """`stored`, with each NNX variable that `like` has too named as it is there."""
+    tied = [tuple(name.split("/")) for name, first in leaf_names(like).items() if name != first]
+    own = {without_variable(address): address for address in [*addresses(outline_of(like)), *tied]}
+    sources = {}
+    for address in stored.specs:
+        plain = without_variable(address)
+        depth = next((depth for depth in range(len(plain)) if plain[depth:] in own), None)
+        sources[address if depth is None else plain[:depth] + own[plain[depth:]]] = address
+    return with_addresses(stored, sources)
+
+
+def with_addresses(stored: Stored, sources: dict[Address, Address]) -> Stored:
+    """`stored` under other addresses. `sources` has the old one of each."""
+    new = {source: address for address, source in sources.items()}
+
+    def read(request: Request) -> Iterator[tuple[Address, Any]]:
+        for source, array in stored.read({sources[at]: place for at, place in request.items()}):
+            yield new[source], array
+
+    specs = {address: stored.specs[source] for address, source in sources.items()}
+    return replace(stored, specs=specs, read=read)
