@@ -31,6 +31,8 @@ def position_for(saved: Sequence[Json], share: DataShard, *, is_global: bool) ->
         is_unrecorded = position.share is None and len(saved) == jax.process_count()
         if position.share == [*share] or is_unrecorded:
             return replace(position, share=[*share])
+    if not positions[0].batches:  # the beginning is the same place in any share
+        return replace(positions[0], bookmark=None)
     if any(each.bookmark and not each.bookmark.is_portable for each in positions):
         before = positions[0].share[1] if positions[0].share else len(saved)
         raise ValueError(

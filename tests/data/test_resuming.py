@@ -38,7 +38,7 @@ def echo(count, ids):
 
 
 def train(data, workdir, hooks, step_fn=echo, **settings):
-    hooks = [*hooks, jh.CheckpointSaverHook(at_end=True)]
+    hooks = [*hooks, jh.CheckpointSaverHook(at_end=True)] if workdir else hooks
     job = {"step_fn": step_fn, "state": 0, "default_hooks": False, "hooks": hooks}
     return probe.train(data, workdir=workdir, **job, **settings)
 
