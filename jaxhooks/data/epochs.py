@@ -3,10 +3,11 @@
 import contextlib
 import contextvars
 import itertools
+import math
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -14,10 +15,13 @@ from jax.tree_util import keystr
 
 from jaxhooks import checks
 from jaxhooks.data import orders
-from jaxhooks.data.cuts import Cut
+from jaxhooks.data.batch_sizes import BatchSizes
+from jaxhooks.data.cuts import Cut, EpochEnds
 from jaxhooks.data.foreign import has_random_transform, plain_arrays
 from jaxhooks.data.positions import RESTART, Position
 from jaxhooks.data.read_only import read_only
+from jaxhooks.data.rows import in_words, ways
+from jaxhooks.data.splitting import Splitting
 from jaxhooks.devices.transfers import HostOrDevice, is_offloaded, is_on_cpu
 from jaxhooks.trees import PyTree
 
@@ -32,6 +36,18 @@ T = TypeVar("T")
 _wants_all_rows = contextvars.ContextVar("wants_all_rows", default=False)
 
 
+class Stretch(NamedTuple):
+    """Consecutive batches of one size.
+
+    Attributes:
+        shape: that of the row numbers of this process's share of a batch.
+        numbers: gives those of some batches at a time, stacked.
+    """
+
+    shape: tuple[int, ...]
+    numbers: Iterator[np.ndarray]
+
+
 class Epochs:
     """What `epochs` returns. A loop of the user's gets whole batches, as training takes them.
 
@@ -42,9 +58,14 @@ class Epochs:
     """
 
     def __init__(
-        self, arrays: PyTree, batch_size: int, epochs: int | None, shuffle: bool | None, seed: int
+        self,
+        arrays: PyTree,
+        batch_size: int | Mapping[int, int],
+        epochs: int | None,
+        shuffle: bool | None,
+        seed: int,
     ) -> None:
-        self.batch_size = checks.whole_number("batch_size", batch_size)
+        self.sizes = BatchSizes(batch_size)
         self.epochs = None if epochs is None else checks.whole_number("epochs", epochs)
         self._shuffle = shuffle is None or bool(shuffle)  # for training
         self._shuffles_all = bool(shuffle)  # for those who score or predict, too
@@ -66,8 +87,8 @@ class Epochs:
 
     @property
     def steps_per_epoch(self) -> int:
-        """The number of full batches in one epoch."""
-        return self._rows // self.batch_size
+        """The number of full batches in one epoch, at the smallest batch size."""
+        return self._rows // min(self.sizes.by_step.values())
 
     @property
     def leaves(self) -> list[HostOrDevice]:
@@ -78,10 +99,10 @@ class Epochs:
         ]
 
     @property
-    def options(self) -> dict[str, int]:
+    def options(self) -> dict[str, int | str]:
         """The options that decide which rows a batch has."""
         order = {"seed": self._seed} if self._shuffle else {}
-        return {"batch_size": self.batch_size, "shuffle": self._shuffle, **order}
+        return {"batch_size": self.sizes.option, "shuffle": self._shuffle, **order}
 
     @property
     def example(self) -> PyTree:
@@ -92,6 +113,15 @@ class Epochs:
     def identity(self) -> int:
         """A number that stands for the rows and their order."""
         return zlib.crc32(repr(self.options).encode(), self._digest(self._rows))
+
+    def __len__(self) -> int:
+        """The number of batches that a loop over it gets."""
+        if self.epochs is None:
+            raise TypeError("These batches never end, so they have no len(). Give epochs=.")
+        return replace(self._first_cut(0), wraps=self.wraps).count(self.epochs)
+
+    def __bool__(self) -> bool:
+        return True
 
     def __iter__(self) -> Iterator[Any]:
         """A generator, since who reads it is known only once it is advanced."""
@@ -134,16 +164,33 @@ class Epochs:
                 "a part of the step. To keep one draw, pass dataset[:]."
             )
 
+    def require_even_split(self, position: Position, splitting: Splitting) -> None:
+        """Raises if the mesh cannot split a size of the schedule that is still to come."""
+        if len(self.sizes.by_step) == 1:  # the first batch shows it
+            return
+        sizes = self.sizes.since(position.step)
+        for _, split in splitting.of(self.example):
+            axes = split.axes[0] if split.axes else ()
+            parts = ways(splitting.mesh, axes)
+            for key, size in sizes.items():
+                if size % parts:
+                    raise ValueError(
+                        f"{self.sizes.name(key)} is {size}, which the mesh's {parts} "
+                        f"{in_words(axes)} devices cannot share equally. Use a multiple of {parts}."
+                    )
+
     def open(self, position: Position, share_of: ShareOf = np.arange) -> Iterator[Any]:
         """Yields each batch after `position`."""
-        numbers = self.row_numbers(position)
-        share = share_of(self.batch_size)
-        return (batch for rows in numbers for batch in self._gathered(rows, share))
+        stretches = self.stretches(position, share_of)
+        numbers = itertools.chain.from_iterable(stretch.numbers for stretch in stretches)
+        return itertools.chain.from_iterable(map(self._gathered, numbers))
 
-    def cut_after(self, done: int, saved: Cut | None) -> Cut:
-        """How it goes on after `done` batches. Raises if those were cut from other arrays."""
-        if saved is None or not done:  # then they count as batches of this size
-            saved = Cut(self._rows, self.batch_size)
+    def cut_after(self, position: Position) -> Cut:
+        """How it goes on from there. Raises if the batches so far were cut from other arrays."""
+        done = position.batches
+        saved = position.cut
+        if saved is None or not done:  # then they count as batches of today's sizes
+            saved = self._first_cut(position.first_step)
         shapes = [list(array.shape[1:]) for array in self.on_host]
         difference = self._difference_from(saved, shapes)
         if difference:
@@ -152,43 +199,83 @@ class Epochs:
                 "in those would skip rows of these. Only arrays of the same shapes, or with rows "
                 f"appended, go on. {RESTART}"
             )
-        cut = saved.changed(done, self._rows, self.batch_size, wraps=self.wraps)
+        size = self.sizes.at(position.step)
+        later = self._changes_after(position)
+        cut = saved.changed(done, self._rows, size, wraps=self.wraps, later=later)
         return replace(cut, row_shapes=shapes, digest=self._digest(self._rows))
 
     def open_all(self, share_of: ShareOf = np.arange) -> Iterator[Any]:
-        """Yields every row, in batches that may be short or empty. Only `shuffle=True` shuffles."""
+        """Yields every row, in batches that may be short or empty. Only `shuffle=True` shuffles.
+
+        Of a schedule it takes the first size.
+        """
         most_permuted = orders.current_order()
         for epoch in self._epochs_from(0) if self._rows else ():
             pieces = orders.in_order(0, self._rows)
             if self._shuffles_all:
                 pieces = orders.shuffled(self._seed, epoch, [self._rows], 0, most_permuted)
-            for batches in self._in_batches(pieces):
-                yield from self._gathered(batches, share_of(batches.shape[1]))
+            for batches in _in_batches(pieces, self.sizes.at(0)):
+                yield from self._gathered(batches[:, share_of(batches.shape[1])])
 
-    def row_numbers(self, position: Position) -> Iterator[np.ndarray]:
-        """Yields the row numbers of the batches after `position`, some batches at a time."""
-        if self._rows < self.batch_size:
-            raise ValueError(
-                f"batch_size is {self.batch_size}, but the arrays have only {self._rows} rows. "
-                "Use a smaller batch size."
-            )
-        return self._row_numbers(position, position.cut or self.cut_after(0, None))
+    def epoch_ends(self, position: Position, count: int) -> EpochEnds:
+        """The steps at which each `count` epochs end, for a job that is at `position`."""
+        cut = self._cut_at(position)
+        return cut.epoch_ends(count, self.epochs).later(position.first_step)
 
-    def _row_numbers(self, position: Position, cut: Cut) -> Iterator[np.ndarray]:
-        first_epoch, first_row = cut.place(position.batches)
+    def stretches(self, position: Position, share_of: ShareOf) -> list[Stretch]:
+        """The batches after `position`, by size. No order is computed until it is read."""
+        stretches = []
+        for part, until in self._cut_at(position).parts():
+            if position.batches < until:
+                start = replace(position, batches=max(position.batches, part.batches))
+                share = share_of(part.batch_size)
+                numbers = self._row_numbers(self._seed, part, start, until)
+                stretches.append(Stretch(share.shape, _shares(numbers, share)))
+        return stretches
+
+    def _cut_at(self, position: Position) -> Cut:
+        """The cut to train on from there. Raises if one of its batches could not be filled."""
+        for key, size in self.sizes.since(position.step).items():
+            if self._rows < size:
+                raise ValueError(
+                    f"{self.sizes.name(key)} is {size}, but the arrays have only {self._rows} "
+                    "rows. Use a smaller batch size."
+                )
+        return position.cut or self.cut_after(replace(position, batches=0))
+
+    def _first_cut(self, first_step: int) -> Cut:
+        changes = self._changes_after(Position(first_step=first_step))
+        return Cut(self._rows, self.sizes.at(first_step), changes=changes)
+
+    def _changes_after(self, position: Position) -> list[list[int]]:
+        """The schedule's later changes, counted in batches as a `Cut` has them."""
+        sizes = self.sizes.by_step.items()
+        return [[key - position.first_step, size] for key, size in sizes if key > position.step]
+
+    def _row_numbers(
+        self, seed: int, cut: Cut, position: Position, until: float
+    ) -> Iterator[np.ndarray]:
+        """Yields matrices with a batch in each row, from `position` up to `until` batches."""
+        done = position.batches
+        first_epoch, first_row = cut.place(done)
 
         def order_of(epoch: int) -> Iterator[np.ndarray]:
-            done = first_row if epoch == first_epoch else 0
+            used = first_row if epoch == first_epoch else 0
             if not self._shuffle:
-                return orders.in_order(done, self._rows)
+                return orders.in_order(used, self._rows)
             lengths = [*(cut.earlier_lengths if epoch == cut.epoch else ()), self._rows]
-            return orders.shuffled(self._seed, epoch, lengths, done, position.most_permuted)
+            return orders.shuffled(seed, epoch, lengths, used, position.most_permuted)
 
         epochs = map(order_of, self._epochs_from(first_epoch))
         for pieces in [itertools.chain.from_iterable(epochs)] if cut.wraps else epochs:
-            for batches in self._in_batches(pieces):
-                if batches.shape[1] == self.batch_size:
-                    yield batches
+            for batches in _in_batches(pieces, cut.batch_size):
+                if batches.shape[1] < cut.batch_size:
+                    continue
+                if done + len(batches) >= until:
+                    yield batches[: int(until) - done]
+                    return
+                yield batches
+                done += len(batches)
 
     def _in_order_of_reader(self, done: int) -> Iterator[Any]:
         """Yields each batch after the first `done`, as the job that asks for it has that batch."""
@@ -223,20 +310,11 @@ class Epochs:
                     digest = zlib.crc32(np.array(sample, np.float32).tobytes(), digest)
         return digest
 
-    def _in_batches(self, pieces: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
-        """Yields the row numbers as matrices with a batch in each row. The last may be short."""
-        for rows in _joined(pieces, self.batch_size):
-            end = len(rows) - len(rows) % self.batch_size
-            if end:
-                yield rows[:end].reshape(-1, self.batch_size)
-            if end < len(rows):
-                yield rows[None, end:]
-
-    def _gathered(self, batches: np.ndarray, share: np.ndarray) -> Iterator[Any]:
-        batch_bytes = len(share) * sum(array[:1].nbytes for array in self.on_host)
-        together = max(1, _GATHER_BYTES // max(batch_bytes, 1))
+    def _gathered(self, batches: np.ndarray) -> Iterator[Any]:
+        row_bytes = sum(array[:1].nbytes for array in self.on_host)
+        together = max(1, _GATHER_BYTES // max(math.prod(batches.shape[1:]) * row_bytes, 1))
         for start in range(0, len(batches), together):
-            rows = batches[start : start + together, share]
+            rows = batches[start : start + together]
             gathered = [array[rows] for array in self.on_host]
             yield from map(self.treedef.unflatten, zip(*gathered, strict=True))
 
@@ -246,7 +324,7 @@ class Epochs:
 
 def epochs(
     arrays: PyTree,
-    batch_size: int,
+    batch_size: int | Mapping[int, int],
     epochs: int | None = None,
     shuffle: bool | None = None,
     seed: int = 0,
@@ -262,6 +340,10 @@ def epochs(
     them as a short batch. With several processes, each passes all rows and the global batch size.
     A job that resumes with another batch size, or with rows appended, continues at the same row.
 
+    `batch_size` may be a schedule, such as `{0: 32, 1000: 64}`, which maps a number of steps done
+    to the size from there on. The rows keep their order through a change. The keys count the job's
+    steps, those of a fork's parent included, and a batch that a rollback skips counts as a step.
+
     A tokenizer's output, a Hugging Face `Dataset` and PyTorch's tensors count as arrays. A
     `DataFrame` is one matrix: for its columns by name, pass `dict(frame)`.
 
@@ -272,6 +354,9 @@ def epochs(
         >>> batches = jh.epochs(np.arange(6), batch_size=3, epochs=1, shuffle=False)
         >>> [batch.tolist() for batch in batches]
         [[0, 1, 2], [3, 4, 5]]
+        >>> batches = jh.epochs(np.arange(6), batch_size={0: 1, 2: 4}, epochs=1, shuffle=False)
+        >>> [batch.tolist() for batch in batches]
+        [[0], [1], [2, 3, 4, 5]]
     """
     return Epochs(arrays, batch_size, epochs, shuffle, seed)
 
@@ -283,6 +368,22 @@ def with_all_rows(read: Callable[[], T]) -> T:
         return read()
     finally:
         _wants_all_rows.reset(token)
+
+
+def _shares(numbers: Iterable[np.ndarray], share: np.ndarray) -> Iterator[np.ndarray]:
+    for batches in numbers:
+        is_whole = len(share) == batches.shape[1]
+        yield batches if is_whole else batches[:, share]
+
+
+def _in_batches(pieces: Iterable[np.ndarray], batch_size: int) -> Iterator[np.ndarray]:
+    """Yields the row numbers as matrices with a batch in each row. The last may be short."""
+    for rows in _joined(pieces, batch_size):
+        end = len(rows) - len(rows) % batch_size
+        if end:
+            yield rows[:end].reshape(-1, batch_size)
+        if end < len(rows):
+            yield rows[None, end:]
 
 
 def _joined(pieces: Iterable[np.ndarray], batch_size: int) -> Iterator[np.ndarray]:

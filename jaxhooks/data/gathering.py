@@ -2,15 +2,16 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from jaxhooks.data.blocks import Block, HostBlock
-from jaxhooks.data.epochs import Epochs
+from jaxhooks.data.epochs import Epochs, ShareOf, Stretch
 from jaxhooks.data.layouts import Layout, Layouts
 from jaxhooks.data.positions import Position
 from jaxhooks.data.splitting import Splitting
@@ -43,15 +44,17 @@ class _Resident:
         self._arrays = arrays
         self._rows: np.ndarray | None = None
         self._block: Leaves = []
+        self._layout: Layout | None = None
 
     def block(self, rows: np.ndarray, layout: Layout) -> Leaves:
         if rows is not self._rows:
-            used = self._block
+            used = self._block if layout is self._layout else []
             self.forget_block()
             numbers = np.pad(rows, [(0, layout.capacity - len(rows)), (0, 0)])
             numbers = numbers if layout.capacity > 1 else numbers[0]
             self._block = self.gather(numbers, layout.block_specs, used)
             self._rows = rows
+            self._layout = layout
         return self._block
 
     def gather_on_host(self, rows: np.ndarray) -> list[np.ndarray]:
@@ -76,6 +79,13 @@ class _Resident:
         return gathered
 
 
+class _Plan(NamedTuple):
+    """How batches of one size are gathered: from the `resident` arrays, or else on the host."""
+
+    layout: Layout
+    resident: _Resident | None
+
+
 class Gatherer:
     """Gives the batches that iterating `epochs` would. The job has `taken` bytes on each device.
 
@@ -92,16 +102,15 @@ class Gatherer:
         self._mesh = mesh
         self._everywhere = NamedSharding(mesh, PartitionSpec())
         numeric = [leaf for leaf in epochs.leaves if leaf.dtype.kind not in "OSUmM"]
-        self._specs = [spec_of(_like_a_batch(leaf, len(leaf))) for leaf in numeric]
+        self._specs = [spec_of(_like_a_batch(leaf, leaf.shape[:1])) for leaf in numeric]
         sizes = [total_bytes([spec]) for spec in self._specs]
         on_host = [n for n, leaf in zip(sizes, numeric, strict=True) if type(leaf) is np.ndarray]
         self._all_fit = taken + sum(sizes) <= BUDGET_BYTES
         fits = not on_host or taken + sum(on_host) <= BUDGET_BYTES
-        rows = len(epochs.on_host[0])
-        has_small_batches = sum(sizes) * epochs.batch_size < _LARGE_BATCH_BYTES * rows
-        on_spare_core = has_small_batches and shares_host_memory(mesh)
-        self._on_devices = fits and not (mesh.is_multi_process or on_spare_core)
-        copied = sum(sizes if self._all_fit else on_host) * self._on_devices
+        self._nbytes = sum(sizes)
+        self._can_be_on_devices = fits and not mesh.is_multi_process
+        on_devices = self._is_on_devices(max(epochs.sizes.by_step.values()))
+        copied = sum(sizes if self._all_fit else on_host) * on_devices
         self.device_bytes = max(copied, epochs.jax_bytes)
         self._resident: _Resident | None = None
 
@@ -113,21 +122,14 @@ class Gatherer:
     def blocks(self, position: Position, limit: int) -> Iterator[Block]:
         """Yields the blocks after `position`. One ends at `limit`, as the job probably will."""
         epochs = self._epochs
-        done = position.batches
-        share = np.arange(epochs.batch_size)
         splitting = self._layouts.splitting
+        epochs.require_even_split(position, splitting)
+        share_of: ShareOf = np.arange
         if splitting.is_by_rows(epochs.example):
-            share = splitting.rows_to_take(epochs.example, epochs.batch_size, is_even=True)
-        numbers = epochs.row_numbers(position)
-        example = epochs.treedef.unflatten(_like_a_batch(x, len(share)) for x in epochs.leaves)
-        _, layout = self._layouts.inspect(example)
-        if self._on_devices and is_on_cpu(self._everywhere):
-            layout = self._layouts.lengthened(layout, _LONGER_ON_CPU)
-        runs = _in_runs(numbers, done, limit, layout.capacity)
-        if self._on_devices:
-            self._resident = self._resident or self._send_arrays()
-            return self._gathered_blocks(layout, self._resident, runs)
-        return (_host_block(layout, start, epochs.on_host, rows[:, share]) for start, rows in runs)
+            share_of = functools.partial(splitting.rows_to_take, epochs.example, is_even=True)
+        stretches = epochs.stretches(position, share_of)
+        plans = [self._plan_for(stretch.shape) for stretch in stretches]
+        return self._blocks(stretches, plans, position.batches, limit)
 
     def forget_block(self) -> None:
         """Drops the block, since after an error on the devices all that overwrite it fail too."""
@@ -137,15 +139,39 @@ class Gatherer:
     def release(self) -> None:
         self._resident = None
 
-    def _gathered_blocks(
-        self, layout: Layout, resident: _Resident, runs: Iterator[tuple[int, np.ndarray]]
+    def _is_on_devices(self, batch_rows: int) -> bool:
+        """Whether batches of that many rows are gathered there."""
+        is_small = self._nbytes * batch_rows < _LARGE_BATCH_BYTES * len(self._epochs.on_host[0])
+        return self._can_be_on_devices and not (is_small and shares_host_memory(self._mesh))
+
+    def _plan_for(self, shape: tuple[int, ...]) -> _Plan:
+        epochs = self._epochs
+        example = epochs.treedef.unflatten(_like_a_batch(leaf, shape) for leaf in epochs.leaves)
+        _, layout = self._layouts.inspect(example)
+        if not self._is_on_devices(math.prod(shape)):
+            return _Plan(layout, None)
+        if is_on_cpu(self._everywhere):
+            layout = self._layouts.lengthened(layout, _LONGER_ON_CPU)
+        self._resident = self._resident or self._send_arrays()
+        return _Plan(layout, self._resident)
+
+    def _blocks(
+        self, stretches: Sequence[Stretch], plans: Sequence[_Plan], done: int, limit: int
     ) -> Iterator[Block]:
         """The prefetcher runs this, and so takes the one look at the 64-bit arrays."""
-        found = list(map(overflow_in, layout.leaf_names, self._epochs.on_host))
-        for start, rows in runs:
-            block = GatheredBlock(layout, start, resident, rows)
-            block.overflows = {leaf: (start, each) for leaf, each in enumerate(found) if each}
-            yield block
+        arrays = self._epochs.on_host
+        found = []
+        if any(plan.resident for plan in plans):
+            found = list(map(overflow_in, plans[0].layout.leaf_names, arrays))
+        for stretch, (layout, resident) in zip(stretches, plans, strict=True):
+            for rows in _in_runs(stretch.numbers, done, limit, layout.capacity):
+                if resident is None:
+                    yield _host_block(layout, done, arrays, rows)
+                else:
+                    block = GatheredBlock(layout, done, resident, rows)
+                    block.overflows = {leaf: (done, x) for leaf, x in enumerate(found) if x}
+                    yield block
+                done += len(rows)
 
     def _send_arrays(self) -> _Resident:
         """A copy of each array on every device. Large ones that are on devices stay as they are."""
@@ -158,14 +184,14 @@ class Gatherer:
         return _Resident(arrays)
 
 
-def _like_a_batch(array: HostOrDevice, rows: int) -> np.ndarray:
-    return np.broadcast_to(np.zeros((), array.dtype), (rows, *array.shape[1:]))
+def _like_a_batch(array: HostOrDevice, rows: tuple[int, ...]) -> np.ndarray:
+    return np.broadcast_to(np.zeros((), array.dtype), (*rows, *array.shape[1:]))
 
 
 def _in_runs(
     epochs: Iterator[np.ndarray], start: int, limit: int, most: int
-) -> Iterator[tuple[int, np.ndarray]]:
-    """The row numbers of up to `most` batches at a time, after how many came before them."""
+) -> Iterator[np.ndarray]:
+    """The row numbers of up to `most` batches at a time. `start` batches came before them."""
     left: list[np.ndarray] = []
     while True:
         wanted = min(most, limit - start) if start < limit else most
@@ -178,7 +204,7 @@ def _in_runs(
                 left = [rows[len(parts[-1]) :]]
                 break
         if count:
-            yield start, np.concatenate(parts)
+            yield np.concatenate(parts)
         if count < wanted:
             return
         start += count

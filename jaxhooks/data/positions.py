@@ -79,6 +79,11 @@ class Position:
     first_step: int = 0
     most_permuted: int | None = MOST_PERMUTED
 
+    @property
+    def step(self) -> int:
+        """The job's step, if each batch that a rollback has skipped counts as one."""
+        return self.first_step + self.batches
+
     @classmethod
     def from_json(cls, saved: Json) -> Self:
         position = replace(cls(**saved), most_permuted=saved.get("most_permuted"))  # none in 0.1.0

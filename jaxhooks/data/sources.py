@@ -124,9 +124,11 @@ class Source:
         sizes = position.sizes
         cut: Cut | None = None
         if isinstance(batches, Epochs):
-            if not position.cut and sizes and sizes.usual not in (0, batches.batch_size):
-                raise other_batch_size(position.batches, sizes.usual, batches.batch_size)
-            cut = batches.cut_after(position.batches, position.cut)
+            if not position.cut and sizes and sizes.usual:
+                for key, size in batches.sizes.since(position.first_step).items():
+                    if key < position.step and size != sizes.usual:
+                        raise other_batch_size(position.batches, sizes.usual, size)
+            cut = batches.cut_after(position)
         return replace(position, cut=cut, share=[*self.share])
 
     def open_all(self) -> Reader:
@@ -211,6 +213,7 @@ class Source:
         if batches is None:
             return Reader(itertools.repeat(None))
         if isinstance(batches, Epochs):
+            batches.require_even_split(position, self._splitting)
             open_with = functools.partial(batches.open, position)
             return self._open_epochs(batches, open_with, is_even=True)
         if isinstance(batches, Repeated):

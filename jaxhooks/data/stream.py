@@ -279,11 +279,11 @@ class PrefetchedStream(BatchStream):
     def epoch_ends(self, count: int) -> EpochEnds | None:
         given = self._source.given
         base = self._base
+        if isinstance(given, Epochs):
+            return given.epoch_ends(base, count)
         length = epoch_length(given)
         if not length:
             return None
-        if base.cut and isinstance(given, Epochs):
-            return base.cut.epoch_ends(count, given.epochs).later(base.first_step)
         return EpochEnds(Fraction(count * length), Fraction(count * length)).later(base.first_step)
 
     def require_resumable(self) -> None:

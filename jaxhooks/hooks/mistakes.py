@@ -1,5 +1,6 @@
 """Refuses or tells of a job that would run, but not as it was meant to."""
 
+from jaxhooks.data.epochs import Epochs
 from jaxhooks.engine.blueprint import Blueprint
 from jaxhooks.engine.job import InternalHook, Job, job_of
 from jaxhooks.escaping import some_of
@@ -34,7 +35,9 @@ class MistakesHook(InternalHook):
                 "if `train` can stack their batches, which must be on the host and take at most "
                 "4 MiB each.",
             )
-        if len(earlier) + 1 == _MANY_PROGRAMS:
+        source = job.stepper.blueprint.source
+        are_scheduled = source is not None and isinstance(source.given, Epochs)
+        if len(earlier) + 1 == _MANY_PROGRAMS and not are_scheduled:
             notice(
                 "many-shapes",
                 f"The step has been compiled for {_MANY_PROGRAMS} shapes of batch, and each new "

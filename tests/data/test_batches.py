@@ -11,6 +11,7 @@ import pytest
 from hypothesis import given, strategies as st
 
 import jaxhooks as jh
+from jaxhooks.data.positions import Position
 from tests import probe
 
 
@@ -123,7 +124,7 @@ def test_epochs_visit_rows_once_an_epoch_and_can_start_anywhere(extra, size, don
         assert [len(set(epoch)) for epoch in given.reshape(3, -1)] == 3 * [per_epoch * size]
     else:
         assert given.tolist() == np.tile(rows, 3)[: 3 * len(rows) // size * size].tolist()
-    probe.assert_same_bits(list(source.open(done)), whole[done:])
+    probe.assert_same_bits(list(source.open(Position(done))), whole[done:])
 
 
 def test_the_order_of_epochs_is_fixed_so_that_old_workdirs_resume_exactly():

@@ -39,6 +39,11 @@ def unshuffled_with_rows_left_over(workdir, steps):
     return _rows_of(jh.epochs(IDS[:10], 4, shuffle=False), workdir, steps)
 
 
+def scheduled_sizes(workdir, steps):
+    """In jobs-5 one change of the batch size lies before its checkpoint, and one after."""
+    return _rows_of(jh.epochs(IDS[:14], {0: 2, 3: 4, 7: 6}), workdir, steps)
+
+
 def many_rows():
     """They are too many for a new job to permute at once. An epoch has two batches."""
     return jh.epochs(np.arange(2**22 + 3, dtype=np.int32), 2**21, seed=7)
