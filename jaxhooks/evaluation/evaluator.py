@@ -22,6 +22,7 @@ from jaxhooks.devices.mesh import choose_mesh
 from jaxhooks.errors import Interrupted
 from jaxhooks.escaping import printable
 from jaxhooks.evaluation.held_out import HeldOut
+from jaxhooks.evaluation.keys import requires_key
 from jaxhooks.evaluation.programs import EvalPrograms
 from jaxhooks.evaluation.scoring import ROWS
 from jaxhooks.evaluation.totals import (
@@ -67,6 +68,9 @@ def evaluate(
     Batches may have any number of rows, and `eval_fn` never sees padding. With several processes
     each gives its own share, however long, and all get the same result. `state` is left as it is.
 
+    If `eval_fn` has a parameter `key` with no default, it gets a random key. Each batch has its
+    own, which is the same in every evaluation. If it needs no data, give None and `steps`.
+
     A metric may be an object that is made from the batch: one of `nnx.metrics`, or any with
     `merge(other)` and `compute()`. Those of all batches are merged and computed on the host.
 
@@ -93,7 +97,10 @@ def evaluate(
     mesh = choose_mesh(mesh, (state, dict(constants or {})), batch_sharding, may_be_local=True)
     refs = Refs.of(state, constants)
     given = Constants({"state": state, "constants": dict(constants or {})}, mesh)
-    build = functools.partial(EvalPrograms, reduce=reduce, weight=weight)
+
+    def build(wrapped: EvalFunction, splitting: Splitting) -> EvalPrograms:
+        return EvalPrograms(wrapped, splitting, reduce, weight, requires_key=requires_key(eval_fn))
+
     kind = "evaluate", repr(plain_rules(reduce)), weight
     splitting = Splitting(mesh, batch_sharding)
     with built_for(
@@ -162,6 +169,11 @@ class Evaluator:
         self._splitting = splitting = programs.splitting
         self._held_out, self._steps = evaluation.held_out, evaluation.held_out.steps
         self._source = Source(self._held_out.batches, splitting)
+        if self._steps is None and self._held_out.batches is None:
+            raise ValueError(
+                "`batches` is None, so nothing would end the evaluation. Say how often to call "
+                "eval_fn, as with steps=1. If it takes `key`, each call gets another."
+            )
         if self._steps is None and self._source.endless:
             raise ValueError(
                 "`batches` never ends, so neither would the evaluation. Give steps=, or batches "
@@ -180,7 +192,13 @@ class Evaluator:
         """With new programs. An evaluation that has no `batch_sharding` takes its job's."""
         own = evaluation.batch_sharding
         splitting = Splitting(mesh, jobs_batch_sharding if own is None else own)
-        programs = EvalPrograms(evaluation.eval_fn, splitting, evaluation.reduce, evaluation.weight)
+        programs = EvalPrograms(
+            evaluation.eval_fn,
+            splitting,
+            evaluation.reduce,
+            evaluation.weight,
+            requires_key=requires_key(evaluation.eval_fn),
+        )
         return cls(evaluation, programs)
 
     def set_members(self, member_layout: MemberLayout | None) -> None:
@@ -189,7 +207,7 @@ class Evaluator:
     def rehearse(self, state: PyTree, constants: Mapping[str, PyTree]) -> None:
         """Compiles for the first batch, if a look at it is free, so that mistakes show now."""
         with joined(self._mesh) as peers:
-            if all(peers.exchange(self._source.in_memory)):
+            if all(peers.exchange(self._source.in_memory or self._held_out.batches is None)):
                 signature = self._programs.signature(self._given(state, constants))
                 first = self._first_layout(peers)
                 self._prepare(signature, self._new_totals(), first)
@@ -223,6 +241,8 @@ class Evaluator:
         with contextlib.closing(Peers(self._mesh)) as readers, joined(self._mesh) as peers:
             signature = programs.signature(given)
             runner = Runner(signature, given.as_arguments(), programs.cache)
+            if signature.seed is not None:
+                runner.load([], 0)  # it counts the batches, for their keys
             batches = _Iterable(functools.partial(self._batches, readers))
             stream = PrefetchedStream(Source(batches, self._splitting), programs.layouts)
             prepare = functools.partial(self._prepare, signature, totals)

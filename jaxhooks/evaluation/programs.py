@@ -1,10 +1,12 @@
 """The programs of one evaluation function. They hold neither a state nor batches."""
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 from jaxhooks.data.layouts import MOST_BATCHES, Layout, Layouts
 from jaxhooks.data.splitting import Splitting
+from jaxhooks.evaluation import keys
 from jaxhooks.evaluation.dispatching import Dispatcher
 from jaxhooks.evaluation.scoring import RowWeighting, Scoring
 from jaxhooks.evaluation.totals import EvalFunction, Reduce, plain_rules
@@ -29,7 +31,13 @@ class EvalPrograms:
     """
 
     def __init__(
-        self, eval_fn: EvalFunction, splitting: Splitting, reduce: Reduce, weight: str | None
+        self,
+        eval_fn: EvalFunction,
+        splitting: Splitting,
+        reduce: Reduce,
+        weight: str | None,
+        *,
+        requires_key: bool,
     ) -> None:
         self.splitting = splitting
         self.scoring = Scoring(eval_fn, splitting, plain_rules(reduce), weight)
@@ -39,6 +47,7 @@ class EvalPrograms:
         self.dispatcher = Dispatcher()
         self.member_layout: MemberLayout | None = None
         self.by_rows: dict[Layout, RowWeighting | None] = {}
+        self._requires_key = requires_key
         self._dtypes: list[Any] = []
 
     def signature(self, given: Constants) -> StepSignature:
@@ -47,7 +56,10 @@ class EvalPrograms:
             self.cache = ProgramCache()
             self._dtypes = dtypes
         step = functools.partial(self.scoring.step, self.member_layout)
-        return StepSignature.stateless(step, given, self.splitting.mesh)
+        signature = StepSignature.stateless(step, given, self.splitting.mesh)
+        if self._requires_key and "key" not in given.skeleton.fill(given.specs)["constants"]:
+            return replace(signature, seed=keys.SEED)
+        return signature
 
     def traced(self, signature: StepSignature, layout: Layout) -> StepProgram:
         """Traces the function for that layout, and does not compile it."""

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxhooks.data.ragged import Ragged
 from jaxhooks.data.row_axes import row_dims
 from jaxhooks.data.splitting import Splitting
+from jaxhooks.evaluation.keys import call_with_key
 from jaxhooks.evaluation.metric_objects import MetricForm, as_columns
 from jaxhooks.evaluation.totals import EvalFunction, Reduce, rule_for
 from jaxhooks.evaluation.weighted_means import mean_columns
@@ -64,22 +65,24 @@ class Scoring:
     def step(
         self, member_layout: MemberLayout | None, _: None, batch: PyTree, **held: PyTree
     ) -> Any:
-        """`held` has the `state`, the `constants`, and a population's `member_arrays`."""
+        """`held` has the `state`, the `constants`, any `key`, and any `member_arrays`."""
         if isinstance(batch, Ragged):
             step = functools.partial(self.step, member_layout, None)
             return batch.call(lambda real, held: step(real, **held), held, self._splitting)
 
         def score(state: PyTree, shared: PyTree, member: Any) -> tuple[None, Metrics]:
-            batch, keywords = shared
+            batch, keywords, key = shared
             keywords = with_member(self._eval_fn, keywords, member) if member_layout else keywords
-            return None, self._score(state, batch, keywords)
+            return None, self._score(state, batch, keywords, key)
 
-        shared = batch, held["constants"]
+        shared = batch, held["constants"], held.get("key")
         if member_layout:
             return over_members(score, member_layout, held["member_arrays"], held["state"], shared)
         return score(held["state"], shared, None)
 
-    def _score(self, state: PyTree, batch: PyTree, keywords: dict[str, PyTree]) -> Metrics:
+    def _score(
+        self, state: PyTree, batch: PyTree, keywords: dict[str, PyTree], key: jax.Array | None
+    ) -> Metrics:
         entries, structure = self._splitting.of(batch), jax.tree.structure(batch)
         leaves, dims = [leaf for leaf, _ in entries], row_dims(entries)
         pairs = zip(entries, dims, strict=True)
@@ -90,7 +93,8 @@ class Scoring:
 
         def results(leaves: list[Any], _: None) -> tuple[Metrics, Metrics]:
             state, keywords = skeleton.fill(held)  # NNX changes it only in the trace that made it
-            returned = self._eval_fn(state, jax.tree.unflatten(structure, leaves), **keywords)
+            batch = jax.tree.unflatten(structure, leaves)
+            returned = call_with_key(self._eval_fn, state, batch, keywords, key)
             metrics, columns = _metrics_and_columns(returned, self.forms)
             names.extend(metrics)
             return metrics, columns

@@ -25,7 +25,7 @@ class EvalHook(ScoringHook):
     its own it follows the job's. A signal interrupts it, and the resume evaluates that step again.
 
     In a population it scores each member that is alive. `eval_fn` is one member's, and may take
-    `member`.
+    `member`. If it takes `key`, all members get the same.
 
     Examples:
         >>> def step(count, batch):

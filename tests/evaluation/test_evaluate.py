@@ -309,7 +309,6 @@ def test_an_error_in_the_source_is_itself_and_leaves_no_thread(mesh_of):
 @pytest.mark.parametrize(
     "batches",
     [
-        None,
         jh.epochs(X, 8),
         itertools.repeat(X),
         itertools.cycle([X]),
