@@ -36,6 +36,7 @@ from jaxhooks.evaluation.totals import (
 )
 from jaxhooks.log import logger
 from jaxhooks.notices import notice
+from jaxhooks.population.groups import members_in_words
 from jaxhooks.population.layout import MemberLayout
 from jaxhooks.population.members import MEDIAN, by_member, curve_name
 from jaxhooks.programs.jitted import built_for
@@ -262,15 +263,27 @@ class Evaluator:
             )
         if totals.batches == self._steps:
             self._fewest_batches = totals.batches
-        if totals.lacks_weight:
-            notice(
-                "zero-weight",
-                f"The weight {self._weight!r} adds up to 0 over the evaluation's {totals.batches} "
-                "batches, so the means are NaN. It must count a batch's examples: check the data "
-                "and its mask.",
-                on_every_process=not self._mesh.is_multi_process,
-            )
+        self._tell_of_zero_weight(totals)
         return totals
+
+    def _tell_of_zero_weight(self, totals: Totals | MemberTotals) -> None:
+        whose = ""
+        if isinstance(totals, MemberTotals):
+            members = totals.lacking_weight
+            if not members:
+                return
+            whose = f" of {members_in_words(members)}"
+        elif not totals.lacks_weight:
+            return
+        notice(
+            "zero-weight",
+            f"The weight {self._weight!r}{whose} adds up to 0 over the evaluation's "
+            f"{totals.batches} batches, so the means are NaN. It must count a batch's examples: "
+            "check the data and its mask.",
+            once=bool(whose),
+            about=self._weight,
+            on_every_process=not self._mesh.is_multi_process,
+        )
 
     def _new_totals(self) -> Totals | MemberTotals:
         member_layout = self._programs.member_layout

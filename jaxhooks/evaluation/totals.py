@@ -152,7 +152,11 @@ class MemberTotals:
         self._first, self._alive = next(iter(self._each.values())), alive
 
     batches = property(attrgetter("_first.batches"))
-    lacks_weight = property(attrgetter("_first.lacks_weight"))
+
+    @property
+    def lacking_weight(self) -> list[int]:
+        """The members whose weights add up to 0."""
+        return [member for member, totals in self._each.items() if totals.lacks_weight]
 
     def expect(self, shapes: dict[str, tuple[int, ...]]) -> None:
         self._first.expect({name: shape[1:] for name, shape in shapes.items()})

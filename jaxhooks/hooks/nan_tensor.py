@@ -21,12 +21,14 @@ if TYPE_CHECKING:
 
 _MOST_ORIGINS = 3  # of a population's members
 _SEARCH_SECS = 600
+_PLACE = ("operation", "file", "line", "module", "phase", "leaf")  # the fields of an origin
 
 
 class NanTensorHook(Hook):
     """Acts at the first step where one of `metrics`, or the state, is NaN or infinite.
 
     In a population that member is retired, and the origin is looked for in the first three.
+    Those with the same origin share one report.
 
     Args:
         metrics: The metrics to watch; `"loss"` if none are named.
@@ -223,7 +225,29 @@ class NanTensorHook(Hook):
                 self._origins[member] = findings.origin and as_plain(findings.origin)
             if findings.origin:
                 ctx.keep_origin(member, findings.origin)
-            notice("non-finite", findings.report)
+            self._report_member(member, findings.report)
+
+    def _report_member(self, member: int, report: str) -> None:
+        """Gives the report, unless an earlier member's has told of the same place."""
+        places = {
+            each: [plain[field] for field in _PLACE]
+            for each, plain in self._origins.items()
+            if plain is not None
+        }
+        if member not in places:
+            notice("non-finite", report, once=True, about="a member with no origin")
+            return
+        first = next(each for each, place in places.items() if place == places[member])
+        if first == member:
+            notice("non-finite", report)
+        else:
+            notice(
+                "non-finite",
+                f"Member {member} went bad in the same place as member {first}, so the report is "
+                f"not repeated. Its own is result.members[{member}].origin.",
+                once=True,
+                about=f"the origin of member {first}",
+            )
 
     def _count_skips(self, ctx: Context, run: Run) -> None:
         previous = int(run.steps[0]) - 1

@@ -198,3 +198,13 @@ def lacks_in_words(count: int, failed: int, unscored: int) -> str:
     """How many of a group of `count` have failed, and how many others have no score."""
     numbers = {"failed": failed, "without a score": unscored}
     return ", ".join(f"{number} of {count} {how}" for how, number in numbers.items() if number)
+
+
+def members_in_words(members: Sequence[int], most: int = 10) -> str:
+    """Names some members for a notice, as in "members 0, 4 and 9"."""
+    names = [str(member) for member in members[:most]]
+    if len(members) > most:
+        names.append(f"{len(members) - most:,} more")
+    if len(names) == 1:
+        return f"member {names[0]}"
+    return f"members {', '.join(names[:-1])} and {names[-1]}"

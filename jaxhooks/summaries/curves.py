@@ -1,11 +1,14 @@
 """Turns metrics of any shape and type into the curves and histograms that a writer takes."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from jaxhooks.notices import notice
+from jaxhooks.population.groups import members_in_words
+from jaxhooks.population.members import split_curve_name
 from jaxhooks.summaries.fan_out import HistoryWriter
 from jaxhooks.summaries.writer import Writer, is_name
 
@@ -16,7 +19,7 @@ def write_metrics(writer: Writer, step: int, metrics: Mapping[str, Any]) -> None
     """Writes each number as a curve, and each array as a histogram too.
 
     The values of an array are named `loss/0` or `confusion/0/1`, and the parts of a complex metric
-    `z/real` and `z/imag`. A metric that cannot be written whole gets one notice.
+    `z/real` and `z/imag`. A metric that cannot be written whole gets one notice, for all members.
     """
     if type(writer) is Writer:  # off the chief, or with nowhere to write
         return
@@ -26,8 +29,22 @@ def write_metrics(writer: Writer, step: int, metrics: Mapping[str, Any]) -> None
         return
     if series.histograms:
         writer.histograms(step, series.histograms)
-    for name, problem in series.problems.items():
-        notice("metric-left-out", f"The metric {name!r} {problem}", once=True, about=name)
+    _tell_of(series.problems)
+
+
+def _tell_of(problems: Mapping[str, str]) -> None:
+    firsts: dict[str, str] = {}
+    members = defaultdict(list)
+    for name, problem in problems.items():
+        metric, member = split_curve_name(name)
+        firsts.setdefault(metric, problem)
+        if member is not None and member.isdigit():
+            members[metric].append(int(member))
+    for metric, problem in firsts.items():
+        whose = f" of {members_in_words(members[metric])}" if members[metric] else ""
+        notice(
+            "metric-left-out", f"The metric {metric!r}{whose} {problem}", once=True, about=metric
+        )
 
 
 def curve_names(metrics: Mapping[str, Any]) -> set[str]:
