@@ -53,6 +53,10 @@ def moments(state, batch):
     return {"mean": x.mean() * state["w"].mean(), "sum": x.sum(), "rows": len(x), "least": x.min()}
 
 
+def draw(state, batch, key):
+    return {"draw": jax.random.uniform(key)}
+
+
 def interrupted_and_run_again(mesh, stalls):
     """Process 0 alone is told to give up, while process 1 reads on or `stalls` for ever."""
     me, told, opened = jax.process_index(), threading.Event(), []
@@ -109,6 +113,7 @@ def two_processes(folder):
         failing=scores(failing()),
     )
 
+    note(draws=jh.evaluate(draw, None, None, steps=3))
     note(again=[interrupted_and_run_again(mesh, stalls) for stalls in (False, True)])
 
     def step(state, batch):

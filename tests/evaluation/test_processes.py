@@ -2,6 +2,7 @@
 
 import pytest
 
+import jaxhooks as jh
 from tests.cluster.processes import run_cluster
 from tests.evaluation import scripts
 from tests.evaluation.scripts import SHARES, X
@@ -38,6 +39,10 @@ def expected(x):
 )
 def test_any_shares_give_every_process_the_exact_scores(notes, case, x):
     assert notes[0][case] == notes[1][case] == expected(x)
+
+
+def test_rollouts_get_the_keys_that_a_lone_process_does(notes):
+    assert notes[0]["draws"] == notes[1]["draws"] == jh.evaluate(scripts.draw, None, None, steps=3)
 
 
 def test_on_a_mesh_of_its_own_a_process_evaluates_alone(notes):
