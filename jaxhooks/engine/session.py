@@ -73,8 +73,9 @@ def running(
         try:
             require_alike(peers, _shared(settings, batches))
             workdir = _workdir(settings, peers)
-            cache = stack.enter_context(CompileCache(settings.compile_cache, settings.workdir))
-            cache.load_early(list(settings.mesh.devices.flat))
+            devices = list(settings.mesh.devices.flat)
+            cache = CompileCache(settings.compile_cache, settings.workdir, devices)
+            stack.enter_context(cache).load_early()
             with isolated_jax_config():
                 blueprint, initial = Blueprint.of(settings, state, batches)
                 del state  # so that its arrays can be freed

@@ -42,7 +42,18 @@ def key_of_program(lowered: jax.stages.Lowered, devices: Sequence[jax.Device], r
     module: Any = lowered.compiler_ir("stablehlo")
     content = io.BytesIO()
     module.operation.write_bytecode(content)
-    circumstances = [
+    facts = _circumstances(devices), lowered.in_tree, lowered.out_tree, rest
+    content.write(repr(facts).encode(errors="replace"))
+    return hashlib.sha256(content.getbuffer()).hexdigest()
+
+
+def key_of_job(workdir: epath.Path, devices: Sequence[jax.Device]) -> str:
+    """It too differs on other devices, since to load their program could end the process."""
+    return hashlib.sha256(os.fsencode(f"{_circumstances(devices)} {workdir}")).hexdigest()
+
+
+def _circumstances(devices: Sequence[jax.Device]) -> list[object]:
+    return [
         (sys.version, jax.__version__, jaxlib.version.__version__),
         devices[0].client.platform_version,
         [(device, device.device_kind) for device in devices],
@@ -50,14 +61,7 @@ def key_of_program(lowered: jax.stages.Lowered, devices: Sequence[jax.Device], r
         _processor() if devices[0].platform == "cpu" else None,
         [os.environ.get(name) for name in _VARIABLES],
         sorted(pair for pair in jax.config.values.items() if not _LOGGING.search(pair[0])),
-        (lowered.in_tree, lowered.out_tree, rest),
     ]
-    content.write(repr(circumstances).encode(errors="replace"))
-    return hashlib.sha256(content.getbuffer()).hexdigest()
-
-
-def key_of_job(workdir: epath.Path) -> str:
-    return hashlib.sha256(os.fsencode(f"{jax.process_index()} {workdir}")).hexdigest()
 
 
 @functools.cache

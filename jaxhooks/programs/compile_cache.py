@@ -59,12 +59,15 @@ class CompileCache:
     _open: ClassVar[list["CompileCache"]] = []
     _begun: ClassVar[set[str]] = set()  # the jobs whose programs this process still has
 
-    def __init__(self, place: CachePlace, workdir: epath.Path | None) -> None:
+    def __init__(
+        self, place: CachePlace, workdir: epath.Path | None, devices: Sequence[jax.Device]
+    ) -> None:
+        self._devices = devices
         self._uses_jax_cache = place == "auto" and _has_jax_cache()
         self.folder = place if isinstance(place, epath.Path) else None
         if place == "auto" and not self._uses_jax_cache:
             self.folder = _private_folder()
-        self._first_name = None if workdir is None else key_of_job(workdir) + _FIRST
+        self._first_name = None if workdir is None else key_of_job(workdir, devices) + _FIRST
         self._early: Future[tuple[str, jax.stages.Compiled | None]] | None = None
         self._tasks: list[Future[Any]] = []
         self._writing = threading.Lock()
@@ -104,7 +107,7 @@ class CompileCache:
 
     # Reading
 
-    def load_early(self, devices: Sequence[jax.Device]) -> None:
+    def load_early(self) -> None:
         """Starts to load the program with which this job last began, in case it is needed again."""
         if self.folder is None or self._first_name is None or self._first_name in self._begun:
             return
@@ -114,7 +117,7 @@ class CompileCache:
         def load() -> tuple[str, jax.stages.Compiled | None]:
             key = files.read(note).decode()
             _mark_as_used(note)
-            return key, self._read(key, devices)
+            return key, self._read(key, self._devices)
 
         self._early = in_background(load, "jaxhooks-compile-cache")
         self._tasks.append(self._early)

@@ -86,6 +86,18 @@ def test_a_population_on_all_devices_gets_the_same_bits_from_the_cache(start, co
     probe.assert_same_bits(first.state, again.state)
 
 
+@pytest.mark.devices(2)
+def test_no_program_of_other_devices_is_loaded_early(start, mesh_of, tmp_path, monkeypatch):
+    job = {"workdir": tmp_path / "job", "hooks": [jh.CheckpointSaverHook()]}
+    start(mesh=mesh_of(2), **job)
+    loads = []
+    monkeypatch.setattr(
+        compile_cache.serialize_executable, "deserialize_and_load", lambda *a: loads.append(a)
+    )
+    assert start(steps=9, **job).state["hash"] == probe.hash_after(9)
+    assert not loads
+
+
 @pytest.mark.slow
 def test_the_first_resume_of_a_built_state_finds_a_step_that_draws(start, compiled, tmp_path):
     def step(w, batch, key):
