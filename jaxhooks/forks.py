@@ -1,6 +1,6 @@
 """`start_from`: a job that goes on from where another was."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, asdict, dataclass, replace
 from typing import Any, Literal
 
@@ -12,6 +12,7 @@ from jaxhooks.checkpointing.adopting import as_parent, steps_done, stored_by_oth
 from jaxhooks.checkpointing.filling import Request, Stored
 from jaxhooks.checkpointing.foreign_folders import ForeignCheckpoint, foreign_checkpoint
 from jaxhooks.checkpointing.inheriting import CountHistory, Heir
+from jaxhooks.checkpointing.loading import leaf_name
 from jaxhooks.checkpointing.manifest import Address, Manifest, addresses, outline_of, read_record
 from jaxhooks.checkpointing.reading import latest_checkpoint, read_newest
 from jaxhooks.checkpointing.restoring import stored_in
@@ -23,9 +24,14 @@ from jaxhooks.engine.result import Result
 from jaxhooks.log import logger
 from jaxhooks.notices import notice
 from jaxhooks.patterns import LeafChoice, Patterns
-from jaxhooks.population.forking import for_members, rows_in
-from jaxhooks.population.lineage import parents_of
-from jaxhooks.population.members import population_in
+from jaxhooks.population.forking import (
+    for_members,
+    refuse_young_members,
+    rows_in,
+    with_fresh_members,
+)
+from jaxhooks.population.lineage import Lineage, checked_parents
+from jaxhooks.population.members import MemberConfig, Population, population_in
 from jaxhooks.programs.snapshots import Record, Snapshot
 from jaxhooks.programs.state import InitialState
 from jaxhooks.protocol.hook import Settings
@@ -48,6 +54,9 @@ class Fork:
             and average are reset with it.
         data: "continue" goes on at the parent's place in the data. "restart" keeps the step, and
             reads this job's batches from their beginning.
+        members: for each of this job's members, the index of its parent, or None for a fresh one.
+            One that had stopped trains on. A lone job counts as the one member 0. By default,
+            members are matched by their settings, or else by position.
 
     Examples:
         >>> def adding(amount):
@@ -62,10 +71,13 @@ class Fork:
     reset: Patterns = ()
     _: KW_ONLY
     data: Literal["continue", "restart"] = "continue"
+    members: Sequence[int | None] | None = None
 
     def __post_init__(self) -> None:
         LeafChoice("reset", self.reset)
         checks.one_of("data", self.data, ("continue", "restart"))
+        if self.members is not None:
+            object.__setattr__(self, "members", checked_parents(self.members))
         if self.step is not None:
             checks.whole_number("step", self.step, minimum=0)
         if not isinstance(self.source, Result):
@@ -91,10 +103,10 @@ def fork_of(start_from: object, workdir: epath.Path | None) -> Fork | None:
         and resolve_file(fork.source, "source") == workdir
     ):
         is_resume = fork.step is None or fork.step == latest_checkpoint(fork.source)
-        if not is_resume or fork.reset or fork.data != "continue":
+        if not is_resume or fork.reset or fork.data != "continue" or fork.members:
             raise ValueError(
                 f"start_from forks {workdir}, which is this job's own workdir. The job would "
-                "resume there, and ignore the fork's step, reset and data. Give it a new "
+                "resume there, and ignore the fork's step, reset, data and members. Give it a new "
                 "workdir, or to resume it, leave start_from out."
             )
         notice(
@@ -115,7 +127,7 @@ def read_parent(fork: Fork, initial: InitialState, peers: Peers, settings: Setti
             beginning = asdict(Position(first_step=snapshot.step))
             snapshot = replace(snapshot, record=snapshot.record | {"data": [beginning]})
         with jax.transfer_guard("allow"):
-            return _inherited(snapshot, arrays, initial, fork.reset, settings)
+            return _inherited(snapshot, arrays, initial, fork, settings)
 
     def load(folder: epath.Path, manifest: Manifest) -> Snapshot:
         record = read_record(folder, manifest.names.record)
@@ -180,26 +192,31 @@ def _of_result(result: Result, processes: int) -> tuple[Snapshot, Stored]:
 
 
 def _inherited(
-    parent: Snapshot, arrays: Stored, initial: InitialState, reset: Patterns, settings: Settings
+    parent: Snapshot, arrays: Stored, initial: InitialState, fork: Fork, settings: Settings
 ) -> Snapshot:
     """The fork's first snapshot. `arrays` has the parent's leaves."""
-    population, members = population_in(parent.record), settings.members or ()
-    configs = population.configs if population else ()
-    parents = parents_of(members, configs)
-    if population and parents != [*range(len(population))]:
-        parent = for_members(parent, population, parents, settings.hooks)
-        arrays = rows_in(arrays, parents, len(population), initial.specs[0].sharding.mesh)
+    population = population_in(parent.record)
+    members = settings.members or ()
+    lineage = Lineage.of(members, population, fork.members)
+    if lineage.is_chosen or not lineage.keeps_places:
+        parent = for_members(parent, lineage, settings.hooks)
+    if not lineage.keeps_places:
+        arrays = rows_in(arrays, lineage, settings.mesh)
     record = parent.record
     # An older record lacks the initial values, which the members' settings may have made.
-    is_retuned = any(members[heir] != configs[place] for heir, place in enumerate(parents))
+    is_retuned = _is_retuned(members, population, lineage)
     has_new_settings = is_retuned and record["hyperparameters"] is None
 
     like, journal = initial.skeleton.fill(initial.specs), Journal.from_json(record["course"])
-    heir = Heir(like, initial.build_only, arrays, reset, has_new_settings=has_new_settings)
+    heir = Heir(like, initial.build_only, arrays, fork.reset, has_new_settings=has_new_settings)
     if parent.is_adopted:
         heir.require_all_leaves()
     updates = parent.step - _skipped_updates(record["hooks"])
     found = heir.take(CountHistory(updates, journal.uncounted, journal.born_at))
+    leaves = with_fresh_members(found.leaves, lineage, initial)
+    if found.history.born_at and (members or lineage.is_chosen):
+        named = {leaf_name(at): leaves[index] for at, index in addresses(outline_of(like)).items()}
+        refuse_young_members(found.history.born_at, named, record["members"], lineage)
     if jax.process_index() == 0:
         logger.info("%s", found.summary)
 
@@ -207,16 +224,27 @@ def _inherited(
     record = record | {"course": {"forked_at": parent.step, **ages}}
     if not found.has_same_model:
         record["metrics"] = {}
-    if population and found.has_reset_model:  # or a stopped member would keep its score for good
+    if members and found.has_reset_model:  # or a stopped member would keep its score for good
         record["members"] = record["members"] | {"latest": {}}
     return Snapshot(
         parent.step,
-        lambda: found.leaves,
+        lambda: leaves,
         parent.metrics if found.has_same_model else {},
         record=record,
         new_schedules=found.new_schedules,
         is_adopted=parent.is_adopted,
+        parents=lineage.parents,
+        overwritten=found.overwritten,
     )
+
+
+def _is_retuned(
+    members: Sequence[MemberConfig], parent: Population | None, lineage: Lineage
+) -> bool:
+    """Whether some member has other settings than its parent. A lone job has none."""
+    own = members or [{}]
+    theirs = lineage.by_heir(dict(enumerate(parent.configs if parent else [{}])))
+    return any(own[heir] != config for heir, config in theirs.items())
 
 
 def _skipped_updates(hook_states: Mapping[str, exact_json.Json]) -> int:

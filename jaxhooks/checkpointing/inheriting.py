@@ -48,6 +48,7 @@ class Inheritance:
         new_schedules: the counts that were set to the number of updates done.
         has_same_model: whether the parent's metrics are true of it.
         has_reset_model: whether a leaf of the parent's, outside the optimizer, was reset.
+        overwritten: the numbers of the leaves whose initial values have no effect.
         summary: what became of the leaves, in words.
     """
 
@@ -56,6 +57,7 @@ class Inheritance:
     new_schedules: list[Address]
     has_same_model: bool
     has_reset_model: bool
+    overwritten: set[int]
     summary: str
 
 
@@ -126,6 +128,7 @@ class Heir:
             new_schedules=[*counts],
             has_same_model=all("opt_state" in address for address in differing),
             has_reset_model=any(at in self._reset and at in parent.specs for at in differing),
+            overwritten={self._places[at] for at in taken if at not in self._own.hyperparameters},
             summary=summary,
         )
 

@@ -1,13 +1,13 @@
 """The least and the greatest value of each score that a job's hooks have added, saved or not."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Self
 
 from jaxhooks import exact_json
 from jaxhooks.exact_json import Json
 from jaxhooks.goal import Goal
-from jaxhooks.population.lineage import by_heir
+from jaxhooks.population.lineage import Lineage
 from jaxhooks.population.members import curve_name, split_curve_name
 
 
@@ -40,19 +40,20 @@ class ExtremeScores:
                 if Goal(metric, best).improves(value, so_far):
                     found[metric] = [step, value]
 
-    def keep_members(self, parents: Sequence[int]) -> None:
-        """Renumbers the members' scores, for a fork whose members go on from `parents`."""
+    def keep_members(self, lineage: Lineage) -> None:
+        """Gives each member of a fork the scores of its parent."""
         for best, found in self._found.items():
             kept = {}
             by_parent = defaultdict[str, dict[int, list[float]]](dict)
             for name, extreme in found.items():
-                metric, member = split_curve_name(name)
+                metric, member = split_curve_name(name) if lineage.parent_count else (name, "0")
                 if member and member.isdigit():
                     by_parent[metric][int(member)] = extreme
-                else:
+                elif not (member and lineage.is_lone):  # a lone job has no median
                     kept[name] = extreme
             for metric, extremes in by_parent.items():
-                kept |= {curve_name(metric, m): x for m, x in by_heir(extremes, parents).items()}
+                for heir, extreme in lineage.by_heir(extremes).items():
+                    kept[metric if lineage.is_lone else curve_name(metric, heir)] = extreme
             self._found[best] = kept
 
     def forget_after(self, step: int) -> None:

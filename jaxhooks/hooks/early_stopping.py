@@ -12,6 +12,7 @@ from jaxhooks.goal import Goal
 from jaxhooks.hooks.checkpoint_saver import savers_of
 from jaxhooks.hooks.scorers import check_score, metric_adders, scorer_of
 from jaxhooks.log import logger
+from jaxhooks.population.lineage import Lineage
 from jaxhooks.population.members import label
 from jaxhooks.protocol.hook import Context, Hook
 from jaxhooks.protocol.schedule import Schedule, ScheduleKeywords, recurs
@@ -35,7 +36,8 @@ class EarlyStoppingHook(Hook):
     stopped so stays stopped when it is run again, unless `patience` is raised. If the job has a
     `CheckpointSaverHook`, the best step is kept.
 
-    In a population each member has its own patience, and stops by itself and for good.
+    In a population each member has its own patience, and stops by itself. Only a fork that names it
+    in `members` has it train on, with all of its patience.
 
     Args:
         best: "min" or "max", whichever is better. By default, `Context.direction`. NaN is never
@@ -150,9 +152,20 @@ class EarlyStoppingHook(Hook):
             self._counted_for = best
         return Goal(self._metric, best)
 
-    def _state_for_members(self, saved: Any, parents: list[int]) -> Any:
-        members = saved.get("members")
-        return saved | {"members": [members[each] for each in parents]} if members else saved
+    def _state_for_members(self, saved: Any, lineage: Lineage) -> Any:
+        of_parents = (
+            saved.get("members") if lineage.parent_count else [[*saved["best"], saved["misses"]]]
+        )
+        if not of_parents:  # the metric is one of the whole population
+            return saved
+        members = []
+        for parent in lineage.parents:
+            step, value, misses = (None, None, 0) if parent is None else of_parents[parent]
+            is_revived = lineage.is_chosen and misses >= self._patience
+            members.append([step, value, 0 if is_revived else misses])
+        if lineage.is_lone:
+            return {"goal": saved["goal"], "best": members[0][:2], "misses": members[0][2]}
+        return {"goal": saved["goal"], "best": [None, None], "misses": 0, "members": members}
 
     def _best_steps(self, checkpoints: object) -> set[int]:
         return {each.step for each in [self._job, *self._members] if each.step is not None}

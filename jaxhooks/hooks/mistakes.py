@@ -1,12 +1,16 @@
 """Refuses or tells of a job that would run, but not as it was meant to."""
 
+from dataclasses import replace
+
+from jaxhooks.config import are_same
 from jaxhooks.data.epochs import Epochs
 from jaxhooks.engine.blueprint import Blueprint
 from jaxhooks.engine.job import InternalHook, Job, job_of
 from jaxhooks.escaping import some_of
 from jaxhooks.notices import notice
+from jaxhooks.population.members import label
 from jaxhooks.population.settings import HOW_TO_READ, refuse_twins, settings_in_training
-from jaxhooks.programs.snapshots import Snapshot
+from jaxhooks.programs.snapshots import Snapshot, no_leaves
 from jaxhooks.programs.state import InitialState
 from jaxhooks.programs.tracing import TracedStep
 from jaxhooks.protocol.hook import Context, may_read_settings
@@ -16,10 +20,10 @@ _MANY_PROGRAMS = 4
 
 
 class MistakesHook(InternalHook):
-    _is_adopted = False
+    _fork: Snapshot | None = None  # the job's first, if this start forks, without its leaves
 
     def after_load(self, job: Job, initial: InitialState, snapshot: Snapshot | None) -> None:
-        self._is_adopted = snapshot is not None and snapshot.is_adopted
+        self._fork = replace(snapshot, load=no_leaves) if snapshot and job.is_fork else None
 
     def on_compile(self, ctx: Context, program: Program) -> None:
         job, traced = job_of(ctx), program._traced
@@ -27,7 +31,7 @@ class MistakesHook(InternalHook):
             return
         earlier = list(job.runner.programs.ready)
         if not earlier:
-            _check_first_program(job, traced)
+            _check_first_program(job, traced, self._fork)
         if job.settings.fuse is True and not program.fused:
             notice(
                 "not-fused",
@@ -47,7 +51,7 @@ class MistakesHook(InternalHook):
 
     def on_idle_start(self, job: Job) -> None:
         """Refuses a fork that was clearly meant to train."""
-        if not job.is_fork:
+        if self._fork is None:
             return
         step, last_step, batches = job.step, job.last_step, job.stepper.batches
         problem = "so this fork would take no step, and return its parent's model."
@@ -56,7 +60,7 @@ class MistakesHook(InternalHook):
                 f"The last step is to be {last_step}, but start_from is at step {step}, {problem} "
                 f"The parent's steps count: for {last_step} more, write steps={step + last_step}."
             )
-        if job.stepper.stop_reason == "data" and self._is_adopted and batches.position:
+        if job.stepper.stop_reason == "data" and self._fork.is_adopted and batches.position:
             raise ValueError(
                 f"start_from has done {step} steps, and `batches` has none after that many, "
                 f"{problem} If its program went through them several times, pass "
@@ -77,7 +81,7 @@ class MistakesHook(InternalHook):
             return
         more = "raise `steps`" if reason == "steps" else "change the hook that stops it"
         if job.status.stop_reason:
-            more = "give a member's state to a job of its own, as all have stopped for good"
+            more = "name the members to revive in jh.Fork(..., members=[...]), as all have stopped"
         if job.is_fork:
             text = (
                 f"This job starts from step {job.step}, and stops there for the reason {reason!r}. "
@@ -93,9 +97,9 @@ class MistakesHook(InternalHook):
         notice("no-step", text)
 
 
-def _check_first_program(job: Job, traced: TracedStep) -> None:
+def _check_first_program(job: Job, traced: TracedStep, fork: Snapshot | None) -> None:
     if job.settings.members:
-        _check_idle_settings(traced, job.stepper.blueprint, is_resumed=job.is_resumed)
+        _check_idle_settings(traced, job.stepper.blueprint, fork, is_resumed=job.is_resumed)
     if job.optimizers:
         job.optimizers.check(traced, job.runner.state_leaves)
     if not traced.changes_state:
@@ -106,14 +110,19 @@ def _check_first_program(job: Job, traced: TracedStep) -> None:
         )
 
 
-def _check_idle_settings(traced: TracedStep, blueprint: Blueprint, *, is_resumed: bool) -> None:
+def _check_idle_settings(
+    traced: TracedStep, blueprint: Blueprint, fork: Snapshot | None, *, is_resumed: bool
+) -> None:
     """Refuses members that would be identical, and tells of other settings that nothing reads."""
     configs = blueprint.settings.members or ()
     read = settings_in_training(traced, blueprint.built_from)
     # Members can also get their differences from a checkpoint, or from the host.
-    may_differ = is_resumed or "io_callback" in traced.primitives
-    if not (may_differ or any(map(may_read_settings, blueprint.settings.hooks))):
+    hooks = blueprint.settings.hooks
+    may_differ = "io_callback" in traced.primitives or any(map(may_read_settings, hooks))
+    if not (may_differ or is_resumed):
         refuse_twins(configs, read)
+    if fork and not may_differ:
+        _refuse_twins_of_one_parent(traced, blueprint, fork)
     varied = [name for name in configs[0] if len({config[name] for config in configs}) > 1]
     if idle := [name for name in varied if name not in read]:
         notice(
@@ -121,3 +130,21 @@ def _check_idle_settings(traced: TracedStep, blueprint: Blueprint, *, is_resumed
             f"The members differ in {some_of(idle)}, but neither the step nor a leaf that it reads "
             f"depends on that, so it does not change their training. {HOW_TO_READ}",
         )
+
+
+def _refuse_twins_of_one_parent(traced: TracedStep, blueprint: Blueprint, fork: Snapshot) -> None:
+    """Raises if two members go on from one, and differ only in what its state has overwritten."""
+    configs = blueprint.settings.members or ()
+    kept = {name: leaves - {*fork.overwritten} for name, leaves in blueprint.built_from.items()}
+    read = sorted(settings_in_training(traced, kept))
+    firsts: dict[tuple[object, ...], int] = {}
+    for member, (parent, config) in enumerate(zip(fork.parents, configs, strict=True)):
+        first = firsts.setdefault((parent, *(config[name] for name in read)), member)
+        idle = [name for name in config if not are_same(config[name], configs[first][name])]
+        if idle and parent is not None:
+            raise ValueError(
+                f"{label(first, configs[first])} and {label(member, config)} would be identical. "
+                f"They go on from one parent, whose state replaces all that the builder makes of "
+                f"{some_of(idle)}. Read that from `member` in the step, or name the leaves that "
+                "it sets in jh.Fork(..., reset=pattern)."
+            )

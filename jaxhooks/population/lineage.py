@@ -1,15 +1,132 @@
 """Which of its parent's members each member of a fork goes on from."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Collection, Hashable, Sequence
-from typing import Any
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from jaxhooks.population.members import MemberConfig, label
+from jaxhooks import checks
+from jaxhooks.population.members import MemberConfig, Population, blanked, label
+
+T = TypeVar("T")
+Parents = Sequence[int | None]
 
 
-def parents_of(members: Sequence[MemberConfig], parents: Sequence[MemberConfig]) -> list[int]:
+@dataclass(frozen=True)
+class Lineage:
+    """A fork's members and their parents. A lone job counts as the one member 0.
+
+    Attributes:
+        parents: for each member, the place of its parent, or None if it is fresh.
+        parent_count: how many members the parent has, which is 0 if it is a lone job.
+        is_lone: whether the fork is a lone job.
+        is_chosen: `Fork(members=)` has named the parents, so those that had stopped train on.
+    """
+
+    parents: Parents
+    parent_count: int
+    is_lone: bool
+    is_chosen: bool
+
+    @classmethod
+    def of(
+        cls, members: Sequence[MemberConfig], parent: Population | None, chosen: Parents | None
+    ) -> Self:
+        """`chosen` is the fork's `members=`. Raises if the fork's members cannot go on so."""
+        configs = parent.configs if parent else ()
+        if chosen is not None:
+            _check_choice(chosen, len(members), parent)
+        parents = chosen or tuple(_parents_of(members, configs)) or (0,)
+        if parent and parent.failed_at.keys() >= {*parents}:
+            raise ValueError(
+                "The fork's members have the settings of the parent's members "
+                f"{sorted(parent.failed_at.keys() & {*parents})}, which have all failed. Fork an "
+                "earlier step, or choose other parents with jh.Fork(..., members=[...])."
+            )
+        is_chosen = chosen is not None and bool(members or configs)
+        return cls(parents, len(configs), is_lone=not members, is_chosen=is_chosen)
+
+    @property
+    def keeps_places(self) -> bool:
+        """Whether the fork's arrays have just the rows of the parent's."""
+        if self.is_lone or not self.parent_count:
+            return self.is_lone and not self.parent_count
+        return list(self.parents) == list(range(self.parent_count))
+
+    @property
+    def is_fresh(self) -> np.ndarray:
+        """For each member, whether it has no parent."""
+        return np.array([parent is None for parent in self.parents])
+
+    @property
+    def sources(self) -> np.ndarray:
+        """For each member, a row of the parent's. A fresh member has another's as a stand-in."""
+        stand_in = next((parent for parent in self.parents if parent is not None), 0)
+        return np.array([stand_in if parent is None else parent for parent in self.parents])
+
+    def rows_of(self, value: Any, axis: int = 0) -> np.ndarray:
+        """An array of the parent's, for the fork. `axis` is that of the members, where any are."""
+        rows = value if self.parent_count else np.expand_dims(value, axis)
+        return np.asarray(np.take(rows, self.sources[0] if self.is_lone else self.sources, axis))
+
+    def scores_of(self, value: Any) -> np.ndarray:
+        """A metric of the parent's, for the fork. That of a fresh member is blank."""
+        rows = self.rows_of(value)
+        return rows if self.is_lone else blanked(rows, ~self.is_fresh)
+
+    def by_heir(self, by_parent: Mapping[int, T]) -> dict[int, T]:
+        """What is known of some of the parent's members, under the places of the fork's."""
+        pairs = enumerate(self.parents)
+        return {heir: by_parent[at] for heir, at in pairs if at is not None and at in by_parent}
+
+
+def checked_parents(members: object) -> Parents:
+    """`Fork`'s argument, with plain numbers."""
+    is_scalar = getattr(members, "shape", None) == ()
+    if not isinstance(members, Iterable) or isinstance(members, Mapping | str | set) or is_scalar:
+        raise TypeError(
+            "Fork's members must list, for each of the fork's members, the index of its parent or "
+            f"None, as in members=[3, 3, None], but is {members!r:.80}."
+        )
+    parents = tuple(
+        None if parent is None else checks.whole_number(f"Fork's members[{i}]", parent, minimum=0)
+        for i, parent in enumerate(members)
+    )
+    if not parents:
+        raise ValueError("Fork's members is empty. Name at least one parent, or leave it out.")
+    return parents
+
+
+def _check_choice(chosen: Parents, count: int, parent: Population | None) -> None:
+    if len(chosen) != max(count, 1):
+        raise ValueError(
+            f"Fork's members names {len(chosen)} parents, but this job has {count or 'no'} "
+            "members. Give train(members=...) the settings of each, in the same order."
+        )
+    if not count and chosen[0] is None:
+        raise ValueError(
+            "Fork's members is [None], and this job has no other members, so nothing would be "
+            "taken over. Name a parent, or leave start_from out."
+        )
+    for heir, place in enumerate(chosen):
+        if place is None:
+            continue
+        given = f"Fork's members[{heir}] is {place}"
+        if parent is None and place:
+            raise ValueError(f"{given}, but start_from has no members. Write 0 for its one state.")
+        if parent and place >= len(parent):
+            raise ValueError(f"{given}, but start_from has the members 0 to {len(parent) - 1}.")
+        if parent and place in parent.failed_at:
+            raise ValueError(
+                f"{given}, but the parent's {label(place, parent.configs[place])} failed at step "
+                f"{parent.failed_at[place]}, and has no state. Name another, write None for a "
+                "fresh member, or fork an earlier step."
+            )
+
+
+def _parents_of(members: Sequence[MemberConfig], parents: Sequence[MemberConfig]) -> list[int]:
     """For each member, the place of its parent. It is empty if neither job is a population.
 
     Members are matched by their settings. Between two populations of one size, a setting that has
@@ -38,16 +155,6 @@ def parents_of(members: Sequence[MemberConfig], parents: Sequence[MemberConfig])
         changed = [name for name in shared if name not in kept]
         _refuse_shift(members, parents, by_position, by_settings, changed)
     return by_settings
-
-
-def rows_of(value: Any, parents: Sequence[int], axis: int = 0) -> np.ndarray:
-    """`value`, which has a row for each of the parent's members, for the fork's."""
-    return np.take(value, parents, axis=axis)
-
-
-def by_heir(by_parent: dict[int, Any], parents: Sequence[int]) -> dict[int, Any]:
-    """What is known of some of the parent's members, under the places of the fork's."""
-    return {heir: by_parent[parent] for heir, parent in enumerate(parents) if parent in by_parent}
 
 
 def may_be_per_member(saved: Any, count: int) -> bool:
@@ -120,9 +227,9 @@ def _refuse_shift(
             raise ValueError(
                 f"It is unclear whether the fork's {label(heir, members[heir])} is to go on from "
                 f"the parent's {first}, since {name!r} has moved the same way in every member, or "
-                f"from its {second}, since some members have a parent's very settings. To match "
-                f"them by position, give {name!r} another name in the fork. To match them by "
-                "their settings, list each that keeps its settings in its parent's place."
+                f"from its {second}, since some members have a parent's very settings. Say which "
+                f"you mean: jh.Fork(..., members={list(by_position)}), or "
+                f"members={list(by_settings)}."
             )
 
 
@@ -131,12 +238,9 @@ def _keys(configs: Sequence[MemberConfig], names: Collection[str]) -> list[Hasha
 
 
 def _refusal(own: int, parents: int) -> str:
-    fix = "Give it as many, with any settings, or give each the settings of one of the parent's"
+    fix = "Name each member's parent, or None for a fresh one, in jh.Fork(..., members=[...])"
     if not own:
-        fix = "To train one on, give `result.members[i].state` or jh.restore(..., member=i)"
+        fix = "To train one on, write jh.Fork(..., members=[i])"
     elif not parents:
-        fix = "For all members to start from its weights, give its state"
-    return (
-        f"start_from has {parents or 'no'} members, and this job has {own or 'none'}. "
-        f"{fix}{'' if own and parents else ' as the state'}."
-    )
+        fix = f"For all to go on from it, write jh.Fork(..., members=[0] * {own})"
+    return f"start_from has {parents or 'no'} members, and this job has {own or 'none'}. {fix}."

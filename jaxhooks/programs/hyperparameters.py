@@ -5,7 +5,7 @@ recorded with another initial value, the hyperparameter takes the program's. One
 is the same keeps what the job has made of it.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -19,6 +19,7 @@ from jaxhooks.devices.transfers import fetched, to_devices
 from jaxhooks.exact_json import Json
 from jaxhooks.jaxprs.fingerprints import is_number
 from jaxhooks.notices import notice
+from jaxhooks.population.lineage import Lineage
 from jaxhooks.programs.digests import on_its_way_to_host
 from jaxhooks.programs.state import InitialState
 from jaxhooks.programs.tracing import StepSignature
@@ -144,9 +145,9 @@ def _encoded(initial: Values, handed_back: Values) -> Json:
     return exact_json.encode({"initial": initial, "handed_back": handed_back})
 
 
-def for_members(saved: Json, members: Sequence[int]) -> Json:
-    """What a population has recorded, for those of its members."""
-    parts = [{name: x[[*members]] for name, x in part.items()} for part in _decoded(saved)]
+def for_members(saved: Json, lineage: Lineage) -> Json:
+    """What a parent has recorded, for the members of its fork."""
+    parts = [{name: lineage.rows_of(x) for name, x in part.items()} for part in _decoded(saved)]
     return saved and _encoded(*parts)
 
 

@@ -1,7 +1,7 @@
 """`Snapshot`: a point in a job, from which it can go on."""
 
 import contextlib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -52,6 +52,8 @@ class Snapshot:
         new_schedules: in a fork's, the counts that were set to the number of updates done.
         is_recovery: its checkpoint is a recovery save.
         is_adopted: it is a fork's, from a checkpoint that another program has saved.
+        parents: in a fork's, the parent of each member, or None for a fresh one.
+        overwritten: in a fork's, the numbers of the leaves whose initial values have no effect.
     """
 
     step: int
@@ -64,6 +66,8 @@ class Snapshot:
     new_schedules: Collection[Address] | None = None
     is_recovery: bool = False
     is_adopted: bool = False
+    parents: Sequence[int | None] = ()
+    overwritten: Collection[int] = ()
 
     @classmethod
     def of_checkpoint(cls, step: int, leaves: Leaves, record: Record) -> Self:

@@ -469,8 +469,10 @@ def test_a_member_with_a_parents_settings_goes_on_from_it_unless_all_have_moved_
     assert adding(2, parent, rate=[100.0, 10.0, 2.0]).state.tolist() == [200, 20, 3]
     assert adding(2, parent, rate=[0.5, 5.0, 50.0]).state.tolist() == [1.5, 15, 150]
     for rates in ([0.5, 1.0, 10.0], [10.0, 100.0, 1000.0]):
-        with pytest.raises(ValueError, match="give 'rate' another name"):
+        with pytest.raises(ValueError, match=r"Say which you mean: .*members=\[0, 1, 2\]"):
             adding(2, parent, rate=rates)
+    lowered = adding(2, jh.Fork(parent, members=[0, 1, 2]), rate=[0.5, 1.0, 10.0])
+    assert lowered.state.tolist() == [1.5, 11, 110]
     assert adding(2, parent, lower=[0.5, 1.0, 10.0]).state.tolist() == [1.5, 11, 110]
     assert adding(2, parent, rate=[1000.0, 10.0, 100.0]).state.tolist() == [1001, 20, 200]
 

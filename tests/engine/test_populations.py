@@ -203,7 +203,7 @@ def test_a_stopped_member_keeps_its_state_and_the_job_stops_with_the_last(tmp_pa
         assert result.metrics["number"].tolist() == [4, 0, 9]
         assert result.members[0].history["loss"].steps.tolist() == [4]
         assert_close(result.members[0].state, alone(configs(3)[0], steps=4).state)
-    assert "all have stopped for good" in caplog.text
+    assert "members=[...]), as all have stopped" in caplog.text
 
 
 def test_a_resume_with_other_members_lists_the_difference_and_harms_nothing(tmp_path):
@@ -270,7 +270,7 @@ def test_a_population_forks_with_its_fates_and_with_other_settings(tmp_path):
         assert_same(child.state, whole.state)
     slower = train([each | {"rate": 0.0} for each in own], steps=9, start_from=parent)
     assert np.allclose(slower.state["w"], parent.state["w"], atol=0.1)
-    with pytest.raises(ValueError, match=r"has 3 members, and this job has none.*member=i"):
+    with pytest.raises(ValueError, match=r"has 3 members, and this job has none.*members=\[i\]"):
         alone(own[1], steps=9, start_from=parent)
     with pytest.raises(ValueError, match="has 3 members, and this job has 2"):
         train([each | {"rate": 0.0} for each in own[1:]], steps=9, start_from=jh.Fork(tmp_path))

@@ -314,6 +314,33 @@ def two_processes():
     return [[outcome.status, outcome.notes] for outcome in outcomes], folders(address("two"))
 
 
+def adopted():
+    """Checkpoints that other programs have saved on a disk, and that were then uploaded."""
+    import orbax.checkpoint as ocp
+    from flax.serialization import to_bytes
+
+    local = Path.home() / "theirs"
+    with ocp.CheckpointManager(local / "manager") as manager:
+        for step in (3, 4):
+            manager.save(step, args=ocp.args.StandardSave({"w": np.full(2, step, "f4")}))
+    state = {"w": np.full(2, 3, "f4")}
+    ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_ocdbt=False)).save(local / "step_3", state)
+    (local / "flax").mkdir()
+    (local / "flax/checkpoint_3").write_bytes(to_bytes(state))
+    for name in ("commit_success.txt", "_CHECKPOINT_METADATA"):  # so that it is unfinished
+        (local / "manager/4" / name).unlink()
+    for path in filter(Path.is_file, local.rglob("*")):
+        files.write(address(f"theirs/{path.relative_to(local)}"), path.read_bytes())
+
+    def step(state, batch):
+        return {"w": state["w"] + 1}, {"loss": 0.0}
+
+    forks = [jh.Fork(address(f"theirs/{name}")) for name in ("manager", "step_3", "flax")]
+    zeros = {"w": np.zeros(2, "f4")}
+    results = [jh.train(step, zeros, None, steps=5, start_from=fork) for fork in forks]
+    return [result.state["w"].tolist() for result in results]
+
+
 def slow_cases():
-    cases = (cut_at_every_request, throttled, outage, killed, two_processes)
+    cases = (cut_at_every_request, throttled, outage, killed, two_processes, adopted)
     return {case.__name__: case() for case in cases if os.environ.get("ONLY", "") in case.__name__}

@@ -123,3 +123,7 @@ def test_two_processes_save_their_shares_resume_and_roll_back(slow):
     numbers = [*range(1, 9), *range(11, 15)]
     ending = {"reason": "steps", "step": 12, "hash": jobs.hash_of(numbers), "saved": 12}
     assert (outcomes, folders) == ([[0, ending]] * 2, ["12", "8"])
+
+
+def test_checkpoints_of_other_programs_are_forked_from_a_bucket(slow):
+    assert slow["adopted"] == [[5, 5]] * 3
