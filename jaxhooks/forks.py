@@ -79,7 +79,7 @@ class Fork:
         if self.members is not None:
             object.__setattr__(self, "members", checked_parents(self.members))
         if self.step is not None:
-            checks.whole_number("step", self.step, minimum=0)
+            object.__setattr__(self, "step", checks.whole_number("step", self.step, minimum=0))
         if not isinstance(self.source, Result):
             resolve_file(self.source, "source")
         elif self.step not in (None, self.source.step):
@@ -97,11 +97,9 @@ def fork_of(start_from: object, workdir: epath.Path | None) -> Fork | None:
             f"start_from must be a job's result or a jh.Fork, but is {start_from!r:.80}. For a "
             "workdir, write jh.Fork(workdir). To start from weights alone, give them as the state."
         )
-    if (
-        fork
-        and not isinstance(fork.source, Result)
-        and resolve_file(fork.source, "source") == workdir
-    ):
+    if fork is None or isinstance(fork.source, Result):
+        return fork
+    if resolve_file(fork.source, "source") == workdir:
         is_resume = fork.step is None or fork.step == latest_checkpoint(fork.source)
         if not is_resume or fork.reset or fork.data != "continue" or fork.members:
             raise ValueError(

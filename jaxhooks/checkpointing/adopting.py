@@ -1,6 +1,6 @@
 """Makes a fork's parent of a checkpoint that Orbax or Flax wrote for another program."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +15,7 @@ from jaxhooks.checkpointing.loading import leaf_name
 from jaxhooks.checkpointing.manifest import Address, addresses, outline_of
 from jaxhooks.checkpointing.optax_states import OptaxStates
 from jaxhooks.checkpointing.parts import (
-    best_places,
+    fullest_places,
     spelled_like,
     with_addresses,
     without_variable,
@@ -71,14 +71,7 @@ def as_parent(stored: Stored, like: PyTree) -> Stored:
     leaves = Skeleton.split(like)[1]
     own = {address: leaves[index] for address, index in addresses(outline_of(like)).items()}
     stored = spelled_like(stored, like)
-    places, count = best_places(stored.specs, own)
-    if len(places) > 1 and count == len(own):
-        raise ValueError(
-            f"The state fits several parts of {stored.name}: {some_of(map(leaf_name, places))}. "
-            "Give the path of one item's folder, or wrap the state in the names that lead to one, "
-            f"such as {{{places[0][-1]!r}: ...}}."
-        )
-    part = places[0] if len(places) == 1 else ()
+    part = _part_for(own, stored)
     sources = {
         address[len(part) :] if address[: len(part)] == part else (_OUTSIDE, *address): address
         for address in stored.specs
@@ -93,6 +86,26 @@ def as_parent(stored: Stored, like: PyTree) -> Stored:
 
     name = f"{leaf_name(part)!r} in {stored.name}" if part else stored.name
     return replace(stored, name=name, specs=specs, read=read, holds_keys=True)
+
+
+def _part_for(own: Collection[Address], stored: Stored) -> Address:
+    """Where in `stored` the state lies. Raises if a copy, such as an average, fits as well."""
+    (highest, *lower), count = fullest_places(stored.specs, own)
+    rivals = [place for place in lower if len(place) == len(highest) or not _is_moment(place)]
+    if not (highest and rivals):
+        return highest
+    if count < len(own):
+        return ()  # so that the leaves which are not there are named
+    raise ValueError(
+        f"The state fits several parts of {stored.name}: "
+        f"{some_of(map(leaf_name, [highest, *rivals]))}. Give the path of one item's folder, or "
+        f"wrap the state in the names that lead to one, such as {{{highest[-1]!r}: ...}}."
+    )
+
+
+def _is_moment(place: Address) -> bool:
+    """Whether it seems to lie in an optimizer's state, which is a tuple if Optax has chained it."""
+    return any(name.isdigit() or name.startswith("opt") for name in place)
 
 
 def _spec_for(form: ArrayForm, own: Any) -> jax.ShapeDtypeStruct:

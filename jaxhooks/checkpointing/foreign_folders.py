@@ -39,6 +39,8 @@ def foreign_checkpoint(path: epath.Path, step: int | None) -> ForeignCheckpoint 
 
     None if it is a job's workdir, or has nothing of Orbax's or Flax's.
     """
+    if files.exists(path / "checkpoints"):
+        return None
     if is_file(path):
         return ForeignCheckpoint(path, _step_in_name(path), is_one_of_many=False)
     if last_start(path) is not None:
@@ -52,8 +54,6 @@ def foreign_checkpoint(path: epath.Path, step: int | None) -> ForeignCheckpoint 
                 f"Orbax has not finished writing {whole}. Wait for it, or give an earlier step."
             )
         return ForeignCheckpoint(path, _step_in_name(whole), is_one_of_many=False)
-    if files.exists(path / "checkpoints"):
-        return None
     return _one_step_in(path, step)
 
 

@@ -141,12 +141,8 @@ class Heir:
         optimizers = self._own
         clocks = [each.count for each in optimizers.counters.values() if each.tells_the_time]
         excused = {*self._reset, *clocks, *optimizers.hyperparameters, *optimizers.scheduled}
-        lacking = []
-        for address in self._specs:
-            if address not in self._parent.specs and address not in excused:
-                found = self._counterparts.of(address)
-                if found is None or found.weight not in self._reset:
-                    lacking.append(address)
+        absent = [address for address in self._specs if address not in self._parent.specs]
+        lacking = [at for at in absent if at not in excused and not self._is_of_reset_weight(at)]
         if not lacking:
             return
         unused = [address for address in self._parent.specs if address not in self._specs]
@@ -175,6 +171,13 @@ class Heir:
     def _has_new_weight(self, moment: Address) -> bool:
         found = self._counterparts.of(moment)
         return moment in self._fresh or (found is not None and found.weight in self._reset)
+
+    def _is_of_reset_weight(self, address: Address) -> bool:
+        """Whether it is the optimizer's state for a reset weight, or a named copy of one."""
+        found = self._counterparts.of(address)
+        if found is None or found.weight not in self._reset:
+            return False
+        return found.is_named_a_copy or self._own.root_of(address) is not None
 
     def _initial_leaves(self) -> tuple[dict[Address, jax.Array], dict[Address, Address]]:
         """The leaves that keep their initial values, and for each that copies a weight, that."""

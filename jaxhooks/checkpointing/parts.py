@@ -13,10 +13,12 @@ from jaxhooks.trees import PyTree, leaf_names
 _IN_VARIABLE = ("value", "raw_value", ".value")
 
 
-def best_places(saved: Iterable[Address], wanted: Collection[Address]) -> tuple[list[Address], int]:
+def fullest_places(
+    saved: Iterable[Address], wanted: Collection[Address]
+) -> tuple[list[Address], int]:
     """The addresses in a checkpoint below which the most of `wanted` occur, and how many do.
 
-    An optimizer's moments repeat the names of the parameters, further down: the highest wins.
+    The highest come first. An optimizer's moments repeat the names of the parameters, further down.
     """
     found = Counter(
         address[:depth]
@@ -26,10 +28,9 @@ def best_places(saved: Iterable[Address], wanted: Collection[Address]) -> tuple[
     )
     if not found:
         return [()], 0
-    ranks = {place: (-count, len(place)) for place, count in found.items()}
-    best = min(ranks.values())
-    places = sorted(place for place, rank in ranks.items() if rank == best)
-    return places, found[places[0]]
+    most = max(found.values())
+    places = [place for place, count in found.items() if count == most]
+    return sorted(places, key=lambda place: (len(place), place)), most
 
 
 def without_variable(address: Address) -> Address:

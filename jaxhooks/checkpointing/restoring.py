@@ -25,7 +25,7 @@ from jaxhooks.checkpointing.manifest import (
     outline_of,
     record_in,
 )
-from jaxhooks.checkpointing.parts import best_places, spelled_like
+from jaxhooks.checkpointing.parts import fullest_places, spelled_like
 from jaxhooks.checkpointing.reading import ELEMENTS_AT_ONCE, read_newest
 from jaxhooks.devices.mesh import ambient_mesh
 from jaxhooks.escaping import some_of
@@ -243,7 +243,8 @@ def _locate(stored: Stored, like: PyTree, options: Options) -> Address:
     if options.rename:
         return ()
     wanted = addresses(outline_of(like))
-    fits, count = best_places(stored.specs, wanted)
+    places, count = fullest_places(stored.specs, wanted)
+    fits = [place for place in places if len(place) == len(places[0])]
     if count == len(wanted) or options.missing == "keep":  # else `filled` names what is not there
         if len(fits) > 1:
             raise ValueError(

@@ -48,6 +48,12 @@ def adopt(source, step=None, *, state=None, batches=BATCHES, steps=6, fork=(), *
     return jh.train(linen_step, state, batches, steps=steps, start_from=start, **settings)
 
 
+def taken(state, source, step=3, *, reset=(), **settings):
+    """What a fork makes of `state`."""
+    settings |= {"steps": step, "start_from": jh.Fork(source, step, reset)}
+    return jh.train(lambda same, _: (same, {"loss": 0.0}), state, None, **settings).state
+
+
 def assert_same(tree, other, **tolerance):
     for leaf, expected in zip(jax.tree.leaves(tree), jax.tree.leaves(other), strict=True):
         assert jnp.asarray(leaf).dtype == jnp.asarray(expected).dtype
@@ -207,9 +213,8 @@ def test_a_name_that_the_counts_contradict_is_refused(name, saved, plain, tmp_pa
 
 def test_counts_may_lag_behind_the_step(tmp_path):
     state = {"opt_state": optax.adam(0.1).init(np.ones(2, "f4")), "seen": {"count": 640}}
-    fork = jh.Fork(save(tmp_path / "5", state))
-    result = jh.train(lambda x, _: (x, {"loss": 0.0}), state, None, steps=5, start_from=fork)
-    assert result.step == 5
+    save(tmp_path / "5", state)
+    assert_same(taken(state, tmp_path, 5), state)
 
 
 def test_unfinished_steps_are_passed_over(saved, plain, tmp_path):
@@ -242,14 +247,19 @@ def test_steps_of_two_prefixes_are_not_mixed(saved, tmp_path):
 def test_a_leaf_that_the_source_lacks_must_be_reset(saved, plain):
     params = linen_state().params
     state = {"params": {"kernel": params["kernel"], "offset": params["bias"]}}
-
-    def train(**options):
-        fork = jh.Fork(saved / "manager", **options)
-        return jh.train(lambda x, _: (x, {"loss": 0.0}), state, None, steps=3, start_from=fork)
-
     with pytest.raises(ValueError, match=r"has 'params/offset', which .* lacks.*'params/bias'"):
-        train()
-    assert_same(train(reset="offset").state, [plain[3].params["kernel"], params["bias"]])
+        taken(state, saved / "manager")
+    state = taken(state, saved / "manager", reset="offset")
+    assert_same(state, [plain[3].params["kernel"], params["bias"]])
+
+
+def test_a_new_weights_moments_need_no_reset_but_another_model_does(saved, plain):
+    params = linen_state().params | {"new": np.ones(2, "f4")}
+    state = {"params": params, "opt_state": OPTIMIZER.init(params)}
+    found = taken(state, saved / "manager", reset="^params/new")
+    assert_same(found["opt_state"][1][0].nu["bias"], plain[3].opt_state[1][0].nu["bias"])
+    with pytest.raises(ValueError, match="has 'teacher/new', which"):
+        taken(state | {"teacher": {"new": params["new"]}}, saved / "manager", reset="^params/new")
 
 
 @pytest.mark.slow
@@ -276,15 +286,17 @@ def test_items_are_read_under_their_names(saved, plain):
     like = {"best": linen_state().params, "key": jax.random.key(0), "seen": np.zeros(3, "i4")}
     expected = [plain[1].params, jax.random.key(7), np.arange(3)]
     assert_same(jh.restore(saved / "items", like), expected)
-    fork = jh.Fork(saved / "items")
-    result = jh.train(lambda x, _: (x, {"loss": 0.0}), like, None, steps=3, start_from=fork)
-    assert_same(result.state, expected)
+    assert_same(taken(like, saved / "items"), expected)
 
 
-def test_a_state_that_fits_two_parts_is_refused(plain, tmp_path):
+def test_a_state_that_fits_two_parts_is_refused(saved, plain, tmp_path):
     source = save(tmp_path / "3", {"online": plain[3], "target": plain[3]})
     with pytest.raises(ValueError, match=r"several parts.*'online', 'target'"):
         adopt(source)
+    with pytest.raises(ValueError, match=r"several parts.*: 'best', 'state/params'\. "):
+        taken(plain[0].params, saved / "items")
+    assert_same(taken(plain[0].params, saved / "items/run_0003/best"), plain[1].params)
+    assert_same(taken(plain[0].params, saved / "manager"), plain[3].params)
 
 
 @pytest.mark.slow
@@ -319,18 +331,14 @@ def test_every_kind_of_leaf_is_read(library, tmp_path, mesh):
         source.write_bytes(flax.serialization.to_bytes(jax.tree.map(as_numbers, tree(3))))
     assert_same(jh.restore(source, tree(0)), tree(3))
     settings = {"mesh": mesh, "sharding": {"half|keys/1": jax.P("data"), ".*": jax.P()}}
-    fork = jh.Fork(source, 1)
-    result = jh.train(
-        lambda x, _: (x, {"loss": 0.0}), tree(0), None, steps=1, start_from=fork, **settings
-    )
-    assert_same(result.state, tree(3))
+    assert_same(taken(tree(0), source, **settings), tree(3))
 
 
 def test_a_number_that_32_bits_cannot_hold_is_refused(tmp_path):
-    fork = jh.Fork(save(tmp_path / "1", {"tokens": 2**40}))
-    assert jh.restore(fork.source, {"tokens": 0}) == {"tokens": 2**40}
+    source = save(tmp_path / "3", {"tokens": 2**40})
+    assert jh.restore(source, {"tokens": 0}) == {"tokens": 2**40}
     with pytest.raises(ValueError, match="tokens holds the int64 value"):
-        jh.train(lambda x, _: (x, {"loss": 0.0}), {"tokens": 0}, None, steps=2, start_from=fork)
+        taken({"tokens": 0}, source)
 
 
 @pytest.mark.slow

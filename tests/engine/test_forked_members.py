@@ -97,6 +97,13 @@ def test_a_stopped_member_trains_on_only_if_it_is_named():
     assert ([each.stopped_at for each in fork.members], stopping.best_step) == ([9, 9], [1, 1])
 
 
+def test_a_population_that_has_stopped_whole_is_revived_from_its_workdir(tmp_path):
+    hooks = [jh.EarlyStoppingHook("loss", patience=2, every_steps=1)]
+    assert add(RATES, 9, hooks=hooks, workdir=tmp_path).step == 3
+    fork = add(RATES[:2], 9, jh.Fork(tmp_path, members=[2, 1]), hooks=hooks)
+    assert (fork.step, fork.state.tolist()) == (5, [302, 50])
+
+
 @pytest.mark.parametrize(
     ("members", "error", "words"),
     [
