@@ -84,7 +84,8 @@ def train(
             `history`, TensorBoard and trackers, and so that a resume can say which have changed.
         members: trains a population, with a member for each of these dicts of numbers, such as
             `grid` gives. `state` then gets the settings that it names, and `step_fn` gets them as
-            `member` if it takes that. All members see the same batches, whole.
+            `member` if it takes that. All members see the same batches, whole, unless those are
+            `jh.epochs(..., seed="member")`.
         start_from: another job's result, or a `Fork`. It gives this job its step, its place in the
             data, its hooks' state and the leaves that it has. A checkpoint in `workdir` goes first.
         writers: trackers that get all summaries too.

@@ -2,12 +2,14 @@
 
 import contextlib
 import contextvars
+import copy
+import functools
 import itertools
 import math
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 import jax
 import numpy as np
@@ -18,6 +20,7 @@ from jaxhooks.data import orders
 from jaxhooks.data.batch_sizes import BatchSizes
 from jaxhooks.data.cuts import Cut, EpochEnds
 from jaxhooks.data.foreign import has_random_transform, plain_arrays
+from jaxhooks.data.member_orders import BY_MEMBER, MemberOrders, side_by_side
 from jaxhooks.data.positions import RESTART, Position
 from jaxhooks.data.read_only import read_only
 from jaxhooks.data.rows import in_words, ways
@@ -55,6 +58,7 @@ class Epochs:
         on_host, treedef: the arrays. Their owner may delete or donate those that it gave.
         jax_bytes: the size of those that came as JAX arrays.
         wraps: the rows that are left over from an epoch begin the next.
+        is_by_member: its seed is "member". It gives batches only once it has `member_orders`.
     """
 
     def __init__(
@@ -63,14 +67,16 @@ class Epochs:
         batch_size: int | Mapping[int, int],
         epochs: int | None,
         shuffle: bool | None,
-        seed: int,
+        seed: int | Literal["member"],
     ) -> None:
         self.sizes = BatchSizes(batch_size)
         self.epochs = None if epochs is None else checks.whole_number("epochs", epochs)
         self._shuffle = shuffle is None or bool(shuffle)  # for training
         self._shuffles_all = bool(shuffle)  # for those who score or predict, too
         self.wraps = not self._shuffle
-        self._seed = checks.whole_number("seed", seed, minimum=0)
+        self.is_by_member = _is_by_member(seed, shuffles=self._shuffle)
+        self.member_orders: MemberOrders | None = None
+        self._seed = 0 if self.is_by_member else checks.whole_number("seed", seed, minimum=0)
         self._is_random = has_random_transform(arrays)
         self.check_transform()
         self.treedef: Any
@@ -101,7 +107,8 @@ class Epochs:
     @property
     def options(self) -> dict[str, int | str]:
         """The options that decide which rows a batch has."""
-        order = {"seed": self._seed} if self._shuffle else {}
+        seed: int | str = "member" if self.is_by_member else self._seed
+        order = {"seed": seed} if self._shuffle else {}
         return {"batch_size": self.sizes.option, "shuffle": self._shuffle, **order}
 
     @property
@@ -125,6 +132,7 @@ class Epochs:
 
     def __iter__(self) -> Iterator[Any]:
         """A generator, since who reads it is known only once it is advanced."""
+        self.require_order()
         done = 0
         if _wants_all_rows.get():
             for batch in self.open_all():
@@ -164,9 +172,25 @@ class Epochs:
                 "a part of the step. To keep one draw, pass dataset[:]."
             )
 
+    def for_members(self, member_orders: MemberOrders) -> Self:
+        """A copy whose batches have a first axis for the slots of a population."""
+        own = copy.copy(self)
+        own.member_orders = member_orders
+        return own
+
+    def require_order(self) -> None:
+        if self.is_by_member and self.member_orders is None:
+            raise ValueError(
+                f"{BY_MEMBER}, so only jh.train(..., members=) can read it, as its `batches` and "
+                "with nothing wrapped round it. Transform such batches in the step. For an "
+                "evaluation, a prediction or a loop of your own, leave seed out or give a number."
+            )
+
     def require_even_split(self, position: Position, splitting: Splitting) -> None:
         """Raises if the mesh cannot split a size of the schedule that is still to come."""
         if len(self.sizes.by_step) == 1:  # the first batch shows it
+            return
+        if self.is_by_member:  # a member's batch is not split
             return
         sizes = self.sizes.since(position.step)
         for _, split in splitting.of(self.example):
@@ -228,10 +252,17 @@ class Epochs:
         for part, until in self._cut_at(position).parts():
             if position.batches < until:
                 start = replace(position, batches=max(position.batches, part.batches))
-                share = share_of(part.batch_size)
-                numbers = self._row_numbers(self._seed, part, start, until)
-                stretches.append(Stretch(share.shape, _shares(numbers, share)))
+                stretches.append(self._stretch(part, start, until, share_of))
         return stretches
+
+    def _stretch(self, cut: Cut, position: Position, until: float, share_of: ShareOf) -> Stretch:
+        """The processes share the rows of a batch, or those of a population its slots."""
+        numbers_of = functools.partial(self._row_numbers, cut, position, until)
+        if self.member_orders is None:
+            share = share_of(cut.batch_size)
+            return Stretch(share.shape, _shares(numbers_of(self._seed), share))
+        seeds = self.member_orders.seeds_in(share_of)
+        return Stretch((len(seeds), cut.batch_size), side_by_side(numbers_of, seeds))
 
     def _cut_at(self, position: Position) -> Cut:
         """The cut to train on from there. Raises if one of its batches could not be filled."""
@@ -253,7 +284,7 @@ class Epochs:
         return [[key - position.first_step, size] for key, size in sizes if key > position.step]
 
     def _row_numbers(
-        self, seed: int, cut: Cut, position: Position, until: float
+        self, cut: Cut, position: Position, until: float, seed: int
     ) -> Iterator[np.ndarray]:
         """Yields matrices with a batch in each row, from `position` up to `until` batches."""
         done = position.batches
@@ -327,7 +358,7 @@ def epochs(
     batch_size: int | Mapping[int, int],
     epochs: int | None = None,
     shuffle: bool | None = None,
-    seed: int = 0,
+    seed: int | Literal["member"] = 0,
 ) -> Epochs:
     """Batches of `batch_size` rows from a pytree of equally long arrays.
 
@@ -343,6 +374,9 @@ def epochs(
     `batch_size` may be a schedule, such as `{0: 32, 1000: 64}`, which maps a number of steps done
     to the size from there on. The rows keep their order through a change. The keys count the job's
     steps, those of a fork's parent included, and a batch that a rollback skips counts as a step.
+
+    With `seed="member"`, each member of a population gets the batches that a job of its own would
+    get with the member's `seed` setting here.
 
     A tokenizer's output, a Hugging Face `Dataset` and PyTorch's tensors count as arrays. A
     `DataFrame` is one matrix: for its columns by name, pass `dict(frame)`.
@@ -368,6 +402,16 @@ def with_all_rows(read: Callable[[], T]) -> T:
         return read()
     finally:
         _wants_all_rows.reset(token)
+
+
+def _is_by_member(seed: object, *, shuffles: bool) -> bool:
+    if not isinstance(seed, str):
+        return False
+    if seed != "member":
+        raise TypeError(f'seed must be a whole number or "member", but is {seed!r}.')
+    if not shuffles:
+        raise ValueError(f"{BY_MEMBER}, but also shuffle=False. Leave one of them out.")
+    return True
 
 
 def _shares(numbers: Iterable[np.ndarray], share: np.ndarray) -> Iterator[np.ndarray]:

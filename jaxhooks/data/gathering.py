@@ -50,7 +50,7 @@ class _Resident:
         if rows is not self._rows:
             used = self._block if layout is self._layout else []
             self.forget_block()
-            numbers = np.pad(rows, [(0, layout.capacity - len(rows)), (0, 0)])
+            numbers = np.pad(rows, [(0, layout.capacity - len(rows))] + [(0, 0)] * (rows.ndim - 1))
             numbers = numbers if layout.capacity > 1 else numbers[0]
             self._block = self.gather(numbers, layout.block_specs, used)
             self._rows = rows
@@ -109,7 +109,9 @@ class Gatherer:
         fits = not on_host or taken + sum(on_host) <= BUDGET_BYTES
         self._nbytes = sum(sizes)
         self._can_be_on_devices = fits and not mesh.is_multi_process
-        on_devices = self._is_on_devices(max(epochs.sizes.by_step.values()))
+        self._members = epochs.member_orders.members() if epochs.member_orders else None
+        slots = 1 if self._members is None else len(self._members)
+        on_devices = self._is_on_devices(slots * max(epochs.sizes.by_step.values()))
         copied = sum(sizes if self._all_fit else on_host) * on_devices
         self.device_bytes = max(copied, epochs.jax_bytes)
         self._resident: _Resident | None = None
@@ -119,6 +121,14 @@ class Gatherer:
         """Whether the processes share a batch by rows or not at all, as a gatherer needs."""
         return splitting.is_by_rows(epochs.example) or splitting.share_in(epochs.example).count == 1
 
+    @property
+    def is_outdated(self) -> bool:
+        """Whether slots of a population have other members than when `blocks` was called."""
+        orders = self._epochs.member_orders
+        if orders is None or self._members is None:
+            return False
+        return not np.array_equal(orders.members(), self._members)
+
     def blocks(self, position: Position, limit: int) -> Iterator[Block]:
         """Yields the blocks after `position`. One ends at `limit`, as the job probably will."""
         epochs = self._epochs
@@ -127,6 +137,8 @@ class Gatherer:
         share_of: ShareOf = np.arange
         if splitting.is_by_rows(epochs.example):
             share_of = functools.partial(splitting.rows_to_take, epochs.example, is_even=True)
+        if epochs.member_orders:
+            self._members = epochs.member_orders.members()
         stretches = epochs.stretches(position, share_of)
         plans = [self._plan_for(stretch.shape) for stretch in stretches]
         return self._blocks(stretches, plans, position.batches, limit)

@@ -54,7 +54,8 @@ class Layouts:
     """Finds each batch's layout.
 
     With `stack=False` every batch is a block of its own. With `any_size=True` a dimension that the
-    devices cannot share equally stays whole, where it would be refused.
+    devices cannot share equally stays whole, where it would be refused. With `has_slots=True` a
+    batch has a first axis for the slots of a population, and each member's rows on the second.
     """
 
     def __init__(
@@ -65,6 +66,7 @@ class Layouts:
         stack: bool = True,
         any_size: bool = False,
         most_batches: int = MOST_BATCHES,
+        has_slots: bool = False,
     ) -> None:
         self.splitting = splitting
         mesh = splitting.mesh
@@ -75,6 +77,7 @@ class Layouts:
         self._steps_per_run = steps_per_run
         self._most_batches = most_batches
         self._stack = stack
+        self._has_slots = has_slots
         # To stack a CPU's arrays takes no transfer. A process's share is placed anew in any case.
         on_cpu = mesh.devices.flat[0].platform == "cpu"
         self._reads_arrays = (stack and on_cpu) or mesh.is_multi_process
@@ -129,12 +132,13 @@ class Layouts:
             self._tell_of_guess(unequal)
         self._tell_of_lists(entries)
         stack = self._stack and all(type(leaf) is np.ndarray for leaf in leaves)
+        rows = next(iter(row_counts(placed).values()), 0) if is_guess or not unequal else 0
         return Layout(
             name=", ".join(f"{split.name}: {describe(spec)}" for spec, split in placed),
             treedef=treedef,
             specs=tuple(spec for spec, _ in placed),
             capacity=self._capacity(nbytes) if stack else 1,
-            rows=next(iter(row_counts(placed).values()), 0) if is_guess or not unequal else 0,
+            rows=leaves[0].shape[1] if self._has_slots else rows,
             nbytes=nbytes,
             is_local=not self._mesh.is_multi_process,
             leaf_names=tuple(split.name for _, split in placed),

@@ -55,6 +55,8 @@ class Source:
         self.whole_digest: int | None = None
         if isinstance(batches, GlobalBatches):
             batches = batches.batches
+        if isinstance(batches, Epochs):
+            batches.require_order()
         if isinstance(batches, loaded("pandas", "DataFrame")):
             raise TypeError(
                 "batches is a DataFrame, which yields the names of its columns. To cut it into "
@@ -198,6 +200,7 @@ class Source:
         if isinstance(batches, Epochs) and batches is self._batches:
             return self._open_epochs(batches, batches.open_all, is_even=False)
         if isinstance(batches, Epochs):
+            batches.require_order()
             return Reader(batches.open_all())
         if isinstance(batches, Repeated):
             loader = batches.loader

@@ -333,6 +333,8 @@ class PrefetchedStream(BatchStream):
 
     def offer(self, most: int | None = None, on_wait: Callable[[], None] = lambda: None) -> Offer:
         limit = sys.maxsize if most is None else self.position + most
+        if self._prefetcher and self._gatherer and self._gatherer.is_outdated:
+            self._drop_blocks()
         if self._prefetcher is None:
             with slurm.sparing_workers():
                 self._prefetcher = self._open(limit)
@@ -376,6 +378,12 @@ class PrefetchedStream(BatchStream):
             first = self._offered_from
             self._used.note(first, self._offered.digests(first, self.position - first))
         super()._leave_block()
+
+    def _drop_blocks(self) -> None:
+        """Has the batches from here on made anew."""
+        self._base = self.resume_point()
+        self.close(_CLOSE_SECS)
+        self._waited_for = 0
 
     def _open(self, limit: int) -> Prefetcher:
         if self._gatherer:

@@ -7,17 +7,20 @@ from jaxhooks import checks
 from jaxhooks.data.epochs import Epochs
 from jaxhooks.data.gathering import Gatherer
 from jaxhooks.data.layouts import Layout, Layouts
+from jaxhooks.data.member_orders import MemberOrders, seeds_of
 from jaxhooks.data.row_axes import telling_of_rows
 from jaxhooks.data.sources import Source
 from jaxhooks.data.splitting import Splitting
 from jaxhooks.engine.hook_set import merged_feed
 from jaxhooks.population.layout import MEMBER_ARRAYS, MemberLayout, mesh_for_members
 from jaxhooks.population.members import Population
+from jaxhooks.population.runner import PopulationRunner
 from jaxhooks.population.settings import require_exact_settings, settings_of
 from jaxhooks.population.tables import MemberTabling
 from jaxhooks.population.vectorised import MembersBuilder, MembersStep, step_number
 from jaxhooks.programs.metrics import ExposingTables, Tables, Tabling
 from jaxhooks.programs.program import Feeds, StepProgram
+from jaxhooks.programs.runner import Runner
 from jaxhooks.programs.state import Constants, InitialState
 from jaxhooks.programs.strategies import Guards, Strategy, choose_strategy
 from jaxhooks.programs.tracing import StepSignature, TracedStep
@@ -36,6 +39,7 @@ class Blueprint:
     Attributes:
         member_layout: those of a population at its start.
         built_from: the members' settings on which the initial state depends, with their leaves.
+        member_orders: if each member has its own order of the data.
     """
 
     settings: Settings
@@ -47,18 +51,30 @@ class Blueprint:
     feeds: Feeds
     member_layout: MemberLayout | None
     built_from: dict[str, set[int]]
+    member_orders: MemberOrders | None
 
     @classmethod
     def of(cls, settings: Settings, state: PyTree, batches: Any) -> tuple[Self, InitialState]:
         """The initial state comes apart, so that it can be let go of."""
         mesh = mesh_for_members(settings.mesh) if settings.members else settings.mesh
         splitting = Splitting(mesh, settings.batch_sharding)
-        source = None if batches is PUSHED else Source(batches, splitting)
-        layouts = Layouts(splitting, fixed_run(settings), stack=source is not None)
         member_layout = None
-        built_from: dict[str, set[int]] = {}
         if settings.members:
             member_layout = MemberLayout(Population(settings.members), mesh)
+        member_orders = None
+        placing = splitting  # of the batches as they lie on the devices
+        if isinstance(batches, Epochs) and batches.is_by_member:
+            seeds = seeds_of(settings.members)
+            assert member_layout is not None
+            member_orders = MemberOrders(seeds, member_layout.members_in_slots)
+            batches = batches.for_members(member_orders)
+            placing = Splitting(mesh, member_layout.spec)
+        has_slots = member_orders is not None
+        source = None if batches is PUSHED else Source(batches, placing)
+        stack = source is not None
+        layouts = Layouts(placing, fixed_run(settings), stack=stack, has_slots=has_slots)
+        built_from: dict[str, set[int]] = {}
+        if member_layout:
             build = MembersBuilder(state, member_layout)
             initial = InitialState.of(build, member_layout.whole_spec, mesh)
             own = {MEMBER_ARRAYS: member_layout.arrays()}
@@ -73,10 +89,11 @@ class Blueprint:
         signature = StepSignature(
             step_fn, *forms, settings.seed, mesh, refs=refs, overflows=constants.overflows
         )
-        signature = _of_members(signature, member_layout) if member_layout else signature
+        if member_layout:
+            signature = _of_members(signature, member_layout, has_own_batches=has_slots)
         feeds = Feeds(merged_feed(settings.hooks))
         gatherer = None
-        if isinstance(batches, Epochs) and Gatherer.can_serve(batches, splitting):
+        if isinstance(batches, Epochs) and Gatherer.can_serve(batches, placing):
             taken = bytes_a_device([*signature.specs, *constants.specs])
             gatherer = Gatherer(batches, layouts, taken)
         blueprint = cls(
@@ -89,6 +106,7 @@ class Blueprint:
             feeds=feeds,
             member_layout=member_layout,
             built_from=built_from,
+            member_orders=member_orders,
         )
         return blueprint, initial
 
@@ -102,6 +120,11 @@ class Blueprint:
         if self.member_layout is None:
             return self.signature
         return replace(self.signature, specs=self.member_layout.whole_specs(self.signature.specs))
+
+    def have_batches_follow(self, runner: Runner) -> None:
+        """A slot's own batches are those of the member that the runner has in it at the time."""
+        if self.member_orders and isinstance(runner, PopulationRunner):
+            self.member_orders.follow(lambda: runner.member_layout.members_in_slots())
 
     def trace(self, layout: Layout, step: int) -> tuple[TracedStep, Strategy]:
         fed = self.feeds.specs(step, self.signature.replicated)
@@ -121,9 +144,11 @@ class Blueprint:
         return StepProgram(traced, strategy, tables, guards, self.settings.compiler_options)
 
 
-def _of_members(one: StepSignature, member_layout: MemberLayout) -> StepSignature:
+def _of_members(
+    one: StepSignature, member_layout: MemberLayout, *, has_own_batches: bool
+) -> StepSignature:
     has_own_seeds = "seed" in member_layout.columns and checks.takes(one.fn, "key")
-    step = MembersStep(one.fn, member_layout, has_own_seeds)
+    step = MembersStep(one.fn, member_layout, has_own_seeds, has_own_batches)
     signature = replace(one, fn=step, specs=member_layout.slot_specs(one.specs))
     return replace(signature, seed=0, key_of=step_number) if has_own_seeds else signature
 

@@ -55,6 +55,7 @@ class Stepper:
         self.runner = runner
         self.batches = batches
         self.has_trained = False
+        blueprint.have_batches_follow(runner)
         signature = blueprint.signature
         buffers = len(signature.specs) * signature.mesh.size // peers.count
         self.pace = Pace(buffers if signature.platform == "cpu" else 0)

@@ -115,7 +115,7 @@ def _check_idle_settings(
 ) -> None:
     """Refuses members that would be identical, and tells of other settings that nothing reads."""
     configs = blueprint.settings.members or ()
-    read = settings_in_training(traced, blueprint.built_from)
+    read = settings_in_training(traced, blueprint.built_from) | _read_by_data(blueprint)
     # Members can also get their differences from a checkpoint, or from the host.
     hooks = blueprint.settings.hooks
     may_differ = "io_callback" in traced.primitives or any(map(may_read_settings, hooks))
@@ -132,11 +132,16 @@ def _check_idle_settings(
         )
 
 
+def _read_by_data(blueprint: Blueprint) -> set[str]:
+    """The settings on which the members' batches depend."""
+    return {"seed"} if blueprint.member_orders else set()
+
+
 def _refuse_twins_of_one_parent(traced: TracedStep, blueprint: Blueprint, fork: Snapshot) -> None:
     """Raises if two members go on from one, and differ only in what its state has overwritten."""
     configs = blueprint.settings.members or ()
     kept = {name: leaves - {*fork.overwritten} for name, leaves in blueprint.built_from.items()}
-    read = sorted(settings_in_training(traced, kept))
+    read = sorted(settings_in_training(traced, kept) | _read_by_data(blueprint))
     firsts: dict[tuple[object, ...], int] = {}
     for member, (parent, config) in enumerate(zip(fork.parents, configs, strict=True)):
         first = firsts.setdefault((parent, *(config[name] for name in read)), member)

@@ -73,6 +73,10 @@ class MemberLayout:
         settings = {name: column[self._sources] for name, column in self.columns.items()}
         return {"settings": settings, "is_active": self.is_active}
 
+    def members_in_slots(self) -> np.ndarray:
+        """For each row, the member that it has or repeats."""
+        return self._sources
+
     def slot_specs(self, specs: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
         return self._specs(specs, self.rows, self.spec)
 

@@ -75,19 +75,24 @@ class MembersStep:
     """The step of all members.
 
     With `has_own_seeds` its `key` is only the step's number, from which each member makes its own.
+    With `has_own_batches` its batch has a row for each slot, as its state has.
     """
 
     fn: Callable[..., Any]
     member_layout: MemberLayout
     has_own_seeds: bool
+    has_own_batches: bool = False
 
     def __call__(self, state: PyTree, batch: PyTree, **keywords: Any) -> tuple[PyTree, Metrics]:
         arrays = keywords.pop(MEMBER_ARRAYS)
 
-        def one(state: PyTree, shared: PyTree, member: TracedSettings) -> tuple[PyTree, Metrics]:
-            call = StepCall(0, self.fn, state, shared[0], shared[1], self.member_layout.mesh)
+        def one(own: PyTree, shared: PyTree, member: TracedSettings) -> tuple[PyTree, Metrics]:
+            state, batch = own if self.has_own_batches else (own, shared[0])
+            call = StepCall(0, self.fn, state, batch, shared[1], self.member_layout.mesh)
             return outputs_of(self._own(call, member))
 
+        if self.has_own_batches:
+            return over_members(one, self.member_layout, arrays, (state, batch), (None, keywords))
         return over_members(one, self.member_layout, arrays, state, (batch, keywords))
 
     def alone(self, call: StepCall, member: int) -> StepCall:
@@ -95,6 +100,9 @@ class MembersStep:
         keywords = dict(call.keywords)
         skeleton, leaves = Skeleton.split((call.state, keywords.pop(MEMBER_ARRAYS)["settings"]))
         state, settings = skeleton.fill(self.member_layout.row_of(leaves, member))
+        if self.has_own_batches:
+            skeleton, leaves = Skeleton.split(call.batch)
+            call = replace(call, batch=skeleton.fill(self.member_layout.row_of(leaves, member)))
         with jax.transfer_guard("allow"):
             settings = jax.tree.map(as_python_would, settings)
             return self._own(replace(call, fn=self.fn, state=state, keywords=keywords), settings)
