@@ -16,7 +16,7 @@ from benchmarks.timing import Spread, interleave, quiet, ratio
 from benchmarks.workloads import Workload
 
 STEPS = 256  # in one scan
-ROUNDS = 11
+ROUNDS = 15
 ROUND_SECS = 1.5
 ROWS = tuple(np.concatenate(array) for array in TINY.arrays)
 BATCH_SIZE = TINY.shape[0]

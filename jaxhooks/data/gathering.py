@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -29,7 +28,8 @@ from jaxhooks.trees import Leaves, PyTree, spec_of, total_bytes
 
 BUDGET_BYTES = 256 << 20  # a device, with the state and the constants
 
-# On a lone CPU device, a step on smaller batches leaves a core free for the prefetcher.
+# On a lone CPU device, a step on smaller batches leaves a core free for the prefetcher. In a
+# population it is one member's batch that counts.
 _LARGE_BATCH_BYTES = 64 << 10
 _LONGER_ON_CPU = 4  # there a dispatch takes the step's cores, and only one block exists at a time
 
@@ -109,9 +109,8 @@ class Gatherer:
         fits = not on_host or taken + sum(on_host) <= BUDGET_BYTES
         self._nbytes = sum(sizes)
         self._can_be_on_devices = fits and not mesh.is_multi_process
-        self._members = epochs.member_orders.members() if epochs.member_orders else None
-        slots = 1 if self._members is None else len(self._members)
-        on_devices = self._is_on_devices(slots * max(epochs.sizes.by_step.values()))
+        self._members: np.ndarray | None = None  # in a population's slots
+        on_devices = self._is_on_devices(max(epochs.sizes.by_step.values()))
         copied = sum(sizes if self._all_fit else on_host) * on_devices
         self.device_bytes = max(copied, epochs.jax_bytes)
         self._resident: _Resident | None = None
@@ -160,7 +159,7 @@ class Gatherer:
         epochs = self._epochs
         example = epochs.treedef.unflatten(_like_a_batch(leaf, shape) for leaf in epochs.leaves)
         _, layout = self._layouts.inspect(example)
-        if not self._is_on_devices(math.prod(shape)):
+        if not self._is_on_devices(shape[-1]):
             return _Plan(layout, None)
         if is_on_cpu(self._everywhere):
             layout = self._layouts.lengthened(layout, _LONGER_ON_CPU)

@@ -8,7 +8,6 @@ import pytest
 
 import jaxhooks as jh
 from tests import members, probe
-from tests.cluster.processes import note, run_cluster
 
 IDS = np.arange(1, 23, dtype=np.uint32)
 SIZES = {0: 3, 7: 5}
@@ -114,25 +113,3 @@ def score(state, ids):
 def test_where_there_is_no_seed_to_go_by_it_is_refused(use, words):
     with pytest.raises((TypeError, ValueError), match=words):
         use()
-
-
-def on_two_processes(folder):
-    jh.initialize()
-    mesh = jh.make_mesh()
-    note(hashes=hashes(train(steps=12, mesh=mesh)))
-    seen = probe.train(
-        jh.epochs(IDS, {0: 4, 2: 8}),
-        step_fn=lambda total, ids: (total * 31 + ids.sum(), {"loss": 0.0}),
-        state=np.uint32(0),
-        steps=5,
-        mesh=mesh,
-    )
-    note(scheduled=int(seen.state))
-
-
-@pytest.mark.slow
-def test_two_processes_get_the_same_orders_and_schedules(tmp_path):
-    scheduled = itertools.islice(jh.epochs(IDS, {0: 4, 2: 8}), 5)
-    expected = {"hashes": EXPECTED, "scheduled": probe.hash_of(map(np.sum, scheduled))}
-    for outcome in run_cluster(on_two_processes, tmp_path, devices=2):
-        assert (outcome.status, outcome.notes) == (0, expected)

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from tests.cluster.processes import run_cluster
-from tests.data import two_processes
+from tests.data import test_member_orders, two_processes
 from tests.data.graphs import INFLOWS
-from tests.data.test_resuming import USED_UP, orders
+from tests.data.test_resuming import USED_UP, cut_by_hand, orders
 from tests.data.two_processes import GRID, TABLE
 
 pytestmark = pytest.mark.slow
@@ -26,6 +26,14 @@ def notes(outcomes, request):
 
 def test_another_batch_size_goes_on_at_the_same_row(notes):
     assert notes["rows"] == np.ravel(orders(96, 2)).tolist()
+
+
+def test_a_schedule_of_batch_sizes_gives_the_same_global_batches(notes):
+    assert notes["scheduled"] == cut_by_hand(orders(96, 2), [8] * 4 + [16] * 10)
+
+
+def test_each_member_has_its_own_order(notes):
+    assert notes["members"] == test_member_orders.EXPECTED
 
 
 def test_only_the_chief_says_that_the_data_is_used_up(outcomes):

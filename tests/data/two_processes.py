@@ -8,7 +8,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxhooks as jh
 from tests.cluster.processes import note
-from tests.data import graphs
+from tests.data import graphs, test_member_orders
 from tests.data.graphs import GRAPHS, graph
 from tests.data.test_resuming import IDS, Seen, train
 
@@ -39,6 +39,11 @@ def main(folder):
     for size, steps in [(8, 4), (16, None), (4, None)]:
         train(jh.epochs(IDS, size, epochs=2), folder / "a", [seen], steps=steps, mesh=mesh)
     note(rows=seen.rows)
+
+    scheduled = Seen()
+    train(jh.epochs(IDS, {0: 8, 4: 16}, epochs=2), None, [scheduled], mesh=mesh)
+    population = test_member_orders.train(steps=12, mesh=mesh)
+    note(scheduled=scheduled.batches, members=test_member_orders.hashes(population))
 
     grid, columns = jh.epochs(GRID, 8, epochs=1, shuffle=False), P(None, "data")
     across = jax.sharding.Mesh(np.reshape(jax.devices(), (2, 2)).T, ("data", "model"))
