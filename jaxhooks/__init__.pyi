@@ -36,6 +36,7 @@ from .hooks.checkpoint_saver import CheckpointSaverHook as CheckpointSaverHook
 from .hooks.counter import CounterHook as CounterHook
 from .hooks.early_stopping import EarlyStoppingHook as EarlyStoppingHook
 from .hooks.evaluation import EvalHook as EvalHook
+from .hooks.evolution import EvolutionHook as EvolutionHook
 from .hooks.goodput import GoodputHook as GoodputHook
 from .hooks.histograms import GradientHook as GradientHook, HistogramHook as HistogramHook
 from .hooks.metric_history import HistoryHook as HistoryHook
@@ -51,7 +52,7 @@ from .hooks.spike import Spike as Spike, SpikeHook as SpikeHook
 from .hooks.step_counter import StepCounterHook as StepCounterHook
 from .hooks.watchdog import WatchdogHook as WatchdogHook
 from .loop import Loop as Loop
-from .population.members import Population as Population, grid as grid
+from .population.members import Change as Change, Population as Population, grid as grid
 from .programs.tracing import StepCall as StepCall
 from .protocol.hook import Context as Context, Hook as Hook, Settings as Settings
 from .protocol.schedule import Schedule as Schedule

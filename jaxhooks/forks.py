@@ -28,6 +28,7 @@ from jaxhooks.population.forking import (
     for_members,
     refuse_young_members,
     rows_in,
+    with_changed_settings,
     with_fresh_members,
 )
 from jaxhooks.population.lineage import Lineage, checked_parents
@@ -200,6 +201,8 @@ def _inherited(
         parent = for_members(parent, lineage, settings.hooks)
     if not lineage.keeps_places:
         arrays = rows_in(arrays, lineage, settings.mesh)
+    if members and population and population.lineages:
+        parent = with_changed_settings(parent, population, members, lineage)
     record = parent.record
     # An older record lacks the initial values, which the members' settings may have made.
     is_retuned = _is_retuned(members, population, lineage)
@@ -233,6 +236,7 @@ def _inherited(
         is_adopted=parent.is_adopted,
         parents=lineage.parents,
         overwritten=found.overwritten,
+        settings_to_set=parent.settings_to_set,
     )
 
 

@@ -51,6 +51,7 @@ CODES = {
     "many-shapes": _python_warning("The step is compiled for many shapes of batch."),
     "not-fused": Code("`fuse=True` has no effect on these batches."),
     "hook-interrupted": Code("A signal has cut a hook short."),
+    "command-dropped": Code("A change from `jaxhooks set` no longer fits the job at its step."),
     "idle-setting": Code("Members differ in a setting that nothing reads."),
     "member-retired": Code("A member has failed, and the others go on."),
     # Data

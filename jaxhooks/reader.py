@@ -15,12 +15,12 @@ from jaxhooks.checkpointing.folders import CheckpointFolders, step_of
 from jaxhooks.checkpointing.manifest import Manifest, record_in
 from jaxhooks.errors import CheckpointChanging, CheckpointError, DamagedCheckpointError
 from jaxhooks.notices import Notice
-from jaxhooks.population.members import END_CURVES
 from jaxhooks.summaries.json_lines import Point, last_metrics, log_names
 from jaxhooks.summaries.reading import read_series
 from jaxhooks.summaries.series import History
 from jaxhooks.workdir import files
 from jaxhooks.workdir.claims import trainer_is_live
+from jaxhooks.workdir.commands import Command, accepted
 from jaxhooks.workdir.goodput import Goodput, read_goodput
 from jaxhooks.workdir.holds import Hold, read_hold
 from jaxhooks.workdir.identity import Identity
@@ -49,11 +49,6 @@ def history(workdir: PathLike, *, member: int | None = None) -> History:
     """
     whole = WorkdirReader(workdir).history
     return whole if member is None else whole.member(member)
-
-
-def ending_of(member: History) -> dict[str, int | None]:
-    """The steps at which a member has failed and stopped, as "failed_at" and "stopped_at"."""
-    return {name: int(member[name].steps[-1]) if name in member else None for name in END_CURVES}
 
 
 @dataclass(frozen=True)
@@ -119,6 +114,11 @@ class WorkdirReader:
     @_ReadOnce
     def notices(self) -> tuple[Notice, ...]:
         return read_notices(self.path)
+
+    @_ReadOnce
+    def commands(self) -> list[Command]:
+        """Those of `jaxhooks set`, `save` and `stop` that the job has accepted, by step."""
+        return accepted(self.path)
 
     @_ReadOnce
     def history(self) -> History:

@@ -21,6 +21,7 @@ from jaxhooks.hooks.changes.hook import ChangesHook
 from jaxhooks.hooks.compile_ahead import CompileAheadHook
 from jaxhooks.hooks.defaults import checked_hooks, with_defaults, with_guard
 from jaxhooks.hooks.mistakes import MistakesHook
+from jaxhooks.hooks.steering import SteeringHook
 from jaxhooks.population.members import MemberConfig, checked_members
 from jaxhooks.programs.compile_cache import CacheChoice, resolve_cache
 from jaxhooks.programs.reuse import CompilerOptions
@@ -122,7 +123,7 @@ def session_for(arguments: dict[str, Any]) -> AbstractContextManager[Session]:
         arguments.pop("state"),
         arguments["batches"],
         functools.partial(read_parent, fork) if fork else None,
-        internal_hooks=[MistakesHook(), ChangesHook(), CompileAheadHook()],
+        internal_hooks=[MistakesHook(), ChangesHook(), CompileAheadHook(), SteeringHook()],
     )
 
 

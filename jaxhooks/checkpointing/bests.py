@@ -18,6 +18,7 @@ class Bests:
         self._members = members
         self.directions = Directions()
         self._asked: list[tuple[str, str | None]] = []
+        self._declared: list[tuple[str, str]] = []
         self._goals: list[Goal] = []
         self._is_settled = False
         self._so_far: dict[Goal, float | None] = {}
@@ -34,16 +35,25 @@ class Bests:
         if self._is_settled:
             self.settle()
 
+    def declare(self, metric: str, best: str | None) -> None:
+        """In a hook's `begin`, makes that the job's direction. It keeps no checkpoint for it."""
+        if best is not None:
+            self._declared.append((metric, best))
+
     def settle(self) -> None:
         """Decides the directions, once all hooks have begun. Raises if one is in doubt."""
-        self._goals = self.directions.settle(self._asked)
+        kept = {metric for metric, _ in self._asked} | self.directions.kept.keys()
+        goals = self.directions.settle([*self._asked, *self._declared])
+        self._goals = goals[: len(self._asked)]
+        for metric in {metric for metric, _ in self._declared} - kept:
+            del self.directions.kept[metric]
         self._is_settled = True
         for goal in self._goals:
             self._follow(goal)
 
     def direction(self, metric: str) -> str:
         """It goes by what the hooks have asked for so far."""
-        given = [best for name, best in self._asked if name == metric and best]
+        given = [best for name, best in (*self._asked, *self._declared) if name == metric and best]
         return self.directions.goal(metric, min(given, default=None)).best
 
     def follow_earlier_goals(self) -> None:

@@ -13,6 +13,7 @@ from jaxhooks.cli import (
     launch,
     profile,
     status,
+    steer,
     tensorboard,
 )
 
@@ -20,7 +21,7 @@ _MODULES = (demo, status, compare, tensorboard, profile, debug, diff, bench, lau
 
 
 @click.group(
-    commands=[module.command for module in _MODULES],
+    commands=[*(module.command for module in _MODULES), *steer.COMMANDS],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
 @click.version_option(package_name="jaxhooks")

@@ -210,7 +210,7 @@ def _report(
 def _ending(row: _Row, history: Any, start: Any, metric: str) -> dict[str, Any]:
     """A member's number and ending. A lone job has only `failed_at`, and only if it failed."""
     from jaxhooks.errors import FAILURES
-    from jaxhooks.reader import ending_of
+    from jaxhooks.summaries.series import ending_of
 
     ending = {} if row.member is None else {"member": row.member, **ending_of(history)}
     if ending.get("failed_at") is not None:

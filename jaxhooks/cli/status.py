@@ -16,11 +16,13 @@ from jaxhooks.redaction import redacted
 
 if TYPE_CHECKING:  # it is imported late, so that --help does not wait for NumPy
     from jaxhooks.reader import WorkdirReader
+    from jaxhooks.summaries.series import History
 
 _REASONS = {
     "steps": "it reached its last step",
     "data": "its data ran out",
     "nan": "a metric was not finite",
+    "command": "`jaxhooks stop` asked it to",
     "spike": "a metric spiked",
     "error": "it raised an error",
     "SIGTERM": "it was sent SIGTERM",
@@ -28,6 +30,7 @@ _REASONS = {
     "SIGINT": "it was interrupted (SIGINT)",
 }
 _MOST_METRICS = 4  # in the table of members
+_MOST_COMMANDS = 20
 _MOST_NOTICES = 10
 _MOST_LINES = 5  # of one notice
 _FULL = "Its disk is full, so the job's latest records may be missing."
@@ -98,6 +101,7 @@ def _gather(path: str, verify: bool) -> dict[str, Any]:
             if points
         },
         **({"members": members} if members else {}),
+        "commands": [asdict(each) | {"text": str(each)} for each in reader.commands],
         "notices": [asdict(notice) for notice in reader.notices],
         "goodput": goodput
         and {"fraction": goodput.fraction, "starts": goodput.starts, "seconds": goodput.seconds},
@@ -114,8 +118,7 @@ def _verify_on_cpu(folder: Any, manifest: Any) -> None:
 
 
 def _members(reader: WorkdirReader) -> list[dict[str, Any]]:
-    from jaxhooks.population.members import END_CURVES
-    from jaxhooks.reader import ending_of
+    from jaxhooks.summaries.series import ending_of, is_event
 
     if not (reader.identity and reader.identity.members):
         return []
@@ -125,10 +128,23 @@ def _members(reader: WorkdirReader) -> list[dict[str, Any]]:
         last = {
             name: {"step": int(curve.steps[-1]), "value": float(curve.values[-1])}
             for name, curve in own.items()
-            if name not in END_CURVES
+            if not is_event(name)
         }
+        config = config | _set_in(own, config)
         members.append({"member": index, "config": config, **ending_of(own), "metrics": last})
     return members
+
+
+def _set_in(member: History, config: dict[str, Any]) -> dict[str, Any]:
+    """The last values of the settings that have changed, of which a curve holds floats."""
+    from jaxhooks.population.members import SET_CURVES
+
+    found = {}
+    for name, given in config.items():
+        if SET_CURVES + name in member:
+            value = float(member[SET_CURVES + name].values[-1])
+            found[name] = type(given)(value) if value.is_integer() else value
+    return found
 
 
 def _workdir_near(folder: Any) -> Any:
@@ -159,8 +175,17 @@ def _describe(report: dict[str, Any]) -> list[str]:
         lines += table(rows, right=[1], indent="  ")
     lines += _describe_members(report["members"]) if "members" in report else []
     lines += _describe_goodput(**report["goodput"]) if report["goodput"] else []
+    lines += _describe_commands(report["commands"]) if report["commands"] else []
     lines += _describe_notices(report["notices"]) if report["notices"] else []
     return lines
+
+
+def _describe_commands(commands: list[dict[str, Any]]) -> list[str]:
+    title = "Commands"
+    if len(commands) > _MOST_COMMANDS:
+        title += f": the last {_MOST_COMMANDS} of {len(commands)}. --json has them all."
+    rows = [[f"after step {each['step']}", each["text"]] for each in commands[-_MOST_COMMANDS:]]
+    return ["", title, *table(rows, indent="  ")]
 
 
 def _describe_notices(notices: list[dict[str, Any]]) -> list[str]:

@@ -17,7 +17,7 @@ from jaxhooks.population.members import Population
 from jaxhooks.population.runner import PopulationRunner
 from jaxhooks.population.settings import require_exact_settings, settings_of
 from jaxhooks.population.tables import MemberTabling
-from jaxhooks.population.vectorised import MembersBuilder, MembersStep, step_number
+from jaxhooks.population.vectorised import BuiltScalars, MembersBuilder, MembersStep, step_number
 from jaxhooks.programs.metrics import ExposingTables, Tables, Tabling
 from jaxhooks.programs.program import Feeds, StepProgram
 from jaxhooks.programs.runner import Runner
@@ -40,6 +40,7 @@ class Blueprint:
         member_layout: those of a population at its start.
         built_from: the members' settings on which the initial state depends, with their leaves.
         member_orders: if each member has its own order of the data.
+        built_scalars: those of the leaves that can follow a change of their settings.
     """
 
     settings: Settings
@@ -52,6 +53,7 @@ class Blueprint:
     member_layout: MemberLayout | None
     built_from: dict[str, set[int]]
     member_orders: MemberOrders | None
+    built_scalars: BuiltScalars | None
 
     @classmethod
     def of(cls, settings: Settings, state: PyTree, batches: Any) -> tuple[Self, InitialState]:
@@ -74,12 +76,14 @@ class Blueprint:
         stack = source is not None
         layouts = Layouts(placing, fixed_run(settings), stack=stack, has_slots=has_slots)
         built_from: dict[str, set[int]] = {}
+        built_scalars = None
         if member_layout:
             build = MembersBuilder(state, member_layout)
             initial = InitialState.of(build, member_layout.whole_spec, mesh)
             own = {MEMBER_ARRAYS: member_layout.arrays()}
             constants = Constants({**(settings.constants or {}), **own}, mesh)
             built_from = build.used
+            built_scalars = build.scalars()
         else:
             initial = InitialState.of(state, settings.sharding, mesh)
             constants = Constants(settings.constants, mesh)
@@ -107,6 +111,7 @@ class Blueprint:
             member_layout=member_layout,
             built_from=built_from,
             member_orders=member_orders,
+            built_scalars=built_scalars,
         )
         return blueprint, initial
 

@@ -479,7 +479,7 @@ class Checkpointer:
 
         def check(record: Record) -> None:
             saved = population_in(record)
-            require_same(saved.configs if saved else (), self._members, str(self._workdir))
+            require_same(saved.given if saved else (), self._members, str(self._workdir))
             before_read(record)
 
         like = self._signature.skeleton.fill(self._signature.specs)

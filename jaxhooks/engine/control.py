@@ -4,7 +4,7 @@ import contextlib
 import signal
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, get_args
 
@@ -218,6 +218,10 @@ class Control:
         if stops := self.decision.member_stops:
             self.decision = replace(self.decision, member_stops=())
         return stops
+
+    def drop_stops_of(self, members: Collection[int]) -> None:
+        stops = tuple(stop for stop in self.decision.member_stops if stop.member not in members)
+        self.decision = replace(self.decision, member_stops=stops)
 
     def take_raised(self) -> bool:
         if has_raised := self.decision.has_raised:

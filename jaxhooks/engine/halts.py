@@ -10,6 +10,7 @@ from etils import epath
 from jaxhooks.checkpointing.failed_steps import keep_failed_step
 from jaxhooks.data.blocks import Block
 from jaxhooks.data.positions import Position
+from jaxhooks.devices.host_copy import kept_on_host
 from jaxhooks.engine.control import Control
 from jaxhooks.engine.hook_set import HookSet
 from jaxhooks.engine.planner import NEVER
@@ -17,6 +18,7 @@ from jaxhooks.engine.timeline import Replay, Timeline
 from jaxhooks.errors import NanLossDuringTrainingError, ReplayError, summary_of
 from jaxhooks.notices import notice
 from jaxhooks.population.status import Status
+from jaxhooks.programs.callbacks import CallbackError
 from jaxhooks.programs.snapshots import Snapshot
 from jaxhooks.programs.tracing import StepCall
 from jaxhooks.protocol.requests import RaisedRequest, StopRequest
@@ -284,7 +286,8 @@ class Halts:
 class FailingStepSearch:
     """Finds out which step has raised on the devices, and ends the job with its error.
 
-    The job goes back to before the suspects, and takes them in shorter runs until one is left.
+    The job goes back to before the suspects, and takes them in shorter runs until one is left. If
+    that step raises only in some members, those fail and the job goes on.
 
     Attributes:
         suspects: the steps that were in flight. It is empty unless one has raised.
@@ -294,6 +297,7 @@ class FailingStepSearch:
         self,
         timeline: Timeline,
         halts: Halts,
+        status: Status,
         *,
         control: Control,
         lock: WorkdirLock,
@@ -304,6 +308,7 @@ class FailingStepSearch:
         self._timeline = timeline
         self._runner = timeline.stepper.runner
         self._halts = halts
+        self._status = status
         self._control = control
         self._lock = lock
         self._workdir = workdir
@@ -327,7 +332,7 @@ class FailingStepSearch:
     def has_halted(self) -> bool:
         """Whether the halt that is next is its own, which names no cause."""
         halt = self._halts.waiting[0]
-        return not (halt.metrics or halt.leaves) and self._halts.requester is None
+        return not (halt.metrics or halt.leaves or halt.reason) and self._halts.requester is None
 
     def return_to_first_suspect(self) -> bool:
         """Goes to the step before the suspects. If it cannot, the job fails."""
@@ -351,6 +356,10 @@ class FailingStepSearch:
 
     def blame_next_step(self, block: Block) -> None:
         stepper = self._timeline.stepper
+        if stepper.blueprint.settings.members and (failures := self._members_that_raise(block)):
+            self.forget()
+            self._halts.begin(failures)
+            return
         outcome = f"Training went back to step {self._runner.step}."
         call = None if stepper.blueprint.settings.members else stepper.agreed_call(block)
         if call:
@@ -358,6 +367,38 @@ class FailingStepSearch:
             workdir = None if is_lost else self._workdir
             outcome += f" {keep_failed_step(workdir, call, self._runner.constants())}"
         self.fail_job(outcome)
+
+    def _members_that_raise(self, block: Block) -> list[Halt]:
+        stepper, runner = self._timeline.stepper, self._runner
+        trap = runner.programs.ready[block.layout].traced.trap
+        if trap is None:
+            return []
+        feeds = stepper.feeds_for(block, 1)
+        if feeds is None:
+            return []
+        step, load = runner.step, kept_on_host(runner.leaves)
+        exposed = runner.exposed
+
+        def error_of_next_step() -> str | None:
+            runner.unload()
+            runner.load(load(), step)
+            runner.dispatch(block, stepper.batches.position, 1, feeds)
+            runner.end_run()
+            error = None
+            try:
+                runner.collect()
+            except CallbackError as raised:
+                error = f"{type(raised).__name__}: {_first_line(raised)}"
+            runner.step = step
+            if self._control.is_so_anywhere("an error in some members", error is not None):
+                return error or "an error on another process"
+            return None
+
+        failures = self._status.failures_by(error_of_next_step)
+        runner.unload()
+        runner.load(load(), step)
+        runner.exposed = exposed
+        return failures
 
     def fail_job(self, outcome: str, *, may_save: bool = True) -> None:
         """Fails with the error, and a note that names the step and says what became of the job."""
@@ -382,6 +423,10 @@ class FailingStepSearch:
 
     def _in_flight(self) -> range:
         return range(self._timeline.step + 1, self._runner.step + 1)
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".")
 
 
 def _culprit(suspects: range) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
+import numpy as np
 from etils import epath
 
 from jaxhooks.checkpointing.bests import scalars_of
@@ -20,12 +21,23 @@ from jaxhooks.engine.checkpointer import Checkpointer
 from jaxhooks.engine.control import Control
 from jaxhooks.engine.halts import FailingStepSearch, Halts
 from jaxhooks.engine.hook_set import HookSet, overrides
-from jaxhooks.engine.journal import ReplacedState, SetHookStates, SetValues, SkippedBatches
+from jaxhooks.engine.journal import (
+    ChangedMembers,
+    Event,
+    ReplacedState,
+    SetHookStates,
+    SetValues,
+    SkippedBatches,
+)
 from jaxhooks.engine.planner import Agenda, Planner
 from jaxhooks.engine.stepper import Stepper
 from jaxhooks.engine.timeline import Timeline
+from jaxhooks.escaping import printable
 from jaxhooks.exact_json import Json
-from jaxhooks.population.members import Population
+from jaxhooks.jaxprs.fingerprints import text_digest
+from jaxhooks.log import logger
+from jaxhooks.population.changes import MemberChange, MemberValues, to_copy
+from jaxhooks.population.members import SET_CURVES, Population, curve_name, plain_setting
 from jaxhooks.population.runner import PopulationRunner
 from jaxhooks.population.status import MemberStatus, Status
 from jaxhooks.programs.compile_cache import CompileCache
@@ -33,6 +45,7 @@ from jaxhooks.programs.forked_optimizers import ForkedOptimizers
 from jaxhooks.programs.hyperparameters import Hyperparameters
 from jaxhooks.programs.program import ProgramCache
 from jaxhooks.programs.runner import FinishedRun, Runner
+from jaxhooks.programs.scalars import Scalars
 from jaxhooks.programs.snapshots import Record, Snapshot, encoded_metrics
 from jaxhooks.programs.state import InitialState
 from jaxhooks.programs.strategies import Guards
@@ -115,6 +128,7 @@ class Job:
         self.hyperparameters = Hyperparameters(self.initial_signature)
         self.summaries = _summaries(blueprint, workdir, lock, is_chief=peers.is_chief)
         self._shown_last_step = 0
+        self._copied_metrics: dict[str, Any] = {}  # as this pause's last copy has left them
 
         self.runner, self.status = _runner_and_status(blueprint, self.summaries)
         runner, hooks = self.runner, [*settings.hooks, *internal_hooks]
@@ -136,7 +150,12 @@ class Job:
         looks_back = any(hook.looks_back for hook in hooks)
         may_replay = looks_back or workdir is not None or bool(self.hooks.overriding["on_halt"])
         self.timeline = Timeline(
-            self.stepper, self.hooks, self.control, may_replay=may_replay, looks_back=looks_back
+            self.stepper,
+            self.status,
+            self.hooks,
+            self.control,
+            may_replay=may_replay,
+            looks_back=looks_back,
         )
         self.halts = Halts(
             self.timeline,
@@ -146,7 +165,7 @@ class Job:
             stopwatch=self.stopwatch,
         )
         self.error_search = FailingStepSearch(
-            self.timeline, self.halts, control=self.control, lock=lock, workdir=workdir
+            self.timeline, self.halts, self.status, control=self.control, lock=lock, workdir=workdir
         )
         self.checkpointer = Checkpointer(
             workdir,
@@ -263,6 +282,10 @@ class Job:
         """
         population, step = self.population, self.step
         changed = {name: x for name, x in self.metrics.items() if x is not before.get(name)}
+        for name in before.keys() & changed.keys() & self._copied_metrics.keys():
+            if changed[name] is self._copied_metrics[name]:  # no hook has set it
+                del changed[name]
+        self._copied_metrics = {}
         new = {name: value for name, value in changed.items() if name not in before}
         new_scalars = scalars_of(new, population, step)
         unlogged = {name: value for name, value in new_scalars.items() if name not in logged}
@@ -382,6 +405,38 @@ class Job:
             self.timeline.apply_and_record(SetValues(self.step, values))
         self.checkpointer.mark_unsaved()
 
+    def set(self, values: Mapping[str, Any], member: int | None) -> None:
+        plain = {name: plain_setting(value) for name, value in values.items()}
+        if not (values and self._agrees_on(f"setting {plain} in member {member}")):
+            return
+        event = self.event_to_set(values, member)
+        self._change_course(event)
+        members = (
+            [each.member for each in event.changes] if isinstance(event, ChangedMembers) else [None]
+        )
+        self._write_what_is_set(dict.fromkeys(members, plain))
+        if self.is_chief:
+            who = "" if member is None else f" in member {member}"
+            listed = ", ".join(f"{name}={value!r}" for name, value in plain.items())
+            logger.info("After step %d, set %s%s.", self.step, printable(listed), who)
+
+    def copy_members(self, sources: Mapping[int, int]) -> None:
+        """`sources` are by target."""
+        population, journal = self.population, self.timeline.journal
+        assert population is not None
+        if not self._agrees_on(f"copying members, with the digest {text_digest(sources)}"):
+            return
+        changes = to_copy(population, sources)
+        for source in population.stopped_at.keys() & sources.values():  # a replay must stop it too
+            stop, step = MemberChange(source, stops=True), population.stopped_at[source]
+            if stop not in journal.changes_of_members(step):
+                journal.add(ChangedMembers(step, (stop,)))
+        self.control.drop_stops_of(sources)  # they were meant for what the targets had been
+        self._change_course(ChangedMembers(self.step, changes))
+        self._copied_metrics = dict(self.metrics)
+        for hook in self.settings.hooks:
+            hook._after_copy(sources)
+
     def rewind(self, time_limit: float | None) -> StepCall:
         return self.halts.rewind(time_limit)
 
@@ -404,6 +459,52 @@ class Job:
         self.summaries.rewind(self.step)
         if self.step < self.checkpointer.newest:  # or a resume would take the later one
             self.control.request(SaveRequest())
+
+    # Setting values
+
+    @functools.cached_property
+    def member_values(self) -> MemberValues:
+        runner, built = self.runner, self.stepper.blueprint.built_scalars
+        assert isinstance(runner, PopulationRunner) and built is not None
+        return MemberValues(runner, self._scalars, built, self.hyperparameters.fixed)
+
+    @functools.cached_property
+    def _scalars(self) -> Scalars:
+        has_members = bool(self.settings.members)
+        return Scalars(self.runner, self.hyperparameters.scheduled, has_members=has_members)
+
+    def event_to_set(self, values: Mapping[str, Any], member: int | None) -> Event:
+        """What `set` would do. It changes nothing, and raises if a value cannot be set."""
+        if self.population is None:
+            return SetValues(self.step, self._scalars.to_set(values))
+        members = np.flatnonzero(self.population.alive).tolist() if member is None else [member]
+        return ChangedMembers(self.step, self.member_values.to_set(dict.fromkeys(members, values)))
+
+    def set_members(self, values: Mapping[int, Mapping[str, Any]]) -> None:
+        """For a built-in hook, which gives all processes the same values for each member."""
+        self._change_course(ChangedMembers(self.step, self.member_values.to_set(values)))
+        self._write_what_is_set(values)
+
+    def _agrees_on(self, change: str) -> bool:
+        """Raises unless all processes make that change. False if one of several has failed."""
+        self.hooks.let_finish()
+        self.control.agree(change)
+        return self.control.is_alone or not self.control.decision.failure
+
+    def _change_course(self, event: Event) -> None:
+        self.halts.recompute_halted_state()
+        self.timeline.apply_and_record(event)
+        self.checkpointer.mark_unsaved()
+
+    def _write_what_is_set(self, values: Mapping[Any, Mapping[str, Any]]) -> None:
+        """`values` are by member, or under None in a lone job."""
+        points = {
+            SET_CURVES + (name if member is None else curve_name(name, member)): value
+            for member, own in values.items()
+            for name, value in own.items()
+            if not isinstance(value, str)
+        }
+        self.summaries.writer("train").scalars(self.step, points)
 
     # Its start and its end
 

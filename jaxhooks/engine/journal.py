@@ -10,10 +10,12 @@ import numpy as np
 
 from jaxhooks import exact_json
 from jaxhooks.exact_json import Json
+from jaxhooks.population.changes import MemberChange
 
 # Every checkpoint holds the journal, so it keeps only so many events of these kinds.
 _MOST_REPLACEMENTS = 100
 _MOST_CHANGES = 256
+_MOST_MEMBER_CHANGES = 20_000
 _STEP = attrgetter("step")
 
 
@@ -41,6 +43,14 @@ class SetValues:
 
 
 @dataclass(frozen=True)
+class ChangedMembers:
+    """Members were copied or had values set, in that order, after any `SetValues` of the step."""
+
+    step: int
+    changes: tuple[MemberChange, ...]
+
+
+@dataclass(frozen=True)
 class SetHookStates:
     """Hooks that feed the step have paused, and have these states since, by their keys."""
 
@@ -55,7 +65,7 @@ class ReplacedState:
     step: int
 
 
-Event = SkippedBatches | SetValues | SetHookStates | ReplacedState
+Event = SkippedBatches | SetValues | ChangedMembers | SetHookStates | ReplacedState
 E = TypeVar("E", bound=Event)
 
 
@@ -88,7 +98,11 @@ class Journal:
         """Returns the step of an older change of the state, if it had to forget one for this."""
         if isinstance(event, SetHookStates) and self._repeats(event):
             return None
+        if isinstance(event, SetValues) and self.changes_of_members(event.step):
+            event = ReplacedState(event.step)  # a replay would take the two in the other order
         earlier = self._take(type(event), event.step)
+        if isinstance(event, ChangedMembers) and isinstance(earlier, ChangedMembers):
+            event = replace(event, changes=earlier.changes + event.changes)
         if isinstance(event, SetValues) and isinstance(earlier, SetValues):
             event = replace(event, values={**earlier.values, **event.values})
         if isinstance(event, SetHookStates) and isinstance(earlier, SetHookStates):
@@ -100,6 +114,10 @@ class Journal:
 
     def of_kind(self, kind: type[E]) -> list[E]:
         return [event for event in self.events if isinstance(event, kind)]
+
+    def changes_of_members(self, step: int) -> tuple[MemberChange, ...]:
+        found = (event.changes for event in self.of_kind(ChangedMembers) if event.step == step)
+        return next(found, ())
 
     def undo_after(self, step: int) -> None:
         self.events = [event for event in self.events if event.step <= step]
@@ -115,6 +133,10 @@ class Journal:
             "jumps": [[each.step, each.batches] for each in self.of_kind(SkippedBatches)],
             "replaced_at": [each.step for each in self.of_kind(ReplacedState)],
             "values": [[e.step, exact_json.encode(e.values)] for e in self.of_kind(SetValues)],
+            "members": [
+                [event.step, [exact_json.encode(vars(change)) for change in event.changes]]
+                for event in self.of_kind(ChangedMembers)
+            ],
             "hook_states": [[each.step, each.states] for each in self.of_kind(SetHookStates)],
             "skip_on": self.skip_on,
             "unwatched": self.unwatched,
@@ -128,6 +150,10 @@ class Journal:
         events: list[Event] = [SkippedBatches(*jump) for jump in saved.get("jumps", ())]
         events += [ReplacedState(step) for step in saved.get("replaced_at", ())]
         events += [SetValues(step, exact_json.decode(x)) for step, x in saved.get("values", ())]
+        events += [
+            ChangedMembers(step, tuple(MemberChange(**x) for x in exact_json.decode(changes)))
+            for step, changes in saved.get("members", ())
+        ]
         events += [SetHookStates(*each) for each in saved.get("hook_states", ())]
         self.events = sorted(events, key=_STEP)
         self.forked_at = saved.get("forked_at")
@@ -148,7 +174,12 @@ class Journal:
         return None
 
     def _keep_short(self) -> int | None:
-        """The oldest `SetValues` becomes a bare replacement. Of the other kinds it is dropped."""
+        """The oldest change of values becomes a bare replacement. Of other kinds it is dropped."""
+        of_members = self.of_kind(ChangedMembers)
+        count = sum(len(event.changes) for event in of_members[1:])
+        if len(of_members) > _MOST_CHANGES or count > _MOST_MEMBER_CHANGES:
+            self._take(ChangedMembers, of_members[0].step)
+            self.add(ReplacedState(of_members[0].step))
         for kind, most in ((SetHookStates, _MOST_CHANGES), (ReplacedState, _MOST_REPLACEMENTS)):
             for event in [each for each in self.events if isinstance(each, kind)][:-most]:
                 self._take(kind, event.step)

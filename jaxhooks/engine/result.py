@@ -26,9 +26,11 @@ class Member:
 
     Attributes:
         index: its place in `members`.
+        config: its last settings.
+        lineage: the copies and changes of settings that have led to its state, oldest first.
         metrics: the last value that it had of each, such as that of its last evaluation.
-        failed_at: the first step at which a watched metric was not finite, or at which a save or
-            a stop found that its state was not.
+        failed_at: the first step at which it raised or a watched metric was not finite, or at
+            which a save or a stop found that its state was not.
         stopped_at: the step after which a hook stopped it, if one did.
         origin: a `jaxhooks.debug.Origin`, for the first few that have failed.
     """
@@ -38,10 +40,11 @@ class Member:
         self._whole = whole
         self.index = index
         self.config = dict(population.configs[index])
+        self.lineage = population.lineages.get(index, ())
         self.metrics = {name: values[index] for name, values in outcome.latest.items()}
         self.failed_at = population.failed_at.get(index)
         self.stopped_at = population.stopped_at.get(index)
-        self.origin = outcome.origins.get(index)
+        self.origin = None if self.failed_at is None else outcome.origins.get(index)
 
     @functools.cached_property
     def state(self) -> PyTree:
@@ -141,7 +144,7 @@ class Result:
             costs = goal.cost(1.0) * values
             return self.members[int((costs == np.nanmin(costs)).argmax())]
 
-        groups = grouped(outcome.population.configs, checks.names("over", over))
+        groups = grouped(outcome.population.given, checks.names("over", over))
         scored = [(group, Scores(values[group.places], goal)) for group in groups]
         group, scores = min(scored, key=lambda each: each[1].rank)
         if scores.quantile(0.5) is None:

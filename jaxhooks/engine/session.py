@@ -28,7 +28,7 @@ from jaxhooks.log import logger, root_logger_held
 from jaxhooks.population.vectorised import with_users_step
 from jaxhooks.programs.compile_cache import CompileCache
 from jaxhooks.programs.forked_optimizers import ForkedOptimizers
-from jaxhooks.programs.snapshots import Record, Snapshot
+from jaxhooks.programs.snapshots import Record, Snapshot, no_leaves
 from jaxhooks.programs.state import InitialState
 from jaxhooks.protocol.hook import Settings
 from jaxhooks.protocol.requests import SaveRequest, StopRequest
@@ -103,9 +103,9 @@ def running(
         session = Session(job, Trainer(job), job_notices)
         try:
             with job.isolated():
-                record = _load(job, initial, read_parent)
+                origin = _load(job, initial, read_parent)
                 del initial, read_parent  # a checkpoint may stand in for them
-                _begin(job, record)
+                _begin(job, origin)
             try:
                 yield session
             except BaseException as error:
@@ -162,10 +162,10 @@ def _workdir(settings: Settings, peers: Peers) -> epath.Path | None:
     return epath.Path(folder)
 
 
-def _load(job: Job, initial: InitialState, read_parent: ReadParent | None) -> Record | None:
+def _load(job: Job, initial: InitialState, read_parent: ReadParent | None) -> Snapshot | None:
     """Gives the job its newest checkpoint, or else its parent's, or else its initial state.
 
-    Returns the record of a checkpoint.
+    Returns the snapshot of a checkpoint, without its leaves.
     """
     job.hooks.start_afresh()
 
@@ -191,7 +191,7 @@ def _load(job: Job, initial: InitialState, read_parent: ReadParent | None) -> Re
         hook.after_load(job, initial, snapshot)
     if job.has_checkpoint and job.is_chief:
         logger.info("Resuming from step %d in %s.", job.step, job.workdir)
-    return snapshot.record if snapshot else None
+    return snapshot and replace(snapshot, load=no_leaves)
 
 
 def _resume(job: Job, initial: InitialState, snapshot: Snapshot, *, is_fork: bool) -> None:
@@ -222,13 +222,15 @@ def _resume(job: Job, initial: InitialState, snapshot: Snapshot, *, is_fork: boo
         job.timeline.set_replay_start_on_host()
 
 
-def _begin(job: Job, record: Record | None) -> None:
+def _begin(job: Job, origin: Snapshot | None) -> None:
     """Begins the summaries and the hooks, and plans the first run."""
     control, summaries, settings, step = job.control, job.summaries, job.settings, job.step
     job.lock.record_start(step, is_resumed=job.has_checkpoint)
     begin = summaries.begin_on_trial if job.has_checkpoint else summaries.begin
     begin(step, settings.config, settings.members or ())
     summaries.rewind(step if job.has_checkpoint else -1)
+    if origin and origin.settings_to_set:
+        job.set_members(origin.settings_to_set)
     for hook in job.hooks.overriding["begin"]:
         job.hooks.call(hook, "begin")
         control.agree("a hook's begin")
@@ -237,11 +239,11 @@ def _begin(job: Job, record: Record | None) -> None:
 
     job.checkpointer.bests.settle()
     job.planner.set_schedules([each and job.in_steps(each) for each in job.hooks.schedules()])
-    if record is None:
+    if origin is None:
         job.runner.unwatch(job.runner.check_finite().non_finite(), non_finite_at_first=True)
     else:
         job.checkpointer.recall_bests(step)
-        _take_up_unfinished_work(job, record)
+        _take_up_unfinished_work(job, origin.record)
         job.halts.stop_if_none_is_left()
     control.agree("the start")
     job.planner.start_at(step, control.now, served=job.is_resumed)

@@ -23,6 +23,7 @@ from jaxhooks.programs.strategies import Strategy
 from jaxhooks.programs.tracing import StepCall, StepSignature, TracedStep
 from jaxhooks.protocol.requests import AttentionRequest
 from jaxhooks.protocol.views import Program, Stopwatch
+from jaxhooks.trees import PyTree
 
 T = TypeVar("T")
 
@@ -197,16 +198,19 @@ class Stepper:
         """Starts `count` steps. None if a hook has failed to feed them, on any process."""
         runner, batches = self.runner, self.batches
         now = self._control.now  # the time that feeding takes is the run's
-        feeds = []
-        if self._is_fed:
-            program, feeds_of = runner.programs.ready[block.layout], self.blueprint.feeds
-            fed = self._everywhere(lambda: feeds_of.of_dispatches(program, runner.step + 1, count))
-            if fed is None:
-                return None
-            feeds = fed
+        feeds = self.feeds_for(block, count)
+        if feeds is None:
+            return None
         run = runner.dispatch(block, batches.position, count, feeds, now)
         batches.advance(block, count)
         return run
+
+    def feeds_for(self, block: Block, count: int) -> list[PyTree] | None:
+        """What hooks feed the next `count` steps. None if one has failed to, on any process."""
+        if not self._is_fed:
+            return []
+        program, first = self.runner.programs.ready[block.layout], self.runner.step + 1
+        return self._everywhere(lambda: self.blueprint.feeds.of_dispatches(program, first, count))
 
     def go_on_with_run(self, block: Block, ready: int, longest: int = NEVER) -> None:
         """Starts as much of the current run as is `ready`. It has at most `longest` steps."""

@@ -21,6 +21,7 @@ from jaxhooks.devices.transfers import copy_to_devices
 from jaxhooks.engine.control import Control
 from jaxhooks.engine.hook_set import HookSet
 from jaxhooks.engine.journal import (
+    ChangedMembers,
     Event,
     Journal,
     SetHookStates,
@@ -29,6 +30,7 @@ from jaxhooks.engine.journal import (
 )
 from jaxhooks.engine.stepper import Stepper
 from jaxhooks.errors import ReplayError
+from jaxhooks.population.status import Status
 from jaxhooks.programs.runner import FinishedRun
 from jaxhooks.programs.snapshots import Snapshot, no_leaves
 from jaxhooks.programs.tracing import StepCall, StepSignature
@@ -68,6 +70,7 @@ class Timeline:
     def __init__(
         self,
         stepper: Stepper,
+        status: Status,
         hooks: HookSet,
         control: Control,
         *,
@@ -84,6 +87,7 @@ class Timeline:
         self.stepper = stepper
         self._runner = stepper.runner
         self._batches = stepper.batches
+        self._status = status
         self._hooks = hooks
         self._control = control
 
@@ -94,6 +98,7 @@ class Timeline:
         self._copy_secs = max(_LEAST_SECS, len(specs) * _SECS_A_LEAF + nbytes * _SECS_A_BYTE)
         self._next_copy: float | None = None
         self._good: Snapshot | None = None
+        self._owes_snapshot = False  # whatever the state's size
         self._earlier: deque[Snapshot] = deque(maxlen=looks_back * _EARLIER_SNAPSHOTS)
         # A copy counts only once its step is delivered without a halt, and it proves finite.
         self._candidate: tuple[Snapshot, FiniteCheck] | None = None
@@ -130,14 +135,17 @@ class Timeline:
             self._next_copy = -math.inf
         else:  # a replay within the job could not take these back
             self.forget_snapshots()
+            self._owes_snapshot |= isinstance(event, ChangedMembers)
 
     def apply(self, event: Event) -> None:
-        """Does what an event says, in a job or in its replay. Twice does no more than once."""
+        """Does what an event says, in a job or in its replay."""
         match event:
             case SkippedBatches(_, batches):
                 self.stepper.skip_to(batches)
             case SetValues(_, values):
                 self._runner.set_values(values)
+            case ChangedMembers(_, changes):
+                self._status.change(changes, self.metrics)
             case SetHookStates(_, states):
                 self._hooks.set_states(states)
 
@@ -183,6 +191,8 @@ class Timeline:
 
     def before_run(self, now: float) -> None:
         """Copies a small state, if it is time to."""
+        if self._owes_snapshot and self.may_replay and not self._is_small:
+            self.set_replay_start_on_host()
         if not (self.may_replay and self._takes_copies) or self._candidate:
             return
         if self._next_copy is None:
@@ -236,6 +246,7 @@ class Timeline:
         if self._good and self._good.step < snapshot.step:
             self._earlier.append(self._good)
         self._good = snapshot
+        self._owes_snapshot = False
 
     def _kept_bytes(self, snapshot: Snapshot | None) -> int | None:
         """The size of the batches since then. None if they need not be kept, or are gone."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from typing import Any, Unpack
 
 import numpy as np
@@ -10,12 +11,13 @@ from jaxhooks import checks
 from jaxhooks.escaping import printable
 from jaxhooks.goal import Goal
 from jaxhooks.hooks.checkpoint_saver import savers_of
-from jaxhooks.hooks.scorers import check_score, metric_adders, scorer_of
+from jaxhooks.hooks.scorers import ScoreFollower, check_score
 from jaxhooks.log import logger
+from jaxhooks.population.groups import members_in_words
 from jaxhooks.population.lineage import Lineage
 from jaxhooks.population.members import label
-from jaxhooks.protocol.hook import Context, Hook
-from jaxhooks.protocol.schedule import Schedule, ScheduleKeywords, recurs
+from jaxhooks.protocol.hook import Context
+from jaxhooks.protocol.schedule import ScheduleKeywords
 from jaxhooks.protocol.views import Program
 
 
@@ -28,7 +30,7 @@ class _Progress:
     misses: int = 0
 
 
-class EarlyStoppingHook(Hook):
+class EarlyStoppingHook(ScoreFollower):
     """Stops, for the reason "early_stopping", after `patience` evaluations with no improvement.
 
     List it after the `EvalHook` whose metric it names, or after the one callback that adds it, and
@@ -36,8 +38,8 @@ class EarlyStoppingHook(Hook):
     stopped so stays stopped when it is run again, unless `patience` is raised. If the job has a
     `CheckpointSaverHook`, the best step is kept.
 
-    In a population each member has its own patience, and stops by itself. Only a fork that names it
-    in `members` has it train on, with all of its patience.
+    In a population each member has its own patience, and stops by itself. If it is revived, by a copy
+    or by a fork that names it in `members`, it has all of its patience.
 
     Args:
         best: "min" or "max", whichever is better. By default, `Context.direction`. NaN is never
@@ -66,18 +68,12 @@ class EarlyStoppingHook(Hook):
         min_delta: float = 0.0,
         **schedule: Unpack[ScheduleKeywords],
     ) -> None:
-        if not isinstance(metric, str):
-            raise TypeError(f"metric must be the name of a metric, but is {metric!r}.")
-        if best is not None:
-            checks.one_of("best", best, ("min", "max"))
+        super().__init__(metric, best, schedule)
         if not isinstance(min_delta, int | float | np.number) or not 0 <= min_delta < math.inf:
             raise ValueError(f"min_delta must be a number of at least 0, but is {min_delta!r}.")
-        self._metric = metric
-        self._best = best
         self._counted_for = best  # the direction in which progress has been judged
         self._min_delta = float(min_delta)
         self._patience = checks.whole_number("patience", patience)
-        self._own_schedule = Schedule(**schedule) if schedule else None
         self._job = _Progress()
         self._members = list[_Progress]()
 
@@ -90,7 +86,7 @@ class EarlyStoppingHook(Hook):
         return [each.value for each in self._members] or self._job.value
 
     def begin(self, ctx: Context) -> None:
-        self.schedule = self._schedule_in(ctx)
+        super().begin(ctx)
         # A saver begins later, and its `best` decides whether a job that has stopped stays so.
         of_savers = [saver.best for saver in savers_of(ctx) if saver.keep_best == self._metric]
         ctx.keep_best(self._metric, self._best or next(filter(None, of_savers), None))
@@ -101,8 +97,7 @@ class EarlyStoppingHook(Hook):
         self._stop_if_out_of_patience(ctx)
 
     def on_compile(self, ctx: Context, program: Program) -> None:
-        if self._is_guess and self._metric in program.metrics:
-            raise self._lack_of_schedule()
+        super().on_compile(ctx, program)
         self._follow_direction(ctx)
 
     def at_pause(self, ctx: Context) -> None:
@@ -167,47 +162,37 @@ class EarlyStoppingHook(Hook):
             return {"goal": saved["goal"], "best": members[0][:2], "misses": members[0][2]}
         return {"goal": saved["goal"], "best": [None, None], "misses": 0, "members": members}
 
+    def _after_copy(self, sources: Mapping[int, int]) -> None:
+        for target in sources if self._members else ():
+            self._members[target] = _Progress()
+
     def _best_steps(self, checkpoints: object) -> set[int]:
         return {each.step for each in [self._job, *self._members] if each.step is not None}
-
-    def _schedule_in(self, ctx: Context) -> Schedule:
-        scorer = scorer_of(ctx, self._metric)
-        hooks = list(ctx.settings.hooks)
-        if scorer is not None and hooks.index(scorer) > hooks.index(self):
-            raise ValueError(
-                f"EarlyStoppingHook is listed before the {type(scorer).__name__} that computes "
-                f"{self._metric!r}, so it would never see that metric. List it after."
-            )
-        # A function of the user's may add any metric, but only a lone one is sure to be meant.
-        sources = [scorer] if scorer else metric_adders(hooks[: hooks.index(self)])
-        self._is_guess = not (scorer or self._own_schedule)
-        schedule = self._own_schedule or (sources[0].schedule if len(sources) == 1 else None)
-        if schedule is None:
-            raise self._lack_of_schedule()
-        if not recurs(schedule):
-            raise ValueError(
-                f"EarlyStoppingHook would see {self._metric!r} only at the end, when it is "
-                "too late to stop. Evaluate with every_steps=, every_epochs= or every_secs=."
-            )
-        # An evaluation at the end of one start is one that an uninterrupted job would not have.
-        return dataclasses.replace(schedule, at_end=False)
-
-    def _lack_of_schedule(self) -> ValueError:
-        return ValueError(
-            f"EarlyStoppingHook asks for the metric {self._metric!r}, but no EvalHook has "
-            "the name that it begins with. Add one before it, or for a metric of the step or "
-            "of another hook, say when to look at it with every_steps=."
-        )
 
     def _stop_if_out_of_patience(self, ctx: Context) -> None:
         if self._job.misses >= self._patience:
             ctx.request_stop("early_stopping")
             self._tell(ctx, "", self._job)
-        for member, progress in enumerate(self._members):
-            assert ctx.population is not None
-            if progress.misses >= self._patience and ctx.population.alive[member]:
-                ctx.request_stop("early_stopping", member=member)
-                self._tell(ctx, f" {label(member, ctx.population.configs[member])}", progress)
+        population = ctx.population
+        if population is None:
+            return
+        stopping = [
+            member
+            for member, progress in enumerate(self._members)
+            if progress.misses >= self._patience and population.alive[member]
+        ]
+        for member in stopping:
+            ctx.request_stop("early_stopping", member=member)
+        if stopping:
+            first = stopping[0]
+            who = (
+                members_in_words(stopping)
+                if stopping[1:]
+                else label(first, population.configs[first])
+            )
+            # They share their last improvement, unless a resume has lowered the patience.
+            is_shared = len({self._members[member].step for member in stopping}) == 1
+            self._tell(ctx, f" {who}", self._members[first] if is_shared else _Progress())
 
     def _tell(self, ctx: Context, who: str, progress: _Progress) -> None:
         if ctx.is_chief:

@@ -123,7 +123,8 @@ def _check_idle_settings(
         refuse_twins(configs, read)
     if fork and not may_differ:
         _refuse_twins_of_one_parent(traced, blueprint, fork)
-    varied = [name for name in configs[0] if len({config[name] for config in configs}) > 1]
+    numbers = [name for name, value in configs[0].items() if not isinstance(value, str)]
+    varied = [name for name in numbers if len({config[name] for config in configs}) > 1]
     if idle := [name for name in varied if name not in read]:
         notice(
             "idle-setting",

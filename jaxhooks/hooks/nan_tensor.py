@@ -1,7 +1,7 @@
 """Guards against NaN and infinity: names their origin, and stops, skips or rolls back."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
 from jaxhooks import checks
@@ -178,6 +178,9 @@ class NanTensorHook(Hook):
 
     def _state_for_members(self, saved: Any, lineage: Lineage) -> Any:
         return saved | {"origins": lineage.by_heir(saved.get("origins", {}))}
+
+    def _after_copy(self, sources: Mapping[int, int]) -> None:
+        self._origins |= dict.fromkeys(self._origins.keys() & sources.keys())  # they still count
 
     def _investigate(
         self, ctx: Context, lead: str, *, must_rewind: bool = False, keeps_step: bool = True

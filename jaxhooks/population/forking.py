@@ -15,12 +15,19 @@ from jaxhooks.checkpointing.filling import Request, Stored
 from jaxhooks.checkpointing.inheriting import Births
 from jaxhooks.checkpointing.manifest import Address
 from jaxhooks.checkpointing.scores import ExtremeScores
+from jaxhooks.config import are_same
 from jaxhooks.devices.transfers import moving_data, to_devices
 from jaxhooks.escaping import some_of
 from jaxhooks.exact_json import Json
 from jaxhooks.population.layout import mesh_for_members
 from jaxhooks.population.lineage import Lineage, may_be_per_member
-from jaxhooks.population.members import is_per_member
+from jaxhooks.population.members import (
+    Change,
+    MemberConfig,
+    Population,
+    encoded_lineages,
+    is_per_member,
+)
 from jaxhooks.programs import hyperparameters
 from jaxhooks.programs.snapshots import Snapshot
 from jaxhooks.programs.state import InitialState
@@ -54,6 +61,30 @@ def for_members(parent: Snapshot, lineage: Lineage, hooks: Sequence[Hook]) -> Sn
         "hyperparameters": hyperparameters.for_members(record["hyperparameters"], lineage),
     }
     return replace(parent, metrics=metrics, record=record)
+
+
+def with_changed_settings(
+    fork: Snapshot, parent: Population, members: Sequence[MemberConfig], lineage: Lineage
+) -> Snapshot:
+    """The fork's snapshot, with what became of the settings while the parent trained.
+
+    A setting that has the value which its parent was given keeps what the parent made of it, as a
+    hyperparameter does. If `Fork(members=)` has chosen the parent, it is then set back.
+    """
+    lineages = lineage.by_heir(parent.lineages)
+    given = lineage.by_heir(dict(enumerate(parent.given)))
+    settings_to_set = {}
+    for heir, changes in lineages.items():
+        own, last = members[heir], changes[-1].config
+        kept = [name for name in own if name in last and are_same(own[name], given[heir][name])]
+        config = {**own, **{name: last[name] for name in kept}}
+        if config != last:
+            lineages[heir] = (*changes, Change(fork.step, heir, None, config))
+        differing = {name: own[name] for name in kept if not are_same(own[name], last[name])}
+        if lineage.is_chosen and differing:
+            settings_to_set[heir] = differing
+    status = fork.record["members"] | {"lineages": encoded_lineages(lineages)}
+    return replace(fork, record=fork.record | {"members": status}, settings_to_set=settings_to_set)
 
 
 def _latest(parent: Snapshot) -> dict[str, Any]:

@@ -5,6 +5,7 @@ equally many. A slot that is spare, or whose member has failed or stopped, repea
 that is alive. So it holds no NaN, and cannot keep a `while_loop` going for longer than the others.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -54,9 +55,16 @@ class MemberLayout:
 
     @functools.cached_property
     def columns(self) -> dict[str, np.ndarray]:
-        """Each setting, with a value for each member."""
-        configs = self.population.configs
-        return {name: _column([config[name] for config in configs]) for name in configs[0]}
+        """Each setting but the labels, with a value for each member. A dtype never changes."""
+        given, configs = self.population.given, self.population.configs
+        names = [name for name, value in given[0].items() if not isinstance(value, str)]
+        columns = {name: _column([config[name] for config in given]) for name in names}
+        for member in self.population.lineages:
+            for name, column in columns.items():
+                if configs[member][name] != given[member][name]:
+                    with contextlib.suppress(OverflowError), np.errstate(over="ignore"):
+                        column[member] = configs[member][name]  # or else it is `too_large`
+        return columns
 
     @functools.cached_property
     def too_large(self) -> frozenset[str]:
@@ -101,6 +109,10 @@ class MemberLayout:
     def row_of(self, leaves: Leaves, member: int) -> Leaves:
         """On every device."""
         return self._run(_rows_of, PartitionSpec(), leaves, np.asarray(member, np.int32))
+
+    def rearranged(self, leaves: Leaves, sources: Sequence[int]) -> Leaves:
+        """Leaves with a row for each member, which is that of its source in `leaves`."""
+        return self._run(_rows_of, self.whole_spec, leaves, np.asarray(sources, np.int32))
 
     def everywhere(self, leaves: Leaves) -> Leaves:
         return self._run(_rows_of, PartitionSpec(), leaves, np.arange(len(self.population)))

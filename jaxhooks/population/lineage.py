@@ -35,7 +35,7 @@ class Lineage:
         cls, members: Sequence[MemberConfig], parent: Population | None, chosen: Parents | None
     ) -> Self:
         """`chosen` is the fork's `members=`. Raises if the fork's members cannot go on so."""
-        configs = parent.configs if parent else ()
+        configs = _to_match(members, parent) if parent else ()
         if chosen is not None:
             _check_choice(chosen, len(members), parent)
         parents = chosen or tuple(_parents_of(members, configs)) or (0,)
@@ -124,6 +124,16 @@ def _check_choice(chosen: Parents, count: int, parent: Population | None) -> Non
                 f"{parent.failed_at[place]}, and has no state. Name another, write None for a "
                 "fresh member, or fork an earlier step."
             )
+
+
+def _to_match(members: Sequence[MemberConfig], parent: Population) -> Sequence[MemberConfig]:
+    """The settings that the parent was given, unless the fork repeats only its last ones."""
+    names = [name for name in parent.given[0] if members and name in members[0]]
+    own = _keys(members, names)
+    is_as_given = own == _keys(parent.given, names)
+    if not is_as_given and {*own} <= {*_keys(parent.configs, names)}:
+        return parent.configs
+    return parent.given
 
 
 def _parents_of(members: Sequence[MemberConfig], parents: Sequence[MemberConfig]) -> list[int]:
@@ -216,6 +226,8 @@ def _refuse_shift(
 ) -> None:
     """Raises if the fork may as well mean to raise or to lower a setting in every member."""
     for name in changed:
+        if any(isinstance(configs[0][name], str) for configs in (members, parents)):
+            continue
         new = np.array([member[name] for member in members], float)
         old = np.array([parents[place][name] for place in by_position], float)
         stays_zero = (new == 0) & (old == 0)

@@ -15,11 +15,15 @@ from jaxhooks import checks, exact_json
 from jaxhooks.config import are_same
 from jaxhooks.escaping import some_lines
 
-MemberConfig = Mapping[str, bool | int | float]
+Setting = bool | int | float | str  # a string is a label, which no program gets
+MemberConfig = Mapping[str, Setting]
 
 MOST_MEMBERS = 65_536
 MEDIAN = "median"  # in the place of a member's number, in a curve's name
-END_CURVES = ("failed_at", "stopped_at")  # curves of one point, at the step where a member ended
+# Curves whose value is the step at which a member ended. NaN marks where a copy revived it.
+END_CURVES = ("failed_at", "stopped_at")
+COPIED_CURVE = "copied_from"
+SET_CURVES = "set/"  # and then the name of what was set
 # The last such part, as a metric's own name may have one too.
 _CURVE = re.compile(rf"(.+)/member_(\d+|{MEDIAN})(/.+)?", re.DOTALL)
 
@@ -42,10 +46,10 @@ def grid(**settings: Iterable[Any]) -> list[dict[str, Any]]:
     for name, values in settings.items():
         if not isinstance(values, Iterable) or isinstance(values, str) or _is_scalar(values):
             raise TypeError(
-                f"grid's {name} must be a list of numbers, but is {values!r:.80}. "
+                f"grid's {name} must be a list of values, but is {values!r:.80}. "
                 "For a single value, put it in a list."
             )
-        columns.append([_number(f"grid's {name}", x) for x in _limited(f"grid's {name}", values)])
+        columns.append([_setting(f"grid's {name}", x) for x in _limited(f"grid's {name}", values)])
         if not columns[-1]:
             raise ValueError(f"grid's {name} is empty, so there would be no members. Give a value.")
     rows = _limited("The grid", itertools.product(*columns))
@@ -53,7 +57,7 @@ def grid(**settings: Iterable[Any]) -> list[dict[str, Any]]:
 
 
 def checked_members(members: object) -> tuple[MemberConfig, ...] | None:
-    """`train`'s argument, with plain numbers."""
+    """`train`'s argument, with plain numbers and strings."""
     if members is None:
         return None
     if not isinstance(members, Iterable) or isinstance(members, Mapping | str):
@@ -77,7 +81,13 @@ def checked_members(members: object) -> tuple[MemberConfig, ...] | None:
                 f"{name} has the keys {sorted(config)}, but members[0] has {sorted(given[0])}. "
                 "All members share one program, so give each the same keys."
             )
-        plain = {key: _number(f"{name}[{key!r}]", config[key]) for key in given[0]}
+        plain = {key: _setting(f"{name}[{key!r}]", config[key]) for key in given[0]}
+        for key, value in plain.items():
+            if isinstance(value, str) != isinstance(given[0][key], str):
+                raise TypeError(
+                    f"{name}[{key!r}] is {value!r:.80}, and members[0][{key!r}] is "
+                    f"{given[0][key]!r:.80}. Make it a number in all members, or a label in all."
+                )
         if "seed" in plain:
             checks.whole_number(f"{name}['seed']", plain["seed"], minimum=0)
         configs.append(MappingProxyType(plain))
@@ -98,18 +108,45 @@ def _is_scalar(value: object) -> bool:
     return getattr(value, "shape", None) == ()
 
 
-def _number(name: str, value: Any) -> bool | int | float:
+def plain_setting(value: Any) -> Setting | None:
+    """As one of Python's own types. None if it is neither a real number nor a string."""
     dtype = getattr(value, "dtype", None)
     if _is_scalar(value) and isinstance(dtype, np.dtype):
         value = value.item() if np.can_cast(dtype, np.float64, "same_kind") else value
+    if isinstance(value, str):
+        return str.__str__(value)
     for kind in (bool, int, float):
         if isinstance(value, kind):
             return kind(value)
-    raise TypeError(
-        f"{name} is {value!r:.80}, which is not a number. All members share one program, so they "
-        "can differ only in numbers. Number the choices and pick with jax.lax.switch, or train "
-        "a population for each."
-    )
+    return None
+
+
+def _setting(name: str, value: Any) -> Setting:
+    setting = plain_setting(value)
+    if setting is None:
+        raise TypeError(
+            f"{name} is {value!r:.80}, which is not a number. All members share one program, so "
+            "they can differ only in numbers, and in strings that label them. Number the choices "
+            "and pick with jax.lax.switch, or train a population for each."
+        )
+    return setting
+
+
+@dataclass(frozen=True)
+class Change:
+    """One entry of a member's lineage.
+
+    Attributes:
+        step: the last one before the change.
+        member: the one that was changed.
+        source: the member whose state and settings it took, or None if only settings were set.
+        config: its settings from then on.
+    """
+
+    step: int
+    member: int
+    source: int | None
+    config: MemberConfig
 
 
 @dataclass(frozen=True)
@@ -117,13 +154,21 @@ class Population:
     """A job's members at one time. They are known by their places in `members`.
 
     Attributes:
-        failed_at: by member, the first step at which it was found not to be finite.
+        configs: each member's settings at this time.
+        failed_at: by member, the first step at which it raised, or was found not to be finite.
         stopped_at: by member, the step after which a hook stopped it.
+        lineages: by member, the changes that have led to its state and settings, if any have.
+        given: the settings in `members`, before any change.
     """
 
     configs: Sequence[MemberConfig]
     failed_at: Mapping[int, int] = field(default_factory=dict)
     stopped_at: Mapping[int, int] = field(default_factory=dict)
+    lineages: Mapping[int, tuple[Change, ...]] = field(default_factory=dict)
+    given: Sequence[MemberConfig] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "given", self.given or self.configs)
 
     def __len__(self) -> int:
         return len(self.configs)
@@ -150,8 +195,36 @@ def population_in(record: Mapping[str, Any]) -> Population | None:
     """That of the job that saved a checkpoint's record, if it is one."""
     if not (saved := record.get("members")):
         return None
-    configs = exact_json.decode(saved["configs"])
-    return Population(configs, dict(saved["failed_at"]), dict(saved["stopped_at"]))
+    return population_of(exact_json.decode(saved["configs"]), saved)
+
+
+def population_of(given: Sequence[MemberConfig], saved: exact_json.Json) -> Population:
+    """The members with the `given` settings, after all that a record's `members` tells of."""
+    lineages = decoded_lineages(saved.get("lineages"))
+    configs = [lineages[m][-1].config if m in lineages else given[m] for m in range(len(given))]
+    ended = dict(saved["failed_at"]), dict(saved["stopped_at"])
+    return Population(tuple(configs), *ended, lineages, given)
+
+
+def encoded_lineages(lineages: Mapping[int, tuple[Change, ...]]) -> exact_json.Json:
+    """Part of the checkpoint format. A change that several members descend from stands once."""
+    changes = {id(change): change for lineage in lineages.values() for change in lineage}
+    places = {identity: place for place, identity in enumerate(changes)}
+    return {
+        "changes": [
+            [change.step, change.member, change.source, exact_json.encode(change.config)]
+            for change in changes.values()
+        ],
+        "members": [[m, [places[id(change)] for change in lineages[m]]] for m in sorted(lineages)],
+    }
+
+
+def decoded_lineages(saved: exact_json.Json) -> dict[int, tuple[Change, ...]]:
+    """`saved` is None in an older record."""
+    if saved is None:
+        return {}
+    changes = [Change(*fields) for fields in exact_json.decode(saved["changes"])]
+    return {member: tuple(changes[i] for i in places) for member, places in saved["members"]}
 
 
 def label(member: int, config: MemberConfig) -> str:

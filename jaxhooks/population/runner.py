@@ -1,8 +1,10 @@
 """The runner of a population."""
 
+import contextlib
 import weakref
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import jax
 import numpy as np
@@ -49,6 +51,43 @@ class PopulationRunner(Runner):
             self._parked = self.state_leaves()
         self._set_layout(population)
         self.load(self.leaves, self.step)
+
+    def rearrange(
+        self,
+        population: Population,
+        sources: Sequence[int],
+        values: Mapping[int, Mapping[str, Any]],
+    ) -> None:
+        """At a pause, gives each member the state of its source, and then its `values` by leaf."""
+        leaves, signature = list(self.state_leaves()), self.saved_signature
+        if list(sources) != list(range(len(sources))):
+            leaves = self.member_layout.rearranged(leaves, sources)
+        names = {name for own in values.values() for name in own}
+        for index, name in enumerate(signature.leaf_names if names else ()):
+            if name in names:
+                column = self.on_host(index)[list(sources)]
+                for member, own in values.items():
+                    column[member] = own.get(name, column[member])
+                (leaves[index],) = copy_to_devices([column], [signature.specs[index]])
+        self.take_over(population, leaves)
+        self.load(leaves, self.step)
+
+    def on_host(self, index: int) -> np.ndarray:
+        """That leaf, with a row for each member."""
+        parked = self._parked and [self._parked[index]]
+        whole = self.member_layout.whole([self.leaves[index]], parked)
+        return np.array(jax.device_get(self.member_layout.everywhere(whole)[0]))
+
+    @contextlib.contextmanager
+    def with_only(self, members: Collection[int]) -> Iterator[None]:
+        """In the block, the steps of `load`ed leaves are taken by those members alone."""
+        population = self.member_layout.population
+        others = dict.fromkeys(set(range(len(population))).difference(members), self.step)
+        self._set_layout(replace(population, failed_at=others, stopped_at={}))
+        try:
+            yield
+        finally:
+            self._set_layout(population)
 
     def release(self) -> None:
         super().release()

@@ -1,6 +1,7 @@
 """What has failed or stopped: the whole of a lone job, or some members of a population."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +13,19 @@ from jaxhooks.escaping import some_lines
 from jaxhooks.exact_json import Json
 from jaxhooks.goal import Directions
 from jaxhooks.notices import notice
-from jaxhooks.population.members import Population, blanked, curve_name, is_per_member, label
+from jaxhooks.population.changes import MemberChange, changed, leaves_set_by, sources_of
+from jaxhooks.population.members import (
+    COPIED_CURVE,
+    END_CURVES,
+    SET_CURVES,
+    Population,
+    blanked,
+    curve_name,
+    encoded_lineages,
+    is_per_member,
+    label,
+    population_of,
+)
 from jaxhooks.population.runner import PopulationRunner
 from jaxhooks.population.vectorised import MembersStep
 from jaxhooks.programs.runner import FinishedRun, Runner
@@ -23,6 +36,7 @@ from jaxhooks.summaries.fan_out import Summaries
 from jaxhooks.trees import Leaves, PyTree
 
 _MOST_NAMED = 10  # of the members that fail between two pauses
+_MOST_SAMPLED = 256  # if each of so many raises, the error is the whole job's
 
 
 @dataclass(frozen=True)
@@ -79,6 +93,10 @@ class Status:
         """The result's state, its metrics, and how its members ended."""
         return self._runner.state(), metrics, None
 
+    def last_values(self, name: str, metrics: Mapping[str, Any]) -> np.ndarray:
+        """That one of a pause's `metrics`. A member that has stopped has its last value there."""
+        return np.asarray(metrics[name])
+
     # A lone job has no member to do these with.
 
     def note_metrics(self, metrics: Mapping[str, Any]) -> None:
@@ -86,6 +104,16 @@ class Status:
 
     def stop(self, requests: Iterable[MemberStopRequest]) -> None:
         """At a pause, keeps the state of those members as it is from now on."""
+
+    def change(self, changes: Sequence[MemberChange], metrics: dict[str, Any]) -> None:
+        """At a pause, makes those changes. A copy gets its source's `metrics` too."""
+
+    def failures_by(self, error_of_next_step: Callable[[], str | None]) -> list[Halt]:
+        """The members in which the next step raises, unless it does so in all or in none.
+
+        The function takes that step from the state as it is now, and says what it has raised.
+        """
+        return []
 
     def retire(self, halts: Sequence[Halt]) -> NanLossDuringTrainingError | None:
         """Goes on without the members that have failed so. Returns an error if none is left."""
@@ -155,6 +183,31 @@ class MemberStatus(Status):
         self._fail(halts)
         return halts
 
+    def failures_by(self, error_of_next_step: Callable[[], str | None]) -> list[Halt]:
+        """It halves the members that take the step. That needs no other program."""
+
+        def error_in(members: Sequence[int]) -> str | None:
+            with self._runner.with_only(members):
+                return error_of_next_step()
+
+        def errors_among(members: Sequence[int]) -> dict[int, str]:
+            error, half = error_in(members), len(members) // 2
+            if error is None:
+                return {}
+            if not half:
+                return {members[0]: error}
+            return errors_among(members[:half]) | errors_among(members[half:])
+
+        alive = np.flatnonzero(self.population.alive).tolist()
+        sample = alive[:: math.ceil(len(alive) / _MOST_SAMPLED)]
+        if all(error_in([member]) for member in sample):
+            return []
+        step = self._runner.step + 1
+        errors = errors_among(alive).items()
+        halts = [Halt(step, reason=f"it raised {error}", member=m) for m, error in errors]
+        self._fail(halts)
+        return halts
+
     def alone(self, call: StepCall, member: int) -> StepCall:
         assert isinstance(call.fn, MembersStep)
         return call.fn.alone(call, member)
@@ -173,8 +226,10 @@ class MemberStatus(Status):
         if len(population.failed_at) < len(population):
             self._runner.keep_only_alive(population)
             left = f"{population.alive.sum()} of {len(population)} members go on."
-            for line in lines:
-                notice("member-retired", f"Retired {line} {left}")
+            text = f"Retired {lines[0]} {left}"
+            if len(lines) > 1:
+                text = f"Retired {len(lines)} members. {left}\n{some_lines(lines, _MOST_NAMED)}"
+            notice("member-retired", text)
             return None
         if earlier := len(population) - len(halts):
             lines.append(f"{earlier} failed before.")
@@ -227,10 +282,41 @@ class MemberStatus(Status):
                 new[~alive] = old[~alive]
             self._latest[name] = new
 
+    # Changes
+
+    def change(self, changes: Sequence[MemberChange], metrics: dict[str, Any]) -> None:
+        old, step = self.population, self._runner.step
+        sources = sources_of(changes, len(old))
+        self.note_metrics(metrics)
+        self._population = new = changed(old, changes, step)
+        self._runner.rearrange(new, sources, leaves_set_by(changes))
+
+        copies = sorted({change.member for change in changes if change.source is not None})
+        self._latest = {name: values[sources] for name, values in self._latest.items()}
+        for name in metrics.keys() & self._latest.keys() if copies else ():
+            metrics[name] = np.array(metrics[name])
+            metrics[name][copies] = self._latest[name][copies]
+        self._origins = {m: origin for m, origin in self._origins.items() if m in new.failed_at}
+
+        points: dict[str, float] = {curve_name(COPIED_CURVE, m): sources[m] for m in copies}
+        for curve in END_CURVES:
+            revived = getattr(old, curve).keys() - getattr(new, curve).keys()
+            points |= {curve_name(curve, member): math.nan for member in revived}
+        for member in copies:
+            for name, value in new.configs[member].items():
+                if value != old.configs[member][name] and not isinstance(value, str):
+                    points[curve_name(SET_CURVES + name, member)] = value
+        self._summaries.writer("train").scalars(step, points)
+
+    def last_values(self, name: str, metrics: Mapping[str, Any]) -> np.ndarray:
+        self.note_metrics({name: metrics[name]})
+        return self._latest[name]
+
     def _write(self, curve: str, steps: Mapping[int, int]) -> None:
+        """A step that has raised is not done, and a resume would take back a point there."""
         writer = self._summaries.writer("train")
         for member, step in steps.items():
-            writer.scalars(step, {curve_name(curve, member): step})
+            writer.scalars(min(step, self._runner.step), {curve_name(curve, member): step})
 
     def _label(self, member: int | None) -> str:
         assert member is not None
@@ -252,14 +338,16 @@ class MemberStatus(Status):
         latest = {name: blanked(values, has_state) for name, values in self._latest.items()}
         metrics = {name: latest.get(name, value) for name, value in metrics.items()}
         state = runner.signature.skeleton.fill(leaves)
-        plain = replace(population, configs=[*map(dict, population.configs)])  # so that it pickles
+        configs, given = [*map(dict, population.configs)], [*map(dict, population.given)]
+        plain = replace(population, configs=configs, given=given)  # so that it pickles
         return state, metrics, FinalStatus(plain, latest, dict(self._origins), directions)
 
     def get_state(self) -> Json:
         """Part of the checkpoint format."""
         population = self.population
         return {
-            "configs": exact_json.encode([*population.configs]),
+            "configs": exact_json.encode([*population.given]),
+            "lineages": encoded_lineages(population.lineages),
             "failed_at": sorted(map(list, population.failed_at.items())),
             "stopped_at": sorted(map(list, population.stopped_at.items())),
             "last_reason": self._last_reason,
@@ -267,8 +355,7 @@ class MemberStatus(Status):
         }
 
     def set_state(self, saved: Json, leaves: Leaves) -> None:
-        ended = dict(saved["failed_at"]), dict(saved["stopped_at"])
-        self._population = Population(self.population.configs, *ended)
+        self._population = population_of(self.population.given, saved)
         self._last_reason = saved["last_reason"]
         self._latest = exact_json.decode(saved["latest"])
         self._runner.take_over(self.population, leaves)

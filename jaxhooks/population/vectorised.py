@@ -1,16 +1,20 @@
 """Turns one member's builder, step and evaluation into those of a whole population."""
 
+import contextlib
+import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import jaxpr_as_fun
-from jax.sharding import PartitionSpec
+import numpy as np
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxhooks import checks
+from jaxhooks.devices.transfers import moving_data
 from jaxhooks.escaping import some_of
 from jaxhooks.narrowing import refuse_overflows
 from jaxhooks.population.layout import MEMBER_ARRAYS, MemberLayout, as_python_would
@@ -20,7 +24,7 @@ from jaxhooks.programs.metrics import Metrics
 from jaxhooks.programs.state import split_state
 from jaxhooks.programs.tracing import StepCall, StepSignature, outputs_of
 from jaxhooks.refs import RefPlaces
-from jaxhooks.trees import Leaves, PyTree, Skeleton, is_builder
+from jaxhooks.trees import Leaves, PyTree, Skeleton, is_builder, is_key
 
 T = TypeVar("T")
 TracedSettings = Mapping[str, Any]
@@ -32,16 +36,19 @@ class MembersBuilder:
 
     Attributes:
         used: once it is traced, the settings on which the state depends, each with its leaves.
+        of_one: then, the jaxpr of one member's leaves, from the settings that are its `names`.
     """
+
+    of_one: ClosedJaxpr
 
     def __init__(self, state: PyTree, member_layout: MemberLayout) -> None:
         self.used: dict[str, set[int]] = {}
         self._state, self._member_layout = state, member_layout
-        self._names = [
+        self.names = [
             n for n in member_layout.columns if is_builder(state) and checks.takes(state, n)
         ]
         if is_builder(state):
-            _check_keywords(state, self._names, [*member_layout.columns])
+            _check_keywords(state, self.names, member_layout.population.given[0])
 
     def __call__(self) -> PyTree:
         skeletons, refs = [], []
@@ -54,20 +61,59 @@ class MembersBuilder:
             return leaves
 
         def one(*values: jax.Array) -> Leaves:
-            settings = dict(zip(self._names, values, strict=True))
+            settings = dict(zip(self.names, values, strict=True))
             return _with_traced(build, settings, self._member_layout.population.configs[0])
 
-        columns = [
-            as_python_would(jnp.asarray(self._member_layout.columns[n])) for n in self._names
-        ]
-        jaxpr = jax.make_jaxpr(one)(*(column[0] for column in columns))
-        require_exact_settings(jaxpr, self._names, self._member_layout)
-        self.used = leaves_built_from(jaxpr, self._names)
-        run = jaxpr_as_fun(jaxpr)
-        each: Callable[..., Leaves] = jax.vmap(
-            lambda row: run(*row), axis_size=len(self._member_layout.population)
-        )
-        return refs[0].with_refs(skeletons[0].fill(each(columns)))
+        layout = self._member_layout
+        columns = [as_python_would(jnp.asarray(layout.columns[name])) for name in self.names]
+        self.of_one = jax.make_jaxpr(one)(*(column[0] for column in columns))
+        require_exact_settings(self.of_one, self.names, layout)
+        self.used = leaves_built_from(self.of_one, self.names)
+        leaves = _for_each_member(self.of_one, columns, len(layout.population))
+        return refs[0].with_refs(skeletons[0].fill(leaves))
+
+    def scalars(self) -> "BuiltScalars":
+        """Once it is traced. The result does not keep the state's builder alive."""
+        avals = self.of_one.out_avals
+        numbers = {i for i, aval in enumerate(avals) if not aval.shape and not is_key(aval)}
+        leaves = {name: indices & numbers for name, indices in self.used.items()}
+        return BuiltScalars(self.of_one if any(leaves.values()) else None, self.names, leaves)
+
+
+class BuiltScalars:
+    """The scalar leaves that a builder makes from settings, such as an optimizer's rate.
+
+    Attributes:
+        leaves: for each setting on which the initial state depends, the indices of those leaves.
+    """
+
+    def __init__(
+        self, of_one: ClosedJaxpr | None, names: Sequence[str], leaves: Mapping[str, set[int]]
+    ) -> None:
+        self.leaves = leaves
+        self._names = names
+        self._indices = indices = sorted(set[int]().union(*leaves.values()))
+
+        def build(columns: Leaves) -> Leaves:
+            assert of_one is not None
+            built = _for_each_member(of_one, list(map(as_python_would, columns)), len(columns[0]))
+            return [built[index] for index in indices]
+
+        self._build = build
+
+    def values(self, layout: MemberLayout) -> dict[int, np.ndarray]:
+        """By leaf, what the builder would give each member for its settings in `layout`."""
+        everywhere = NamedSharding(layout.mesh, PartitionSpec())
+        with moving_data(), jax.set_mesh(layout.mesh):
+            built = jax.jit(self._build, out_shardings=everywhere)(
+                [layout.columns[name] for name in self._names]
+            )
+        return dict(zip(self._indices, jax.device_get(built), strict=True))
+
+
+def _for_each_member(of_one: ClosedJaxpr, columns: Leaves, count: int) -> Leaves:
+    run = jaxpr_as_fun(of_one)
+    return cast(Leaves, jax.vmap(lambda row: run(*row), axis_size=count)(columns))
 
 
 @dataclass(frozen=True)
@@ -148,31 +194,42 @@ def over_members(
     The metrics of a row that is not active are NaN, or 0 in a dtype that has none.
     """
     (own, leaves), (common, common_leaves) = Skeleton.split(state), Skeleton.split(shared)
-    found: list[tuple[Skeleton, list[int | None]]] = []
-    names: list[str] = []  # in their order, since JAX sorts a dict's keys
+    found: list[tuple[Skeleton, list[int | None], list[str]]] = []
 
-    def one(leaves: Leaves, arrays: PyTree, common_leaves: Leaves) -> tuple[Leaves, Metrics]:
+    def one(
+        leaves: Leaves, arrays: PyTree, common_leaves: Leaves, *, explains: bool
+    ) -> tuple[Leaves, Metrics]:
         def run(settings: TracedSettings) -> tuple[PyTree, Metrics]:
             return fn(own.fill(leaves), common.fill(common_leaves), settings)
 
         settings = jax.tree.map(as_python_would, arrays["settings"])
-        returned, metrics = _with_traced(run, settings, member_layout.population.configs[0])
+        config = member_layout.population.configs[0]
+        returned, metrics = _with_traced(run, settings, config) if explains else run(settings)
         refuse_overflows("state", returned)
         skeleton, new = Skeleton.split(returned)
         places = {id(leaf): place for place, leaf in enumerate(leaves)}
-        found.append((skeleton, [places.get(id(leaf)) for leaf in new]))
+        # The metrics' names are kept in their order, since JAX sorts a dict's keys.
+        found.append((skeleton, [places.get(id(leaf)) for leaf in new], [*metrics]))
         changed = [jnp.asarray(leaf) for leaf in new if id(leaf) not in places]
-        names.extend(metrics)
         return changed, {name: _if_active(x, arrays["is_active"]) for name, x in metrics.items()}
 
-    changed, metrics = jax.shard_map(
-        jax.vmap(one, in_axes=(0, 0, None)),
-        mesh=member_layout.mesh,
-        in_specs=(member_layout.spec, member_layout.spec, PartitionSpec()),
-        out_specs=member_layout.spec,
-        check_vma=False,
-    )(leaves, arrays, common_leaves)
-    (skeleton, places), new = found[0], iter(changed)
+    def each(*, explains: bool) -> Callable[..., Any]:
+        return jax.vmap(functools.partial(one, explains=explains), in_axes=(0, 0, None))
+
+    mesh, spec, results = member_layout.mesh, member_layout.spec, None
+    with contextlib.suppress(Exception):  # if the fault is the function's own, it recurs below
+        results = jax.shard_map(
+            each(explains=False),
+            mesh=mesh,
+            in_specs=(spec, spec, PartitionSpec()),
+            out_specs=spec,
+            check_vma=False,
+        )(leaves, arrays, common_leaves)
+    if results is None:  # as for Diffrax, which computes while it is traced
+        results = each(explains=True)(leaves, arrays, common_leaves)
+        results = jax.lax.with_sharding_constraint(results, NamedSharding(mesh, spec))
+    changed, metrics = results
+    (skeleton, places, names), new = found[-1], iter(changed)
     state = skeleton.fill(next(new) if place is None else leaves[place] for place in places)
     return state, {name: metrics[name] for name in names}
 
@@ -200,6 +257,10 @@ def _with_traced(
     try:
         return fn(settings)
     except Exception as error:
+        name = next(iter(error.args), None) if isinstance(error, KeyError) else None
+        if isinstance(name, str) and isinstance(config.get(name), str):
+            error.add_note(_about_label(name))
+            raise
         if works_with(*settings):  # the same, but for one member
             error.add_note(
                 "A population runs one member's function under jax.vmap, and only there does it "
@@ -219,14 +280,26 @@ def _with_traced(
         ) from error
 
 
-def _check_keywords(builder: Callable[..., Any], given: list[str], known: list[str]) -> None:
+def _about_label(name: str) -> str:
+    return (
+        f"The members' {name!r} is a string, and so only a label. All members share one program, "
+        "which gets only numbers. Add a setting that numbers the choices, and pick with "
+        "jax.lax.switch, or train a population for each."
+    )
+
+
+def _check_keywords(builder: Callable[..., Any], given: list[str], config: MemberConfig) -> None:
     try:
         signature = inspect.signature(builder)
-        signature.bind(**dict.fromkeys(given))
     except ValueError:
         return  # a built-in whose signature is not known
+    for name in signature.parameters:
+        if isinstance(config.get(name), str):
+            raise TypeError(f"state is a function that takes {name}. {_about_label(name)}")
+    try:
+        signature.bind(**dict.fromkeys(given))
     except TypeError as error:
         raise TypeError(
             f"state is a function that takes {signature}, but it gets a member's settings as "
-            f"keywords, and those are {known}: {error}. Name its arguments after them."
+            f"keywords, and those are {[*config]}: {error}. Name its arguments after them."
         ) from None

@@ -43,6 +43,7 @@ class Hyperparameters:
 
     Attributes:
         changed: what this start has found.
+        fixed, scheduled: the indices of the leaves that hold one, and of those that a schedule sets.
     """
 
     def __init__(self, signature: StepSignature) -> None:
@@ -55,6 +56,8 @@ class Hyperparameters:
         names = signature.leaf_names if found or optimizers.scheduled else []
         self._indices = {leaf_name(address): places[address] for address in found}
         self.changed: list[ChangedValue] = []
+        self.fixed = {places[address] for address in found}
+        self.scheduled = {places[address] for address in optimizers.scheduled}
         self._counts = {leaf_name(address): places[count] for address, count in found.items()}
         self._specs, self._leaf_names = signature.specs, names
         self._names_of_all = {names[places[at]] for at in (*found, *optimizers.scheduled)}

@@ -54,6 +54,7 @@ class Snapshot:
         is_adopted: it is a fork's, from a checkpoint that another program has saved.
         parents: in a fork's, the parent of each member, or None for a fresh one.
         overwritten: in a fork's, the numbers of the leaves whose initial values have no effect.
+        settings_to_set: in a fork's, by member, the settings that it begins by changing.
     """
 
     step: int
@@ -68,6 +69,7 @@ class Snapshot:
     is_adopted: bool = False
     parents: Sequence[int | None] = ()
     overwritten: Collection[int] = ()
+    settings_to_set: Mapping[int, Mapping[str, Any]] = field(default_factory=dict)
 
     @classmethod
     def of_checkpoint(cls, step: int, leaves: Leaves, record: Record) -> Self:

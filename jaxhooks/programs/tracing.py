@@ -38,6 +38,12 @@ from jaxhooks.trees import (
 )
 
 COUNTER = jnp.uint32
+_CLOSED_OVER = (
+    "The function uses a value that was traced earlier, and that is not among its arguments. That "
+    "happens if the state's builder closes a function over a member's setting or an array, as in "
+    "TrainState.create(tx=optax.sgd(rate)). Keep the value in the state: write "
+    "tx=optax.inject_hyperparams(optax.sgd)(rate). Or in a population, read it from `member`."
+)
 
 
 @dataclass(frozen=True)
@@ -187,6 +193,8 @@ class TracedStep:
             self._fetches_all = True
             traced = self._trace_until_settled()
         self.jaxpr, outputs, self.changes_state = traced
+        if any(isinstance(value, jax.core.Tracer) for value in self.jaxpr.consts):
+            raise TypeError(_CLOSED_OVER)
         if signature.overflows:
             refuse_those_read(signature.overflows, self.reads.constants)
         if signature.specs:  # an evaluation has none, and may well repeat its draws
@@ -292,6 +300,9 @@ def _call(call: StepCall) -> object:
             "whole batch, and the compiler shares out the work: remove pmean, psum and axis_name, "
             "or wrap that part in jax.shard_map."
         ) from error
+    except jax.errors.UnexpectedTracerError as error:
+        error.add_note(_CLOSED_OVER)
+        raise
     except Exception as error:
         if isinstance(error, TypeError):
             _check_signature(call)

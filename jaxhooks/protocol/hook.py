@@ -140,6 +140,9 @@ class Hook:
     def set_state(self, saved: Any) -> None:
         """Takes back what `get_state` gave: before `begin`, and on a rollback."""
 
+    def _after_copy(self, sources: Mapping[int, int]) -> None:
+        """For a built-in hook: these members, which are the keys, have become copies."""
+
 
 class JobAccess(Protocol):
     """All that a `Context` may use of its job."""
@@ -180,6 +183,8 @@ class JobAccess(Protocol):
     def in_steps(self, schedule: Schedule) -> Schedule: ...
     def state(self) -> PyTree: ...
     def replace_state(self, state: PyTree) -> None: ...
+    def set(self, values: Mapping[str, Any], member: int | None) -> None: ...
+    def copy_members(self, sources: Mapping[int, int]) -> None: ...
     def rewind(self, time_limit: float | None) -> StepCall: ...
     def look_back(
         self, steps: Sequence[int], look: Callable[[StepCall], None], time_limit: float | None
@@ -284,7 +289,7 @@ class Context:
     def request_stop(self, reason: str = "hook", *, member: int | None = None) -> None:
         """Stops training: at this step from a pause, within two runs from `after_run`.
 
-        With `member` it stops only that one, for good, and the job once none is alive.
+        With `member` it stops only that one, and the job once none is alive.
         """
         if not isinstance(reason, str) or not reason:
             raise TypeError(f"A stop's reason must be some text, but is {reason!r}.")
@@ -358,6 +363,36 @@ class Context:
         self._require_pause("ctx.replace_state()")
         self._refuse_at_end("ctx.replace_state()")
         self._job.replace_state(state)
+
+    def set(self, values: Mapping[str, Any], member: int | None = None) -> None:
+        """At a pause, sets single numbers for the steps to come. It needs no compilation.
+
+        A name is a member's setting, or the end of the path of one scalar leaf of the state, such
+        as `learning_rate`. In a population it sets `member`, or else all that are alive. All
+        processes must make the same call. If a value is refused, none is set.
+
+        Examples:
+            >>> def step(state, batch):
+            ...     return state | {"x": state["x"] + state["speed"]}, {"loss": 0.0}
+            >>> slower = jh.CallbackHook(lambda ctx: ctx.set({"speed": 1}), every_steps=2)
+            >>> int(jh.train(step, {"x": 0, "speed": 10}, None, steps=4, hooks=[slower]).state["x"])
+            22
+        """
+        self._require_change("ctx.set()")
+        if not isinstance(values, Mapping) or not all(isinstance(name, str) for name in values):
+            raise TypeError(
+                "ctx.set takes a dict from names to numbers, such as {'learning_rate': 1e-4}, but "
+                f"is given {values!r:.80}."
+            )
+        self._job.set(values, None if member is None else self._checked(member))
+
+    def copy_member(self, source: int, target: int) -> None:
+        """At a pause, gives `target` the state, the settings and the last scores of `source`.
+
+        A target that has failed or stopped trains again. All processes must make the same call.
+        """
+        self._require_change("ctx.copy_member()")
+        self._job.copy_members({self._checked(target): self._checked(source)})
 
     @property
     def halt(self) -> Halt:
@@ -443,6 +478,15 @@ class Context:
             raise RuntimeError(
                 f"{what} works only while the device waits, and in {calling or 'feed'} "
                 "it may be ahead. Use it in at_pause, with a schedule or ctx.pause_at(step)."
+            )
+
+    def _require_change(self, what: str) -> None:
+        self._require_pause(what)
+        self._refuse_at_end(what)
+        if self.population and self._job.calling == "on_halt":
+            raise RuntimeError(
+                f"{what} cannot change members in on_halt, whose step varies from one start to the "
+                "next. Use it in at_pause, with a schedule."
             )
 
     def _refuse_at_end(self, what: str) -> None:

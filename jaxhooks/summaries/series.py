@@ -13,8 +13,10 @@ from jaxhooks.config import Config
 from jaxhooks.escaping import printable, some_of
 from jaxhooks.population.groups import Band, Group, band_of, grouped
 from jaxhooks.population.members import (
+    COPIED_CURVE,
     END_CURVES,
     MEDIAN,
+    SET_CURVES,
     MemberConfig,
     checked_member,
     curve_name,
@@ -126,7 +128,7 @@ class History(Mapping[str, Series]):
         for index, config in enumerate(self.members):
             for name, series in self._by_member[str(index)].items():
                 panels[name][label(index, config)] = series
-        names = names or tuple(name for name in panels if name not in END_CURVES)
+        names = names or tuple(name for name in panels if not is_event(name))
         if over is None:
             return charts.limited_figure(
                 {name: panels.get(name) or {name: self[name]} for name in names}
@@ -145,10 +147,7 @@ class History(Mapping[str, Series]):
         bands = {}
         for group in groups:
             members = [self._by_member[str(place)] for place in group.places]
-            failed_at = [
-                int(curves["failed_at"].steps[-1]) if "failed_at" in curves else None
-                for curves in members
-            ]
+            failed_at = [ending_of(curves)["failed_at"] for curves in members]
             words = settings_in_words(group.settings) if group.settings else "all members"
             bands[printable(words)] = band_of([curves.get(name) for curves in members], failed_at)
         return bands
@@ -169,6 +168,20 @@ class History(Mapping[str, Series]):
         from jaxhooks.summaries import charts
 
         return charts.as_html(self, self.config)
+
+
+def ending_of(member: Mapping[str, Series]) -> dict[str, int | None]:
+    """The steps at which a member has failed and stopped, as "failed_at" and "stopped_at".
+
+    An end that a copy has since undone does not count.
+    """
+    last = {name: member[name].values[-1] if name in member else np.nan for name in END_CURVES}
+    return {name: None if np.isnan(step) else int(step) for name, step in last.items()}
+
+
+def is_event(name: str) -> bool:
+    """Whether a member's curve of that name tells what was done to it, and is no metric."""
+    return name in (*END_CURVES, COPIED_CURVE) or name.startswith(SET_CURVES)
 
 
 def is_timing(name: str) -> bool:

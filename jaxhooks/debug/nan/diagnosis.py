@@ -71,7 +71,10 @@ def investigate(
     """
     if time_limit == 0 and not must_rewind:
         return Findings(lead)
-    notice("non-finite", f"{lead} Replaying to find where that began.")
+    is_member = ctx.halt.member is not None
+    notice(
+        "non-finite", f"{lead} Replaying to find where that began.", once=is_member, about="replay"
+    )
     began = time.monotonic()
     try:
         call = ctx.rewind(time_limit if limits_replay else None)

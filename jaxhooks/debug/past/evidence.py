@@ -3,6 +3,7 @@
 import bisect
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -13,7 +14,7 @@ from jaxhooks.checkpointing.loading import check_leaves, match_leaves
 from jaxhooks.checkpointing.manifest import Manifest
 from jaxhooks.data.orders import MOST_PERMUTED
 from jaxhooks.data.positions import Position
-from jaxhooks.engine.journal import Event, Journal, ReplacedState, SetValues
+from jaxhooks.engine.journal import ChangedMembers, Event, Journal, ReplacedState, SetValues
 from jaxhooks.errors import FAILURES, DamagedCheckpointError
 from jaxhooks.exact_json import Json
 from jaxhooks.hooks.reporting import reductions_in
@@ -80,7 +81,14 @@ class Evidence:
         forgotten = [ReplacedState(event.step) for event in known.of_kind(SetValues)]
         included = [*map(_comparable, [*known.events, *forgotten])]
         later = (event for event in self.journal.events if event.step >= step)
-        return [event for event in later if _comparable(event) not in included]
+        made = len(known.changes_of_members(step))
+        return [
+            replace(event, changes=event.changes[made:])
+            if isinstance(event, ChangedMembers) and event.step == step
+            else event
+            for event in later
+            if _comparable(event) not in included
+        ]
 
     def replacement(self, first: int, last: int) -> int | None:
         """A step up to `last` after which a hook replaced the state, unknown to `first`'s save."""
@@ -90,10 +98,14 @@ class Evidence:
     def is_state_changed_at(self, step: int) -> bool:
         """Whether a hook changed it after that step, perhaps after its checkpoint was saved."""
         events = (event for event in self.journal.events if event.step == step)
-        return any(isinstance(event, ReplacedState | SetValues) for event in events)
+        return any(
+            isinstance(event, ReplacedState | SetValues | ChangedMembers) for event in events
+        )
 
 
 def _comparable(event: Event) -> tuple[type, Json]:
+    if isinstance(event, ChangedMembers):  # later changes of a step come after the earlier ones
+        return ChangedMembers, [event.step, len(event.changes)]
     return type(event), exact_json.encode(vars(event))
 
 
@@ -159,7 +171,8 @@ class Verifier:
         key = name if self._member is None else curve_name(name, self._member)
         found = []
         for step, manifest in self._evidence.checkpoints.items():
-            if steps[0] <= step <= steps[-1] and key in manifest.metrics:
+            is_copied = self._evidence.journal.changes_of_members(step)  # with its source's metrics
+            if steps[0] <= step <= steps[-1] and key in manifest.metrics and not is_copied:
                 value = float(values[step - steps[0]])
                 recorded = manifest.metrics[key]
                 if _are_same(value, recorded):

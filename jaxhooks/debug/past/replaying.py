@@ -26,6 +26,7 @@ from jaxhooks.population.members import checked_member
 from jaxhooks.programs.tracing import StepCall
 from jaxhooks.protocol.hook import Hook, StepFunction
 from jaxhooks.protocol.views import Run
+from jaxhooks.summaries.series import ending_of
 from jaxhooks.trees import PyTree, Skeleton
 
 _LEAST_REACH = 1000  # how far it may go on to a recorded step, or as far as it has come
@@ -239,8 +240,8 @@ class Following:
         if start:  # a failure's step is later than the last good one
             is_known = start.stopped_at and not evidence.has_failed
             last = evidence.last_step if is_known else None
-        for fate in ("failed_at", "stopped_at") if self.member is not None else ():
-            last = int(evidence.curves[fate].steps[-1]) if fate in evidence.curves else last
+        for step in ending_of(evidence.curves).values() if self.member is not None else ():
+            last = last if step is None else step
         return last
 
 
