@@ -111,7 +111,7 @@ def report_save(folder):
 
 
 def report_many_leaves(folder):
-    state = [jnp.full(32, i, jnp.float32) for i in range(MANY)]
+    state = [jnp.full((1, 32), i, jnp.float32) for i in range(MANY)]
     times = interleave(
         {
             "jaxhooks": lambda: time_jaxhooks(state, folder, True),

@@ -382,7 +382,10 @@ class FailingStepSearch:
         def error_of_next_step() -> str | None:
             runner.unload()
             runner.load(load(), step)
-            runner.dispatch(block, stepper.batches.position, 1, feeds)
+            own, _ = stepper.agree_on_batches()  # which follow the members, if each has its own
+            while own is None and not self._control.decision.failure:
+                own, _ = stepper.agree_on_batches()
+            runner.dispatch(own or block, stepper.batches.position, 1, feeds)
             runner.end_run()
             error = None
             try:

@@ -38,8 +38,8 @@ class EarlyStoppingHook(ScoreFollower):
     stopped so stays stopped when it is run again, unless `patience` is raised. If the job has a
     `CheckpointSaverHook`, the best step is kept.
 
-    In a population each member has its own patience, and stops by itself. If it is revived, by a copy
-    or by a fork that names it in `members`, it has all of its patience.
+    In a population each member has its own patience, and stops by itself. If it is revived, by a
+    copy or by a fork that names it in `members`, it has all of its patience.
 
     Args:
         best: "min" or "max", whichever is better. By default, `Context.direction`. NaN is never

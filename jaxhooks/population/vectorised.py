@@ -26,6 +26,9 @@ from jaxhooks.programs.tracing import StepCall, StepSignature, outputs_of
 from jaxhooks.refs import RefPlaces
 from jaxhooks.trees import Leaves, PyTree, Skeleton, is_builder, is_key
 
+# The names of the `vmap`s over the slots of a device, and if there is one, over the devices.
+SLOT_AXIS, DEVICE_AXIS = "jaxhooks_slots", "jaxhooks_devices"
+
 T = TypeVar("T")
 TracedSettings = Mapping[str, Any]
 MemberFunction = Callable[[PyTree, PyTree, TracedSettings], tuple[PyTree, Metrics]]
@@ -214,7 +217,8 @@ def over_members(
         return changed, {name: _if_active(x, arrays["is_active"]) for name, x in metrics.items()}
 
     def each(*, explains: bool) -> Callable[..., Any]:
-        return jax.vmap(functools.partial(one, explains=explains), in_axes=(0, 0, None))
+        explaining = functools.partial(one, explains=explains)
+        return jax.vmap(explaining, in_axes=(0, 0, None), axis_name=SLOT_AXIS)
 
     mesh, spec, results = member_layout.mesh, member_layout.spec, None
     with contextlib.suppress(Exception):  # if the fault is the function's own, it recurs below
@@ -225,13 +229,28 @@ def over_members(
             out_specs=spec,
             check_vma=False,
         )(leaves, arrays, common_leaves)
-    if results is None:  # as for Diffrax, which computes while it is traced
-        results = each(explains=True)(leaves, arrays, common_leaves)
-        results = jax.lax.with_sharding_constraint(results, NamedSharding(mesh, spec))
+    if results is None:
+        results = _over_devices(each(explains=True), member_layout, leaves, arrays, common_leaves)
     changed, metrics = results
     (skeleton, places, names), new = found[-1], iter(changed)
     state = skeleton.fill(next(new) if place is None else leaves[place] for place in places)
     return state, {name: metrics[name] for name in names}
+
+
+def _over_devices(
+    fn: Callable[..., Any], layout: MemberLayout, leaves: Leaves, arrays: PyTree, common: Leaves
+) -> PyTree:
+    """Does with a `vmap` what `shard_map` would, and leaves the splitting to the compiler.
+
+    JAX's `shard_map` refuses a function that computes while it is traced, as Diffrax does.
+    """
+    devices = layout.mesh.size
+    parts = jax.tree.map(
+        lambda x: x.reshape(devices, len(x) // devices, *x.shape[1:]), (leaves, arrays)
+    )
+    results = jax.vmap(fn, in_axes=(0, 0, None), axis_name=DEVICE_AXIS)(*parts, common)
+    rows = jax.tree.map(lambda x: x.reshape(layout.rows, *x.shape[2:]), results)
+    return jax.lax.with_sharding_constraint(rows, NamedSharding(layout.mesh, layout.spec))
 
 
 def _if_active(metric: jax.Array, is_active: jax.Array) -> jax.Array:

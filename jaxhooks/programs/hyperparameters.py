@@ -43,7 +43,7 @@ class Hyperparameters:
 
     Attributes:
         changed: what this start has found.
-        fixed, scheduled: the indices of the leaves that hold one, and of those that a schedule sets.
+        fixed, scheduled: the indices of the leaves that hold one, and of those that schedules set.
     """
 
     def __init__(self, signature: StepSignature) -> None:

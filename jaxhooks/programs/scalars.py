@@ -1,7 +1,6 @@
 """The scalar leaves of a state, which `ctx.set` finds by the ends of their names."""
 
 import difflib
-import math
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
@@ -97,7 +96,7 @@ def in_dtype(name: str, value: object, dtype: Any) -> np.ndarray:
     """`value` as a scalar of that dtype. Raises if it is of another kind, or would be lost."""
     number = plain_setting(value)
     problem = f"{name!r} cannot be set to {value!r:.80}, since it holds"
-    if dtype == bool:
+    if dtype == np.bool_:
         if not isinstance(number, bool):
             raise TypeError(f"{problem} true or false.")
         return np.array(number)
@@ -106,10 +105,11 @@ def in_dtype(name: str, value: object, dtype: Any) -> np.ndarray:
     if jnp.issubdtype(dtype, jnp.integer):
         if isinstance(number, float) and not number.is_integer():
             raise TypeError(f"{problem} a whole number. For fractions, start it as a float.")
-        if not jnp.iinfo(dtype).min <= number <= jnp.iinfo(dtype).max:
+        limits = jnp.iinfo(dtype)  # type: ignore[no-untyped-call]
+        if not limits.min <= number <= limits.max:
             raise ValueError(f"{problem} a value that fits {dtype}.")
         return np.array(int(number), dtype)
-    if not abs(number) <= float(jnp.finfo(dtype).max):
+    if not abs(number) <= float(jnp.finfo(dtype).max):  # type: ignore[no-untyped-call]
         raise ValueError(f"{problem} a finite value that fits {dtype}.")
     array = np.array(float(number), dtype)
     if number and not array:
@@ -121,8 +121,7 @@ def as_number(array: np.ndarray) -> bool | int | float:
     """A float comes with the fewest digits that tell it, so that 0.1 stays 0.1."""
     if not jnp.issubdtype(array.dtype, jnp.floating):
         return array.item()  # type: ignore[no-any-return]
-    number = float(str(array[()]))
-    return number if math.isfinite(number) else float(array)
+    return float(str(array[()]))
 
 
 def _whole_name(path: Any) -> str:

@@ -5,7 +5,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import jax
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
@@ -134,7 +134,7 @@ def _run_builder(
         # lines. The step's program would get those, and so another key than on a resume. Another
         # setting, even one without effect, keeps those traces apart.
         with jax.default_device(mesh.local_devices[0]):
-            return traced.lower()
+            return cast(jax.stages.Lowered, traced.lower())
 
     with jax.set_mesh(mesh):
         return list(compile_once(lower, jaxpr, (wanted, tuple(specs)), mesh).compiled())

@@ -53,10 +53,7 @@ def step_in(answer):
 
 
 class Operator(jh.Hook):
-    """Gives each command once the job has done that step, and holds the job back until it waits.
-
-    The job then takes one step at a time until the command has its answer.
-    """
+    """Gives each command once the job has done that step, and slows the job until it returns."""
 
     schedule = jh.Schedule(every_steps=1)
 
@@ -66,12 +63,12 @@ class Operator(jh.Hook):
     def at_pause(self, ctx):
         if self._thread:
             self._thread.join(0.05)
-        if self.commands and self.commands[0][0] <= ctx.step:
-            if not (self._thread and self._thread.is_alive()):
-                _, name, *rest = self.commands.pop(0)
-                give = lambda: self.answers.append(run(name, ctx.workdir, *rest))  # noqa: E731
-                self._thread = threading.Thread(target=give)
-                self._thread.start()
+        is_busy = self._thread and self._thread.is_alive()
+        if self.commands and self.commands[0][0] <= ctx.step and not is_busy:
+            _, name, *rest = self.commands.pop(0)
+            give = lambda: self.answers.append(run(name, ctx.workdir, *rest))  # noqa: E731
+            self._thread = threading.Thread(target=give)
+            self._thread.start()
 
     def wait(self):
         self._thread.join()
@@ -208,7 +205,7 @@ def test_a_job_in_another_process_is_steered_killed_and_resumed_to_the_same_bits
     root = Path(__file__).parents[2]
     with subprocess.Popen([sys.executable, "-c", code, tmp_path], cwd=root) as process:
         try:
-            while not jh.latest_checkpoint(tmp_path) == 0 and process.poll() is None:
+            while jh.latest_checkpoint(tmp_path) is None and process.poll() is None:
                 threading.Event().wait(0.1)
             set_at = step_in(run("set", tmp_path, "rate=7"))
         finally:

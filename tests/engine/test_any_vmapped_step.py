@@ -68,6 +68,34 @@ def test_a_step_that_computes_while_it_is_traced_trains(mesh):
     assert result.state.tolist() == [6, 12, 18]
 
 
+@pytest.mark.parametrize("computes_early", [False, True])
+def test_each_member_has_its_gradients_even_where_all_share_them(mesh, computes_early):
+    def step(w, batch, member):
+        with jax.ensure_compile_time_eval():
+            one = jnp.cumsum(jnp.ones(2))[0] if computes_early else 1.0
+        jh.debug.tap("grads", {"own": member["rate"] * jnp.ones(4), "shared": one * jnp.ones(9)})
+        return w + member["rate"], {"loss": w}
+
+    job = {"members": jh.grid(rate=[1.0, 2.0, 3.0]), "hooks": [jh.GradientHook(every_steps=1)]}
+    result = jh.train(step, 0.0, None, steps=1, mesh=mesh, writers=[jh.Writer()], **job)
+    for member in result.members:
+        assert member.history["norm/grads/own"].values == [2 * member.config["rate"]]
+        assert member.history["norm/grads/shared"].values == [3]
+
+
+def test_a_member_whose_own_batch_raises_fails_alone(mesh):
+    def step(total, batch):
+        return total + eqx.error_if(batch.sum(), (batch == 7).any(), "row 7"), {"loss": 0.0}
+
+    rows = np.arange(16)
+    firsts = [[7 in x for x in jh.epochs(rows, 2, epochs=1, seed=n)].index(True) for n in range(5)]
+    steps = max(firsts)
+    job = {"members": jh.grid(seed=range(5)), "mesh": mesh, "steps": steps}
+    result = jh.train(step, 0, jh.epochs(rows, 2, seed="member"), **job)
+    expected = [first + 1 if first < steps else None for first in firsts]
+    assert [member.failed_at for member in result.members] == expected and any(expected)
+
+
 @pytest.mark.slow
 @pytest.mark.devices(2)
 def test_diffrax_trains_with_its_default_adjoint_and_a_solve_that_fails_takes_one_member(mesh_of):
@@ -91,7 +119,7 @@ def test_diffrax_trains_with_its_default_adjoint_and_a_solve_that_fails_takes_on
         decay = jnp.float32(1)
         for _ in range(5):
             decay, _ = step(decay, None, member.config)
-        assert member.state == pytest.approx(decay, rel=1e-5)
+        assert member.state == pytest.approx(float(decay), rel=1e-5)
 
 
 def test_a_builder_that_closes_over_a_setting_is_told_what_to_write():

@@ -342,7 +342,7 @@ def test_hundreds_of_members_need_no_more_threads_or_files_than_two(tmp_path):
         threads = []
         look = jh.CallbackHook(lambda ctx: threads.extend(threading.enumerate()), at_end=True)
         train(configs(size), steps=2, workdir=(workdir := tmp_path / str(size)), hooks=[look])
-        own = [t for t in threads if re.match("jaxhooks-(?!save|prov|prefetch)", t.name)]
+        own = [t for t in threads if re.match("jaxhooks-(?!save|prov|prefetch|compile)", t.name)]
         return len(own), len([*(workdir / "logs").rglob("*")])
 
     assert count(300) == count(2)

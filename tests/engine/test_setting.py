@@ -31,7 +31,7 @@ def copying(source, target):
 
 def adding(total, batch, member):
     """The total tells each rate that it has been trained with. It is NaN after `last`."""
-    total = total + member["rate"] + 0 * jnp.sqrt(member["last"] - batch["id"].max() + 0.0)
+    total = total + member["rate"] + 0 * jnp.sqrt(member["last"] - 1.0 * batch["id"].max())
     return total, {"loss": total}
 
 

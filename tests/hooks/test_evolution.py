@@ -121,11 +121,12 @@ def test_it_changes_leaves_and_whole_numbers_and_its_direction_becomes_the_jobs(
     ],
 )
 def test_a_mistake_is_refused_before_the_first_step(options, message):
-    seen = probe.Recorder()
+    steps = []
+    seen = jh.CallbackHook(lambda ctx: steps.append(ctx.step), every_steps=1)
     configs = jh.grid(rate=[0.1, 0.2], name=["a"], idle=[1.0])
     with pytest.raises((ValueError, TypeError), match=message):
         jh.train(descend, 1.0, None, steps=9, members=configs, hooks=[*hooks(**options), seen])
-    assert not seen.steps
+    assert not steps
 
 
 def test_a_lone_job_is_refused():

@@ -12,6 +12,7 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jaxhooks.debug.workarounds import is_in_flax_trial_scan
 from jaxhooks.jaxprs.interpreting import trace_variant
+from jaxhooks.population.vectorised import DEVICE_AXIS, SLOT_AXIS
 from jaxhooks.trees import KeyPath, is_traced, slash_name
 
 Tree = TypeVar("Tree")
@@ -42,8 +43,16 @@ def tap(name: str, x: Tree) -> Tree:
     if _recording.get():
         for path, leaf in jax.tree.leaves_with_path(x):
             if is_traced(leaf):
-                tap_p.bind(leaf, name=leaf_name(name, path), mapped_axes=())
+                tap_p.bind(_for_each_member(leaf), name=leaf_name(name, path), mapped_axes=())
     return x
+
+
+def _for_each_member(leaf: Any) -> Any:
+    """In a population, `vmap` would give a value that all members share no axis for them."""
+    for axis in (SLOT_AXIS, DEVICE_AXIS):
+        with contextlib.suppress(NameError):
+            leaf = jax.numpy.where(jax.lax.axis_index(axis) >= 0, leaf, leaf)
+    return leaf
 
 
 def leaf_name(tree_name: str, path: KeyPath) -> str:
