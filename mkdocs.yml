@@ -53,6 +53,7 @@ nav:
       - checkpoints.md
       - restarts.md
       - changing.md
+      - steering.md
       - experiments.md
       - populations.md
       - serving.md

@@ -1,13 +1,14 @@
 """PPO on CartPole, for 16 seeds by 4 learning rates in one job.
 
     python examples/ppo.py runs/ppo
+    python examples/ppo.py runs/evolved --evolve
 
 Everything below is written for one agent. A step plays in the environments, which are part of the
 state, and then learns from what it saw, so the job needs no batches. It draws `episodes.png` in the
-workdir.
+workdir. With `--evolve` all rates start too low, and the best agents replace the worst.
 """
 
-import sys
+import argparse
 from pathlib import Path
 
 import flax.linen as nn
@@ -15,11 +16,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from matplotlib import pyplot
 
 import jaxhooks as jh
 
 RATES, STEPS = [1e-4, 3e-4, 1e-3, 3e-3], 200
+LOW_RATES = [3e-5, 1e-4]
 CARTS, MOVES, EPOCHS, PARTS = 8, 128, 4, 2  # of one step
 DISCOUNT, TRACE, CLIP = 0.99, 0.95, 0.2
 LONGEST = 500  # moves of an episode
@@ -123,7 +124,7 @@ def step(state, _, key, member):
     return {"params": params, "moments": moments, "carts": carts}, {"loss": losses.mean()}
 
 
-def episodes(state, carts):
+def episodes(state, carts, key):
     """For how many moves the policy keeps the pole up, from these starts."""
 
     def move(carry, key):
@@ -132,46 +133,39 @@ def episodes(state, carts):
         after, has_fallen = pushed(carts, jax.random.bernoulli(key, nn.sigmoid(odds)))
         return (jnp.where(is_up[:, None], after, carts), is_up & ~has_fallen), is_up
 
-    keys = jax.random.split(jax.random.key(0), LONGEST)
+    keys = jax.random.split(key, LONGEST)
     _, were_up = jax.lax.scan(move, (carts, jnp.ones(len(carts), bool)), keys)
     return {"moves": were_up.sum(axis=0).mean()}
 
 
-def draw(result, path):
-    """Returns each rate's median at the end."""
-    figure, axes = pyplot.subplots(figsize=(7, 4), layout="constrained")
-    medians = {}
-    for rate in dict.fromkeys(member.config["rate"] for member in result.members):
-        own = [m for m in result.members if m.config["rate"] == rate and m.failed_at is None]
-        if curves := [member.history["eval/moves"] for member in own]:
-            low, median, high = np.quantile([c.values for c in curves], [0.25, 0.5, 0.75], axis=0)
-            axes.plot(curves[0].steps, median, label=f"{rate:g}")
-            axes.fill_between(curves[0].steps, low, high, alpha=0.2)
-            medians[rate] = float(median[-1])
-    axes.set(xlabel=f"step, of {CARTS * MOVES} moves", ylabel="moves until the pole falls")
-    axes.set_title("PPO on CartPole: the median seed and the quartiles")
-    figure.legend(title="learning rate", loc="outside right center")
-    figure.savefig(path, dpi=110)
-    pyplot.close(figure)
-    return medians
-
-
-def main(workdir, seeds=16, rates=RATES):
+def train(workdir, members, *hooks):
     starts = [np.asarray(new_carts(jax.random.key(1_000), 16))]
-    result = jh.train(
-        step,
-        init,
-        None,
-        members=jh.grid(seed=range(seeds), rate=rates),
-        steps=STEPS,
-        workdir=workdir,
-        hooks=[jh.EvalHook(episodes, starts, every_steps=5)],
-    )
-    medians = draw(result, Path(workdir, "episodes.png"))
-    for rate, moves in medians.items():
-        print(f"At a rate of {rate:g} the median seed balances the pole for {moves:.0f} moves.")
-    return medians
+    hooks = [jh.EvalHook(episodes, starts, every_steps=5), *hooks]
+    return jh.train(step, init, None, members=members, steps=STEPS, workdir=workdir, hooks=hooks)
+
+
+def sweep(workdir, seeds=16, rates=RATES):
+    """Returns a typical agent of the best rate."""
+    result = train(workdir, jh.grid(seed=range(seeds), rate=rates))
+    figure = result.history.plot("eval/moves", over="seed")
+    figure.axes[0].set(title="PPO on CartPole", ylabel="moves until the pole falls")
+    figure.savefig(Path(workdir, "episodes.png"), dpi=110)
+    return result.best("eval/moves", "max", over="seed")
+
+
+def evolve(workdir, seeds=8, rates=LOW_RATES):
+    """Returns the best agent."""
+    evolution = jh.EvolutionHook("eval/moves", perturb={"rate": (0.8, 2.0)}, best="max")
+    best = train(workdir, jh.grid(seed=range(seeds), rate=rates), evolution).best("eval/moves")
+    for change in best.lineage:
+        print(f"After step {change.step} its rate became {change.config['rate']:.2g}.")
+    return best
 
 
 if __name__ == "__main__":
-    main(sys.argv[1] if len(sys.argv) > 1 else "runs/ppo")
+    parser = argparse.ArgumentParser()
+    parser.add_argument("workdir", nargs="?", default="runs/ppo")
+    parser.add_argument("--evolve", action="store_true")
+    arguments = parser.parse_args()
+    agent = (evolve if arguments.evolve else sweep)(arguments.workdir)
+    print(f"{agent} balances the pole for {agent.metrics['eval/moves']:.0f} moves.")

@@ -31,7 +31,7 @@ from jaxhooks.population.forking import (
     with_changed_settings,
     with_fresh_members,
 )
-from jaxhooks.population.lineage import Lineage, checked_parents
+from jaxhooks.population.parentage import Parentage, checked_parents
 from jaxhooks.population.members import MemberConfig, Population, population_in
 from jaxhooks.programs.snapshots import Record, Snapshot
 from jaxhooks.programs.state import InitialState
@@ -196,16 +196,16 @@ def _inherited(
     """The fork's first snapshot. `arrays` has the parent's leaves."""
     population = population_in(parent.record)
     members = settings.members or ()
-    lineage = Lineage.of(members, population, fork.members)
-    if lineage.is_chosen or not lineage.keeps_places:
-        parent = for_members(parent, lineage, settings.hooks)
-    if not lineage.keeps_places:
-        arrays = rows_in(arrays, lineage, settings.mesh)
+    parentage = Parentage.of(members, population, fork.members)
+    if parentage.is_chosen or not parentage.keeps_places:
+        parent = for_members(parent, parentage, settings.hooks)
+    if not parentage.keeps_places:
+        arrays = rows_in(arrays, parentage, settings.mesh)
     if members and population and population.lineages:
-        parent = with_changed_settings(parent, population, members, lineage)
+        parent = with_changed_settings(parent, population, members, parentage)
     record = parent.record
     # An older record lacks the initial values, which the members' settings may have made.
-    is_retuned = _is_retuned(members, population, lineage)
+    is_retuned = _is_retuned(members, population, parentage)
     has_new_settings = is_retuned and record["hyperparameters"] is None
 
     like, journal = initial.skeleton.fill(initial.specs), Journal.from_json(record["course"])
@@ -214,10 +214,10 @@ def _inherited(
         heir.require_all_leaves()
     updates = parent.step - _skipped_updates(record["hooks"])
     found = heir.take(CountHistory(updates, journal.uncounted, journal.born_at))
-    leaves = with_fresh_members(found.leaves, lineage, initial)
-    if found.history.born_at and (members or lineage.is_chosen):
+    leaves = with_fresh_members(found.leaves, parentage, initial)
+    if found.history.born_at and (members or parentage.is_chosen):
         named = {leaf_name(at): leaves[index] for at, index in addresses(outline_of(like)).items()}
-        refuse_young_members(found.history.born_at, named, record["members"], lineage)
+        refuse_young_members(found.history.born_at, named, record["members"], parentage)
     if jax.process_index() == 0:
         logger.info("%s", found.summary)
 
@@ -234,18 +234,18 @@ def _inherited(
         record=record,
         new_schedules=found.new_schedules,
         is_adopted=parent.is_adopted,
-        parents=lineage.parents,
+        parents=parentage.parents,
         overwritten=found.overwritten,
         settings_to_set=parent.settings_to_set,
     )
 
 
 def _is_retuned(
-    members: Sequence[MemberConfig], parent: Population | None, lineage: Lineage
+    members: Sequence[MemberConfig], parent: Population | None, parentage: Parentage
 ) -> bool:
     """Whether some member has other settings than its parent. A lone job has none."""
     own = members or [{}]
-    theirs = lineage.by_heir(dict(enumerate(parent.configs if parent else [{}])))
+    theirs = parentage.by_heir(dict(enumerate(parent.configs if parent else [{}])))
     return any(own[heir] != config for heir, config in theirs.items())
 
 

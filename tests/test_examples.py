@@ -59,9 +59,16 @@ def test_the_lstm_has_a_plain_loops_gradients_however_far_time_is_unrolled():
 
 @pytest.mark.heavy
 def test_the_best_rates_median_seed_balances_the_pole(tmp_path):
-    medians = ppo.main(tmp_path, seeds=4, rates=ppo.RATES[::3])
-    assert medians[ppo.RATES[3]] >= 400 > medians[ppo.RATES[0]]
+    typical = ppo.sweep(tmp_path, seeds=4, rates=ppo.RATES[::3])
+    assert typical.config["rate"] == ppo.RATES[3] and typical.metrics["eval/moves"] >= 400
     assert (tmp_path / "episodes.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.heavy
+def test_rates_that_are_all_too_low_evolve_to_balance_the_pole(tmp_path):
+    unevolved = ppo.train(None, jh.grid(seed=range(8), rate=ppo.LOW_RATES))
+    assert max(unevolved.metrics["eval/moves"]) < 200
+    assert ppo.evolve(tmp_path).metrics["eval/moves"] >= 450
 
 
 @pytest.mark.heavy

@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[1]
 SOURCE = ROOT / "jaxhooks"
 # Each module or folder imports only from those before it. `jaxhooks` stands for the public names.
 LAYERS = """errors extras checks patterns goal redaction config escaping log notices background
-    ties trees narrowing modes refs exact_json population.members population.lineage
+    ties trees narrowing modes refs exact_json population.members population.parentage
     population.groups jaxprs devices cluster workdir summaries checkpointing reader data programs
     protocol population engine forks debug steps old_pickles evaluation serving hooks training loop
     debug.past jaxhooks cli __main__

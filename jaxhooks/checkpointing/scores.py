@@ -7,7 +7,7 @@ from typing import Self
 from jaxhooks import exact_json
 from jaxhooks.exact_json import Json
 from jaxhooks.goal import Goal
-from jaxhooks.population.lineage import Lineage
+from jaxhooks.population.parentage import Parentage
 from jaxhooks.population.members import curve_name, split_curve_name
 
 
@@ -40,20 +40,20 @@ class ExtremeScores:
                 if Goal(metric, best).improves(value, so_far):
                     found[metric] = [step, value]
 
-    def keep_members(self, lineage: Lineage) -> None:
+    def keep_members(self, parentage: Parentage) -> None:
         """Gives each member of a fork the scores of its parent."""
         for best, found in self._found.items():
             kept = {}
             by_parent = defaultdict[str, dict[int, list[float]]](dict)
             for name, extreme in found.items():
-                metric, member = split_curve_name(name) if lineage.parent_count else (name, "0")
+                metric, member = split_curve_name(name) if parentage.parent_count else (name, "0")
                 if member and member.isdigit():
                     by_parent[metric][int(member)] = extreme
-                elif not (member and lineage.is_lone):  # a lone job has no median
+                elif not (member and parentage.is_lone):  # a lone job has no median
                     kept[name] = extreme
             for metric, extremes in by_parent.items():
-                for heir, extreme in lineage.by_heir(extremes).items():
-                    kept[metric if lineage.is_lone else curve_name(metric, heir)] = extreme
+                for heir, extreme in parentage.by_heir(extremes).items():
+                    kept[metric if parentage.is_lone else curve_name(metric, heir)] = extreme
             self._found[best] = kept
 
     def forget_after(self, step: int) -> None:

@@ -31,21 +31,24 @@ def set_command(
     """Change numbers in a running job, such as learning_rate=1e-4.
 
     A NAME is a member's setting, or the end of the path of one scalar leaf of the state. The change
-    holds through kills and rollbacks. If the job refuses one value, it sets none.
+    holds through kills and rollbacks. If the job in WORKDIR refuses one VALUE, it sets none.
     """
     values = _values(assignments)
     with _running_job(workdir, timeout) as job:
         answer = job.ask(action="set", values=values, member=member, at=at)
-    verb = "Did" if at is None else "Will"
-    text = f"{verb} {answer} after step {answer.step}. Step {answer.step + 1} is the first with it."
-    click.echo(presentable(text))
+    words = str(answer).removeprefix("set ")
+    verb = "Set" if at is None else "Will set"
+    click.echo(presentable(f"{verb} {words} after step {answer.step}."))
 
 
 @click.command("save")
 @click.argument("workdir")
 @_timeout
 def save_command(workdir: str, timeout: float) -> None:
-    """Have a running job save a checkpoint now, and train on."""
+    """Have a running job save a checkpoint now.
+
+    The job in WORKDIR trains on. Prints the step, once its checkpoint is complete.
+    """
     with _running_job(workdir, timeout) as job:
         step = job.ask(action="save").step
         job.wait(lambda reader: _has_saved(reader, step), f"saved step {step}")
@@ -56,7 +59,10 @@ def save_command(workdir: str, timeout: float) -> None:
 @click.argument("workdir")
 @_timeout
 def stop_command(workdir: str, timeout: float) -> None:
-    """Have a running job save and stop. Its next start trains on."""
+    """Have a running job save and stop.
+
+    Prints the step, once the job in WORKDIR has ended. Its next start trains on.
+    """
     with _running_job(workdir, timeout) as job:
         step = job.ask(action="stop").step
         job.wait(lambda reader: _has_saved(reader, step), f"saved step {step}")

@@ -369,21 +369,18 @@ class FailingStepSearch:
         self.fail_job(outcome)
 
     def _members_that_raise(self, block: Block) -> list[Halt]:
-        stepper, runner = self._timeline.stepper, self._runner
-        trap = runner.programs.ready[block.layout].traced.trap
-        if trap is None:
-            return []
-        feeds = stepper.feeds_for(block, 1)
+        stepper, runner, control = self._timeline.stepper, self._runner, self._control
+        has_callbacks = runner.programs.ready[block.layout].traced.trap is not None
+        feeds = stepper.feeds_for(block, 1) if has_callbacks else None
         if feeds is None:
             return []
         step, load = runner.step, kept_on_host(runner.leaves)
-        exposed = runner.exposed
 
         def error_of_next_step() -> str | None:
             runner.unload()
             runner.load(load(), step)
             own, _ = stepper.agree_on_batches()  # which follow the members, if each has its own
-            while own is None and not self._control.decision.failure:
+            while own is None and not control.decision.failure:
                 own, _ = stepper.agree_on_batches()
             runner.dispatch(own or block, stepper.batches.position, 1, feeds)
             runner.end_run()
@@ -391,17 +388,14 @@ class FailingStepSearch:
             try:
                 runner.collect()
             except CallbackError as raised:
-                error = f"{type(raised).__name__}: {_first_line(raised)}"
-            runner.step = step
-            if self._control.is_so_anywhere("an error in some members", error is not None):
+                error = summary_of(raised).partition("\n")[0].rstrip(".")
+            if control.is_so_anywhere("an error in some members", error is not None):
                 return error or "an error on another process"
             return None
 
-        failures = self._status.failures_by(error_of_next_step)
-        runner.unload()
-        runner.load(load(), step)
-        runner.exposed = exposed
-        return failures
+        with runner.set_aside(on_host=False):
+            errors = self._status.members_with(error_of_next_step)
+        return self._status.failures_for(errors)
 
     def fail_job(self, outcome: str, *, may_save: bool = True) -> None:
         """Fails with the error, and a note that names the step and says what became of the job."""
@@ -426,10 +420,6 @@ class FailingStepSearch:
 
     def _in_flight(self) -> range:
         return range(self._timeline.step + 1, self._runner.step + 1)
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(".")
 
 
 def _culprit(suspects: range) -> str:

@@ -14,7 +14,7 @@ from jaxhooks.hooks.checkpoint_saver import savers_of
 from jaxhooks.hooks.scorers import ScoreFollower, check_score
 from jaxhooks.log import logger
 from jaxhooks.population.groups import members_in_words
-from jaxhooks.population.lineage import Lineage
+from jaxhooks.population.parentage import Parentage
 from jaxhooks.population.members import label
 from jaxhooks.protocol.hook import Context
 from jaxhooks.protocol.schedule import ScheduleKeywords
@@ -147,18 +147,18 @@ class EarlyStoppingHook(ScoreFollower):
             self._counted_for = best
         return Goal(self._metric, best)
 
-    def _state_for_members(self, saved: Any, lineage: Lineage) -> Any:
+    def _state_for_members(self, saved: Any, parentage: Parentage) -> Any:
         of_parents = (
-            saved.get("members") if lineage.parent_count else [[*saved["best"], saved["misses"]]]
+            saved.get("members") if parentage.parent_count else [[*saved["best"], saved["misses"]]]
         )
         if not of_parents:  # the metric is one of the whole population
             return saved
         members = []
-        for parent in lineage.parents:
+        for parent in parentage.parents:
             step, value, misses = (None, None, 0) if parent is None else of_parents[parent]
-            is_revived = lineage.is_chosen and misses >= self._patience
+            is_revived = parentage.is_chosen and misses >= self._patience
             members.append([step, value, 0 if is_revived else misses])
-        if lineage.is_lone:
+        if parentage.is_lone:
             return {"goal": saved["goal"], "best": members[0][:2], "misses": members[0][2]}
         return {"goal": saved["goal"], "best": [None, None], "misses": 0, "members": members}
 

@@ -13,7 +13,7 @@ from jaxhooks.escaping import printable
 from jaxhooks.goal import Goal
 from jaxhooks.hooks.scorers import ScoreFollower, check_score
 from jaxhooks.log import logger
-from jaxhooks.population.lineage import Lineage
+from jaxhooks.population.parentage import Parentage
 from jaxhooks.protocol.hook import Context
 from jaxhooks.protocol.schedule import ScheduleKeywords
 from jaxhooks.protocol.views import Program
@@ -34,11 +34,11 @@ class EvolutionHook(ScoreFollower):
 
     Examples:
         >>> def step(x, batch, member):
-        ...     return x + member["speed"], {"reward": x + member["speed"]}
-        >>> hook = jh.EvolutionHook("reward", perturb={"speed": [2]}, every_steps=5)
+        ...     return x + member["speed"], {"loss": -x}
+        >>> hook = jh.EvolutionHook("loss", perturb={"speed": [2]}, every_steps=5)
         >>> members = jh.grid(speed=[1.0, 3.0])
         >>> result = jh.train(step, 0.0, None, steps=10, members=members, hooks=[hook])
-        >>> result.best("reward").lineage
+        >>> result.best("loss").lineage
         (Change(step=5, member=0, source=1, config={'speed': 6.0}),)
     """
 
@@ -104,7 +104,7 @@ class EvolutionHook(ScoreFollower):
     def set_state(self, saved: Any) -> None:
         self._put_off_at = saved["put_off_at"]
 
-    def _state_for_members(self, saved: Any, lineage: Lineage) -> Any:
+    def _state_for_members(self, saved: Any, parentage: Parentage) -> Any:
         return {"put_off_at": None}  # whoever chose the fork's members has done the choosing
 
     def _goal(self, ctx: Context) -> Goal:

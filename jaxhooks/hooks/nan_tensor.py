@@ -10,7 +10,7 @@ from jaxhooks.hooks.rollbacks import Rollbacks
 from jaxhooks.jaxprs.cost import working_bytes
 from jaxhooks.notices import notice
 from jaxhooks.patterns import LeafChoice, Patterns
-from jaxhooks.population.lineage import Lineage
+from jaxhooks.population.parentage import Parentage
 from jaxhooks.population.members import label
 from jaxhooks.protocol.hook import Context, Hook, state_as_values
 from jaxhooks.protocol.views import Program, Run
@@ -176,8 +176,8 @@ class NanTensorHook(Hook):
         self._rollbacks.last = tuple(saved.get("last_rollback", (None, False)))
         self._origins = saved.get("origins", {})
 
-    def _state_for_members(self, saved: Any, lineage: Lineage) -> Any:
-        return saved | {"origins": lineage.by_heir(saved.get("origins", {}))}
+    def _state_for_members(self, saved: Any, parentage: Parentage) -> Any:
+        return saved | {"origins": parentage.by_heir(saved.get("origins", {}))}
 
     def _after_copy(self, sources: Mapping[int, int]) -> None:
         self._origins |= dict.fromkeys(self._origins.keys() & sources.keys())  # they still count

@@ -9,7 +9,7 @@ import numpy as np
 from jaxhooks import checks
 from jaxhooks.escaping import printable
 from jaxhooks.log import VERBATIM, logger
-from jaxhooks.population.lineage import Lineage
+from jaxhooks.population.parentage import Parentage
 from jaxhooks.population.members import Population, by_member
 from jaxhooks.protocol.hook import Context, Hook
 from jaxhooks.protocol.schedule import Schedule, ScheduleKeywords
@@ -201,12 +201,12 @@ class _WindowHook(IntervalHook):
         self._own = saved.get("own", [])
         self._window.set_state(saved["window"])
 
-    def _state_for_members(self, saved: Any, lineage: Lineage) -> Any:
+    def _state_for_members(self, saved: Any, parentage: Parentage) -> Any:
         window = saved["window"]
-        if lineage.is_fresh.any():  # all members share a window, so it begins at the fork
+        if parentage.is_fresh.any():  # all members share a window, so it begins at the fork
             return saved | {"window": window | {"held": {}, "counts": {}}}
         held = {
-            name: [lineage.rows_of(x[0], axis=1)] if isinstance(x, list) else lineage.rows_of(x)
+            name: [parentage.rows_of(x[0], axis=1)] if isinstance(x, list) else parentage.rows_of(x)
             for name, x in window["held"].items()
         }
         return saved | {"window": window | {"held": held}}

@@ -108,11 +108,15 @@ class Status:
     def change(self, changes: Sequence[MemberChange], metrics: dict[str, Any]) -> None:
         """At a pause, makes those changes. A copy gets its source's `metrics` too."""
 
-    def failures_by(self, error_of_next_step: Callable[[], str | None]) -> list[Halt]:
-        """The members in which the next step raises, unless it does so in all or in none.
+    def members_with(self, error_of_next_step: Callable[[], str | None]) -> dict[int, str]:
+        """By member, what the next step raises in it. It is empty if all members raise.
 
-        The function takes that step from the state as it is now, and says what it has raised.
+        The function loads the state anew, takes that step, and says what it has raised.
         """
+        return {}
+
+    def failures_for(self, errors: Mapping[int, str]) -> list[Halt]:
+        """Those members fail at the next step, which raises those errors in them."""
         return []
 
     def retire(self, halts: Sequence[Halt]) -> NanLossDuringTrainingError | None:
@@ -183,7 +187,7 @@ class MemberStatus(Status):
         self._fail(halts)
         return halts
 
-    def failures_by(self, error_of_next_step: Callable[[], str | None]) -> list[Halt]:
+    def members_with(self, error_of_next_step: Callable[[], str | None]) -> dict[int, str]:
         """It halves the members that take the step. That needs no other program."""
 
         def error_in(members: Sequence[int]) -> str | None:
@@ -200,11 +204,11 @@ class MemberStatus(Status):
 
         alive = np.flatnonzero(self.population.alive).tolist()
         sample = alive[:: math.ceil(len(alive) / _MOST_SAMPLED)]
-        if all(error_in([member]) for member in sample):
-            return []
+        return {} if all(error_in([member]) for member in sample) else errors_among(alive)
+
+    def failures_for(self, errors: Mapping[int, str]) -> list[Halt]:
         step = self._runner.step + 1
-        errors = errors_among(alive).items()
-        halts = [Halt(step, reason=f"it raised {error}", member=m) for m, error in errors]
+        halts = [Halt(step, reason=f"it raised {errors[m]}", member=m) for m in errors]
         self._fail(halts)
         return halts
 

@@ -19,7 +19,7 @@ from jaxhooks.devices.transfers import fetched, to_devices
 from jaxhooks.exact_json import Json
 from jaxhooks.jaxprs.fingerprints import is_number
 from jaxhooks.notices import notice
-from jaxhooks.population.lineage import Lineage
+from jaxhooks.population.parentage import Parentage
 from jaxhooks.programs.digests import on_its_way_to_host
 from jaxhooks.programs.state import InitialState
 from jaxhooks.programs.tracing import StepSignature
@@ -148,9 +148,9 @@ def _encoded(initial: Values, handed_back: Values) -> Json:
     return exact_json.encode({"initial": initial, "handed_back": handed_back})
 
 
-def for_members(saved: Json, lineage: Lineage) -> Json:
+def for_members(saved: Json, parentage: Parentage) -> Json:
     """What a parent has recorded, for the members of its fork."""
-    parts = [{name: lineage.rows_of(x) for name, x in part.items()} for part in _decoded(saved)]
+    parts = [{name: parentage.rows_of(x) for name, x in part.items()} for part in _decoded(saved)]
     return saved and _encoded(*parts)
 
 

@@ -121,7 +121,7 @@ def test_a_refusal_comes_at_the_command_and_leaves_no_trace(tmp_path):
 def test_a_change_for_a_later_step_holds_through_a_stop_a_kill_and_a_replay(tmp_path):
     operator = Operator((1, "set", "rate=7", "--at", 300), (0, "stop"))
     stopped_at = train(tmp_path, operator).step
-    assert "Will set rate=7 after step 300. Step 301 is the first" in operator.wait()[0].output
+    assert operator.wait()[0].output == "Will set rate=7 after step 300.\n"
     assert train(tmp_path, steps=310).state["total"] == total_of(310, {300: 7})
 
     for later in (300, 310):  # as if it had been killed before it saved them

@@ -416,7 +416,7 @@ def test_grid_gives_the_product_with_the_last_keyword_fastest():
     for values, message in [
         ({}, "needs a setting"),
         ({"a": 3}, "put it in a list"),
-        ({"a": "ab"}, "must be a list of numbers"),
+        ({"a": "ab"}, "must be a list of values"),
         ({"a": []}, "a is empty"),
         ({"a": itertools.count()}, "more than 65,536"),
         (dict.fromkeys("abcdefghij", range(100)), "more than 65,536"),

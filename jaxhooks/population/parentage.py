@@ -15,7 +15,7 @@ Parents = Sequence[int | None]
 
 
 @dataclass(frozen=True)
-class Lineage:
+class Parentage:
     """A fork's members and their parents. A lone job counts as the one member 0.
 
     Attributes:
