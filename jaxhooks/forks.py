@@ -31,8 +31,8 @@ from jaxhooks.population.forking import (
     with_changed_settings,
     with_fresh_members,
 )
-from jaxhooks.population.parentage import Parentage, checked_parents
 from jaxhooks.population.members import MemberConfig, Population, population_in
+from jaxhooks.population.parentage import Parentage, checked_parents
 from jaxhooks.programs.snapshots import Record, Snapshot
 from jaxhooks.programs.state import InitialState
 from jaxhooks.protocol.hook import Settings

@@ -7,8 +7,8 @@ from typing import Self
 from jaxhooks import exact_json
 from jaxhooks.exact_json import Json
 from jaxhooks.goal import Goal
-from jaxhooks.population.parentage import Parentage
 from jaxhooks.population.members import curve_name, split_curve_name
+from jaxhooks.population.parentage import Parentage
 
 
 class ExtremeScores:

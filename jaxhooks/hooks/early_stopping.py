@@ -14,8 +14,8 @@ from jaxhooks.hooks.checkpoint_saver import savers_of
 from jaxhooks.hooks.scorers import ScoreFollower, check_score
 from jaxhooks.log import logger
 from jaxhooks.population.groups import members_in_words
-from jaxhooks.population.parentage import Parentage
 from jaxhooks.population.members import label
+from jaxhooks.population.parentage import Parentage
 from jaxhooks.protocol.hook import Context
 from jaxhooks.protocol.schedule import ScheduleKeywords
 from jaxhooks.protocol.views import Program

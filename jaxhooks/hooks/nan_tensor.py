@@ -10,8 +10,8 @@ from jaxhooks.hooks.rollbacks import Rollbacks
 from jaxhooks.jaxprs.cost import working_bytes
 from jaxhooks.notices import notice
 from jaxhooks.patterns import LeafChoice, Patterns
-from jaxhooks.population.parentage import Parentage
 from jaxhooks.population.members import label
+from jaxhooks.population.parentage import Parentage
 from jaxhooks.protocol.hook import Context, Hook, state_as_values
 from jaxhooks.protocol.views import Program, Run
 from jaxhooks.trees import PyTree, Skeleton, slash_name

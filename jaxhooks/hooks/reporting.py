@@ -9,8 +9,8 @@ import numpy as np
 from jaxhooks import checks
 from jaxhooks.escaping import printable
 from jaxhooks.log import VERBATIM, logger
-from jaxhooks.population.parentage import Parentage
 from jaxhooks.population.members import Population, by_member
+from jaxhooks.population.parentage import Parentage
 from jaxhooks.protocol.hook import Context, Hook
 from jaxhooks.protocol.schedule import Schedule, ScheduleKeywords
 from jaxhooks.protocol.views import Program, Run

@@ -20,7 +20,6 @@ from jaxhooks.devices.transfers import moving_data, to_devices
 from jaxhooks.escaping import some_of
 from jaxhooks.exact_json import Json
 from jaxhooks.population.layout import mesh_for_members
-from jaxhooks.population.parentage import Parentage, may_be_per_member
 from jaxhooks.population.members import (
     Change,
     MemberConfig,
@@ -28,6 +27,7 @@ from jaxhooks.population.members import (
     encoded_lineages,
     is_per_member,
 )
+from jaxhooks.population.parentage import Parentage, may_be_per_member
 from jaxhooks.programs import hyperparameters
 from jaxhooks.programs.snapshots import Snapshot
 from jaxhooks.programs.state import InitialState
