@@ -56,7 +56,9 @@ def bare_workload() -> Workload:
     return workload(stacked, lambda state, batch: each(state, batch, {"rate": rates}))
 
 
-def time_steps(failing: Sequence[int], round_secs: float, rounds: int) -> dict[str, list[float]]:
+def time_steps(
+    failing: Sequence[int], round_secs: float, rounds: int, evolving: Sequence[int] = ()
+) -> dict[str, list[float]]:
     """The seconds a step in each round, on one device: of a scan, and with so many failed."""
     mesh = jh.make_mesh(devices=jax.devices()[:1])
     contenders: dict[str, Contender] = {"scan": Scan(bare_workload(), mesh)}
@@ -64,6 +66,11 @@ def time_steps(failing: Sequence[int], round_secs: float, rounds: int) -> dict[s
         name = f"{count} failed" if count else "all alive"
         members = configs(MEMBERS, count)
         contenders[name] = Train(workload(init, step), mesh, TINY.epochs(), members=members)
+    for every in evolving:
+        evolution = jh.EvolutionHook("loss", {"rate": (0.8, 1.25)}, every_steps=every)
+        job: dict[str, Any] = {"members": configs(MEMBERS), "hooks": [evolution]}
+        name = f"evolving every {every} steps"
+        contenders[name] = Train(workload(init, step), mesh, TINY.epochs(), **job)
     times = interleave({n: c.timer(TINY, round_secs) for n, c in contenders.items()}, rounds)
     for contender in contenders.values():
         contender.finish()
@@ -71,7 +78,7 @@ def time_steps(failing: Sequence[int], round_secs: float, rounds: int) -> dict[s
 
 
 def report_steps() -> None:
-    times = time_steps([0, FAILING], ROUND_SECS, ROUNDS)
+    times = time_steps([0, FAILING], ROUND_SECS, ROUNDS, evolving=[1000, 100])
     scan = times.pop("scan")
     print(f"A bare vmapped scan of {MEMBERS}: {Spread.of([1e6 * t for t in scan])} µs a step")
     for name, seconds in times.items():

@@ -85,7 +85,7 @@ def command(
             for row, history in histories.items()
         }
         if over:
-            groups = _groups(histories, over)
+            groups = _groups(list(histories), readers, over)
             report = _report_of_groups(groups, histories, endings, goals, over)
             if plot:
                 _draw({m: _bands(groups, histories, endings, m) for m in metrics}, plot, over)
@@ -290,13 +290,19 @@ def _draw(panels: Mapping[str, Mapping[str, Curve]], path: str, over: tuple[str,
 # With --over
 
 
-def _groups(histories: dict[_Row, Any], over: tuple[str, ...]) -> list[_Group]:
+def _groups(
+    rows: list[_Row], readers: dict[str, WorkdirReader], over: tuple[str, ...]
+) -> list[_Group]:
     """Workdirs that repeat a seed may differ in what no config says, so they are not pooled."""
     from jaxhooks.config import flattened
     from jaxhooks.population.groups import grouped
 
-    rows = [*histories]
-    configs = [flattened(history.config) for history in histories.values()]
+    configs = []
+    for row in rows:  # a member counts with the settings that it was given
+        job = readers[row.workdir].history
+        configs.append(
+            flattened({**job.config, **({} if row.member is None else job.members[row.member])})
+        )
     groups = []
     repeating: dict[str, None] = {}
     for group in grouped(configs, over, "--over"):

@@ -16,7 +16,6 @@ from jaxhooks.redaction import redacted
 
 if TYPE_CHECKING:  # it is imported late, so that --help does not wait for NumPy
     from jaxhooks.reader import WorkdirReader
-    from jaxhooks.summaries.series import History
 
 _REASONS = {
     "steps": "it reached its last step",
@@ -123,28 +122,16 @@ def _members(reader: WorkdirReader) -> list[dict[str, Any]]:
     if not (reader.identity and reader.identity.members):
         return []
     members = []
-    for index, config in enumerate(reader.history.members):
+    for index, given in enumerate(reader.history.members):
         own = reader.history.member(index)
         last = {
             name: {"step": int(curve.steps[-1]), "value": float(curve.values[-1])}
             for name, curve in own.items()
             if not is_event(name)
         }
-        config = config | _set_in(own, config)
+        config = {name: own.config[name] for name in given}
         members.append({"member": index, "config": config, **ending_of(own), "metrics": last})
     return members
-
-
-def _set_in(member: History, config: dict[str, Any]) -> dict[str, Any]:
-    """The last values of the settings that have changed, of which a curve holds floats."""
-    from jaxhooks.population.members import SET_CURVES
-
-    found = {}
-    for name, given in config.items():
-        if SET_CURVES + name in member:
-            value = float(member[SET_CURVES + name].values[-1])
-            found[name] = type(given)(value) if value.is_integer() else value
-    return found
 
 
 def _workdir_near(folder: Any) -> Any:

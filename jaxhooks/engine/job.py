@@ -128,7 +128,7 @@ class Job:
         self.hyperparameters = Hyperparameters(self.initial_signature)
         self.summaries = _summaries(blueprint, workdir, lock, is_chief=peers.is_chief)
         self._shown_last_step = 0
-        self._copied_metrics: dict[str, Any] = {}  # as this pause's last copy has left them
+        self._copied_metrics: dict[str, tuple[Any, Any]] = {}  # before and after members' copies
 
         self.runner, self.status = _runner_and_status(blueprint, self.summaries)
         runner, hooks = self.runner, [*settings.hooks, *internal_hooks]
@@ -281,11 +281,9 @@ class Job:
         `logged` names those that the hooks have written themselves.
         """
         population, step = self.population, self.step
-        changed = {name: x for name, x in self.metrics.items() if x is not before.get(name)}
-        for name in before.keys() & changed.keys() & self._copied_metrics.keys():
-            if changed[name] is self._copied_metrics[name]:  # no hook has set it
-                del changed[name]
+        metrics = self._metrics_before_copies()
         self._copied_metrics = {}
+        changed = {name: x for name, x in metrics.items() if x is not before.get(name)}
         new = {name: value for name, value in changed.items() if name not in before}
         new_scalars = scalars_of(new, population, step)
         unlogged = {name: value for name, value in new_scalars.items() if name not in logged}
@@ -294,6 +292,14 @@ class Job:
         added = scalars_of(changed, population, step)
         self.scores.enter(step, added)
         return added
+
+    def _metrics_before_copies(self) -> dict[str, Any]:
+        """A member's curve shows what it has scored itself, and not what a copy has brought."""
+        metrics = dict(self.metrics)
+        for name, (before, after) in self._copied_metrics.items():
+            if metrics.get(name) is after:
+                metrics[name] = before
+        return metrics
 
     def note_feeding_hooks(self, paused: Collection[int]) -> None:
         """A hook that has paused may feed the steps differently from now on."""
@@ -397,7 +403,9 @@ class Job:
     def replace_state(self, state: PyTree) -> None:
         complaint = "ctx.replace_state was given a state of another form"
         self.hooks.let_finish()
-        values = self.runner.small_changes(state, complaint) if self.halts.has_state else None
+        # A replay sets a step's values before it changes its members.
+        can_note = self.halts.has_state and not self.timeline.journal.changes_of_members(self.step)
+        values = self.runner.small_changes(state, complaint) if can_note else None
         if values is None:
             self.halts.replace_state(self.runner.leaves_to_donate(state, complaint))
             self.timeline.apply_and_record(ReplacedState(self.step))
@@ -407,7 +415,8 @@ class Job:
 
     def set(self, values: Mapping[str, Any], member: int | None) -> None:
         plain = {name: plain_setting(value) for name, value in values.items()}
-        if not (values and self._agrees_on(f"setting {plain} in member {member}")):
+        where = "" if member is None else f" in member {member}"
+        if not (values and self._agrees_on(f"setting {plain}{where}")):
             return
         event = self.event_to_set(values, member)
         self._change_course(event)
@@ -432,8 +441,9 @@ class Job:
             if stop not in journal.changes_of_members(step):
                 journal.add(ChangedMembers(step, (stop,)))
         self.control.drop_stops_of(sources)  # they were meant for what the targets had been
+        before = self._metrics_before_copies()
         self._change_course(ChangedMembers(self.step, changes))
-        self._copied_metrics = dict(self.metrics)
+        self._copied_metrics = {name: (before[name], x) for name, x in self.metrics.items()}
         for hook in self.settings.hooks:
             hook._after_copy(sources)
 

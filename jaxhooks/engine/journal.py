@@ -98,8 +98,6 @@ class Journal:
         """Returns the step of an older change of the state, if it had to forget one for this."""
         if isinstance(event, SetHookStates) and self._repeats(event):
             return None
-        if isinstance(event, SetValues) and self.changes_of_members(event.step):
-            event = ReplacedState(event.step)  # a replay would take the two in the other order
         earlier = self._take(type(event), event.step)
         if isinstance(event, ChangedMembers) and isinstance(earlier, ChangedMembers):
             event = replace(event, changes=earlier.changes + event.changes)

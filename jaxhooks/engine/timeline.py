@@ -98,7 +98,7 @@ class Timeline:
         self._copy_secs = max(_LEAST_SECS, len(specs) * _SECS_A_LEAF + nbytes * _SECS_A_BYTE)
         self._next_copy: float | None = None
         self._good: Snapshot | None = None
-        self._owes_snapshot = False  # whatever the state's size
+        self._owes_snapshot = False  # after a change of members, which no replay here passes
         self._earlier: deque[Snapshot] = deque(maxlen=looks_back * _EARLIER_SNAPSHOTS)
         # A copy counts only once its step is delivered without a halt, and it proves finite.
         self._candidate: tuple[Snapshot, FiniteCheck] | None = None
@@ -191,8 +191,9 @@ class Timeline:
 
     def before_run(self, now: float) -> None:
         """Copies a small state, if it is time to."""
-        if self._owes_snapshot and self.may_replay and not self._is_small:
+        if self._owes_snapshot and self.may_replay:
             self.set_replay_start_on_host()
+            self._next_copy = now + self._copy_secs
         if not (self.may_replay and self._takes_copies) or self._candidate:
             return
         if self._next_copy is None:

@@ -59,7 +59,8 @@ class History(Mapping[str, Series]):
 
     Attributes:
         config: the job's, as it was last given. Empty if it never was.
-        members: a population's configs. Its curves have names such as "loss/member_3".
+        members: a population's configs, as they were given. Its curves have names such as
+            "loss/member_3".
     """
 
     def __init__(
@@ -70,9 +71,18 @@ class History(Mapping[str, Series]):
         self.members = list(map(dict, members))
 
     def member(self, member: int) -> "History":
-        """One member's curves under their plain names, and the job's config with its settings."""
+        """One member's curves under their plain names, and the job's config with its settings.
+
+        Those are its last, if numbers among them have been set or copied.
+        """
         index = checked_member(member, len(self.members), "the job")
-        return History(self._by_member.get(str(index), {}), {**self.config, **self.members[index]})
+        curves = self._by_member.get(str(index), {})
+        settings = dict(self.members[index])
+        for name, given in settings.items():
+            if SET_CURVES + name in curves:
+                last = float(curves[SET_CURVES + name].values[-1])
+                settings[name] = type(given)(last) if last.is_integer() else last
+        return History(curves, {**self.config, **settings})
 
     @functools.cached_property
     def _by_member(self) -> dict[str | None, dict[str, Series]]:

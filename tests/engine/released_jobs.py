@@ -148,6 +148,22 @@ def rolled_back(workdir, steps, hooks=()):
     )
 
 
+def steered_members(workdir, steps):
+    """The fixture has step 6, and the command `jaxhooks set gain=7 --member 2 --at 1000`."""
+
+    def step(total, batch, member):
+        return total * 31 + member["gain"].astype("uint32"), {"loss": 1.0 * member["gain"]}
+
+    def change(ctx):
+        if ctx.step == 4:
+            ctx.copy_member(1, 0)
+            ctx.set({"gain": 5}, 0)
+
+    hooks = [jh.CallbackHook(change, every_steps=4), jh.CheckpointSaverHook(keep=1)]
+    job = {"members": jh.grid(gain=[1, 2, 3]), "hooks": hooks, "default_hooks": False}
+    return probe.train(step_fn=step, state=np.uint32(0), steps=steps, workdir=workdir, **job)
+
+
 def forked(workdir, steps, hooks=()):
     """In jobs-2 it is at step 8. It was forked at step 3 from a job with another seed."""
     parent = probe.train(marked_batches(), step_fn=noisy_step, steps=3, seed=1)

@@ -96,3 +96,11 @@ def test_a_copy_of_a_released_bucket_resumes_from_the_second_save_of_a_step(tmp_
     assert resumed.state["count"] == 98 + 7
     assert resumed.state["hash"] == probe.hash_after(12)
     assert probe.saved_steps(workdir) == [12]
+
+
+def test_a_steered_population_keeps_its_lineages_and_its_planned_change(tmp_path):
+    workdir = shutil.copytree(ROOT / "tests/fixtures/steered-1", tmp_path / "resumed")
+    result = released_jobs.steered_members(workdir, 1002)
+    gains = [[2] * 4 + [5] * 998, [2] * 1002, [3] * 1000 + [7] * 2]
+    assert result.state.tolist() == list(map(probe.hash_of, gains))
+    assert result.members[0].lineage == (jh.Change(4, 0, 1, {"gain": 5}),)

@@ -1,5 +1,6 @@
 """Population-based training."""
 
+import json
 import os
 import signal
 
@@ -7,8 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from click.testing import CliRunner
 
 import jaxhooks as jh
+from jaxhooks.cli import main
 from tests import members, probe
 
 
@@ -79,6 +82,32 @@ def test_it_is_exact_through_stops_and_signals_and_copies_nothing_at_the_end(tmp
             descend, 1.0, probe.batches_from, at=step, member=0, members=jh.grid(rate=RATES), **job
         )
         assert past.verified
+
+
+def test_a_members_curve_has_its_own_score_at_the_step_of_a_copy():
+    def score(ctx):
+        ctx.metrics["reward"] = -np.asarray(ctx.state)
+
+    listed = [jh.CallbackHook(score, every_steps=1), jh.EvolutionHook("reward")]
+    result = train([0.0, 0.5], hooks=listed, steps=2)
+    assert result.members[0].history["reward"].values.tolist() == [-1, -0.25]
+
+
+def test_compare_shows_the_last_settings_and_groups_by_the_given_ones(tmp_path):
+    configs = jh.grid(seed=range(2), rate=[0.1, 0.2])
+    job = {"members": configs, "hooks": hooks(), "workdir": tmp_path}
+    result = jh.train(descend, lambda seed: 1.0 + seed, None, steps=5, **job)
+
+    def compare(*options):
+        answer = CliRunner().invoke(main, ["compare", str(tmp_path), "--json", *options])
+        return json.loads(answer.output)
+
+    shown = {job["member"]: job["settings"]["rate"] for job in compare()["jobs"]}
+    assert shown == {member.index: member.config["rate"] for member in result.members}
+    assert {group["settings"]["rate"] for group in compare("--over", "seed")["groups"]} == {
+        0.1,
+        0.2,
+    }
 
 
 def test_a_stopped_member_is_ranked_by_its_last_score():

@@ -341,6 +341,19 @@ def adopted():
     return [result.state["w"].tolist() for result in results]
 
 
+def steered():
+    from tests.cli.test_steer import Operator, step_in, total_of, train
+
+    operator = Operator((1, "set", "rate=7"), (0, "stop"))
+    with mock.patch.object(type(files.system_of(address(""))), "poll_secs", 0.1):
+        result = train(address("steered"), operator)
+        set_at, stopped_at = map(step_in, operator.wait())
+    return [result.step, int(result.state["total"])], [
+        stopped_at,
+        int(total_of(stopped_at, {set_at: 7})),
+    ]
+
+
 def slow_cases():
-    cases = (cut_at_every_request, throttled, outage, killed, two_processes, adopted)
+    cases = (cut_at_every_request, throttled, outage, killed, two_processes, adopted, steered)
     return {case.__name__: case() for case in cases if os.environ.get("ONLY", "") in case.__name__}

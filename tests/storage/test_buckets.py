@@ -127,3 +127,8 @@ def test_two_processes_save_their_shares_resume_and_roll_back(slow):
 
 def test_checkpoints_of_other_programs_are_forked_from_a_bucket(slow):
     assert slow["adopted"] == [[5, 5]] * 3
+
+
+def test_a_job_in_a_bucket_is_steered_and_stopped(slow):
+    found, expected = slow["steered"]
+    assert found == expected
