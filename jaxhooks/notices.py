@@ -66,7 +66,7 @@ CODES = {
     # Checkpoints and the workdir
     "save-failed": Code("A save has failed, and is tried again or given up."),
     "read-failed": Code("Storage cannot be read, and the job waits for it."),
-    "delete-failed": Code("An old checkpoint could not be deleted."),
+    "delete-failed": Code("An old checkpoint could not be deleted or thinned."),
     "checkpoint-incomplete": _python_warning("A save was cut short, and is set aside."),
     "checkpoint-damaged": _python_warning("A damaged checkpoint is passed over."),
     "checkpoint-missing": Code("The newest checkpoint is gone."),

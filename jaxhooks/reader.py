@@ -13,7 +13,9 @@ from etils import epath
 
 from jaxhooks.checkpointing.folders import CheckpointFolders, step_of
 from jaxhooks.checkpointing.manifest import Manifest, record_in
+from jaxhooks.checkpointing.thinned import THINNED, ThinnedFolders, members_in
 from jaxhooks.errors import CheckpointChanging, CheckpointError, DamagedCheckpointError
+from jaxhooks.escaping import some_of
 from jaxhooks.notices import Notice
 from jaxhooks.summaries.json_lines import Point, last_metrics, log_names
 from jaxhooks.summaries.reading import read_series
@@ -57,6 +59,7 @@ class FolderHealth:
 
     `health` is "complete" (every file is there), "verified" (and the checksums hold), "damaged",
     "unreadable" (a newer format), "unfinished" (being saved, or cut short) or "set aside".
+    `members` are those of a thinned checkpoint, and None for any other.
     """
 
     folder: str
@@ -65,6 +68,7 @@ class FolderHealth:
     bytes: int
     detail: str = ""
     metrics: dict[str, float] = field(default_factory=dict)
+    members: list[int] | None = None
 
 
 class _ReadOnce(Generic[T]):
@@ -85,6 +89,7 @@ class WorkdirReader:
     def __init__(self, workdir: PathLike) -> None:
         self.path = resolve_path(workdir)
         self._folders = CheckpointFolders(self.path)
+        self._thinned = ThinnedFolders(self._folders.root)
 
     @_ReadOnce
     def start(self) -> Start | None:
@@ -157,6 +162,10 @@ class WorkdirReader:
         """The health of each folder in `checkpoints/`, by step."""
         folders = self._folders
         found = [self._examine(step, verify) for step in folders.steps()]
+        for step, sizes in self._thinned.listing().items():
+            found.append(
+                self._examine_thinned(step, sum(sizes.values()), reads_states=bool(verify))
+            )
         others = {folders.staging(step).name: "unfinished" for step in folders.steps(".saving")}
         others |= dict.fromkeys(folders.set_aside_names(), "set aside")
         for name, health in others.items():
@@ -183,6 +192,26 @@ class WorkdirReader:
         detail = "a recovery save" if manifest.is_recovery else ""
         return FolderHealth(
             folder.name, step, health, size, detail=detail, metrics=manifest.metrics
+        )
+
+    def _examine_thinned(self, step: int, size: int, *, reads_states: bool) -> FolderHealth:
+        name = f"{THINNED}/{step}"
+        try:
+            manifest = self._thinned.check(step, reads_states=reads_states)
+        except CheckpointError as error:
+            health = "damaged" if isinstance(error, DamagedCheckpointError) else "unreadable"
+            return FolderHealth(name, step, health, size, detail=str(error))
+        if manifest is None:
+            return FolderHealth(name, step, "unfinished", size)
+        members = members_in(manifest)
+        return FolderHealth(
+            name,
+            step,
+            "verified" if reads_states else "complete",
+            size,
+            detail=f"only member{'s' * (len(members) > 1)} {some_of(map(str, members))}",
+            metrics=manifest.metrics,
+            members=members,
         )
 
 

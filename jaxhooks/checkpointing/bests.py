@@ -1,11 +1,13 @@
 """Which steps have the best values of the metrics that a job cares for."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxhooks.checkpointing.retention import Kept
 from jaxhooks.checkpointing.store import CheckpointInfo
 from jaxhooks.goal import Directions, Goal
 from jaxhooks.population.members import Population, by_member, curve_name
@@ -20,6 +22,7 @@ class Bests:
         self._asked: list[tuple[str, str | None]] = []
         self._declared: list[tuple[str, str]] = []
         self._goals: list[Goal] = []
+        self._followed: set[Goal] = set()  # with those of earlier starts
         self._is_settled = False
         self._so_far: dict[Goal, float | None] = {}
 
@@ -62,16 +65,17 @@ class Bests:
             self._follow(Goal(metric, best))
 
     def _follow(self, goal: Goal) -> None:
-        self._so_far = dict.fromkeys(self._with_members(goal)) | self._so_far
+        self._followed.add(goal)
+        self._so_far = dict.fromkeys([goal, *self._of_members(goal)]) | self._so_far
 
-    def _with_members(self, goal: Goal) -> list[Goal]:
-        own = [Goal(curve_name(goal.metric, member), goal.best) for member in range(self._members)]
-        return [goal, *own]
+    def _of_members(self, goal: Goal) -> list[Goal]:
+        return [Goal(curve_name(goal.metric, member), goal.best) for member in range(self._members)]
 
     def start_from(self, checkpoints: Sequence[CheckpointInfo]) -> None:
         self._so_far = dict.fromkeys(self._so_far)
-        for checkpoint in checkpoints:
-            self.enter(checkpoint.metrics)
+        metrics = {each.step: each.metrics for each in checkpoints}
+        for goal, kept in self._best_of_each(self._followed, checkpoints):
+            self._so_far[goal] = metrics[kept.step][goal.metric]
 
     def enter(self, scalars: Mapping[str, float]) -> bool:
         """Whether any of them is a new best."""
@@ -83,20 +87,41 @@ class Bests:
         self._so_far = self._so_far | better
         return bool(better)
 
-    def among(self, checkpoints: Sequence[CheckpointInfo]) -> set[int]:
-        return _best_steps(self._so_far, checkpoints)
+    def among(self, checkpoints: Sequence[CheckpointInfo]) -> set[Kept]:
+        return {kept for _, kept in self._best_of_each(self._followed, checkpoints)}
 
-    def by_rule(self, checkpoints: Sequence[CheckpointInfo]) -> dict[str, set[int]]:
+    def after_rollback(self, checkpoints: Sequence[CheckpointInfo], target: int) -> set[Kept]:
+        """The checkpoint that a rollback to `target` would read, and the bests from then on."""
+        earlier = [each for each in checkpoints if each.step <= target]
+        whole = [Kept(each.step) for each in earlier if not each.is_thinned]
+        return {*whole[-1:], *self.among(earlier)}
+
+    def by_rule(self, checkpoints: Sequence[CheckpointInfo]) -> dict[str, set[Kept]]:
         """The best steps for each goal that this start has asked for, under a name for it."""
         return {
-            f"{goal.best} {goal.metric}": _best_steps(self._with_members(goal), checkpoints)
+            f"{goal.best} {goal.metric}": {
+                kept for _, kept in self._best_of_each([goal], checkpoints)
+            }
             for goal in self._goals
         }
 
-
-def _best_steps(goals: Iterable[Goal], checkpoints: Sequence[CheckpointInfo]) -> set[int]:
-    metrics = {checkpoint.step: checkpoint.metrics for checkpoint in checkpoints}
-    return {step for goal in goals if (step := goal.best_step(metrics)) is not None}
+    def _best_of_each(
+        self, goals: Iterable[Goal], checkpoints: Sequence[CheckpointInfo]
+    ) -> Iterator[tuple[Goal, Kept]]:
+        """The best step of the whole job and that of each member, for each of those goals."""
+        whole = {each.step: each.metrics for each in checkpoints if not each.is_thinned}
+        having = defaultdict[str, dict[int, Mapping[str, float]]](dict)  # by metric, then by step
+        for each in checkpoints if self._members else ():
+            for name in each.metrics:
+                having[name][each.step] = each.metrics
+        for goal in goals:
+            step = goal.best_step(whole)
+            if step is not None:
+                yield goal, Kept(step)
+            for member, own in enumerate(self._of_members(goal)):
+                step = own.best_step(having[own.metric])
+                if step is not None:
+                    yield own, Kept(step, member)
 
 
 def scalars_of(

@@ -19,6 +19,7 @@ from jaxhooks.trees import as_numbers
 
 Words = TypeVar("Words", jax.Array, np.ndarray)
 Pending = jax.Array | np.ndarray  # the sums on the devices, or the values for the host to sum
+_WORDS_AT_ONCE = 2**16  # on the host, so that the terms stay in the processor's cache
 
 
 def start_checksums(arrays: Iterable[jax.Array], *, of_each_replica: bool = False) -> list[Pending]:
@@ -56,11 +57,15 @@ def finish_checksums(pending: list[Pending]) -> list[str]:
 
 def _host_checksum(array: np.ndarray) -> list[np.uint32]:
     bits = min(jax.dtypes.itemsize_bits(array.dtype), 32)
-    words = array.ravel().view(f"<u{min(array.itemsize, 4)}").astype(np.uint32, copy=False)
-    if bits < 8 and array.dtype != bool:
-        words &= 2**bits - 1
-    terms = _terms(words, np.arange(words.size, dtype=np.uint32))
-    return [each.sum(dtype=np.uint32) for each in terms]
+    flat = array.ravel().view(f"<u{min(array.itemsize, 4)}")
+    sums = np.zeros(2, np.uint32)
+    for start in range(0, flat.size, _WORDS_AT_ONCE):
+        words = flat[start : start + _WORDS_AT_ONCE].astype(np.uint32, copy=False)
+        if bits < 8 and array.dtype != bool:
+            words &= 2**bits - 1
+        position = np.arange(words.size, dtype=np.uint32) + np.uint32(start % 2**32)
+        sums += np.array([each.sum(dtype=np.uint32) for each in _terms(words, position)])
+    return list(sums)
 
 
 @jax.jit  # one small program a shape compiles far faster than one for a whole state

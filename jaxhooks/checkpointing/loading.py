@@ -11,7 +11,7 @@ import numpy as np
 from etils import epath
 from jax.sharding import Sharding
 
-from jaxhooks.checkpointing.checksums import finish_checksums, start_checksums
+from jaxhooks.checkpointing.checksums import Pending, finish_checksums, start_checksums
 from jaxhooks.checkpointing.manifest import (
     Address,
     Manifest,
@@ -117,7 +117,12 @@ def in_groups(manifest: Manifest, numbers: Iterable[int], elements: int) -> Iter
 
 def check_leaves(manifest: Manifest, leaves: Mapping[int, jax.Array]) -> None:
     """Raises unless every leaf has the bits that were saved."""
-    sums = dict(zip(leaves, finish_checksums(start_checksums(leaves.values())), strict=True))
+    require_checksums(manifest, dict(zip(leaves, start_checksums(leaves.values()), strict=True)))
+
+
+def require_checksums(manifest: Manifest, pending: Mapping[int, Pending]) -> None:
+    """As `check_leaves`, for checksums that are started, or for leaves that are on the host."""
+    sums = dict(zip(pending, finish_checksums([*pending.values()]), strict=True))
     for address, number in addresses(manifest.outline).items():
         if number in sums and sums[number] != manifest.leaves[number].checksum:
             raise DamagedCheckpointError(f"{leaf_name(address)} fails its checksum")

@@ -7,7 +7,7 @@ other static leaf. No class of the user's is needed to read it.
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from itertools import count
@@ -199,16 +199,20 @@ class Manifest:
         manifest = cls.read(folder)
         if str(manifest.step) != folder.name:
             raise DamagedCheckpointError(f"it holds step {manifest.step}")
-        sizes = files.sizes(folder)
+        manifest.check_sizes(files.sizes(folder))
         for name, saved in manifest.files.items():
-            if name not in sizes:
-                raise DamagedCheckpointError(f"{name} is missing")
-            if sizes[name] != saved.size:
-                raise DamagedCheckpointError(f"{name} has {sizes[name]} of {saved.size} bytes")
             with _as_damage(name):
                 if saved.sha256 and saved.sha256 != digest_file(folder / name):
                     raise DamagedCheckpointError(f"{name} has changed")
         return manifest
+
+    def check_sizes(self, sizes: Mapping[str, int]) -> None:
+        """Raises unless each of its files is among those, at its size."""
+        for name, saved in self.files.items():
+            if name not in sizes:
+                raise DamagedCheckpointError(f"{name} is missing")
+            if sizes[name] != saved.size:
+                raise DamagedCheckpointError(f"{name} has {sizes[name]} of {saved.size} bytes")
 
 
 def read_record(folder: epath.Path, name: str = RECORD) -> Json:

@@ -5,6 +5,7 @@ import math
 import random
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TypeVar
 
 from etils import epath
@@ -14,8 +15,10 @@ from jaxhooks.checkpointing.folders import CheckpointFolders
 from jaxhooks.checkpointing.loading import in_groups, load_checked
 from jaxhooks.checkpointing.manifest import Manifest
 from jaxhooks.checkpointing.scores import ExtremeScores
+from jaxhooks.checkpointing.thinned import ThinnedFolders, members_in
 from jaxhooks.cluster.peers import compile_alike
 from jaxhooks.errors import CheckpointChanging, CheckpointError, DamagedCheckpointError
+from jaxhooks.escaping import some_of
 from jaxhooks.goal import Directions, Goal
 from jaxhooks.notices import notice
 from jaxhooks.population.members import (
@@ -48,7 +51,7 @@ def latest_checkpoint(workdir: PathLike) -> int | None:
 
 
 def checkpoints(workdir: PathLike) -> list[int]:
-    """The steps of the complete checkpoints in `workdir`, ascending."""
+    """The steps of the complete checkpoints in `workdir`, ascending. None is a thinned one."""
     folders = CheckpointFolders(resolve_path(workdir))
     return [manifest.step for manifest in folders.complete(folders.steps())]
 
@@ -58,8 +61,11 @@ def read_newest(
     step: int | None,
     load: Callable[[epath.Path, Manifest], T],
     wait_secs: float | None = None,
+    member: int | None = None,
 ) -> T:
     """What `load` makes of the folder of `step`, or else of the newest in which it finds no damage.
+
+    With `step` and the one `member` that `load` reads, that may be a thinned checkpoint.
 
     Raises FileNotFoundError if there is no such checkpoint within `wait_secs`.
     """
@@ -87,6 +93,9 @@ def read_newest(
             return state
         if damage:
             raise CheckpointError("\n".join(damage))
+        if step is not None:
+            with suppress(CheckpointChanging):
+                return _read_thinned(folders, step, member, load)
         if steps and folders.steps() != steps:
             continue
         if time.monotonic() >= deadline:
@@ -98,6 +107,46 @@ def read_newest(
         # At random, so that many processes do not all ask at once.
         secs = files.system_of(folders.root).poll_secs * random.SystemRandom().uniform(0.5, 1)
         time.sleep(max(0, min(secs, deadline - time.monotonic())))
+
+
+def _read_thinned(
+    folders: CheckpointFolders,
+    step: int,
+    member: int | None,
+    load: Callable[[epath.Path, Manifest], T],
+) -> T:
+    """Raises `CheckpointChanging` if that step has no thinned checkpoint, or none any more."""
+    thinned = ThinnedFolders(folders.root)
+    folder = thinned.folder(step)
+
+    def manifest_with_member() -> Manifest:
+        manifest = thinned.manifest(step)
+        if manifest is None:
+            raise CheckpointChanging
+        kept = members_in(manifest)
+        if member is None or checks.whole_number("member", member, minimum=0) not in kept:
+            raise _lack_of_members(folders.root.parent, step, member, kept)
+        return manifest
+
+    try:
+        with suppress(DamagedCheckpointError):  # a trainer may have dropped the member meanwhile
+            return load(folder, manifest_with_member())
+        return load(folder, manifest_with_member())
+    except DamagedCheckpointError as error:
+        raise CheckpointError(f"The checkpoint {folder} is damaged: {error}.") from None
+
+
+def _lack_of_members(
+    workdir: epath.Path, step: int, member: int | None, kept: list[int]
+) -> FileNotFoundError:
+    lacking = "no whole checkpoint" if member is None else f"no state of member {member}"
+    return FileNotFoundError(
+        f"{workdir} has {lacking} at step {step}. That checkpoint was thinned to the members whose "
+        f"best step it is: {some_of(map(str, kept))}. Read one with jh.restore(workdir, "
+        f"step={step}, member={kept[0]}), which a new job can take as its state. The steps "
+        f"{checkpoints(workdir)} have all members, and can be forked. To keep more such steps, "
+        "give CheckpointSaverHook keep= or keep_every=."
+    )
 
 
 def verify_arrays(folder: epath.Path, manifest: Manifest) -> None:
@@ -120,7 +169,8 @@ def best_checkpoint(
 
     `best` is "min" or "max". By default it is the job's own direction for that metric, or else that
     of its name. The earliest checkpoint wins a tie, and NaN never wins. In a population, each
-    `member` has its own, from before any failure.
+    `member` has its own, from before any failure. That checkpoint may have been thinned, so give
+    `restore` the same `member`.
 
     Raises:
         ValueError: if the best step has no checkpoint here, if no step has the metric, or if its
@@ -156,6 +206,9 @@ def _best_of(
         assert population is not None
         name = curve_name(metric, member)
         failed_at = population.failed_at.get(member, math.inf)
+        # They are looked for last, since a whole checkpoint goes only after its thinned one is there.
+        thinned = ThinnedFolders(folders.root).with_member(member)
+        saved = {each.step: each.metrics for each in thinned} | saved
     extremes = ExtremeScores.from_json(record.get("scores"))
 
     median = curve_name(metric, MEDIAN)

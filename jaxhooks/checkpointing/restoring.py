@@ -8,13 +8,22 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from etils import epath
 
 from jaxhooks import checks
 from jaxhooks.checkpointing import safetensors_files, safetensors_shards
 from jaxhooks.checkpointing.adopting import stored_by_others
-from jaxhooks.checkpointing.filling import Options, Rename, Request, Stored, Transform, filled
+from jaxhooks.checkpointing.filling import (
+    ArrayForm,
+    Options,
+    Rename,
+    Request,
+    Stored,
+    Transform,
+    filled,
+)
 from jaxhooks.checkpointing.foreign_folders import ForeignCheckpoint, foreign_checkpoint
 from jaxhooks.checkpointing.loading import in_groups, leaf_name, load_checked
 from jaxhooks.checkpointing.manifest import (
@@ -27,6 +36,7 @@ from jaxhooks.checkpointing.manifest import (
 )
 from jaxhooks.checkpointing.parts import fullest_places, spelled_like
 from jaxhooks.checkpointing.reading import ELEMENTS_AT_ONCE, read_newest
+from jaxhooks.checkpointing.thinned import is_thinned, read_member
 from jaxhooks.devices.mesh import ambient_mesh
 from jaxhooks.escaping import some_of
 from jaxhooks.log import logger
@@ -64,7 +74,8 @@ def restore(
             transpose or a cast. `name` is that in the result, and for a tied weight the one of its
             names that was found.
         missing: "keep" leaves what is not stored as `like` has it.
-        member: of a population, gives only that member's state. `like` is then one member's.
+        member: of a population, gives only that member's state. `like` is then one member's. A
+            thinned checkpoint has only the members whose best step it is.
 
     Raises FileNotFoundError if there is no such checkpoint within `wait_secs`.
 
@@ -104,10 +115,11 @@ def restore(
             stored = spelled_like(stored, form)
         leaves = filled(form, stored, options, _locate(stored, form, options))
     elif like is None:
-        return read_newest(workdir, step, functools.partial(_load_all, options, member), wait_secs)
+        load_all = functools.partial(_load_all, options, member)
+        return read_newest(workdir, step, load_all, wait_secs, member)
     else:
         load = functools.partial(_load_like, form, options, member)
-        leaves = read_newest(workdir, step, load, wait_secs)
+        leaves = read_newest(workdir, step, load, wait_secs, member)
     return refs.with_refs(_completed(form, leaves, like))
 
 
@@ -144,6 +156,8 @@ def _check_foreign_options(
 def _stored(options: Options, member: int | None, folder: epath.Path, manifest: Manifest) -> Stored:
     if member is None:
         return stored_in(folder, manifest, options.transform and ELEMENTS_AT_ONCE)
+    if is_thinned(folder):
+        return _stored_in_thinned(folder, manifest, int(member))
     whole = stored_in(folder, manifest, ELEMENTS_AT_ONCE)
     population = population_in(record_in(folder, manifest))
     row = checked_member(member, len(population or ()), whole.name)
@@ -159,6 +173,35 @@ def _stored(options: Options, member: int | None, folder: epath.Path, manifest: 
 
     specs = {at: replace(spec, shape=spec.shape[1:]) for at, spec in whole.specs.items()}
     return replace(whole, specs=specs, read=read)
+
+
+def _stored_in_thinned(folder: epath.Path, manifest: Manifest, member: int) -> Stored:
+    content = read_member(folder, manifest, member)
+    arrays = []
+    offset = 0
+    for leaf in manifest.leaves:
+        if leaf.key_impl:
+            key = jax.ShapeDtypeStruct(leaf.shape, jax.random.key_dtype(leaf.key_impl))
+            form = jax.eval_shape(jax.random.key_data, key)
+        else:
+            form = ArrayForm(leaf.shape, jnp.dtype(leaf.dtype))
+        array = np.frombuffer(content, form.dtype, math.prod(form.shape), offset)
+        arrays.append(array.reshape(form.shape))
+        offset += array.nbytes
+    numbers = addresses(manifest.outline)
+
+    def read(request: Request) -> Iterator[tuple[Address, Any]]:
+        for address in request:
+            array = arrays[numbers[address]].copy()
+            impl = manifest.leaves[numbers[address]].key_impl
+            yield (
+                address,
+                jax.random.wrap_key_data(jax.device_put(array), impl=impl) if impl else array,
+            )
+
+    specs = {address: manifest.leaves[number] for address, number in numbers.items()}
+    name = f"the checkpoint of step {manifest.step}"
+    return Stored(name, "checkpoint", specs, read, holds_keys=True)
 
 
 def _load_all(options: Options, member: int | None, folder: epath.Path, manifest: Manifest) -> Any:

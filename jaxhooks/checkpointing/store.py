@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import closing, suppress
+import os
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakValueDictionary
@@ -16,6 +17,7 @@ from jaxhooks.checkpointing.commits import commits_for
 from jaxhooks.checkpointing.loading import check_leaves, match_leaves, read_leaves
 from jaxhooks.checkpointing.manifest import Manifest, read_record
 from jaxhooks.checkpointing.shared_reads import SharedReads
+from jaxhooks.checkpointing.thinning import Thinner
 from jaxhooks.cluster.peers import Peers
 from jaxhooks.errors import CheckpointError, DamagedCheckpointError, WorkdirLostError, summary_of
 from jaxhooks.exact_json import Json
@@ -33,6 +35,8 @@ RecordCheck = Callable[[Json], None]
 _FINE, _DAMAGED, _UNAVAILABLE, _FAILED = range(4)
 # Storage is not the cause of these. Its clients raise errors of any other class.
 _LASTING_ERRORS = CheckpointError, MemoryError, jax.errors.JaxRuntimeError, Warning
+# One more than a save adds, so that a backlog shrinks and yet holds up no later save for long.
+_THINNED_A_SAVE = 2
 
 
 class StorageError(CheckpointError):
@@ -46,10 +50,14 @@ class CheckpointInfo:
     step: int
     metrics: Mapping[str, float]
     is_recovery: bool = field(default=False, repr=False)  # a hook's retention sees none that is
+    is_thinned: bool = field(default=False, repr=False)  # it has only some members
 
 
 Retention = Callable[[Sequence[CheckpointInfo]], Collection[int]]
 """Given the checkpoints, oldest first, the steps to keep. The newest is kept in any case."""
+
+# Given the checkpoints, the steps that are to stay for some members only, and those members.
+Thinning = Callable[[Sequence[CheckpointInfo]], Mapping[int, Collection[int]]]
 
 
 @dataclass(frozen=True)
@@ -67,8 +75,12 @@ _cancelled: WeakValueDictionary[epath.Path, Save] = WeakValueDictionary()
 class CheckpointStore:
     """The checkpoints in one workdir. All processes call each method in step."""
 
-    def __init__(self, workdir: epath.Path, lock: WorkdirLock | None = None) -> None:
+    def __init__(
+        self, workdir: epath.Path, lock: WorkdirLock | None = None, *, has_members: bool = False
+    ) -> None:
         self._folders = commits_for(workdir)
+        self._thinner = Thinner(self._folders) if has_members else None
+        self._too_damaged_to_thin: set[int] = set()
         self._lock = lock or WorkdirLock(None)
         self._save: Save | None = None
         self._known: dict[int, CheckpointInfo] = {}
@@ -82,17 +94,18 @@ class CheckpointStore:
         *,
         metrics: Mapping[str, float],
         keep: Retention | None,
+        thin: Thinning | None = None,
         is_recovery: bool = False,
     ) -> None:
         """Starts a save, after the one before it. On return the state may be donated.
 
         Once it is durable, later steps (which a rollback left) are set aside, and earlier ones
-        that `keep` does not name are deleted.
+        that `keep` does not name are deleted. Then those that `thin` names are thinned.
         """
         from jaxhooks.checkpointing.saving import Save
 
         self.wait()
-        tidy = functools.partial(self._tidy, step, keep)
+        tidy = functools.partial(self._tidy, step, keep, thin)
         self._save = Save(
             self._folders, step, state, record, metrics, tidy, self._lock, is_recovery=is_recovery
         )
@@ -312,7 +325,11 @@ class CheckpointStore:
             with suppress(CheckpointError, OSError):
                 manifest = Manifest.read(self._folders.folder(step))
                 self._known[step] = CheckpointInfo(step, manifest.metrics, manifest.is_recovery)
-        return [self._known[step] for step in steps if step in self._known]
+        found = {step: self._known[step] for step in steps if step in self._known}
+        for step, manifest in self._thinner.manifests().items() if self._thinner else ():
+            if step <= at_most and step not in found:
+                found[step] = CheckpointInfo(step, manifest.metrics, is_thinned=True)
+        return [found[step] for step in sorted(found)]
 
     def known_before(self, step: int) -> list[CheckpointInfo]:
         """As `listed`, but as the last save has left them, so that storage is not asked again."""
@@ -330,24 +347,72 @@ class CheckpointStore:
                 place = self._folders.set_aside(self._folders.folder(step), step, "abandoned")
                 logger.info("Training went back to before step %d, which is now %s.", step, place)
 
-    def _tidy(self, newest: int, keep: Retention | None) -> None:
+    def _tidy(self, newest: int, keep: Retention | None, thin: Thinning | None) -> None:
         self._left_by_save = None
         self._clear_steps_after(newest)
+        if self._thinner:
+            with _noticing_failure("tidy the thinned checkpoints"):
+                self._thinner.tidy(newest)
         self._known = {step: info for step, info in self._known.items() if step < newest}
         # What cannot be read is not ours to delete.
-        if keep is not None and (present := self.listed(newest)):
-            kept = {*keep(present), newest}
-            self._left_by_save = [info for info in present if info.step in kept]
-            for step in sorted({info.step for info in present} - kept):
-                del self._known[step]
+        present = [] if keep is None else self.listed(newest)
+        if keep is None or not present:
+            return
+        kept = {*keep(present), newest}
+        left = [info for info in present if info.step in kept]
+        for info in present:
+            if info.step not in kept:
+                with _noticing_failure(f"delete the checkpoint of step {info.step}"):
+                    self._delete(info)
+        members = thin(present) if thin else {}
+        if members:
+            self._thin([info for info in left if info.step in members], members)
+            with suppress(Exception):  # the next save lists them again
+                self._left_by_save = [info for info in self.listed(newest) if info.step in kept]
+        else:
+            self._left_by_save = left
+
+    def _delete(self, info: CheckpointInfo) -> None:
+        if self._thinner:
+            self._thinner.keep_members(info.step, ())
+        if not info.is_thinned:
+            del self._known[info.step]
+            self._folders.delete(info.step)
+
+    def _thin(
+        self, checkpoints: Sequence[CheckpointInfo], members: Mapping[int, Collection[int]]
+    ) -> None:
+        assert self._thinner is not None
+        whole = []
+        for info in checkpoints:
+            step = info.step
+            if info.is_thinned:
+                with _noticing_failure(f"delete members from the checkpoint of step {step}"):
+                    self._thinner.keep_members(step, members[step])
+            elif not (
+                step in self._too_damaged_to_thin or os.path.islink(self._folders.folder(step))
+            ):
+                whole.append(step)
+        for step in whole[:_THINNED_A_SAVE]:
+            with _noticing_failure(f"thin the checkpoint of step {step}, so it stays whole"):
+                self._lock.require()
                 try:
-                    self._folders.delete(step)
-                except Exception as error:  # the save itself is done
-                    notice(
-                        "delete-failed",
-                        f"Could not delete the checkpoint of step {step}: {error}",
-                        on_every_process=True,
-                    )
+                    self._thinner.copy_members(step, members[step])
+                except DamagedCheckpointError:
+                    self._too_damaged_to_thin.add(step)
+                    raise
+                self._lock.require()
+                del self._known[step]
+                self._folders.delete(step)
+
+
+@contextmanager
+def _noticing_failure(task: str) -> Iterator[None]:
+    """Turns an error into a notice, for work that follows a save which is itself done."""
+    try:
+        yield
+    except Exception as error:
+        notice("delete-failed", f"Could not {task}: {error}", on_every_process=True)
 
 
 def _together(peers: Peers, action: Callable[[], T]) -> T:

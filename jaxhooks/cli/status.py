@@ -71,7 +71,8 @@ def _gather(path: str, verify: bool) -> dict[str, Any]:
     reader = WorkdirReader(workdir)
     start = reader.start
     findings = reader.examine(_verify_on_cpu if verify else None)
-    good = [finding.step for finding in findings if finding.health in ("complete", "verified")]
+    whole = [finding for finding in findings if finding.members is None]
+    good = [finding.step for finding in whole if finding.health in ("complete", "verified")]
     metrics = reader.last_metrics
     running = reader.is_running
     goodput = reader.goodput

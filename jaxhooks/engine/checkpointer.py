@@ -17,12 +17,11 @@ from etils import epath
 from jaxhooks.checkpointing import recovery
 from jaxhooks.checkpointing.bests import Bests, scalars_of
 from jaxhooks.checkpointing.outage import Outage, ReadRetries
-from jaxhooks.checkpointing.retention import Pruning, Retentions
+from jaxhooks.checkpointing.retention import Kept, Pruning, Retentions, Rule
 from jaxhooks.checkpointing.store import (
     CheckpointInfo,
     CheckpointStore,
     RecordCheck,
-    Retention,
     StorageError,
 )
 from jaxhooks.devices.transfers import copy_to_devices
@@ -80,7 +79,9 @@ class Checkpointer:
         self.bests = Bests(len(settings.members or ()))
         self._workdir = workdir
         self._lock = lock
-        self._store = None if workdir is None else CheckpointStore(workdir, lock)
+        self._store = None
+        if workdir is not None:
+            self._store = CheckpointStore(workdir, lock, has_members=bool(settings.members))
         self._retentions = Retentions(workdir, lock)
         self._stepper = stepper
         self._signature = stepper.blueprint.saved_signature
@@ -107,7 +108,7 @@ class Checkpointer:
         """With no retention, only what is asked for is saved, and all of it is kept."""
         return bool(self._retentions)
 
-    def add_retention(self, retention: Retention) -> None:
+    def add_retention(self, retention: Rule) -> None:
         self._retentions.add(retention)
 
     def add_recovery_saves(self) -> None:
@@ -282,6 +283,7 @@ class Checkpointer:
                 snapshot.record,
                 metrics=scalars,
                 keep=pruning,
+                thin=pruning.thinning if pruning else None,
                 is_recovery=snapshot.is_recovery,
             )
         finally:  # a second Ctrl-C may come while the leaves leave the devices
@@ -382,8 +384,9 @@ class Checkpointer:
             if new.is_recovery:
                 return Pruning(doomed=surplus)
             checkpoints = _regular(known)
-            needed = {*self.protected, *self.bests.among(checkpoints)}
-            needed |= self._needed_after_rollback(checkpoints)
+            needed = {*map(Kept, self.protected), *self.bests.among(checkpoints)}
+            if self._rollback_target is not None:
+                needed |= self.bests.after_rollback(checkpoints, self._rollback_target)
             pruning = self._retentions.choose(checkpoints, self.bests.by_rule(checkpoints), needed)
             return replace(pruning, doomed={*pruning.doomed, *surplus})
         except RetentionError as error:
@@ -396,11 +399,6 @@ class Checkpointer:
         steps = [each.step for each in known if each.is_recovery]
         kept = steps[-recovery.KEPT :] if self._recovery else []
         return {*steps} - {*kept, *self.protected}
-
-    def _needed_after_rollback(self, checkpoints: Sequence[CheckpointInfo]) -> set[int]:
-        target = self._rollback_target
-        earlier = [each for each in checkpoints if target is not None and each.step <= target]
-        return {each.step for each in earlier[-1:]} | self.bests.among(earlier)
 
     # Reading
 

@@ -31,7 +31,7 @@ class CheckpointSaverHook(Hook):
         keep_every: also keep those whose step is a multiple of this.
         keep_best: also keep the one with the best value of this metric, which may be one that a
             hook adds, such as "eval/loss". Each new best of such a metric is saved. In a population
-            it keeps each member's best.
+            it keeps each member's best, of which it may keep only that member's state.
         best: "min" or "max", whichever is better. By default, `Context.direction`.
 
     Examples:

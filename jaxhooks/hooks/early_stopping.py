@@ -8,6 +8,8 @@ from typing import Any, Unpack
 import numpy as np
 
 from jaxhooks import checks
+from jaxhooks.checkpointing.retention import Kept
+from jaxhooks.engine.job import job_of
 from jaxhooks.escaping import printable
 from jaxhooks.goal import Goal
 from jaxhooks.hooks.checkpoint_saver import savers_of
@@ -91,7 +93,7 @@ class EarlyStoppingHook(ScoreFollower):
         of_savers = [saver.best for saver in savers_of(ctx) if saver.keep_best == self._metric]
         ctx.keep_best(self._metric, self._best or next(filter(None, of_savers), None))
         if savers_of(ctx):  # with `min_delta`, a later step may be better and yet not count
-            ctx.keep_checkpoints(self._best_steps)
+            job_of(ctx).checkpointer.add_retention(self._best_steps)
         if self._counted_for is not None:
             self._follow_direction(ctx)
         self._stop_if_out_of_patience(ctx)
@@ -166,8 +168,9 @@ class EarlyStoppingHook(ScoreFollower):
         for target in sources if self._members else ():
             self._members[target] = _Progress()
 
-    def _best_steps(self, checkpoints: object) -> set[int]:
-        return {each.step for each in [self._job, *self._members] if each.step is not None}
+    def _best_steps(self, checkpoints: object) -> set[Kept]:
+        owners = [(None, self._job), *enumerate(self._members)]
+        return {Kept(each.step, member) for member, each in owners if each.step is not None}
 
     def _stop_if_out_of_patience(self, ctx: Context) -> None:
         if self._job.misses >= self._patience:

@@ -354,6 +354,17 @@ def steered():
     ]
 
 
+def thinned():
+    from tests.checkpointing.test_thinning import PEAKS, assert_bests, train
+
+    at = address("thinned")
+    train(at, steps=14, width=2)
+    train(at, steps=16, width=2)
+    assert_bests(at, PEAKS, width=2)
+    return {"whole": jh.checkpoints(at), "files": len(files.sizes(at / "checkpoints/thinned"))}
+
+
 def slow_cases():
-    cases = (cut_at_every_request, throttled, outage, killed, two_processes, adopted, steered)
+    cases = [cut_at_every_request, throttled, outage, killed, two_processes]
+    cases += [adopted, steered, thinned]
     return {case.__name__: case() for case in cases if os.environ.get("ONLY", "") in case.__name__}

@@ -132,3 +132,7 @@ def test_checkpoints_of_other_programs_are_forked_from_a_bucket(slow):
 def test_a_job_in_a_bucket_is_steered_and_stopped(slow):
     found, expected = slow["steered"]
     assert found == expected
+
+
+def test_a_populations_best_checkpoints_are_thinned_in_a_bucket(slow):
+    assert slow["thinned"] == {"whole": [14, 16], "files": 2 * 13}
