@@ -25,7 +25,7 @@ def presentable(message: str) -> str:
     return printable_lines(redacted_text(message))
 
 
-def some_of(names: Iterable[str], most: int = 12) -> str:
+def some_of(names: Iterable[str | int], most: int = 12) -> str:
     """A list of names that is short enough for a message."""
     names = list(names)
     more = f" and {len(names) - most} more" if len(names) > most else ""

@@ -142,7 +142,7 @@ def _lack_of_members(
     lacking = "no whole checkpoint" if member is None else f"no state of member {member}"
     return FileNotFoundError(
         f"{workdir} has {lacking} at step {step}. That checkpoint was thinned to the members whose "
-        f"best step it is: {some_of(map(str, kept))}. Read one with jh.restore(workdir, "
+        f"best step it is: {some_of(kept)}. Read one with jh.restore(workdir, "
         f"step={step}, member={kept[0]}), which a new job can take as its state. The steps "
         f"{checkpoints(workdir)} have all members, and can be forked. To keep more such steps, "
         "give CheckpointSaverHook keep= or keep_every=."
@@ -206,7 +206,7 @@ def _best_of(
         assert population is not None
         name = curve_name(metric, member)
         failed_at = population.failed_at.get(member, math.inf)
-        # They are looked for last, since a whole checkpoint goes only after its thinned one is there.
+        # These come last, since a whole checkpoint goes only after its thinned one is there.
         thinned = ThinnedFolders(folders.root).with_member(member)
         saved = {each.step: each.metrics for each in thinned} | saved
     extremes = ExtremeScores.from_json(record.get("scores"))

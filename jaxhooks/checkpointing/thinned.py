@@ -79,7 +79,7 @@ class ThinnedFolders:
 
 def is_thinned(folder: epath.Path) -> bool:
     """Whether a checkpoint's folder is that of a thinned one."""
-    return folder.parent.name == THINNED
+    return bool(folder.parent.name == THINNED)
 
 
 def file_of(member: int) -> str:

@@ -28,7 +28,7 @@ class CheckpointSaverHook(Hook):
             checkpoint every 600 s, and between them recovery saves, so that a kill costs little.
         keep: how many of the newest to keep. None keeps all. At its default, what the rules of
             earlier starts have kept stays too. Any other value replaces those rules.
-        keep_every: also keep those whose step is a multiple of this.
+        keep_every: also save at each step that is a multiple of this, and keep those.
         keep_best: also keep the one with the best value of this metric, which may be one that a
             hook adds, such as "eval/loss". Each new best of such a metric is saved. In a population
             it keeps each member's best, of which it may keep only that member's state.
@@ -87,12 +87,17 @@ class CheckpointSaverHook(Hook):
             job_of(ctx).checkpointer.add_recovery_saves()
         if self._keep_every is not None:
             ctx.keep_checkpoints(KeepRule("keep_every", self._keep_every))
+            self._plan_next_multiple(ctx)
         if self.keep_best is not None:
             ctx.keep_checkpoints(self._all_until_scored)
             ctx.keep_best(self.keep_best, self.best)
 
     def at_pause(self, ctx: Context) -> None:
         ctx.request_save()
+        self._plan_next_multiple(ctx)
+
+    def after_rewind(self, ctx: Context) -> None:
+        self._plan_next_multiple(ctx)  # the checkpoint may be from a start without `keep_every`
 
     def before_save(self, ctx: Context) -> None:
         if self.keep_best is None or self.keep_best == self._metric_seen or not ctx.metrics:
@@ -120,6 +125,10 @@ class CheckpointSaverHook(Hook):
 
     def set_state(self, saved: Any) -> None:
         self._metric_seen = saved
+
+    def _plan_next_multiple(self, ctx: Context) -> None:
+        if self._keep_every is not None:
+            ctx.pause_at((ctx.step // self._keep_every + 1) * self._keep_every)
 
     def _all_until_scored(self, checkpoints: Sequence[CheckpointInfo]) -> list[int]:
         """Keeps all checkpoints while none has the metric, since its name could be misspelt."""

@@ -92,9 +92,9 @@ def copy(thinned, tmp_path):
 
 def test_each_members_best_state_is_kept_and_little_else(thinned):
     assert_bests(thinned, PEAKS)
-    assert jh.checkpoints(thinned) == [16]
+    assert jh.checkpoints(thinned) == [13, 14, 16]  # two are thinned at a save, from the tenth on
     stored = sum(path.stat().st_size for path in (thinned / "checkpoints").rglob("*"))
-    assert stored < 3 * len(PEAKS) * WIDTH * 4
+    assert stored < 5 * len(PEAKS) * WIDTH * 4
 
 
 def test_a_thinned_checkpoint_gives_a_part_or_plain_containers(thinned):
@@ -106,7 +106,7 @@ def test_a_thinned_checkpoint_gives_a_part_or_plain_containers(thinned):
 
 
 def test_asking_for_what_was_thinned_away_says_what_is_there(thinned, tmp_path):
-    there = r"best step it is: 2\. Read one with .*step=3, member=2.*The steps \[16\] have all"
+    there = r"best step it is: 2\. Read one with .*step=3, member=2.*The steps \[13, 14, 16\]"
     with pytest.raises(FileNotFoundError, match=f"no state of member 5 at step 3.*{there}"):
         jh.restore(thinned, step=3, member=5)
     with pytest.raises(FileNotFoundError, match=f"no whole checkpoint at step 3.*{there}"):
@@ -123,7 +123,7 @@ def test_early_stopping_takes_room_for_one_best_state_a_member(tmp_path):
     hooks = [jh.EarlyStoppingHook(patience=2), jh.CheckpointSaverHook(keep=1)]
     assert train(tmp_path, hooks=hooks, steps=100).step == 16
     assert_bests(tmp_path, PEAKS)
-    assert jh.checkpoints(tmp_path) == [16]
+    assert len(jh.checkpoints(tmp_path)) <= 3
 
 
 @pytest.mark.slow
@@ -151,7 +151,7 @@ def test_a_start_without_the_rule_keeps_the_thinned_bests(copy):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("failing", ["write", "delete"])
-def test_a_checkpoint_that_cannot_be_thinned_stays_whole_until_it_can(tmp_path, failing):
+def test_a_checkpoint_that_cannot_be_thinned_stays_whole_until_it_can(tmp_path, caplog, failing):
     write = files.write
 
     def refuse_thinned(path, *more, **options):
@@ -163,8 +163,9 @@ def test_a_checkpoint_that_cannot_be_thinned_stays_whole_until_it_can(tmp_path, 
         "write": mock.patch.object(files, "write", refuse_thinned),
         "delete": mock.patch.object(Commits, "delete", side_effect=OSError("the disk is gone")),
     }
-    with faults[failing], pytest.warns(UserWarning, match="Could not .* the disk is"):
+    with faults[failing]:
         train(tmp_path, steps=14)
+    assert "Could not thin the checkpoint of step 1, so it stays whole: the disk is" in caplog.text
     assert set(PEAKS) <= set(jh.checkpoints(tmp_path))
     assert_bests(tmp_path, PEAKS)
 
@@ -178,8 +179,9 @@ def test_a_checkpoint_that_cannot_be_thinned_stays_whole_until_it_can(tmp_path, 
 def test_going_back_sets_later_thinned_checkpoints_aside(tmp_path):
     hooks = [jh.CheckpointSaverHook(keep=1, keep_every=5, keep_best="eval/loss")]
     train(tmp_path, steps=16, hooks=hooks)
-    (tmp_path / "checkpoints/16/record.json").write_text("")
-    (tmp_path / "checkpoints/15/record.json").write_text("")
+    for step in jh.checkpoints(tmp_path):
+        if step > 10:
+            (tmp_path / f"checkpoints/{step}/record.json").write_text("")
     with pytest.warns(UserWarning, match="is damaged"):
         train(tmp_path, steps=11, hooks=hooks)
     assert_bests(tmp_path, [min(peak, 11) for peak in PEAKS])

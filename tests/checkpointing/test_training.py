@@ -192,6 +192,13 @@ def test_retention_holds_across_a_resume(tmp_path, retention, kept):
     assert folders(tmp_path) == set(map(str, kept))
 
 
+@pytest.mark.parametrize("every_steps", [None, 3])
+def test_each_multiple_that_is_to_be_kept_is_saved_whatever_the_schedule(tmp_path, every_steps):
+    for steps in (5, 14):
+        train(tmp_path, steps, keep=1, keep_every=4, every_steps=every_steps)
+    assert jh.checkpoints(tmp_path) == [0, 4, 8, 12, 14]
+
+
 @pytest.mark.parametrize("keep", [1, 5])
 def test_a_misspelt_best_metric_warns_once_and_deletes_nothing(tmp_path, keep):
     with pytest.warns(UserWarning, match="keep_best='los'.* metrics of step . are: 'loss'") as seen:

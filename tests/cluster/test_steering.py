@@ -24,10 +24,10 @@ def steer_and_evolve(folder):
     given = [(1, "set", "rat=7"), (0, "set", "rate=7"), (0, "stop")]
     operator = steer.Operator(*given if jax.process_index() == 1 else ())
     result = steer.train(folder / "job", operator, mesh=mesh, batch_sharding=jax.P())
-    note(step=result.step, total=int(result.state["total"]))
     if jax.process_index() == 1:
-        refusal, *answers = operator.wait()
+        refusal, *answers = operator.wait()  # until then a command captures what is printed
         note(refusal=refusal.output, steps=list(map(steer.step_in, answers)))
+    note(step=result.step, total=int(result.state["total"]))
 
     note(evolved=evolved(mesh=mesh, workdir=folder / "evolved"))
     note(failed_at=[m.failed_at for m in raising.train([20, 3, 30, 6], mesh=mesh).members])

@@ -78,7 +78,7 @@ def test_remembered_rules_go_on_applying(tmp_path):
     probe.train(steps=12, workdir=tmp_path, hooks=[evaluating()])
     assert jh.best_checkpoint(tmp_path) == 11  # though this start had no reason to save it
     probe.train(steps=22, workdir=tmp_path, hooks=[saving_each_step()])
-    assert jh.checkpoints(tmp_path) == [0, 2, 11, 12, 16, 18, 19, 20, 21, 22]
+    assert jh.checkpoints(tmp_path) == [0, 2, 4, 11, 12, 16, 18, 19, 20, 21, 22]
 
 
 @pytest.mark.slow
