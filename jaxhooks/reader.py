@@ -22,7 +22,7 @@ from jaxhooks.summaries.reading import read_series
 from jaxhooks.summaries.series import History
 from jaxhooks.workdir import files
 from jaxhooks.workdir.claims import trainer_is_live
-from jaxhooks.workdir.commands import Command, accepted
+from jaxhooks.workdir.commands import Command, accepted, in_force
 from jaxhooks.workdir.goodput import Goodput, read_goodput
 from jaxhooks.workdir.holds import Hold, read_hold
 from jaxhooks.workdir.identity import Identity
@@ -122,8 +122,10 @@ class WorkdirReader:
 
     @_ReadOnce
     def commands(self) -> list[Command]:
-        """Those of `jaxhooks set`, `save` and `stop` that the job has accepted, by step."""
-        return accepted(self.path)
+        """Those of `jaxhooks set`, `save` and `stop` that are in force, by step."""
+        found = accepted(self.path)
+        commands = [in_force(command, found) for command in found]
+        return [each for each in commands if each.values or each.action != "set"]
 
     @_ReadOnce
     def history(self) -> History:

@@ -16,6 +16,7 @@ from jaxhooks.checkpointing.manifest import Address, addresses, outline_of
 from jaxhooks.checkpointing.optax_states import OptaxStates
 from jaxhooks.checkpointing.parts import (
     fullest_places,
+    rivals_among,
     spelled_like,
     with_addresses,
     without_variable,
@@ -90,9 +91,9 @@ def as_parent(stored: Stored, like: PyTree) -> Stored:
 
 def _part_for(own: Collection[Address], stored: Stored) -> Address:
     """Where in `stored` the state lies. Raises if a copy, such as an average, fits as well."""
-    (highest, *lower), count = fullest_places(stored.specs, own)
-    rivals = [place for place in lower if len(place) == len(highest) or not _is_moment(place)]
-    if not (highest and rivals):
+    places, count = fullest_places(stored.specs, own)
+    highest, rivals = places[0], rivals_among(places)
+    if not rivals:
         return highest
     if count < len(own):
         return ()  # so that the leaves which are not there are named
@@ -101,11 +102,6 @@ def _part_for(own: Collection[Address], stored: Stored) -> Address:
         f"{some_of(map(leaf_name, [highest, *rivals]))}. Give the path of one item's folder, or "
         f"wrap the state in the names that lead to one, such as {{{highest[-1]!r}: ...}}."
     )
-
-
-def _is_moment(place: Address) -> bool:
-    """Whether it seems to lie in an optimizer's state, which is a tuple if Optax has chained it."""
-    return any(name.isdigit() or name.startswith("opt") for name in place)
 
 
 def _spec_for(form: ArrayForm, own: Any) -> jax.ShapeDtypeStruct:

@@ -1,7 +1,7 @@
 """Finds the part of a checkpoint that a state stands for, by the names of their leaves."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from jaxhooks.trees import PyTree, leaf_names
 
 # The last name of an NNX variable's array, in several releases of Flax. A pure dict has none.
 _IN_VARIABLE = ("value", "raw_value", ".value")
+_WEIGHTS = ("params", "model", "weights")
 
 
 def fullest_places(
@@ -31,6 +32,21 @@ def fullest_places(
     most = max(found.values())
     places = [place for place, count in found.items() if count == most]
     return sorted(places, key=lambda place: (len(place), place)), most
+
+
+def rivals_among(places: Sequence[Address]) -> list[Address]:
+    """Those of `fullest_places` that could be meant just as well as the first.
+
+    Any copy could, such as an average of the weights, unless the first is named like the weights.
+    """
+    highest, *others = places
+    is_plain = not highest or highest[-1] in _WEIGHTS
+    return [p for p in others if len(p) == len(highest) or not (is_plain or _is_moment(p))]
+
+
+def _is_moment(place: Address) -> bool:
+    """Whether it seems to lie in an optimizer's state, which is a tuple if Optax has chained it."""
+    return any(name.isdigit() or name.startswith("opt") for name in place)
 
 
 def without_variable(address: Address) -> Address:

@@ -34,7 +34,7 @@ from jaxhooks.checkpointing.manifest import (
     outline_of,
     record_in,
 )
-from jaxhooks.checkpointing.parts import fullest_places, spelled_like
+from jaxhooks.checkpointing.parts import fullest_places, rivals_among, spelled_like
 from jaxhooks.checkpointing.reading import ELEMENTS_AT_ONCE, read_newest
 from jaxhooks.checkpointing.thinned import is_thinned, read_member
 from jaxhooks.devices.mesh import ambient_mesh
@@ -287,7 +287,7 @@ def _locate(stored: Stored, like: PyTree, options: Options) -> Address:
         return ()
     wanted = addresses(outline_of(like))
     places, count = fullest_places(stored.specs, wanted)
-    fits = [place for place in places if len(place) == len(places[0])]
+    fits = [places[0], *rivals_among(places)]
     if count == len(wanted) or options.missing == "keep":  # else `filled` names what is not there
         if len(fits) > 1:
             raise ValueError(

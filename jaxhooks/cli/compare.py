@@ -85,7 +85,7 @@ def command(
             for row, history in histories.items()
         }
         if over:
-            groups = _groups(list(histories), readers, over)
+            groups = _groups(histories, readers, over)
             report = _report_of_groups(groups, histories, endings, goals, over)
             if plot:
                 _draw({m: _bands(groups, histories, endings, m) for m in metrics}, plot, over)
@@ -291,21 +291,30 @@ def _draw(panels: Mapping[str, Mapping[str, Curve]], path: str, over: tuple[str,
 
 
 def _groups(
-    rows: list[_Row], readers: dict[str, WorkdirReader], over: tuple[str, ...]
+    histories: dict[_Row, Any], readers: dict[str, WorkdirReader], over: tuple[str, ...]
 ) -> list[_Group]:
     """Workdirs that repeat a seed may differ in what no config says, so they are not pooled."""
     from jaxhooks.config import flattened
-    from jaxhooks.population.groups import grouped
+    from jaxhooks.population.groups import grouped, require_own_settings
+    from jaxhooks.population.members import COPIED_CURVE
 
+    rows = list(histories)
     configs = []
     for row in rows:  # a member counts with the settings that it was given
         job = readers[row.workdir].history
         configs.append(
             flattened({**job.config, **({} if row.member is None else job.members[row.member])})
         )
+    by_settings = grouped(configs, over, "--over")
+    copies = {
+        place: flattened(history.config)
+        for place, history in enumerate(histories.values())
+        if COPIED_CURVE in history
+    }
+    require_own_settings(by_settings, copies, "--over")
     groups = []
     repeating: dict[str, None] = {}
-    for group in grouped(configs, over, "--over"):
+    for group in by_settings:
         own = [rows[place] for place in group.places]
         seeds = [{name: configs[place].get(name) for name in over} for place in group.places]
         by_seed = [_workdirs(own[place] for place in each.places) for each in grouped(seeds, ())]

@@ -388,14 +388,14 @@ class FailingStepSearch:
             try:
                 runner.collect()
             except CallbackError as raised:
-                error = summary_of(raised).partition("\n")[0].rstrip(".")
+                error = raised.headline
             if control.is_so_anywhere("an error in some members", error is not None):
                 return error or "an error on another process"
             return None
 
         with runner.set_aside(on_host=False):
             errors = self._status.members_with(error_of_next_step)
-        return self._status.failures_for(errors)
+        return self._status.failures_for(errors, step + 1, "it")
 
     def fail_job(self, outcome: str, *, may_save: bool = True) -> None:
         """Fails with the error, and a note that names the step and says what became of the job."""

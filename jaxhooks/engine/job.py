@@ -406,6 +406,7 @@ class Job:
         # A replay sets a step's values before it changes its members.
         can_note = self.halts.has_state and not self.timeline.journal.changes_of_members(self.step)
         values = self.runner.small_changes(state, complaint) if can_note else None
+        self._keep_through_rollbacks(values)
         if values is None:
             self.halts.replace_state(self.runner.leaves_to_donate(state, complaint))
             self.timeline.apply_and_record(ReplacedState(self.step))
@@ -419,11 +420,12 @@ class Job:
         if not (values and self._agrees_on(f"setting {plain}{where}")):
             return
         event = self.event_to_set(values, member)
-        self._change_course(event)
-        members = (
-            [each.member for each in event.changes] if isinstance(event, ChangedMembers) else [None]
-        )
-        self._write_what_is_set(dict.fromkeys(members, plain))
+        if isinstance(event, ChangedMembers):
+            self._change_members(event, {each.member: plain for each in event.changes})
+        else:
+            self._keep_through_rollbacks(event.values)
+            self._change_course(event)
+            self._write_what_is_set({None: plain})
         if self.is_chief:
             who = "" if member is None else f" in member {member}"
             listed = ", ".join(f"{name}={value!r}" for name, value in plain.items())
@@ -483,7 +485,9 @@ class Job:
         has_members = bool(self.settings.members)
         return Scalars(self.runner, self.hyperparameters.scheduled, has_members=has_members)
 
-    def event_to_set(self, values: Mapping[str, Any], member: int | None) -> Event:
+    def event_to_set(
+        self, values: Mapping[str, Any], member: int | None
+    ) -> SetValues | ChangedMembers:
         """What `set` would do. It changes nothing, and raises if a value cannot be set."""
         if self.population is None:
             return SetValues(self.step, self._scalars.to_set(values))
@@ -492,8 +496,24 @@ class Job:
 
     def set_members(self, values: Mapping[int, Mapping[str, Any]]) -> None:
         """For a built-in hook, which gives all processes the same values for each member."""
-        self._change_course(ChangedMembers(self.step, self.member_values.to_set(values)))
-        self._write_what_is_set(values)
+        self._change_members(ChangedMembers(self.step, self.member_values.to_set(values)), values)
+
+    def _change_members(
+        self, event: ChangedMembers, asked: Mapping[int, Mapping[str, Any]]
+    ) -> None:
+        self._change_course(event)
+        self._write_what_is_set(
+            {c.member: {**c.settings, **asked[c.member]} for c in event.changes}
+        )
+
+    def _keep_through_rollbacks(self, values: Mapping[str, np.ndarray] | None) -> None:
+        """Before a change of the state to `values`, or with None to any.
+
+        No hook makes a change in `begin` again after a rollback, so none may go back to before it.
+        """
+        is_at_risk = self.calling == "begin" and self.has_checkpoint and self.hooks.may_roll_back
+        if is_at_risk and (values is None or not self.runner.has_values(values)):
+            self.control.request(SaveRequest())
 
     def _agrees_on(self, change: str) -> bool:
         """Raises unless all processes make that change. False if one of several has failed."""

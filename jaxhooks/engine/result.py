@@ -11,7 +11,7 @@ from etils import epath
 from jaxhooks import checks
 from jaxhooks.devices.host_copy import row_through_host
 from jaxhooks.escaping import some_of
-from jaxhooks.population.groups import Scores, grouped
+from jaxhooks.population.groups import Scores, grouped, require_own_settings
 from jaxhooks.population.members import settings_in_words
 from jaxhooks.population.status import FinalStatus
 from jaxhooks.programs.snapshots import Record
@@ -145,6 +145,8 @@ class Result:
             return self.members[int((costs == np.nanmin(costs)).argmax())]
 
         groups = grouped(outcome.population.given, checks.names("over", over))
+        copies = [m for m in self.members if any(c.source is not None for c in m.lineage)]
+        require_own_settings(groups, {member.index: member.config for member in copies})
         scored = [(group, Scores(values[group.places], goal)) for group in groups]
         group, scores = min(scored, key=lambda each: each[1].rank)
         if scores.quantile(0.5) is None:

@@ -1,17 +1,22 @@
 """Evaluation at pauses in training."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, Unpack
 
 from jaxhooks import checks
 from jaxhooks.data.sources import Batches
 from jaxhooks.engine.blueprint import Blueprint
+from jaxhooks.engine.job import Job, job_of
 from jaxhooks.evaluation.evaluator import Evaluation, Evaluator, check_series_name, report
 from jaxhooks.evaluation.held_out import HeldOut
 from jaxhooks.evaluation.log_claims import claim_for_hook
-from jaxhooks.evaluation.totals import EvalFunction, Reduce
+from jaxhooks.evaluation.totals import EvalFunction, Reduce, Scores
 from jaxhooks.hooks.checkpoint_saver import savers_of
 from jaxhooks.hooks.scorers import ScoringHook, check_score, scorer_of
 from jaxhooks.population.layout import MEMBER_ARRAYS, MemberLayout
+from jaxhooks.population.runner import PopulationRunner
+from jaxhooks.programs.callbacks import CallbackError
 from jaxhooks.programs.program import StepProgram
 from jaxhooks.protocol.hook import Context, state_as_values
 from jaxhooks.protocol.schedule import Schedule, ScheduleKeywords, recurs
@@ -25,7 +30,7 @@ class EvalHook(ScoringHook):
     its own it follows the job's. A signal interrupts it, and the resume evaluates that step again.
 
     In a population it scores each member that is alive. `eval_fn` is one member's, and may take
-    `member`. If it takes `key`, all members get the same.
+    `member`. If it takes `key`, all members get the same. One in which it raises fails alone.
 
     Examples:
         >>> def step(count, batch):
@@ -75,11 +80,9 @@ class EvalHook(ScoringHook):
             self._evaluator.rehearse(state, checks.taken_by(self._eval_fn, ctx.constants))
 
     def at_pause(self, ctx: Context) -> None:
-        if not self._take_members(ctx):
+        scores = self._scores(ctx)
+        if scores is None:
             return
-        constants = checks.taken_by(self._eval_fn, ctx.constants)
-        state, _ = state_as_values(ctx)
-        scores = self._evaluator.run(state, constants, lambda: ctx.is_signalled).scores()
         ctx.metrics.update({f"{self.name}/{metric}": value for metric, value in scores.items()})
         if ctx.is_chief:
             alive = ctx.population.alive if ctx.population else None
@@ -87,6 +90,39 @@ class EvalHook(ScoringHook):
         for saver in savers_of(ctx):
             if saver.keep_best is not None and scorer_of(ctx, saver.keep_best) is self:
                 check_score("CheckpointSaverHook's keep_best", saver.keep_best, ctx)
+
+    def _scores(self, ctx: Context) -> Scores | None:
+        """None if no member is left to be scored."""
+        constants = checks.taken_by(self._eval_fn, ctx.constants)
+        state, _ = state_as_values(ctx)
+        run = functools.partial(self._evaluator.run, state, constants, lambda: ctx.is_signalled)
+        while self._take_members(ctx):
+            try:
+                return run().scores()
+            except CallbackError:
+                if not (ctx.population and self._retire_those_that_raise(job_of(ctx), run)):
+                    raise
+        return None
+
+    def _retire_those_that_raise(self, job: Job, run: Callable[[], object]) -> bool:
+        """Returns whether there are any, unless they are all."""
+        runner = job.runner
+        assert isinstance(runner, PopulationRunner)
+
+        def error_of_evaluation() -> str | None:
+            self._evaluator.set_members(runner.member_layout)
+            try:
+                run()
+            except CallbackError as error:
+                return error.headline
+            return None
+
+        errors = job.status.members_with(error_of_evaluation)
+        if errors:
+            job.hooks.let_finish()
+            failures = job.status.failures_for(errors, job.step, "its evaluation")
+            job.halts.retire_or_raise(failures, is_handled=True)
+        return bool(errors)
 
     def _take_members(self, ctx: Context) -> bool:
         """Returns whether there is anything to evaluate."""

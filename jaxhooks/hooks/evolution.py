@@ -39,7 +39,7 @@ class EvolutionHook(ScoreFollower):
         >>> members = jh.grid(speed=[1.0, 3.0])
         >>> result = jh.train(step, 0.0, None, steps=10, members=members, hooks=[hook])
         >>> result.best("loss").lineage
-        (Change(step=5, member=0, source=1, config={'speed': 6.0}),)
+        (Change(step=5, member=0, source=1, config={'speed': 6.0}, leaves={}),)
     """
 
     def __init__(

@@ -6,13 +6,15 @@ from typing import Any
 
 from jaxhooks.background import PeriodicThread
 from jaxhooks.engine.job import InternalHook, Job, job_of
+from jaxhooks.errors import NanLossDuringTrainingError
+from jaxhooks.escaping import printable
 from jaxhooks.log import logger
 from jaxhooks.notices import notice
 from jaxhooks.population.members import Setting, checked_member
 from jaxhooks.protocol.hook import Context
 from jaxhooks.protocol.requests import PauseRequest, SaveRequest, StopRequest
 from jaxhooks.workdir import commands, files
-from jaxhooks.workdir.commands import Command
+from jaxhooks.workdir.commands import Command, in_force
 
 STOP_REASON = "command"
 _LEAST_POLL_SECS = 0.5
@@ -28,11 +30,13 @@ class SteeringHook(InternalHook):
         self._accepted: list[Command] = []  # in the order of their effects
         self._done = (0, 0)  # the step and the number of the last that the state includes
         self._thread: PeriodicThread | None = None
+        self._ctx: Context | None = None
 
     def begin(self, ctx: Context) -> None:
         job, workdir = job_of(ctx), ctx.workdir
         if workdir is None:
             return
+        self._ctx = ctx
         if job.is_fork:  # whose parent's numbers mean nothing here
             self._done = (0, 0)
         found = []
@@ -73,6 +77,9 @@ class SteeringHook(InternalHook):
         self._thread = None
         if thread:
             thread.close()
+        if self._ctx:
+            self._point_to_last_change(job_of(self._ctx).control.error)
+            self._ctx = None
 
     def get_state(self) -> list[int]:
         return list(self._done)
@@ -111,7 +118,7 @@ class SteeringHook(InternalHook):
         if ctx.is_chief:
             logger.info("Asked to %s at step %d.", command.action, ctx.step)
         control = job_of(ctx).control
-        control.request(SaveRequest(is_target=False))
+        control.request(SaveRequest(is_target=command.action == "save"))
         if command.action == "stop":
             control.request(StopRequest(STOP_REASON))
 
@@ -131,22 +138,21 @@ class SteeringHook(InternalHook):
                 break
             self._done = _place(command)
             try:
-                job.set(_values(job, self._not_superseded(command)), command.member)
+                job.set(_values(job, in_force(command, self._accepted)), command.member)
             except (ValueError, TypeError) as error:  # as for a member that has failed since
                 notice("command-dropped", f"After step {ctx.step}, could not {command}. {error}")
             job.control.request(SaveRequest(is_target=False))  # a replay reads its journal
         self._plan(ctx)
 
-    def _not_superseded(self, command: Command) -> Command:
-        """A job that has gone back may have been given a newer value before it is here again."""
-        newer = {
-            name
-            for each in self._accepted
-            if each.number > command.number and each.step < command.step and command.at is None
-            if each.member in (None, command.member)
-            for name in each.values
-        }
-        return replace(command, values={n: x for n, x in command.values.items() if n not in newer})
+    def _point_to_last_change(self, error: BaseException | None) -> None:
+        """A mistyped value is saved like any other, so a restart would diverge again."""
+        changes = [each for each in self._accepted if each.action == "set"]
+        made = [each for each in changes if _place(each) <= self._done]
+        if made and isinstance(error, NanLossDuringTrainingError):
+            error.add_note(
+                f"After step {made[-1].step} a command has {printable(str(made[-1]))}. If that is "
+                "the cause, start again with a hook that gives ctx.set a better value in `begin`."
+            )
 
 
 def _place(command: Command) -> tuple[int, int]:

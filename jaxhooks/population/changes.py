@@ -1,5 +1,7 @@
 """What a hook or a command can do to members while they train: copy them, and set their values."""
 
+import functools
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -16,6 +18,7 @@ from jaxhooks.programs.scalars import Scalars, as_number, in_dtype
 from jaxhooks.programs.tracing import TracedStep
 
 MOST_CHANGES = 256  # in one lineage, which every checkpoint holds
+_ANY_VALUE = 0.375  # of a setting. Every float holds it exactly.
 
 
 @dataclass(frozen=True)
@@ -44,17 +47,20 @@ def changed(population: Population, changes: Iterable[MemberChange], step: int) 
         member, source = change.member, change.source
         if change.stops:
             stopped_at.setdefault(member, step)
-        if source is None and not change.settings:
+        if source is None and not (change.settings or change.leaves):
             continue
         if source is not None:
             failed_at.pop(member, None)
             stopped_at.pop(member, None)
         origin = member if source is None else source
         lineage = lineages.get(origin, ())
+        leaves = dict(change.leaves)
         if source is None and lineage and (lineage[-1].step, lineage[-1].member) == (step, member):
-            source, lineage = lineage[-1].source, lineage[:-1]  # a copy and what was set on it
+            last, lineage = lineage[-1], lineage[:-1]  # a copy and what was set on it are one entry
+            source, leaves = last.source, {**last.leaves, **leaves}
         configs[member] = {**configs[origin], **change.settings}
-        lineages[member] = (*lineage, Change(step, member, source, configs[member]))[-MOST_CHANGES:]
+        entry = Change(step, member, source, configs[member], leaves)
+        lineages[member] = (*lineage, entry)[-MOST_CHANGES:]
     return Population(tuple(configs), failed_at, stopped_at, lineages, population.given)
 
 
@@ -91,7 +97,8 @@ class MemberValues:
     """Reads and checks the numbers that can be set in a population. It changes nothing.
 
     A scalar leaf that the state's builder makes from a setting follows that setting, if it is an
-    optimizer's hyperparameter or has kept the builder's value. All processes make the same calls.
+    optimizer's hyperparameter or has kept the builder's value. A setting follows a hyperparameter
+    that is nothing but that setting. All processes make the same calls.
     """
 
     def __init__(
@@ -147,6 +154,8 @@ class MemberValues:
                     index = self._scalars.find(name, population.configs[member])
                     number = as_number(self._scalars.checked(index, name, value))
                     leaves[member][names[index]] = number
+                    if index in self._plain_settings:
+                        settings[member][self._plain_settings[index]] = number
         following = self._following(settings)
         return tuple(
             MemberChange(member, None, settings[member], following[member] | leaves[member])
@@ -156,6 +165,25 @@ class MemberValues:
     @property
     def _population(self) -> Population:
         return self._runner.member_layout.population
+
+    @functools.cached_property
+    def _plain_settings(self) -> dict[int, str]:
+        """By hyperparameter, the setting that it equals, if the builder makes no other of that."""
+        built, layout = self._built, self._runner.member_layout
+        uses = Counter(index for indices in built.leaves.values() for index in indices)
+        found = {
+            index: name
+            for name, indices in built.leaves.items()
+            if len(indices) == 1 and layout.columns[name].dtype.kind == "f"
+            for index in indices
+            if uses[index] == 1 and index in self._hyperparameters
+        }
+        if not found:
+            return {}
+        probe = dict.fromkeys(found.values(), _ANY_VALUE)
+        population = Population([{**config, **probe} for config in self._population.configs])
+        values = built.values(replace(layout, population=population))
+        return {i: name for i, name in found.items() if (values[i] == _ANY_VALUE).all()}
 
     def _read_by(self, traced: TracedStep) -> set[str]:
         if self._read is None:

@@ -60,6 +60,24 @@ def grouped(
     ]
 
 
+def require_own_settings(
+    groups: Sequence[Group], copies: Mapping[int, Mapping[str, Any]], option: str = "over"
+) -> None:
+    """Raises if a group would be credited with what other settings have done.
+
+    `copies` has, by place, the last settings of each member that has taken another's state.
+    """
+    for group in groups:
+        for last in (copies[place] for place in group.places if place in copies):
+            for name, given in group.settings.items():
+                if _comparable(last.get(name)) != _comparable(given):
+                    raise ValueError(
+                        f"A member that was given {name}={given!r} has become a copy with "
+                        f"{name}={last.get(name)!r}, so its scores say nothing of its group. Name "
+                        f"{name!r} in {option} too, or leave {option} out."
+                    )
+
+
 def differing(configs: Sequence[Mapping[str, Any]]) -> list[str]:
     """The names of the settings that not all configs have with one value."""
     values = defaultdict(list)

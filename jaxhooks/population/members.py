@@ -139,14 +139,16 @@ class Change:
     Attributes:
         step: the last one before the change.
         member: the one that was changed.
-        source: the member whose state and settings it took, or None if only settings were set.
+        source: the member whose state and settings it took, or None if only values were set.
         config: its settings from then on.
+        leaves: the numbers that were set in its state, by the names of their leaves.
     """
 
     step: int
     member: int
     source: int | None
     config: MemberConfig
+    leaves: Mapping[str, Setting] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -212,8 +214,13 @@ def encoded_lineages(lineages: Mapping[int, tuple[Change, ...]]) -> exact_json.J
     places = {identity: place for place, identity in enumerate(changes)}
     return {
         "changes": [
-            [change.step, change.member, change.source, exact_json.encode(change.config)]
-            for change in changes.values()
+            [
+                each.step,
+                each.member,
+                each.source,
+                *map(exact_json.encode, (each.config, each.leaves)),
+            ]
+            for each in changes.values()
         ],
         "members": [[m, [places[id(change)] for change in lineages[m]]] for m in sorted(lineages)],
     }

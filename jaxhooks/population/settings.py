@@ -20,6 +20,10 @@ HOW_TO_READ = (
     "is not in the state, so give it a peak of 1 and scale the updates: "
     "optax.chain(optax.adamw(schedule), optax.inject_hyperparams(optax.scale)(rate))."
 )
+_HOW_TO_CHOOSE = (
+    "A string is only a label. Number the choices and pick with jax.lax.switch, or train a "
+    "population for each."
+)
 
 
 def settings_of(traced: TracedStep, keyword: str = MEMBER_ARRAYS) -> list[str | None]:
@@ -97,8 +101,9 @@ def refuse_twins(configs: Sequence[MemberConfig], read: Collection[str]) -> None
         first = firsts.setdefault(tuple(config[name] for name in read), member)
         idle = [name for name in config if not are_same(config[name], configs[first][name])]
         if idle and set(idle).isdisjoint(read):
+            are_labels = all(isinstance(config[name], str) for name in idle)
             raise ValueError(
                 f"{label(first, configs[first])} and {label(member, config)} would be identical, "
                 f"since neither the step nor a leaf that it reads depends on {some_of(idle)}. "
-                f"{HOW_TO_READ} Or leave it out."
+                f"{_HOW_TO_CHOOSE if are_labels else HOW_TO_READ} Or leave it out."
             )

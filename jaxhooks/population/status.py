@@ -108,15 +108,15 @@ class Status:
     def change(self, changes: Sequence[MemberChange], metrics: dict[str, Any]) -> None:
         """At a pause, makes those changes. A copy gets its source's `metrics` too."""
 
-    def members_with(self, error_of_next_step: Callable[[], str | None]) -> dict[int, str]:
-        """By member, what the next step raises in it. It is empty if all members raise.
+    def members_with(self, error_of_work: Callable[[], str | None]) -> dict[int, str]:
+        """By member, what a step or an evaluation raises in it. It is empty if all members raise.
 
-        The function loads the state anew, takes that step, and says what it has raised.
+        The function does that work for the runner's members, and says what it has raised.
         """
         return {}
 
-    def failures_for(self, errors: Mapping[int, str]) -> list[Halt]:
-        """Those members fail at the next step, which raises those errors in them."""
+    def failures_for(self, errors: Mapping[int, str], step: int, work: str) -> list[Halt]:
+        """Those members fail at `step`, where what `work` names has raised those errors."""
         return []
 
     def retire(self, halts: Sequence[Halt]) -> NanLossDuringTrainingError | None:
@@ -187,12 +187,12 @@ class MemberStatus(Status):
         self._fail(halts)
         return halts
 
-    def members_with(self, error_of_next_step: Callable[[], str | None]) -> dict[int, str]:
-        """It halves the members that take the step. That needs no other program."""
+    def members_with(self, error_of_work: Callable[[], str | None]) -> dict[int, str]:
+        """It halves the members that do the work. That needs no other program."""
 
         def error_in(members: Sequence[int]) -> str | None:
             with self._runner.with_only(members):
-                return error_of_next_step()
+                return error_of_work()
 
         def errors_among(members: Sequence[int]) -> dict[int, str]:
             error, half = error_in(members), len(members) // 2
@@ -206,9 +206,8 @@ class MemberStatus(Status):
         sample = alive[:: math.ceil(len(alive) / _MOST_SAMPLED)]
         return {} if all(error_in([member]) for member in sample) else errors_among(alive)
 
-    def failures_for(self, errors: Mapping[int, str]) -> list[Halt]:
-        step = self._runner.step + 1
-        halts = [Halt(step, reason=f"it raised {errors[m]}", member=m) for m in errors]
+    def failures_for(self, errors: Mapping[int, str], step: int, work: str) -> list[Halt]:
+        halts = [Halt(step, reason=f"{work} raised {errors[m]}", member=m) for m in errors]
         self._fail(halts)
         return halts
 

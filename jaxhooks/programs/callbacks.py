@@ -14,6 +14,7 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn
 
+from jaxhooks.errors import summary_of
 from jaxhooks.jaxprs.primitives import CALLBACKS
 from jaxhooks.jaxprs.rewriting import rewritten
 
@@ -34,6 +35,11 @@ class CallbackError(jax.errors.JaxRuntimeError):  # type: ignore[misc]
             both.__cause__ = error
         vars(both).update(vars(error), _original=error)
         return both.with_traceback(error.__traceback__)
+
+    @property
+    def headline(self) -> str:
+        """Its class and the first line of its message, for a sentence that goes on."""
+        return summary_of(self).partition("\n")[0].rstrip(".")
 
     def __str__(self) -> str:
         return str(self._original)

@@ -29,6 +29,7 @@ from jaxhooks.devices.transfers import (
     to_devices,
     unguarded,
 )
+from jaxhooks.errors import PeerError
 from jaxhooks.programs.callbacks import CallbackError
 from jaxhooks.programs.metrics import SKIPPED, Metrics
 from jaxhooks.programs.program import ProgramCache, StepProgram
@@ -306,6 +307,12 @@ class Runner:
             values[names[index]] = after.astype(signature.specs[index].dtype)
         return values
 
+    def has_values(self, values: Mapping[str, np.ndarray]) -> bool:
+        """Whether the leaves of those names are known to hold those values."""
+        leaves = dict(zip(self.signature.leaf_names, self.state_leaves(), strict=True))
+        held = {name: _on_host(leaves[name]) for name in values}
+        return all(x is not None and np.array_equal(x, values[name]) for name, x in held.items())
+
     def set_values(self, values: Mapping[str, np.ndarray]) -> None:
         """Sets the leaves of those names."""
         signature = self.saved_signature
@@ -422,11 +429,15 @@ class Runner:
             raise
 
     def collect_together(self, peers: Peers) -> FinishedRun:
-        """As `collect`. If a callback has spoiled the results on one process, all raise."""
-        if not self.ended_runs[0].may_be_made_up:
+        """As `collect`. If a callback has raised on one process, all raise a `CallbackError`."""
+        if self.ended_runs[0].program.traced.trap is None:
             return self.collect()
-        with peers.raising_together(CallbackError):
-            return self.collect()
+        try:
+            with peers.raising_together(CallbackError):
+                return self.collect()
+        except PeerError as error:
+            self.forget_runs()
+            raise CallbackError.of(error) from None
 
     def blank_exposed(self) -> None:
         """For a step that was taken back. Even an integer metric becomes NaN."""

@@ -11,7 +11,7 @@ import numpy as np
 from jaxhooks import checks, extras
 from jaxhooks.config import Config
 from jaxhooks.escaping import printable, some_of
-from jaxhooks.population.groups import Band, Group, band_of, grouped
+from jaxhooks.population.groups import Band, Group, band_of, grouped, require_own_settings
 from jaxhooks.population.members import (
     COPIED_CURVE,
     END_CURVES,
@@ -145,6 +145,8 @@ class History(Mapping[str, Series]):
             )
         over = checks.names("over", over)
         groups = grouped(self.members, over)
+        copies = [i for i in range(len(self.members)) if COPIED_CURVE in self._by_member[str(i)]]
+        require_own_settings(groups, {index: self.member(index).config for index in copies})
         return charts.limited_figure(
             {
                 name: self._bands(name, groups) if name in panels else {name: self[name]}

@@ -11,8 +11,8 @@ import contextlib
 import operator
 import time
 import uuid
-from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal, Self
 
 from etils import epath
@@ -59,6 +59,18 @@ class Command:
         values = [f"{name}={value}" for name, value in self.values.items()]
         member = [] if self.member is None else [f"in member {self.member}"]
         return " ".join([self.action, *values, *member])
+
+
+def in_force(command: Command, accepted: Iterable[Command]) -> Command:
+    """Without the values for which a job that had gone back has been given newer ones."""
+    newer = {
+        name
+        for each in accepted
+        if each.number > command.number and each.step < command.step and command.at is None
+        if each.member in (None, command.member)
+        for name in each.values
+    }
+    return replace(command, values={n: x for n, x in command.values.items() if n not in newer})
 
 
 # The side that asks

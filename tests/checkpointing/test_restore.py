@@ -154,6 +154,15 @@ def test_a_part_that_fits_two_places_is_refused(tmp_path):
         jh.restore(tmp_path, params)
 
 
+def test_a_copy_nearer_the_root_is_not_taken_for_the_weights(tmp_path):
+    params, other = state_of(1)["params"], state_of(2)["params"]
+    save(tmp_path, 1, {"state": {"params": params}, "ema": other})
+    with pytest.raises(ValueError, match="several parts of the checkpoint: ema, state/params"):
+        jh.restore(tmp_path, params)
+    save(tmp_path, 2, {"params": params, "ema": {"params": other}})
+    assert bits(jh.restore(tmp_path, other)) == bits(params)
+
+
 def test_a_step_or_a_name_in_the_place_of_like_is_refused(tmp_path):
     save(tmp_path, 1)
     with pytest.raises(TypeError, match="but is 1\\. For that step, write step=1"):

@@ -149,6 +149,38 @@ def test_a_rollback_makes_the_change_again_at_its_step(tmp_path):
     assert jh.history(tmp_path)["set/rate"].steps.tolist() == [300]
 
 
+def test_a_rollback_returns_to_the_step_that_a_command_has_saved(tmp_path, caplog):
+    def batches(done):
+        return (probe.batch(0 if n == 305 else 1) for n in range(done + 1, FAR))
+
+    operator = Operator((1, "save"), (0, "stop"))
+    train(tmp_path, operator, jh.NanTensorHook(action="rollback"), data=batches)
+    saved_at = step_in(operator.wait()[0])
+    train(tmp_path, jh.NanTensorHook(action="rollback"), data=batches, steps=310)
+    assert f"Rolled back to step {saved_at}" in caplog.text
+
+
+def test_a_nan_after_a_change_names_it_and_a_newer_value_takes_its_place(tmp_path):
+    def diverging(state, batch):
+        state, metrics = step(state, batch)
+        return state, {"loss": jnp.where(state["rate"] > 99, jnp.nan, metrics["loss"])}
+
+    operator = Operator((200, "set", "rate=1000"))
+    with pytest.raises(jh.NanLossDuringTrainingError, match="a command has set rate=1000"):
+        train(tmp_path, operator, step_fn=diverging)
+    for later in jh.checkpoints(tmp_path)[1:]:  # as a rollback may take it back
+        shutil.rmtree(tmp_path / "checkpoints" / str(later))
+
+    operator = Operator((1, "set", "rate=7"), (0, "stop"))
+    train(tmp_path, operator, step_fn=diverging)
+    set_at = step_in(operator.wait()[0])
+    assert train(tmp_path, steps=400, step_fn=diverging).state["total"] == total_of(
+        400, {set_at: 7}
+    )
+    status = run("status", tmp_path).output
+    assert "set rate=7" in status and "set rate=1000" not in status
+
+
 def test_a_member_is_set_and_status_shows_its_last_settings(tmp_path):
     operator = Operator((1, "set", "gain=7", "name=3", "--member", 1), (0, "stop"))
     configs = [{"gain": 1, "name": "a"}, {"gain": 1, "name": "a"}]

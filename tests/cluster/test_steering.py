@@ -31,6 +31,8 @@ def steer_and_evolve(folder):
 
     note(evolved=evolved(mesh=mesh, workdir=folder / "evolved"))
     note(failed_at=[m.failed_at for m in raising.train([20, 3, 30, 6], mesh=mesh).members])
+    scored = raising.train_and_score([20, 60, 30, 21], mesh=mesh, steps=5)
+    note(failed_in_evaluation=[member.failed_at for member in scored.members])
 
     alone = jh.CallbackHook(lambda ctx: ctx.set({"rate": 2 + jax.process_index()}), every_steps=1)
     steer.train(None, alone, mesh=mesh, batch_sharding=jax.P(), steps=3)
@@ -48,3 +50,4 @@ def test_two_processes_make_each_change_together(tmp_path):
         assert notes["total"] == steer.total_of(stopped_at, {set_at: 7})
         np.testing.assert_allclose(notes["evolved"], expected, rtol=1e-5)
         assert notes["failed_at"] == [None, 4, None, 7]
+        assert notes["failed_in_evaluation"] == [None, 2, 4, None]

@@ -32,6 +32,26 @@ def test_a_member_that_raises_fails_alone_at_that_step(mesh, fuse, caplog):
     assert result.members[4].history["failed_at"].values.tolist() == [10]
 
 
+def limited(total, batch):
+    return {"loss": eqx.error_if(total, total > 100, "too large")}
+
+
+def train_and_score(lasts, **settings):
+    return train(lasts, hooks=[jh.EvalHook(limited, None, steps=3, every_steps=2)], **settings)
+
+
+def test_a_member_whose_evaluation_raises_fails_alone(tmp_path, mesh, caplog):
+    for steps in (3, 5):
+        result = train_and_score([20, 60, 30, 21, 70], mesh=mesh, steps=steps, workdir=tmp_path)
+    assert [member.failed_at for member in result.members] == [None, 2, 4, None, 2]
+    assert result.state.tolist() == [100, 0, 0, 105, 0]
+    assert result.members[3].history["eval/loss"].values.tolist() == [42, 84]
+    assert "member 2 (last=30): At step 4 its evaluation raised" in caplog.text
+
+    with pytest.raises(jax.errors.JaxRuntimeError, match="too large"):
+        train_and_score([60, 70], mesh=mesh)
+
+
 def test_it_stays_failed_through_a_resume_and_the_others_can_be_replayed(tmp_path):
     train([20, 6], workdir=tmp_path, steps=8)
     result = train([20, 6], workdir=tmp_path)

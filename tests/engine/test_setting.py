@@ -199,6 +199,50 @@ def test_an_optimizers_rate_follows_the_setting_that_built_it(mesh):
     hook = at(s1=setting({"rate": 10.0}, 0), s2=setting({"learning_rate": 7}, 1))
     result = train(jh.grid(seed=[0], rate=[1.0, 2.0]), hook, mesh=mesh, **built_job())
     assert result.state.params.tolist() == [-2 - 60, -8 - 14]
+    (change,) = result.members[1].lineage
+    assert (change.step, change.config["rate"], [*change.leaves.values()]) == (2, 2.0, [7.0])
+
+
+def test_a_setting_follows_the_rate_that_is_nothing_but_that_setting(tmp_path):
+    sgd = optax.inject_hyperparams(optax.sgd)
+    job = built_job() | {"state": lambda rate: jh.make_state(0.0, sgd(rate))}
+    configs = jh.grid(rate=[1.0, 2.0])
+    parent = train(configs, at(s2=setting({"learning_rate": 7}, 1)), workdir=tmp_path, **job)
+    assert [member.config["rate"] for member in parent.members] == [1, 7]
+    assert jh.history(tmp_path, member=1).config["rate"] == 7
+
+    fork = {"start_from": jh.Fork(tmp_path, members=[1, 1]), "steps": 5}
+    result = train(jh.grid(rate=[2.0, 3.0]), **job | fork)
+    assert result.state.params.tolist() == [-18 - 2, -18 - 3]
+
+
+class AtBegin(jh.Hook):
+    def __init__(self, action):
+        self._action = action
+
+    def begin(self, ctx):
+        self._action(ctx)
+
+
+@pytest.mark.parametrize(
+    ("action", "total"),
+    [
+        (setting({"rate": 10}), 4 + 60),
+        (lambda ctx: ctx.replace_state(ctx.state | {"rate": 10}), 4 + 60),
+        (setting({"rate": 1}), 10),
+    ],
+)
+def test_a_rollback_keeps_what_a_hook_has_changed_at_a_resume(tmp_path, caplog, action, total):
+    def step(state, batch):
+        loss = jnp.where(batch["id"].max() == 7, jnp.nan, 0.0)
+        return state | {"total": state["total"] + state["rate"]}, {"loss": loss}
+
+    job = {"step_fn": step, "state": {"total": 0, "rate": 1}, "workdir": tmp_path, "steps": 10}
+    stop = at(s4=lambda ctx: ctx.request_stop())
+    probe.train(hooks=[stop, jh.NanTensorHook(action="rollback")], **job)
+    result = probe.train(hooks=[AtBegin(action), jh.NanTensorHook(action="rollback")], **job)
+    assert result.state["total"] == total
+    assert f"Rolled back to step {0 if total == 10 else 4}" in caplog.text
 
 
 def test_a_leaf_follows_its_setting_unless_training_has_changed_it():
@@ -284,7 +328,7 @@ def test_a_string_labels_a_member_and_the_step_does_not_get_it(tmp_path, caplog)
 
 def test_a_label_that_is_meant_to_change_the_training_is_refused():
     configs = jh.grid(kind=["adam", "sgd"], rate=[1.0], last=[9])
-    with pytest.raises(ValueError, match="would be identical"):
+    with pytest.raises(ValueError, match=r"would be identical.*Number the choices"):
         train(configs)
     with pytest.raises(TypeError, match="'kind' is a string, and so only a label"):
         train(configs, state=lambda kind: 0.0)

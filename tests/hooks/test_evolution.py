@@ -93,21 +93,14 @@ def test_a_members_curve_has_its_own_score_at_the_step_of_a_copy():
     assert result.members[0].history["reward"].values.tolist() == [-1, -0.25]
 
 
-def test_compare_shows_the_last_settings_and_groups_by_the_given_ones(tmp_path):
+def test_compare_shows_the_last_settings(tmp_path):
     configs = jh.grid(seed=range(2), rate=[0.1, 0.2])
     job = {"members": configs, "hooks": hooks(), "workdir": tmp_path}
     result = jh.train(descend, lambda seed: 1.0 + seed, None, steps=5, **job)
 
-    def compare(*options):
-        answer = CliRunner().invoke(main, ["compare", str(tmp_path), "--json", *options])
-        return json.loads(answer.output)
-
-    shown = {job["member"]: job["settings"]["rate"] for job in compare()["jobs"]}
+    answer = CliRunner().invoke(main, ["compare", str(tmp_path), "--json"])
+    shown = {job["member"]: job["settings"]["rate"] for job in json.loads(answer.output)["jobs"]}
     assert shown == {member.index: member.config["rate"] for member in result.members}
-    assert {group["settings"]["rate"] for group in compare("--over", "seed")["groups"]} == {
-        0.1,
-        0.2,
-    }
 
 
 def test_a_stopped_member_is_ranked_by_its_last_score():

@@ -186,3 +186,21 @@ def test_compare_groups_separate_jobs_unless_they_repeat_a_seed(tmp_path, monkey
     assert [line.split()[0] for line in shown.stdout.splitlines()[1:]] == ["copy", "b0"]
     assert "'b0', 'copy' repeat the same settings" in shown.stderr
     assert legend_of(pyplot.gca()) == ["b0", "copy"]
+
+
+def test_settings_are_not_credited_with_the_scores_of_copies(tmp_path):
+    def adding(total, _, member):
+        return total + member["rate"] + member["seed"], {"loss": -total}
+
+    job = {"members": jh.grid(rate=[1.0, 5.0], seed=range(2)), "steps": 4, "workdir": tmp_path}
+    hooks = [jh.EvolutionHook("loss", every_steps=2)]
+    result = jh.train(adding, 0.0, None, hooks=hooks, mesh=one_device(), **job)
+    complaint = "given rate=1.0 has become a copy with rate=5.0"
+    with pytest.raises(ValueError, match=complaint):
+        result.best("loss", over="seed")
+    with pytest.raises(ValueError, match=complaint):
+        result.history.plot("loss", over="seed")
+    assert complaint in compare(tmp_path, "--over", "seed").output
+
+    assert result.best("loss", over=["seed", "rate"]).config["rate"] == 5
+    assert compare(tmp_path, "--over", "seed", "--over", "rate").exit_code == 0
