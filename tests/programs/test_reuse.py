@@ -41,10 +41,10 @@ def test_other_initial_values_seeds_and_lengths_compile_nothing(mesh, compilatio
 
 @pytest.mark.slow
 def test_jaxs_own_way_to_clear_caches_frees_the_programs(compilations):
-    job()
+    job(compile_cache=False)
     jax.clear_caches()
     compilations.clear()
-    job()
+    job(compile_cache=False)
     assert sum("run_step" in name for name in compilations) == 1
 
 
