@@ -71,7 +71,7 @@ def peak_memory():
     params, x = problem(width=64, rows=256)
     jh.evaluate(eval_fn, params, [x])
     print("Peak memory of evaluate, MB")
-    for count in (1_000, 10_000):
+    for count in (10_000, 40_000):
         tracemalloc.start()
         jh.evaluate(eval_fn, params, itertools.repeat(x, count))
         peak = tracemalloc.get_traced_memory()[1]

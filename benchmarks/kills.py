@@ -9,7 +9,6 @@ step since its own imports ended. Orbax is among the plain script's imports, and
 import functools
 import os
 import pickle
-import random
 import shutil
 import statistics
 import subprocess
@@ -164,7 +163,7 @@ def report_goodput(root: Path, rounds: int) -> None:
         scripts[f"plain, saving every {interval} s"] = Script(root / str(interval), interval)
     for script in scripts.values():
         next(secs for _, secs in script.steps() if script.saved())
-    lives = [random.Random(number).uniform(*LIFE_SECS) for number in range(rounds)]
+    lives = np.linspace(*LIFE_SECS, 2 * rounds + 1)[1::2]  # evenly, as a few draws would not be
     found = [[*map(functools.partial(live, secs=secs), scripts.values())] for secs in lives]
     for name, rows in zip(scripts, np.transpose(found, (1, 2, 0)), strict=True):
         life, kept, lost = rows
