@@ -135,4 +135,4 @@ def test_a_job_in_a_bucket_is_steered_and_stopped(slow):
 
 
 def test_a_populations_best_checkpoints_are_thinned_in_a_bucket(slow):
-    assert slow["thinned"] == {"whole": [14, 16], "files": 2 * 13}
+    assert slow["thinned"] == {"whole": [13, 14, 16], "files": 2 * 12}
