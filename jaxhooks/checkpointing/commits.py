@@ -21,6 +21,7 @@ from jaxhooks.workdir import files
 from jaxhooks.workdir.disks import DRAFT
 
 _MOST_TORN = 3  # or a job that is killed in each save would fill the disk
+_DISCARD_TRIES = 5
 _TORN_NOTE = b"A save of this step was cut short. What it had written is deleted.\n"
 
 
@@ -134,8 +135,13 @@ class RenamingCommits(Commits):
         self._promote(manifest)
 
     def discard_save(self, step: int) -> None:
-        if not files.exists(self.staging(step) / MANIFEST):
-            files.remove(self.staging(step))
+        """After one array has failed, Orbax gives no way to wait for the writes of the others."""
+        if files.exists(self.staging(step) / MANIFEST):
+            return
+        for _ in range(_DISCARD_TRIES):
+            with suppress(OSError):  # a late write has put a file into a folder that was emptied
+                files.remove(self.staging(step))
+                return
 
     def _settle(self, step: int) -> epath.Path | None:
         if files.sizes(self.staging(step)):

@@ -1,6 +1,7 @@
 """What the tests run in processes of their own."""
 
 import resource
+import shutil
 import signal
 import warnings
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -54,7 +55,9 @@ def full_disk(folder):
             try:
                 train(name, steps, FillDisk(), **saving)
             except CheckpointError as error:
-                outcome = {"error": str(error), "folders": sorted(folders(folder / name))}
+                outcome = {"error": str(error), "steps": jh.checkpoints(folder / name)}
+        # A late write of another leaf may make the folder again, but not its record.
+        outcome["is discarded"] = not any((folder / name).glob("checkpoints/*.saving/record.json"))
         outcome["hash once there is room"] = int(train(name, 12).state["hash"])
         note(**{name: outcome})
 
@@ -88,6 +91,7 @@ def two_processes(folder):
             note(**{name: str(error)})
     save(3)
     if me == 0:
+        shutil.rmtree(folder / "checkpoints/2.saving", ignore_errors=True)  # of late writes
         data = (folder / "checkpoints/3/state/ocdbt.process_1/d").iterdir()
         flip(max(data, key=lambda path: path.stat().st_size))
     sync_global_devices("flipped")

@@ -18,12 +18,13 @@ def notes(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("case", "failed", "left"),
-    [("second", 4, ["0"]), ("last", 10, ["0", "4", "8"]), ("keep one", 8, ["4"])],
+    [("second", 4, [0]), ("last", 10, [0, 4, 8]), ("keep one", 8, [4])],
 )
 def test_a_failed_save_raises_names_its_step_and_spares_the_older_ones(notes, case, failed, left):
     assert f"Could not save the checkpoint of step {failed} " in notes[case]["error"]
     assert "File too large" in notes[case]["error"]
-    assert notes[case]["folders"] == left
+    assert notes[case]["steps"] == left
+    assert notes[case]["is discarded"]
     assert notes[case]["hash once there is room"] == probe.hash_after(12)
 
 
