@@ -8,6 +8,7 @@ from itertools import count
 from etils import epath
 
 from jaxhooks.checkpointing.folders import DELETING, CheckpointFolders, is_ours, step_of
+from jaxhooks.checkpointing.foreign_marks import refuse_plain_orbax
 from jaxhooks.checkpointing.manifest import (
     FIRST_NAMES,
     MANIFEST,
@@ -15,7 +16,6 @@ from jaxhooks.checkpointing.manifest import (
     Manifest,
     PartNames,
 )
-from jaxhooks.checkpointing.plain_orbax import refuse_plain_orbax
 from jaxhooks.errors import DamagedCheckpointError
 from jaxhooks.workdir import files
 from jaxhooks.workdir.disks import DRAFT

@@ -7,18 +7,22 @@ from typing import NamedTuple
 from etils import epath
 
 from jaxhooks.checkpointing.folders import refuse_part_of_workdir
-from jaxhooks.checkpointing.plain_orbax import COMMIT_FILE, STEP_NOTES, is_orbax_checkpoint
+from jaxhooks.checkpointing.foreign_marks import (
+    COMMIT_FILE,
+    STEP_NOTES,
+    STEP_WORD,
+    is_orbax_checkpoint,
+    may_be_msgpack,
+)
 from jaxhooks.errors import CheckpointError
 from jaxhooks.escaping import some_of
 from jaxhooks.workdir import documents, files
 from jaxhooks.workdir.lock import last_start
 
-_STEP_WORD = r".*(?:step|ckpt|checkpoint)[-_]?"
 # Among others of its kind any prefix will do. By itself, `resnet_50` is not the name of a step.
-_AMONG_STEPS = re.compile(rf"(.+_|{_STEP_WORD}|)([0-9]+)(?:\.msgpack)?")
-_BY_ITSELF = re.compile(rf"({_STEP_WORD}|)([0-9]+)(?:\.msgpack)?")
+_AMONG_STEPS = re.compile(rf"(.+_|{STEP_WORD}|)([0-9]+)(?:\.msgpack)?")
+_BY_ITSELF = re.compile(rf"({STEP_WORD}|)([0-9]+)(?:\.msgpack)?")
 _TEMPORARY = (".orbax-checkpoint-tmp", ".partial_save")
-_MSGPACK_MAPS = {bytes([first]) for first in (*range(0x81, 0x90), 0xDE, 0xDF)}
 
 
 class ForeignCheckpoint(NamedTuple):
@@ -69,7 +73,7 @@ def _one_step_in(folder: epath.Path, step: int | None) -> ForeignCheckpoint | No
     steps = {}
     for name in sorted([*subfolders, *files.file_names(folder)]):
         match = _AMONG_STEPS.fullmatch(name)
-        is_checkpoint = is_orbax_checkpoint if name in subfolders else _may_be_msgpack
+        is_checkpoint = is_orbax_checkpoint if name in subfolders else may_be_msgpack
         if match and is_checkpoint(folder / name):
             prefixes.add(match[1])
             steps[int(match[2])] = folder / name
@@ -101,14 +105,6 @@ def _one_step_in(folder: epath.Path, step: int | None) -> ForeignCheckpoint | No
 def _step_in_name(path: epath.Path) -> int | None:
     match = _BY_ITSELF.fullmatch(path.name)
     return int(match[2]) if match else None
-
-
-def _may_be_msgpack(path: epath.Path) -> bool:
-    system = files.system_of(path)
-    if not system.reads_are_cheap:
-        return True
-    with system.open(path) as file:
-        return file.read(1) in _MSGPACK_MAPS
 
 
 def _is_temporary(name: str) -> bool:

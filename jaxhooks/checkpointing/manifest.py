@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, Self, cast
 from etils import epath
 
 from jaxhooks import exact_json
-from jaxhooks.checkpointing.plain_orbax import refuse_plain_orbax
+from jaxhooks.checkpointing.foreign_marks import refuse_plain_orbax
 from jaxhooks.errors import CheckpointError, DamagedCheckpointError
 from jaxhooks.exact_json import Json
 from jaxhooks.workdir import documents, files

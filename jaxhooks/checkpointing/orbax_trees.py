@@ -16,8 +16,8 @@ from etils import epath
 
 from jaxhooks.checkpointing.array_reads import ArrayRead, open_arrays, shows_damage
 from jaxhooks.checkpointing.filling import ArrayForm, Request, Stored
+from jaxhooks.checkpointing.foreign_marks import DEFAULT_ITEM, TREE_NOTES
 from jaxhooks.checkpointing.manifest import Address
-from jaxhooks.checkpointing.plain_orbax import DEFAULT_ITEM, TREE_NOTES
 from jaxhooks.checkpointing.reading import ELEMENTS_AT_ONCE
 from jaxhooks.errors import CheckpointError
 from jaxhooks.narrowing import is_narrowed

@@ -1,4 +1,4 @@
-"""A checkpoint that Orbax wrote for another program is no workdir, and is left as it is."""
+"""A checkpoint that Orbax or Flax wrote for another program is no workdir, and is left as it is."""
 
 import re
 import shutil
@@ -7,6 +7,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 from click.testing import CliRunner
+from flax import serialization
 
 import jaxhooks as jh
 from jaxhooks.cli import status
@@ -90,6 +91,32 @@ def test_the_refusal_names_a_source_that_can_be_read(theirs):
         train(theirs)
     source = re.search(r"jh.Fork\('(.*)'\)", str(caught.value))[1]
     assert jh.restore(source, {"w": np.zeros(3, "f4")})["w"].tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize("name", ["checkpoint_5", "checkpoints/checkpoint_5", "step-5.msgpack"])
+def test_a_job_does_not_start_anew_beside_the_steps_that_flax_saved(name, tmp_path):
+    file = tmp_path / "theirs" / name
+    file.parent.mkdir(parents=True)
+    file.write_bytes(serialization.to_bytes({"w": np.full(3, 6, "f4")}))
+    before = contents(tmp_path)
+    for use in (jh.latest_checkpoint, train):
+        with pytest.raises(jh.CheckpointError, match="is a checkpoint of Flax's") as caught:
+            use(tmp_path / "theirs")
+    assert contents(tmp_path) == before
+
+    source = re.search(r"jh.Fork\('(.*)'\)", str(caught.value))[1]
+    result = train(tmp_path / "ours", 7, start_from=jh.Fork(source))
+    assert result.state["w"].tolist() == [8, 8, 8]
+
+
+def test_a_workdir_may_hold_other_files_and_those_that_its_job_saves_with_flax(tmp_path):
+    def keep(ctx):
+        (tmp_path / "checkpoint_1").write_bytes(serialization.to_bytes(STATE))
+
+    (tmp_path / "resnet_50.msgpack").write_bytes(serialization.to_bytes(STATE))
+    (tmp_path / "step_1").write_text("Fetch the data.")
+    train(tmp_path, hooks=[jh.CallbackHook(keep, every_steps=1)])
+    assert train(tmp_path, 4).state["w"].tolist() == [5, 5, 5]
 
 
 def test_one_among_a_jobs_own_is_not_set_aside(written, tmp_path):

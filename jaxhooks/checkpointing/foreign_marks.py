@@ -1,4 +1,4 @@
-"""Tells the checkpoints that Orbax wrote for another program from jaxhooks's own."""
+"""Tells the checkpoints that Orbax or Flax wrote for another program from jaxhooks's own."""
 
 import re
 
@@ -15,6 +15,9 @@ DEFAULT_ITEM = "default"  # that of a CheckpointManager which was given no names
 # Orbax writes some of these at the top of a checkpoint. jaxhooks has them only below `state/`.
 _MARKS = {STEP_NOTES, TREE_NOTES, COMMIT_FILE, "manifest.ocdbt"}
 _MANAGERS_STEP = re.compile(r"(.+_)?[0-9]+")
+STEP_WORD = r".*(?:step|ckpt|checkpoint)[-_]?"
+_FLAX_STEP = re.compile(rf"{STEP_WORD}[0-9]+(\.msgpack)?")
+_MSGPACK_MAPS = {bytes([first]) for first in (*range(0x81, 0x90), 0xDE, 0xDF)}
 
 
 class PlainOrbaxError(CheckpointError):
@@ -38,6 +41,26 @@ def refuse_orbax_workdir(workdir: epath.Path) -> None:
         raise _refusal(found, workdir if found == workdir else found.parent)
 
 
+def refuse_flax_workdir(workdir: epath.Path) -> None:
+    """Raises if no job has started in `workdir`, and Flax has saved steps there."""
+    found = _flax_step_in(workdir) or _flax_step_in(workdir / "checkpoints")
+    if found and last_start(workdir) is None:
+        raise CheckpointError(f"{found} is a checkpoint of Flax's, {_advice(found.parent)}")
+
+
+def _flax_step_in(folder: epath.Path) -> epath.Path | None:
+    names = filter(_FLAX_STEP.fullmatch, files.file_names(folder))
+    return next(filter(may_be_msgpack, (folder / name for name in names)), None)
+
+
+def may_be_msgpack(path: epath.Path) -> bool:
+    system = files.system_of(path)
+    if not system.reads_are_cheap:
+        return True
+    with system.open(path) as file:
+        return file.read(1) in _MSGPACK_MAPS
+
+
 def _managers_step_in(folder: epath.Path) -> epath.Path | None:
     names = sorted(filter(_MANAGERS_STEP.fullmatch, files.subfolders(folder)))
     return next(filter(is_orbax_checkpoint, (folder / name for name in names)), None)
@@ -55,9 +78,12 @@ def _has_marks(folder: epath.Path) -> bool:
 
 
 def _refusal(folder: epath.Path, source: epath.Path) -> PlainOrbaxError:
+    return PlainOrbaxError(f"{folder} is a plain Orbax checkpoint, {_advice(source)}")
+
+
+def _advice(source: epath.Path) -> str:
     """`source` is what the user would read: the checkpoint, or the folder of steps around it."""
-    return PlainOrbaxError(
-        f"{folder} is a plain Orbax checkpoint, and no part of a job's workdir. Read it with "
-        f"jh.restore({str(source)!r}). To train on from it, give the job a new workdir and "
-        f"start_from=jh.Fork({str(source)!r})."
+    return (
+        f"and no part of a job's workdir. Read it with jh.restore({str(source)!r}). To train on "
+        f"from it, give the job a new workdir and start_from=jh.Fork({str(source)!r})."
     )
