@@ -32,6 +32,7 @@ class Signals:
         self._previous: dict[int, Any] = {}
         self._ended = threading.Event()
         self._before_nudges: Any = None
+        self._nudger: threading.Thread | None = None
         self._process = os.getpid()
 
     def __enter__(self) -> None:
@@ -50,6 +51,8 @@ class Signals:
             # A handler that a hook or another job has installed meanwhile stays.
             if signal.getsignal(number) in (self._handle, signal.SIG_DFL):
                 signal.signal(number, self._handler_before(number))
+        if self._nudger:  # if it freed the job's programs while Python exits, JAX would abort
+            self._nudger.join()
 
     def _handler_before(self, number: int) -> Any:
         """Passes over those of jobs that began before this one and have ended."""
@@ -79,7 +82,9 @@ class Signals:
             more = "" if number == slurm.WARNING else " A second one ends the job unsaved."
             os.write(2, f"\nStopping on {signal.Signals(number).name}.{more}\n".encode())
         self._before_nudges = signal.signal(_NUDGE, self._handle_nudge)
-        threading.Thread(target=self._nudge, name="jaxhooks-signal", daemon=True).start()
+        nudger = threading.Thread(target=self._nudge, name="jaxhooks-signal", daemon=True)
+        nudger.start()
+        self._nudger = nudger
         previous = self._handler_before(number)
         if callable(previous) and previous is not signal.default_int_handler:
             try:

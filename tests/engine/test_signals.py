@@ -74,6 +74,14 @@ def sending(number, at):
     return jh.CallbackHook(lambda ctx: os.kill(os.getpid(), number), every_steps=at)
 
 
+def test_the_thread_that_a_signal_starts_ends_with_the_job():
+    """If it frees the job's programs while Python exits, the process aborts."""
+    for _ in range(10):
+        with pytest.raises(SystemExit):
+            probe.train(steps=9, hooks=[sending(signal.SIGTERM, at=3)])
+        assert "jaxhooks-signal" not in [thread.name for thread in threading.enumerate()]
+
+
 @pytest.fixture
 def handler():
     """Installs signal handlers for one test."""
