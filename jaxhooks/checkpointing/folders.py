@@ -12,11 +12,7 @@ from typing import Any, TypeVar
 
 from etils import epath
 
-from jaxhooks.checkpointing.foreign_marks import (
-    PlainOrbaxError,
-    refuse_flax_workdir,
-    refuse_orbax_workdir,
-)
+from jaxhooks.checkpointing.foreign_marks import PlainOrbaxError, refuse_foreign_workdir
 from jaxhooks.checkpointing.manifest import FIRST_NAMES, MANIFEST, SECOND_NAMES, Manifest, record_in
 from jaxhooks.errors import CheckpointChanging, CheckpointError, DamagedCheckpointError
 from jaxhooks.workdir import files
@@ -103,8 +99,7 @@ class CheckpointFolders:
 def refuse_mistaken_workdir(path: epath.Path) -> None:
     """Raises if `path` is a folder of Orbax's or Flax's, or a part of a job's workdir."""
     refuse_part_of_workdir(path)
-    refuse_orbax_workdir(path)
-    refuse_flax_workdir(path)
+    refuse_foreign_workdir(path)
 
 
 def refuse_part_of_workdir(path: epath.Path) -> None:

@@ -6,7 +6,7 @@ from etils import epath
 
 from jaxhooks.errors import CheckpointError
 from jaxhooks.workdir import files
-from jaxhooks.workdir.lock import last_start
+from jaxhooks.workdir.lock import has_started
 
 STEP_NOTES = "_CHECKPOINT_METADATA"
 TREE_NOTES = "_METADATA"
@@ -30,27 +30,26 @@ def refuse_plain_orbax(step_folder: epath.Path) -> None:
         raise _refusal(step_folder, step_folder)
 
 
-def refuse_orbax_workdir(workdir: epath.Path) -> None:
-    """Raises if `workdir` is an Orbax checkpoint, or is or holds a CheckpointManager's folder.
+def refuse_foreign_workdir(workdir: epath.Path) -> None:
+    """Raises if `workdir` is an Orbax checkpoint, or Orbax or Flax has saved steps in it.
 
     Where a job has started, it may have written such checkpoints itself.
     """
-    found = workdir if _has_marks(workdir) else None
-    found = found or _managers_step_in(workdir) or _managers_step_in(workdir / "checkpoints")
-    if found and last_start(workdir) is None:
-        raise _refusal(found, workdir if found == workdir else found.parent)
-
-
-def refuse_flax_workdir(workdir: epath.Path) -> None:
-    """Raises if no job has started in `workdir`, and Flax has saved steps there."""
-    found = _flax_step_in(workdir) or _flax_step_in(workdir / "checkpoints")
-    if found and last_start(workdir) is None:
-        raise CheckpointError(f"{found} is a checkpoint of Flax's, {_advice(found.parent)}")
+    if has_started(workdir):
+        return
+    if _has_marks(workdir):
+        raise _refusal(workdir, workdir)
+    for folder in (workdir, workdir / "checkpoints"):
+        if found := _managers_step_in(folder):
+            raise _refusal(found, folder)
+        if found := _flax_step_in(folder):
+            raise CheckpointError(f"{found} is a checkpoint of Flax's, {_advice(folder)}")
 
 
 def _flax_step_in(folder: epath.Path) -> epath.Path | None:
-    names = filter(_FLAX_STEP.fullmatch, files.file_names(folder))
-    return next(filter(may_be_msgpack, (folder / name for name in names)), None)
+    paths = [folder / name for name in files.file_names(folder) if _FLAX_STEP.fullmatch(name)]
+    readable = filter(files.exists, paths)  # a link may lead nowhere
+    return next(filter(may_be_msgpack, readable), None)
 
 
 def may_be_msgpack(path: epath.Path) -> bool:

@@ -170,6 +170,11 @@ class WorkdirLock:
                 notice("record-failed", f"Could not write {path}: {error}", on_every_process=True)
 
 
+def has_started(workdir: epath.Path) -> bool:
+    """Whether a job has ever started there, even if the record of that is damaged."""
+    return files.exists(workdir / _LAST_START)
+
+
 def last_start(workdir: epath.Path) -> Start | None:
     """The latest start, if any. One that died without a word has the reason "killed"."""
     start = _read_start(workdir)

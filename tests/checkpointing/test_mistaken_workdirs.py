@@ -119,6 +119,23 @@ def test_a_workdir_may_hold_other_files_and_those_that_its_job_saves_with_flax(t
     assert train(tmp_path, 4).state["w"].tolist() == [5, 5, 5]
 
 
+def test_a_link_to_a_deleted_checkpoint_hinders_neither_a_start_nor_a_resume(tmp_path):
+    (tmp_path / "best_step_1").symlink_to("checkpoints/1")
+    train(tmp_path)
+    assert train(tmp_path, 4).state["w"].tolist() == [5, 5, 5]
+
+
+@pytest.mark.parametrize("library", ["flax", "orbax"])
+def test_a_damaged_record_of_its_start_does_not_make_a_job_foreign(library, written, tmp_path):
+    train(tmp_path)
+    if library == "flax":
+        (tmp_path / "checkpoint_1").write_bytes(serialization.to_bytes(STATE))
+    else:
+        shutil.copytree(written / "plain", tmp_path / "weights_1")
+    (tmp_path / "last_start.json").write_text("{")
+    assert train(tmp_path, 4).state["w"].tolist() == [5, 5, 5]
+
+
 def test_one_among_a_jobs_own_is_not_set_aside(written, tmp_path):
     train(tmp_path)
     before = contents(folder := shutil.copytree(written / "items/5", tmp_path / "checkpoints/5"))
