@@ -1,6 +1,5 @@
 """A signal gets its save at once, whatever a hook is doing."""
 
-import os
 import signal
 import threading
 
@@ -12,7 +11,7 @@ from tests.summaries import readers
 
 
 def sigterm():
-    os.kill(os.getpid(), signal.SIGTERM)
+    signal.raise_signal(signal.SIGTERM)
 
 
 def count(state, batch):

@@ -1,6 +1,5 @@
 """An interruption neither loses nor repeats what hooks had asked for, done or failed at."""
 
-import os
 import signal
 
 import jax.numpy as jnp
@@ -11,7 +10,7 @@ from tests import probe
 
 
 def terminate():
-    os.kill(os.getpid(), signal.SIGTERM)
+    signal.raise_signal(signal.SIGTERM)
 
 
 def test_a_hook_that_raised_at_a_pause_gets_that_pause_again(tmp_path):

@@ -71,7 +71,8 @@ def test_a_second_signal_ends_a_stuck_job_with_its_checkpoints_valid(number, tmp
 
 
 def sending(number, at):
-    return jh.CallbackHook(lambda ctx: os.kill(os.getpid(), number), every_steps=at)
+    """`os.kill` may reach another thread, and be handled only after the hook has sent a second."""
+    return jh.CallbackHook(lambda ctx: signal.raise_signal(number), every_steps=at)
 
 
 def test_the_thread_that_a_signal_starts_ends_with_the_job():
@@ -138,7 +139,7 @@ def test_ctrl_c_between_two_advances_saves_and_raises(handler, mesh_of, tmp_path
         while not loop.should_stop:
             loop.advance(probe.batch(loop.step + 1))
             if loop.step == 4:
-                os.kill(os.getpid(), signal.SIGINT)
+                signal.raise_signal(signal.SIGINT)
     assert (jh.latest_checkpoint(tmp_path), loop.state["hash"]) == (4, probe.hash_after(4))
 
 

@@ -1,7 +1,6 @@
 """`evaluate_checkpoints`, beside real trainers."""
 
 import contextlib
-import os
 import shutil
 import signal
 import subprocess
@@ -61,7 +60,7 @@ def evaluator(workdir, killed_at=-1):
 @pytest.mark.slow
 def test_it_outlasts_a_preemption_and_its_own_death_and_ends_with_training(tmp_path):
     workdir = tmp_path / "not yet"
-    preempt = jh.CallbackHook(lambda ctx: os.kill(os.getpid(), signal.SIGTERM), every_steps=5)
+    preempt = jh.CallbackHook(lambda ctx: signal.raise_signal(signal.SIGTERM), every_steps=5)
     with evaluator(workdir, killed_at=4) as first:
         with pytest.raises(SystemExit):
             train(workdir, 9, preempt)

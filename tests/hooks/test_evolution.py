@@ -1,7 +1,6 @@
 """Population-based training."""
 
 import json
-import os
 import signal
 
 import jax.numpy as jnp
@@ -64,7 +63,7 @@ def test_a_lineage_is_the_schedule_that_trained_the_member():
 def test_it_is_exact_through_stops_and_signals_and_copies_nothing_at_the_end(tmp_path, mesh):
     def interrupt(ctx):
         if ctx.step == 14:
-            os.kill(os.getpid(), signal.SIGINT)
+            signal.raise_signal(signal.SIGINT)
 
     job = {"workdir": tmp_path, "mesh": mesh}
     assert max(m.lineage[-1].step for m in train(steps=8, **job).members if m.lineage) == 6
