@@ -19,7 +19,9 @@ class Wandb:
     def records(self, kind):
         from wandb.proto.wandb_internal_pb2 import Record
 
-        for path in sorted(self.folder.glob("wandb/offline-run-*/*.wandb")):
+        # A folder's name has its start only to the second, and then a random id.
+        files = self.folder.glob("wandb/offline-run-*/*.wandb")
+        for path in sorted(files, key=lambda path: path.stat().st_mtime_ns):
             data, at, parts = path.read_bytes(), 7, b""
             while at + 7 <= len(data):  # LevelDB's log, in blocks of 32 KiB
                 if (room := -at % 32768) < 7:
