@@ -20,7 +20,7 @@ from jaxhooks.population.members import MemberConfig
 from jaxhooks.programs.compile_cache import CacheChoice
 from jaxhooks.programs.reuse import CompilerOptions
 from jaxhooks.programs.strategies import Fuse
-from jaxhooks.protocol.hook import Hook, StepFunction, StepsPerRun
+from jaxhooks.protocol.hook import Hook, Lint, StepFunction, StepsPerRun
 from jaxhooks.protocol.requests import AttentionRequest
 from jaxhooks.summaries.writer import Writer
 from jaxhooks.training import session_for
@@ -59,6 +59,7 @@ class Loop:
         fuse: Fuse = "auto",
         compiler_options: CompilerOptions | None = None,
         compile_cache: CacheChoice = "auto",
+        lint: Lint = "auto",
         seed: int | None = None,
         constants: Mapping[str, PyTree] | None = None,
         config: Any = None,

@@ -54,6 +54,17 @@ CODES = {
     "command-dropped": Code("A change from `jaxhooks set` no longer fits the job at its step."),
     "idle-setting": Code("Members differ in a setting that nothing reads."),
     "member-retired": Code("A member has failed, and the others go on."),
+    # What `lint` finds in the step's program
+    "no-gradient": Code("A trained leaf has no differentiable path to the loss."),
+    "unchanged-state": Code(
+        "The step uses a key or an optimizer's state, and returns the old one."
+    ),
+    "constant-key": Code("A draw's key is the same at every step."),
+    "reused-key": Code("One key feeds two draws."),
+    "outer-broadcast": Code("A broadcast pairs each row with every other, and all are summed."),
+    "scrambled-rows": Code("A reshape mixes the batch's rows with another axis."),
+    "double-softmax": Code("Probabilities go in where logits belong."),
+    "unreduced-gradient": Code("A replicated leaf gets an update that differs by device."),
     # Data
     "unequal-rows": Code("A batch's arrays differ in their numbers of rows."),
     "python-numbers": Code("A batch holds many separate Python numbers."),

@@ -20,16 +20,19 @@ from jaxhooks.forks import Fork, fork_of, read_parent
 from jaxhooks.hooks.changes.hook import ChangesHook
 from jaxhooks.hooks.compile_ahead import CompileAheadHook
 from jaxhooks.hooks.defaults import checked_hooks, with_defaults, with_guard
+from jaxhooks.hooks.lint import LintHook
 from jaxhooks.hooks.mistakes import MistakesHook
 from jaxhooks.hooks.steering import SteeringHook
 from jaxhooks.population.members import MemberConfig, checked_members
 from jaxhooks.programs.compile_cache import CacheChoice, resolve_cache
 from jaxhooks.programs.reuse import CompilerOptions
 from jaxhooks.programs.strategies import Fuse
-from jaxhooks.protocol.hook import Hook, Settings, StepFunction, StepsPerRun
+from jaxhooks.protocol.hook import Hook, Lint, Settings, StepFunction, StepsPerRun
 from jaxhooks.summaries.writer import Writer
 from jaxhooks.trees import PyTree
 from jaxhooks.workdir.paths import PathLike, resolve_workdir
+
+_INTERNAL_HOOKS = (MistakesHook, ChangesHook, CompileAheadHook, SteeringHook, LintHook)
 
 
 def train(
@@ -48,6 +51,7 @@ def train(
     fuse: Fuse = "auto",
     compiler_options: CompilerOptions | None = None,
     compile_cache: CacheChoice = "auto",
+    lint: Lint = "auto",
     seed: int | None = None,
     constants: Mapping[str, PyTree] | None = None,
     config: Any = None,
@@ -79,6 +83,8 @@ def train(
         compiler_options: XLA's options for the step's program.
         compile_cache: the folder in which compiled programs are kept for later processes, or False.
             "auto" is JAX's cache if you have set one, or else a private folder of bounded size.
+        lint: "auto" reads the step's program at a first start, and tells of bugs that give no
+            error. "raise" also takes a few steps on a copy, and refuses a job with such a bug.
         seed: if given, `step_fn` also gets `key=`, derived from it and the step.
         constants: keywords for `step_fn` that are never donated, copied or saved.
         config: the job's settings, as a mapping or a dataclass. They are only recorded: for
@@ -123,7 +129,7 @@ def session_for(arguments: dict[str, Any]) -> AbstractContextManager[Session]:
         arguments.pop("state"),
         arguments["batches"],
         functools.partial(read_parent, fork) if fork else None,
-        internal_hooks=[MistakesHook(), ChangesHook(), CompileAheadHook(), SteeringHook()],
+        internal_hooks=[hook() for hook in _INTERNAL_HOOKS],
     )
 
 

@@ -14,7 +14,7 @@ LAYERS = """errors extras checks patterns goal redaction config escaping log not
     ties trees narrowing modes refs exact_json population.members population.parentage
     population.groups jaxprs devices cluster workdir summaries checkpointing reader data programs
     protocol population engine forks debug steps old_pickles evaluation serving hooks training loop
-    debug.past jaxhooks cli __main__
+    debug.past debug.questions jaxhooks cli __main__
     """.split()  # noqa: SIM905
 
 

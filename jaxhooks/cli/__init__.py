@@ -11,13 +11,17 @@ from jaxhooks.cli import (
     diff,
     doctor,
     launch,
+    lint,
     profile,
     status,
     steer,
     tensorboard,
 )
 
-_MODULES = (demo, status, compare, tensorboard, profile, debug, diff, bench, launch, check, doctor)
+_MODULES = (
+    *(demo, status, compare, tensorboard, profile, debug, diff),
+    *(lint, bench, launch, check, doctor),
+)
 
 
 @click.group(

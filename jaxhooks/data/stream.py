@@ -3,6 +3,7 @@
 import abc
 import bisect
 import contextlib
+import functools
 import sys
 import time
 import zlib
@@ -101,6 +102,8 @@ class BatchStream(abc.ABC):
         ends_at: the position at which some process has no more batches, once that is known.
     """
 
+    _reads_ahead = False  # whether more batches come without being pushed
+
     def __init__(self, layouts: Layouts, identify: Identify = lambda: None) -> None:
         self.position = 0
         self.bytes_used = 0
@@ -158,6 +161,25 @@ class BatchStream(abc.ABC):
             share = shard_over(self._layouts.splitting.mesh, block.layout.share_axes)
             self._shares.judge(peers.exchange(self._shares.report(share, rows)))
         return offer
+
+    def peek(self, count: int, layout: Layout) -> list[Callable[[], PyTree]]:
+        """Those of the next `count` batches that have that layout. The position stays.
+
+        An error of the source ends the list, and is raised again when training gets there.
+        """
+        start, found = self.resume_point(), []
+        end = self.position + count
+        with contextlib.suppress(Exception):
+            while self.position < end and (self.position < self.received or self._reads_ahead):
+                block, _, has_ended = self.offer(end - self.position)
+                if has_ended:
+                    break
+                if block:
+                    if block.layout is layout:
+                        found.append(functools.partial(block.batch, self.position))
+                    self.position += 1
+        self.seek(start)
+        return found
 
     def next_part(self) -> Block | None:
         """What an offer would give, if that lies in the same sealed block as the last."""
@@ -259,6 +281,8 @@ class BatchStream(abc.ABC):
 
 class PrefetchedStream(BatchStream):
     """A thread reads `source` ahead, from the first offer on. With a `gatherer`, it reads that."""
+
+    _reads_ahead = True
 
     def __init__(self, source: Source, layouts: Layouts, gatherer: Gatherer | None = None) -> None:
         super().__init__(layouts, source.identify)

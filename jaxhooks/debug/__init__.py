@@ -1,4 +1,4 @@
-"""Finding a NaN's origin, watching tensors, going back to a step, and comparing two jobs."""
+"""Finding a NaN's origin or a silent bug, watching tensors, replaying, and comparing two jobs."""
 
 import lazy_loader
 

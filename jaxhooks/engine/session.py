@@ -138,6 +138,7 @@ def _shared(settings: Settings, batches: Any) -> dict[str, object]:
         "steps_per_run": settings.steps_per_run,
         "fuse": settings.fuse,
         "compiler_options": sorted((settings.compiler_options or {}).items()),
+        "lint": settings.lint,
         "seed": settings.seed,
         "members": members and f"{len(members)} with the digest {text_digest(*map(dict, members))}",
         "batch_sharding": settings.batch_sharding,

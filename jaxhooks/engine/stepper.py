@@ -283,7 +283,7 @@ class Stepper:
 
     def next_call(self, block: Block) -> StepCall:
         program = self.runner.programs.ready[block.layout]
-        fed = self.blueprint.feeds.of_step(program, self.runner.step + 1)
+        fed = self.blueprint.feeds.of_step(program.traced, self.runner.step + 1)
         return self.runner.next_call(program.traced, block.batch(self.batches.position), fed)
 
     def agreed_call(self, block: Block) -> StepCall | None:

@@ -25,6 +25,30 @@ KEEP_ALL_VALUES = {
     *("broadcast_in_dim", "reshape", "squeeze", "transpose", "copy", "copy_p", "device_put"),
     *("pvary", "reshard", "sharding_constraint", "stop_gradient"),
 }
+COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
+# In these, each element of the result comes from the operands' elements at its own place.
+EACH_BY_ITSELF = {
+    *ELEMENTWISE,
+    *SAME_VALUES,
+    *COMPARISONS,
+    *("abs", "neg", "sign", "max", "min", "clamp", "select_n", "floor", "ceil", "round", "tanh"),
+    *("logistic", "erf", "erfc", "atan", "atan2", "asinh", "cbrt", "is_finite", "and", "or"),
+    *("not", "xor", "shift_left", "shift_right_logical", "shift_right_arithmetic", "conj", "real"),
+    *("imag", "complex", "reduce_precision", "nextafter", "one_minus_square", "pvary", "psum"),
+    *("psum_invariant", "pmax", "pmin"),
+}
+# These keep every axis where it is, and move, cut or combine elements along some.
+SHIFTS = {
+    *("slice", "dynamic_slice", "split", "concatenate", "tile", "pad", "rev", "sort", "top_k"),
+    *("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp", "fft", "all_gather"),
+    *("reduce_window_max", "reduce_window_min", "reduce_window_sum"),
+}
+REDUCTIONS = {
+    *("reduce_sum", "reduce_max", "reduce_min", "reduce_prod", "reduce_and", "reduce_or"),
+    *("argmax", "argmin"),
+}
+PRODUCTS = ("dot_general", "conv_general_dilated")
+SCATTERS = ("scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max")
 DRAWS = ("random_bits", "random_gamma")
 REF_WRITES = ("swap", "addupdate")
 

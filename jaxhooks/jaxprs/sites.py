@@ -6,7 +6,7 @@ import itertools
 import re
 import sys
 import sysconfig
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from traceback import walk_stack
@@ -48,6 +48,36 @@ class Site:
         """The innermost of `packages_frames`, if the user's innermost has called it."""
         inner = itertools.takewhile(lambda f: _owner(f.file_name), self._all_frames())
         return [frame for frame in inner if _owner(frame.file_name) == _INSTALLED][:1]
+
+    def differentiating_frames(self) -> list[Any]:
+        """The user's frames from the call of `jax.grad` or its kin outwards."""
+        outside = itertools.dropwhile(lambda f: not _is_jax(f, "vjp"), self._all_frames())
+        return [frame for frame in outside if _owner(frame.file_name) is None]
+
+    def is_within(self, function: str) -> bool:
+        """Whether a function of JAX's with that name has made the equation."""
+        inner = itertools.takewhile(lambda f: _owner(f.file_name) == "jax", self._all_frames())
+        return any(_is_jax(frame, function) for frame in inner)
+
+    def is_in_dropout(self) -> bool:
+        return any("dropout" in frame.function_name.lower() for frame in self._all_frames())
+
+    def expression(self) -> Hashable:
+        """The same for all equations that one operator or one call of a JAX function makes."""
+        for eqn in self.outwards():
+            if eqn.source_info.traceback:
+                for code, offset in zip(*eqn.source_info.traceback.raw_frames(), strict=True):
+                    if _owner(code.co_filename) not in _PLUMBING:
+                        return code, offset
+        return None
+
+    def traced_function(self) -> Hashable:
+        """The function, such as a loop's body, whose tracing made the equation."""
+        traceback = self.eqn.source_info.traceback
+        codes = traceback.raw_frames()[0] if traceback else []
+        return next(
+            (c for c in reversed(codes) if _owner(c.co_filename) in (None, _INSTALLED)), None
+        )
 
     def is_users(self) -> bool:
         return bool(self.users_frames() or self.packages_frames())
@@ -116,6 +146,10 @@ def a_users_line(sites: Iterable[Site]) -> list[Any]:
             return frames[-1:]
     callers = (Line(f.f_code.co_filename, line, f.f_code.co_name) for f, line in walk_stack(None))
     return [line for line in callers if _owner(line.file_name) is None][:1]
+
+
+def _is_jax(frame: Any, function: str) -> bool:
+    return frame.function_name == function and _owner(frame.file_name) == "jax"
 
 
 @functools.cache

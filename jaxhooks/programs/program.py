@@ -139,7 +139,7 @@ class Feeds:
 
     def __init__(self, feed: Callable[[int], Mapping[str, PyTree]]) -> None:
         self._feed = feed
-        self._accepted: dict[StepProgram, Any] = {}  # the form that has last passed the check
+        self._accepted: dict[TracedStep, Any] = {}  # the form that has last passed the check
 
     def specs(self, step: int, sharding: Sharding) -> PyTree:
         """The form of that step's feed, which all later ones must have."""
@@ -152,9 +152,9 @@ class Feeds:
                 )
         return jax.tree.map(lambda leaf: spec_of(leaf, sharding), fed)
 
-    def of_step(self, program: StepProgram, step: int) -> PyTree:
-        specs, structure = tree_flatten(program.traced.fed)
-        return tree_unflatten(structure, map(put, self._copied(program, step, specs), specs))
+    def of_step(self, traced: TracedStep, step: int) -> PyTree:
+        specs, structure = tree_flatten(traced.fed)
+        return tree_unflatten(structure, map(put, self._copied(traced, step, specs), specs))
 
     def of_dispatches(self, program: StepProgram, first: int, count: int) -> list[PyTree]:
         """For `count` steps, as each dispatch of `program` takes it."""
@@ -163,20 +163,20 @@ class Feeds:
         if program.strategy.is_fused:
             columns = [np.zeros(spec.shape, spec.dtype) for spec in specs]
             for row, step in enumerate(steps):
-                for column, leaf in zip(columns, self._leaves(program, step)):  # noqa: B905
+                for column, leaf in zip(columns, self._leaves(program.traced, step)):  # noqa: B905
                     column[row] = leaf
             dispatches = [columns]
         else:
-            dispatches = [self._copied(program, step, specs) for step in steps]
+            dispatches = [self._copied(program.traced, step, specs) for step in steps]
         return [tree_unflatten(structure, map(as_argument, each, specs)) for each in dispatches]
 
     def _copied(
-        self, program: StepProgram, step: int, specs: list[jax.ShapeDtypeStruct]
+        self, traced: TracedStep, step: int, specs: list[jax.ShapeDtypeStruct]
     ) -> list[np.ndarray]:
-        pairs = zip(self._leaves(program, step), specs, strict=True)
+        pairs = zip(self._leaves(traced, step), specs, strict=True)
         return [np.array(leaf, spec.dtype) for leaf, spec in pairs]
 
-    def _leaves(self, program: StepProgram, step: int) -> list[Any]:
+    def _leaves(self, traced: TracedStep, step: int) -> list[Any]:
         """A full check takes longer than a small step, so it is made only if anything is new."""
         fed = self._feed(step)
         leaves, structure = tree_flatten(fed)
@@ -185,9 +185,9 @@ class Feeds:
         for leaf in leaves:
             form.append((leaf.shape, leaf.dtype) if hasattr(leaf, "dtype") else type(leaf))
             fits = fits and value_that_overflows(leaf) is None
-        if not fits or form != self._accepted.get(program):
-            leaves = _checked(fed, program.traced, step)
-            self._accepted[program] = form
+        if not fits or form != self._accepted.get(traced):
+            leaves = _checked(fed, traced, step)
+            self._accepted[traced] = form
         return leaves
 
 

@@ -227,9 +227,13 @@ class Runner:
     def load(self, leaves: Leaves, step: int) -> None:
         """Goes on from these leaves, which it will donate, even if a program had halted."""
         self.leaves, self.step = list(map(_in_dtype_of, leaves, self.signature.specs)), step
-        if self.signature.seed is not None:
-            self._counter = self._replicate(self.signature.counter(step))
+        self._counter = self.counter_of(step)
         self._healthy = self._replicate(np.asarray(True))
+
+    def counter_of(self, step: int) -> Array | None:
+        """What the key of that step is made from, if the job has a seed."""
+        signature = self.signature
+        return None if signature.seed is None else self._replicate(signature.counter(step))
 
     def promote(self, signature: StepSignature) -> None:
         """Takes a signature in which weakly typed leaves have other dtypes."""
@@ -273,6 +277,10 @@ class Runner:
 
     def state(self) -> PyTree:
         return self.signature.skeleton.fill(self.state_leaves())
+
+    @property
+    def constant_leaves(self) -> Leaves:
+        return self._constants
 
     def constants(self) -> dict[str, PyTree]:
         return dict(self.signature.constant_skeleton.fill(self._constants))
@@ -339,7 +347,7 @@ class Runner:
         """The next step, for a hook to run or examine by itself."""
         number, key = self.step + 1, None
         if self.signature.seed is not None:
-            key = jax.jit(self.signature.key_of)(self._replicate(self.signature.counter(number)))
+            key = jax.jit(self.signature.key_of)(self.counter_of(number))
         state, constants = traced.as_given(self.leaves), traced.as_given(self._constants)
         return self.signature.call(number, state, batch, constants, fed, key)
 

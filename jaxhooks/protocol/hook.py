@@ -39,6 +39,7 @@ from jaxhooks.trees import PyTree
 from jaxhooks.workdir.lock import WorkdirLock
 
 StepFunction = Callable[..., tuple[PyTree, Mapping[str, Any]]]
+Lint = Literal["auto", "raise", False]
 StepsPerRun = int | Literal["auto"]
 
 
@@ -516,6 +517,7 @@ class Settings:
     fuse: Fuse
     compiler_options: CompilerOptions | None
     compile_cache: CachePlace = "auto"
+    lint: Lint = "auto"
     seed: int | None
     constants: Mapping[str, PyTree] | None
     config: Config | None = None  # in plain form
@@ -546,6 +548,8 @@ class Settings:
             checks.whole_number("steps_per_run", self.steps_per_run)
         if not isinstance(self.fuse, bool | str) or self.fuse not in ("auto", True, False):
             raise ValueError(f"fuse must be 'auto', True or False, but is {self.fuse!r}.")
+        if self.lint is not False and self.lint not in ("auto", "raise"):
+            raise ValueError(f"lint must be 'auto', 'raise' or False, but is {self.lint!r}.")
         checks.compiler_options(self.compiler_options)
         checks.constants(self.constants, "the step")
         if self.members:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from jaxhooks.data.blocks import Block
 from jaxhooks.engine.hook_set import PRISTINE, guards_of, overrides
 from jaxhooks.engine.journal import Event, Journal, SetValues
 from jaxhooks.engine.session import Session, running
@@ -48,11 +49,13 @@ class JobToReplay:
 
     @contextlib.contextmanager
     def started(
-        self, fork: Fork | None, guide: "Guide", hooks: Sequence[Hook]
+        self, fork: Fork | None, guide: "Guide | None", hooks: Sequence[Hook]
     ) -> Iterator["ReplayedJob"]:
         feeders = [_Feeder.of(hook) for hook in self.settings.hooks if overrides(hook, "feed")]
         quiet: dict[str, Any] = {"workdir": None, "writers": (), "config": None}
-        settings = replace(self.settings, hooks=[guide, *feeders, *hooks], steps=None, **quiet)
+        settings = replace(
+            self.settings, hooks=[guide or Hook(), *feeders, *hooks], steps=None, **quiet
+        )
         parent = functools.partial(read_parent, fork) if fork else None
         with running(settings, self._state, self.batches, parent, is_replay=True) as session:
             replayed = ReplayedJob(session)
@@ -90,19 +93,26 @@ class ReplayedJob:
             if timeline.may_replay and not isinstance(event, SetValues):
                 timeline.set_replay_start_on_host()
 
+    def next_block(self) -> Block | None:
+        """That of the next step's batch. None if the batches have ended."""
+        with self.job.isolated():
+            while self._goes_on():
+                block, _ = self.job.stepper.agree_on_batches()
+                if self._trainer.must_pause():
+                    self._trainer.advance()
+                elif block:
+                    return block
+        return None
+
     def next_call(self, member: int | None = None) -> StepCall | None:
         """None if the batches have ended. It is valid until the job moves."""
-        job, trainer = self.job, self._trainer
-        with job.isolated():
-            while self._goes_on():
-                block, _ = job.stepper.agree_on_batches()
-                if trainer.must_pause():
-                    trainer.advance()
-                elif block and block.layout not in job.runner.programs.ready:
-                    trainer.compile(block)
-                elif block:
+        job = self.job
+        while block := self.next_block():
+            with job.isolated():
+                if block.layout in job.runner.programs.ready:
                     call = job.stepper.next_call(block)
                     return call if member is None else job.status.alone(call, member)
+                self._trainer.compile(block)
         return None
 
     def revisit(self, step: int, *, for_good: bool = False) -> None:

@@ -6,17 +6,15 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
 
 from jaxhooks.debug.watch.taps import tap_p
-from jaxhooks.jaxprs.control_flow import Collected, Results, stacked_axes, with_bodies
-from jaxhooks.jaxprs.interpreting import bind, interpret
+from jaxhooks.jaxprs.control_flow import Collected, Results, stacked_axes
+from jaxhooks.jaxprs.interpreting import bind
+from jaxhooks.jaxprs.probing import Probe, run_probed
 from jaxhooks.jaxprs.sites import Site, operations_in
-from jaxhooks.jaxprs.structure import Place, bodies_of
+from jaxhooks.jaxprs.structure import Place
 from jaxhooks.trees import as_numbers, is_key
-
-_ONLY_EFFECTS = ("tap", "debug_print", "debug_callback", "io_callback")
 
 
 class Tap(NamedTuple):
@@ -66,39 +64,25 @@ def _as_numbers(aval: Any) -> jax.ShapeDtypeStruct:
 
 def extract_taps(jaxpr: Any, wanted: Wanted, *args: Any) -> Results:
     """Traces `jaxpr` on `args`, less its prints and callbacks, and keeps the `wanted` taps."""
-    tapped: dict[str, Collected] = {}
-    by_equation = _by_first_index(wanted)
-
-    def equation(index: int, eqn: JaxprEqn, inputs: list[Any]) -> list[Any]:
-        inside = by_equation.get(index, {})
-        with source_info_util.user_context(eqn.source_info.traceback), eqn.ctx.manager:
-            if eqn.primitive.name in _ONLY_EFFECTS and not eqn.outvars:
-                tapped.update(
-                    {n: Collected(_tapped_value(eqn, *inputs), None) for n in inside.values()}
-                )
-                return []
-            if not bodies_of(eqn) or not (eqn.effects or inside):
-                outputs = bind(eqn.primitive, eqn.params, inputs)
-                for (position,), result in inside.items():
-                    tapped[result] = Collected(as_numbers(jnp.asarray(outputs[position])), None)
-                return outputs
-            by_body = _by_first_index(inside)
-            bodies = [
-                partial(extract_taps, body, by_body.get(number, {}))
-                for number, body in enumerate(bodies_of(eqn))
-            ]
-            outputs, found = with_bodies(eqn, bodies, inputs)
-        tapped.update(found)
-        return outputs
-
-    return interpret(jaxpr, args, equation, lambda array, _: array), tapped
-
-
-def _by_first_index(wanted: Wanted) -> Mapping[int, Wanted]:
-    groups: dict[int, dict[Place, str]] = {}
+    probes: dict[Place, Probe] = {}
+    results: dict[Place, dict[int, str]] = {}
     for place, name in wanted.items():
-        groups.setdefault(place[0], {})[place[1:]] = name
-    return groups
+        if len(place) % 2:  # an equation's, and not a result's
+            probes[place] = partial(_keep_tap, name)
+        else:
+            results.setdefault(place[:-1], {})[place[-1]] = name
+    probes |= {place: partial(_keep_results, names) for place, names in results.items()}
+    return run_probed(jaxpr, probes, *args)
+
+
+def _keep_tap(name: str, eqn: JaxprEqn, inputs: list[Any]) -> Results:
+    return [], {name: Collected(_tapped_value(eqn, *inputs), None)}
+
+
+def _keep_results(names: Mapping[int, str], eqn: JaxprEqn, inputs: list[Any]) -> Results:
+    outputs = bind(eqn.primitive, eqn.params, inputs)
+    kept = {name: as_numbers(jnp.asarray(outputs[position])) for position, name in names.items()}
+    return outputs, {name: Collected(value, None) for name, value in kept.items()}
 
 
 def _tapped_value(eqn: JaxprEqn, x: Any) -> jax.Array:

@@ -1,0 +1,89 @@
+"""Finds probabilities that go in where logits belong: `double-softmax`.
+
+It goes by the arithmetic, so a softmax that is written by hand counts too.
+"""
+
+from collections.abc import Iterator
+
+from jaxhooks.debug.linting.findings import Fault, where
+from jaxhooks.debug.linting.subject import PASSING, Subject
+from jaxhooks.jaxprs.graph import Node, Value, descendants, makers_of, origin, users_of
+
+_MOVING = {*PASSING, "slice", "dynamic_slice", "items", "item"}
+
+
+def double_softmaxes(step: Subject) -> Iterator[Fault]:
+    for node in step.graph.named("div", "exp", "logistic"):
+        first = None if node.is_backward else _kind_of_probabilities(node)
+        if first is None:
+            continue
+        moved = descendants(node.outputs, lambda each: each.name in _MOVING)
+        for user in users_of(moved):
+            second = None if user.is_backward else _kind_of_logits(user, moved, first)
+            if second and (user.is_forward or user.outputs[0] in step.live):
+                yield _fault(step, node, first, user, second)
+                break
+
+
+def _kind_of_probabilities(node: Node) -> str | None:
+    if node.name == "logistic":
+        return "sigmoid"
+    if node.name == "div":
+        numerator, total = node.inputs[0], origin(node.inputs[1], PASSING).node
+        is_total = total is not None and total.name == "reduce_sum" and total.inputs[0] is numerator
+        return "softmax" if is_total and numerator.is_made_by("exp") else None
+    shift = origin(node.inputs[0], PASSING).node  # the exponential of a log_softmax
+    if shift is None or shift.name != "sub":
+        return None
+    logarithm = origin(shift.inputs[1], PASSING).node
+    return "softmax" if logarithm and shift.inputs[0] in _normalised_by(logarithm) else None
+
+
+def _normalised_by(logarithm: Node) -> list[Value]:
+    """`[x]`, if the operation is the logarithm of a sum of `exp(x)`."""
+    total = origin(logarithm.inputs[0], PASSING).node if logarithm.name == "log" else None
+    power = total.inputs[0].node if total and total.name == "reduce_sum" else None
+    return power.inputs if power and power.name == "exp" else []
+
+
+def _kind_of_logits(node: Node, probabilities: set[Value], first: str) -> str | None:
+    """The function for which the operation takes them as its logits."""
+    names = {eqn.params.get("name") for eqn in node.site.outwards()}
+    if "log_sigmoid" in names:
+        return "log_sigmoid"
+    if node.name == "logistic":
+        return "sigmoid" if first == "sigmoid" else None
+    if node.name == "add":
+        makers = makers_of(origin(value, PASSING) for value in node.inputs)
+        is_sampled = any(each.params.get("name") == "_gumbel" for each in makers)
+        return "jax.random.categorical" if is_sampled else None
+    powers = [node] if node.name == "exp" else []
+    if node.name == "sub" and _is_maximum(node.inputs[1], probabilities):
+        powers = [user for user in node.outputs[0].users if user.name == "exp"]
+    totals = [n for n in users_of(n.outputs[0] for n in powers) if n.name == "reduce_sum"]
+    after = users_of(
+        descendants((n.outputs[0] for n in totals), lambda n: n.name in (*PASSING, "abs"))
+    )
+    if any(each.name == "log" for each in after):
+        return "log_softmax"
+    # Gates from a sigmoid may well be normalised by a softmax.
+    return "softmax" if first == "softmax" and any(each.name == "div" for each in after) else None
+
+
+def _is_maximum(value: Value, of: set[Value]) -> bool:
+    maxima = [node.outputs[0] for node in users_of(of) if node.name == "reduce_max"]
+    return value in descendants(maxima, lambda node: node.name in (*PASSING, "max", "select_n"))
+
+
+def _fault(step: Subject, made: Node, first: str, taken: Node, second: str) -> Fault:
+    frames, others = step.frames(made), step.frames(taken)
+    return Fault(
+        "double-softmax",
+        f"The probabilities from this {first} go into {second} {where(others, seen_from=frames)}, "
+        "which takes logits.",
+        "Logits between 0 and 1 can never be confident, so the loss stalls far above zero. Pass "
+        f"the values from before the {first}.",
+        frames,
+        (),
+        others,
+    )

@@ -1,0 +1,126 @@
+"""Finds leaves whose updates round away in their dtype: `lost-update`."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import JaxprEqn
+
+from jaxhooks.debug.linting.findings import Fault
+from jaxhooks.debug.linting.subject import PASSING, Subject
+from jaxhooks.debug.linting.trial import Measures, Watch
+from jaxhooks.jaxprs.graph import Node, Value, descendants, origin, users_of
+from jaxhooks.jaxprs.interpreting import bind
+
+_LOST_SHARE = 0.5  # of the updates' total size
+_WARMING_UP = 1.5  # the growth of the updates from the second step to the last
+# In float32, smaller updates may be the rounding error of a gradient that is zero in theory.
+_LEAST_REAL_UPDATE = 1e-6
+
+
+class UpdateWatch(Watch):
+    """Watches the sum that gives a leaf's new value. `position` is that of the old one in it."""
+
+    def __init__(self, node: Node, leaf: Value, position: int) -> None:
+        super().__init__(node)
+        self.leaf = leaf
+        self._position = position
+
+    def measure(self, eqn: JaxprEqn, inputs: list[Any], alters: Any) -> tuple[list[Any], Measures]:
+        (new,) = bind(eqn.primitive, eqn.params, inputs)
+        old = jnp.broadcast_to(inputs[self._position], new.shape)
+        update = jnp.broadcast_to(jnp.abs(inputs[1 - self._position]), new.shape)
+        update = update.astype(jnp.float32)
+        is_lost = self._bits(new) == self._bits(old)
+        return [new], {
+            "all": jnp.mean(update),
+            "lost": jnp.mean(jnp.where(is_lost, update, 0)),
+            "values": jnp.mean(jnp.abs(old.astype(jnp.float32))),
+        }
+
+    def _bits(self, array: jax.Array) -> jax.Array:
+        """XLA may skip a rounding between floats, but not one whose bits are read."""
+        dtype = self.leaf.dtype
+        return jax.lax.bitcast_convert_type(array.astype(dtype), f"uint{8 * dtype.itemsize}")
+
+    @property
+    def lost_share(self) -> float:
+        total = self.all_of("all").sum() if self.seen else 0
+        return float(self.all_of("lost").sum() / total) if total > 0 else 0.0
+
+    @property
+    def is_warming_up(self) -> bool:
+        sizes = np.array([np.mean(each["all"]) for each in self.seen])
+        sizes = sizes[sizes > 0]
+        return len(sizes) < 3 or bool(
+            sizes[-1] > _WARMING_UP * sizes[1] and np.mean(np.diff(sizes) > 0) > 0.8
+        )
+
+
+def update_watches(step: Subject) -> Iterator[UpdateWatch]:
+    for leaf, new in step.changed.items():
+        if not jnp.issubdtype(leaf.dtype, jnp.floating) or not all(leaf.shape):
+            continue
+        node = _last_operation(new)
+        if node is None or node.name not in ("add", "sub") or _is_compensated(node):
+            continue
+        positions = [index for index, value in enumerate(node.inputs) if _is_of(value, leaf)]
+        if positions:
+            yield UpdateWatch(node, leaf, positions[0])
+
+
+def _last_operation(value: Value) -> Node | None:
+    seen = set()
+    node = origin(value, PASSING).node
+    while node is not None and node.name in ("carry", "branches") and node not in seen:
+        seen.add(node)
+        makers = (origin(each, PASSING).node for each in reversed(node.inputs[1:]))
+        node = next(filter(None, makers), None)
+    return node
+
+
+def _is_of(value: Value, leaf: Value) -> bool:
+    """Whether it is the leaf, or the leaf times a decay."""
+    value = origin(value, (*PASSING, "carry"))
+    if value.node is not None and value.node.name == "mul":
+        factors = [origin(each, (*PASSING, "carry")) for each in value.node.inputs]
+        return leaf in factors and any(len(x.shape) < max(len(leaf.shape), 1) for x in factors)
+    return value is leaf
+
+
+def _is_compensated(node: Node) -> bool:
+    """Kahan's summation takes the old value from the new one, to keep what was rounded away."""
+
+    def copies(values: Sequence[Value]) -> set[Value]:
+        return descendants(values, lambda each: each.name in PASSING)
+
+    new, operands = copies(node.outputs), copies([origin(x, PASSING) for x in node.inputs])
+    differences = [user for user in users_of(new) if user.name == "sub"]
+    return any(not operands.isdisjoint(user.inputs) for user in differences)
+
+
+def lost_updates(step: Subject, watches: Sequence[UpdateWatch]) -> Iterator[Fault]:
+    losing = [watch for watch in watches if watch.lost_share >= _LOST_SHARE]
+    read = [watch for watch in watches if step.is_read_by_model(watch.leaf) and watch.seen]
+    is_all = all(watch in losing for watch in read)
+    for watch in sorted(losing, key=lambda each: -each.lost_share):
+        dtype, size = watch.leaf.dtype, watch.all_of("all").mean()
+        if dtype.itemsize >= 4 and size < _LEAST_REAL_UPDATE and not (is_all and watch in read):
+            continue
+        if watch.is_warming_up:
+            step.pass_over("lost-update", watch.node, "the updates round away, but still grow")
+            continue
+        cure = "Keep the leaves in float32, and compute in less, as make_step(compute_dtype=) does."
+        if dtype.itemsize >= 4:
+            cure = "Raise the learning rate, rescale the values, or count in an integer."
+        name = step.names[watch.leaf]
+        yield Fault(
+            "lost-update",
+            f"{watch.lost_share:.0%} of what is added to {name} rounds away in {dtype}: its "
+            f"updates are about {size:.1g}, and its values {watch.all_of('values').mean():.1g}.",
+            f"Those elements never change. {cure}",
+            step.frames(watch.node),
+            [name],
+        )

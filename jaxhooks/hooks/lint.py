@@ -1,0 +1,60 @@
+"""Checks the step at a job's first start, as `train(lint=)` asks."""
+
+import functools
+
+import jax
+
+from jaxhooks.data.blocks import Block
+from jaxhooks.debug.linting.checking import check
+from jaxhooks.debug.linting.findings import Findings, report_of
+from jaxhooks.debug.linting.trial import STEPS, Material
+from jaxhooks.engine.job import InternalHook, Job, job_of
+from jaxhooks.notices import notice
+from jaxhooks.programs.tracing import TracedStep
+from jaxhooks.protocol.hook import Context
+from jaxhooks.protocol.views import Program
+from jaxhooks.trees import Leaves
+
+
+class LintHook(InternalHook):
+    def on_compile(self, ctx: Context, program: Program) -> None:
+        job = job_of(ctx)
+        if job.settings.lint != "raise" or not _is_first_program(job) or job.control.error:
+            return
+        findings = check_with_steps(job, program._traced, job.last_step)
+        if findings:
+            raise ValueError(
+                f"lint='raise' has stopped the job before its first step.\n\n{findings}\n\n"
+                "If a line is meant as it is, end it with `# jaxhooks: allow CODE`."
+            )
+
+    def while_compiling(self, job: Job, traced: TracedStep, block: Block) -> None:
+        if job.settings.lint == "auto" and job.is_chief and _is_first_program(job):
+            for finding in check(traced):
+                notice(finding.code, report_of(finding))
+
+
+def _is_first_program(job: Job) -> bool:
+    return not (job.has_checkpoint or job.runner.programs.ready)
+
+
+def check_with_steps(job: Job, traced: TracedStep, last_step: int | None) -> Findings:
+    """Runs every check on a job that is about to take a step, and leaves it where it is.
+
+    All processes must call it. No batch is read that the job would not read by `last_step`, and
+    too few are used several times.
+    """
+    runner = job.runner
+    count = STEPS if last_step is None else min(STEPS, last_step - runner.step)
+    batches = job.stepper.batches.peek(count, traced.layout)
+    while job.control.is_so_anywhere("the batches to check", len(batches) < count):
+        count -= 1
+
+    def inputs(number: int) -> Leaves:
+        step = runner.step + 1 + number
+        fed = job.stepper.blueprint.feeds.of_step(traced, runner.step + 1 + number % count)
+        others = batches[number % count](), runner.constant_leaves, fed, runner.counter_of(step)
+        return jax.tree.leaves(others)
+
+    makers = [functools.partial(inputs, number) for number in range(STEPS)]
+    return check(traced, Material(runner.leaves, makers))
