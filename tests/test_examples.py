@@ -1,3 +1,4 @@
+import functools
 import re
 import subprocess
 import sys
@@ -9,6 +10,13 @@ import pytest
 import jaxhooks as jh
 from examples import digits, fine_tuning, language_model, lstm, ppo, reinforce
 from tests.cluster.processes import ROOT
+
+
+@pytest.fixture(autouse=True)
+def _with_every_check(monkeypatch):
+    """An example with a finding fails."""
+    for name in ("train", "Loop"):
+        monkeypatch.setattr(jh, name, functools.partial(getattr(jh, name), lint="raise"))
 
 
 @pytest.mark.slow
@@ -83,7 +91,10 @@ def test_optuna_finds_good_settings_a_population_at_a_time(tmp_path):
 @pytest.mark.heavy
 def test_the_parser_tags_and_attaches_held_out_turkish(tmp_path):
     """In a process of its own, with one device: eight on two cores take three times as long."""
-    code = "import sys, examples.dependency_parser as p; p.main(sys.argv[1], epochs=(1, 1))"
+    code = (
+        "import functools, sys, jaxhooks as jh, examples.dependency_parser as p;"
+        "jh.train = functools.partial(jh.train, lint='raise'); p.main(sys.argv[1], epochs=(1, 1))"
+    )
     shown = subprocess.check_output([sys.executable, "-c", code, tmp_path], cwd=ROOT, text=True)
     tagged, attached, attached_to_next = map(float, re.findall(r"([\d.]+)%", shown))
     assert tagged >= 85

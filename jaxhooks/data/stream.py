@@ -167,7 +167,8 @@ class BatchStream(abc.ABC):
 
         An error of the source ends the list, and is raised again when training gets there.
         """
-        start, found = self.resume_point(), []
+        found: list[Callable[[], PyTree]] = []
+        start = self.resume_point()
         end = self.position + count
         with contextlib.suppress(Exception):
             while self.position < end and (self.position < self.received or self._reads_ahead):

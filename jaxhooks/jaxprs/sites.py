@@ -59,6 +59,9 @@ class Site:
         inner = itertools.takewhile(lambda f: _owner(f.file_name) == "jax", self._all_frames())
         return any(_is_jax(frame, function) for frame in inner)
 
+    def is_in_custom_vjp(self) -> bool:
+        return any(_is_jax(frame, "custom_vjp.__call__") for frame in self._all_frames())
+
     def is_in_dropout(self) -> bool:
         return any("dropout" in frame.function_name.lower() for frame in self._all_frames())
 
@@ -74,7 +77,7 @@ class Site:
     def traced_function(self) -> Hashable:
         """The function, such as a loop's body, whose tracing made the equation."""
         traceback = self.eqn.source_info.traceback
-        codes = traceback.raw_frames()[0] if traceback else []
+        codes: list[Any] = traceback.raw_frames()[0] if traceback else []
         return next(
             (c for c in reversed(codes) if _owner(c.co_filename) in (None, _INSTALLED)), None
         )

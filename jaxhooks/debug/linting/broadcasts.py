@@ -29,37 +29,54 @@ def outer_broadcasts(step: Subject) -> Iterator[Fault]:
 
 
 def _sides(step: Subject, node: Node) -> tuple[Value, Value] | None:
-    """The operand that has a column of rows, and the one that NumPy's rules have turned across it."""
+    """A column of rows, and an operand that lacked an axis and so was turned across it."""
     operands = [value for value in node.inputs if step.row_axes(value)]
     if any(len(step.row_axes(value)) > 1 for value in operands):
         return None
-    expression = node.site.expression()
-
-    def as_written(value: Value) -> Value:
-        earlier = back_from(value, ("broadcast_in_dim", "convert_element_type", "pvary"))
-        for value in earlier:
-            if value.node is None or value.node.site.expression() != expression:
-                break
-        return value
-
     operands.sort(key=lambda value: min(step.row_axes(value)))
-    column, across = as_written(operands[0]), as_written(operands[-1])
-    return (column, across) if len(across.shape) < len(column.shape) else None
+    column, across = (_broadcasts_for(node, value) for value in (operands[0], operands[-1]))
+    axis = min(step.row_axes(operands[0]))
+    for value in across[:-1]:
+        assert value.node is not None
+        kept = value.node.params.get("broadcast_dimensions", range(len(value.shape)))
+        if axis not in kept:
+            return column[-1], across[-1]
+        axis = kept.index(axis)
+    return None
+
+
+def _broadcasts_for(node: Node, operand: Value) -> list[Value]:
+    """The operand, and what it was before each adaptation by JAX. The last is as it was written."""
+    expression, found = node.site.expression(), []
+    for value in back_from(operand, ("broadcast_in_dim", "convert_element_type", "pvary")):
+        found.append(value)
+        if value.node is None or value.node.site.expression() != expression:
+            break
+    return found
 
 
 def _is_meant(step: Subject, node: Node, column: Value, across: Value) -> bool:
     if origin(column, PASSING) is origin(across, PASSING):
         return True
-    maker = origin(column, ("convert_element_type", "stop_gradient")).node
-    if maker is None or maker.name not in _NEW_AXES:
-        return False
-    before = maker.inputs[0].node
-    if before and before.site.expression() == maker.site.expression():  # as by `keepdims=True`
+    if not _is_made_by_hand(step, column):
         return False
     # The user has made the column. That is a slip only where predictions meet their targets.
     are_trained = [_is_trained(step, side) for side in (column, across)]
     data = [step.sources(side) & step.batch_bits for side in (column, across)]
     return node.name in COMPARISONS or all(are_trained) or data[0] == data[1]
+
+
+def _is_made_by_hand(step: Subject, column: Value) -> bool:
+    """Whether the user has added its axis of size 1, and not a layer, a batch or `keepdims`."""
+    behind = ancestors([column], lambda node: node.name in EACH_BY_ITSELF)
+    firsts = [x for x in behind if step.row_axes(x) and not x.is_made_by(*EACH_BY_ITSELF)]
+    for value in firsts:
+        if value.node is None or value.node.name not in _NEW_AXES:
+            return False
+        before = value.node.inputs[0].node
+        if before and before.site.expression() == value.node.site.expression():
+            return False
+    return True
 
 
 def _is_trained(step: Subject, value: Value) -> bool:

@@ -33,6 +33,10 @@ def constant_keys(step: Subject) -> Iterator[Fault]:
 def _stands_for_data(step: Subject, draw: Draw, marks: Mapping[Value, Marks]) -> bool:
     if draw.size == 1 or draw.node.site.is_in_dropout():
         return True
+    if _drops_a_key(step, draw) and step.leaves_behind(draw.key, step.state):
+        return True
+    if _shakes_the_update(step, draw):
+        return True
     carriers = [x for x, own in marks.items() if any(mark.label is draw for mark in own)]
     users = [node for node in users_of(carriers) if not node.is_backward]
     if any(_meets_rows(node, draw, marks) for node in users):
@@ -53,6 +57,12 @@ def _stands_for_data(step: Subject, draw: Draw, marks: Mapping[Value, Marks]) ->
     has_fresh_data = not all(each.is_constant for each in draws_in(step))
     is_meant_to_vary = step.traced.signature.seed is not None or _drops_a_key(step, draw)
     return not has_fresh_data and (draw.is_discrete or is_meant_to_vary)
+
+
+def _shakes_the_update(step: Subject, draw: Draw) -> bool:
+    """Whether it is added to a gradient or to what is made of one, as in Langevin dynamics."""
+    is_added = any(node.name in ("add", "sub") and not node.is_forward for node in draw.uses)
+    return is_added and any(value in step.from_gradients for value in draw.targets)
 
 
 def _meets_rows(node: Node, draw: Draw, marks: Mapping[Value, Marks]) -> bool:

@@ -2,13 +2,11 @@
 
 import linecache
 import re
-import textwrap
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 _MOST_LISTED = 4
-_WIDTH = 80
 _ALLOW = re.compile(r"#\s*jaxhooks:\s*allow\s+([\w\s,-]+)")
 
 
@@ -45,7 +43,7 @@ class Finding:
 def report_of(finding: Finding) -> str:
     """All but its code."""
     fact, _, advice = finding.message.partition("\n")
-    parts = [textwrap.fill(fact, _WIDTH)]
+    parts = [fact]
     if finding.file and finding.line:
         source = linecache.getline(finding.file, finding.line).strip() or "(no source)"
         parts.append(f"  {finding.file}:{finding.line}\n    {source}")
@@ -53,7 +51,7 @@ def report_of(finding: Finding) -> str:
         more = len(finding.leaves) - _MOST_LISTED
         listed = ", ".join(finding.leaves[:_MOST_LISTED])
         parts.append(f"  leaves  {listed} and {more} more" if more > 0 else f"  leaves  {listed}")
-    return "\n\n".join([*parts, textwrap.fill(advice, _WIDTH)])
+    return "\n\n".join([*parts, advice])
 
 
 class Findings(list[Finding]):
@@ -102,6 +100,10 @@ def findings_of(faults: Iterable[Fault]) -> Findings:
 def _allows(frame: Any, code: str) -> bool:
     comment = _ALLOW.search(linecache.getline(frame.file_name, frame.line_num))
     return comment is not None and code in comment[1].replace(",", " ").split()
+
+
+def line_of(frame: Any) -> tuple[str, int]:
+    return frame.file_name, frame.line_num
 
 
 def where(frames: Sequence[Any], *, seen_from: Sequence[Any] = ()) -> str:

@@ -5,10 +5,10 @@ optimizer makes to freeze a leaf are other equations, and `stop_gradient` is tak
 """
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from jaxhooks.debug.linting.findings import Fault
+from jaxhooks.debug.linting.findings import Fault, line_of
 from jaxhooks.debug.linting.subject import PASSING, Subject
 from jaxhooks.jaxprs.graph import Node, Value, ancestors, descendants, origin, users_of
 from jaxhooks.jaxprs.primitives import MOVES, PRODUCTS
@@ -23,6 +23,7 @@ _KEEP_ZERO = {
 }
 _STEPS = ("round", "floor", "ceil", "sign")
 _NEVER = "Training changes them at most by weight decay."
+_NOT_DIFFERENTIATED = "The loss depends on these leaves, but their gradient is always zero."
 
 
 def missing_gradients(step: Subject) -> Iterator[Fault]:
@@ -34,10 +35,18 @@ def missing_gradients(step: Subject) -> Iterator[Fault]:
     losses = _losses(step)
     behind_loss = ancestors(losses)
     is_all = not any(kinds.get(new) == _FROM_GRADIENT for new in step.changed.values())
-    for leaf in starved:
-        fault = _explain(step, leaf, losses, behind_loss, is_all=is_all)
-        if fault:
-            yield fault
+    faults = [_explain(step, leaf, losses, behind_loss, is_all=is_all) for leaf in starved]
+    of_closure = [fault for fault in faults if fault and fault.fact == _NOT_DIFFERENTIATED]
+    shared = _shared_frames([fault.frames for fault in of_closure])
+    for fault in filter(None, faults):
+        yield fault._replace(frames=shared) if shared and fault in of_closure else fault
+
+
+def _shared_frames(stacks: list[Sequence[Any]]) -> list[Any]:
+    """The outer frames that all have in common: the call that gets all those leaves."""
+    levels = zip(*map(reversed, stacks), strict=False)
+    shared = itertools.takewhile(lambda level: len(set(map(line_of, level))) == 1, levels)
+    return [level[0] for level in shared][::-1]
 
 
 def _zero_gradients(step: Subject) -> Iterator[Value]:
@@ -56,7 +65,7 @@ def _zero_gradients(step: Subject) -> Iterator[Value]:
 
 
 def _kinds(step: Subject) -> Mapping[Value, int]:
-    """For each result and input that is not known to be zero, whether a gradient has a part in it."""
+    """For each value that is not known to be zero, whether a gradient has a part in it."""
     kinds = dict.fromkeys(step.graph.inputs, _NOT_ZERO)
 
     def kind_of(value: Value) -> int:
@@ -130,10 +139,10 @@ def _blocks(node: Node) -> bool:
 def _explain(
     step: Subject, leaf: Value, losses: list[Value], behind_loss: set[Value], *, is_all: bool
 ) -> Fault | None:
-    def fault(node: Node | None, fact: str, cure: str, frames: list[Any] | None = None) -> Fault:
+    def fault(node: Node | None, fact: str, cure: str) -> Fault:
         own = step.frames(node)
         advice = f"{_NEVER} {cure}"
-        return Fault("no-gradient", fact, advice, frames or own, [step.names[leaf]], own)
+        return Fault("no-gradient", fact, advice, own, [step.names[leaf]], own)
 
     def is_open(node: Node) -> bool:
         return node.name != "stop_gradient" and not node.is_backward
@@ -147,11 +156,14 @@ def _explain(
         return None
 
     if not smooth.isdisjoint(losses):
+        if first and first.site.is_in_custom_vjp():
+            fact = "The backward rule of this custom_vjp returns no gradient for these leaves."
+            return fault(first, fact, "Have it return one for each argument that is trained.")
         return fault(
             first,
-            "The loss depends on these leaves, but its gradient does not: that is always zero.",
+            _NOT_DIFFERENTIATED,
             "The function that is differentiated must read them from its argument, and not from "
-            "an outer variable. A custom derivative must return a gradient for them.",
+            "an outer variable.",
         )
     if not unstopped.isdisjoint(losses):
         on_the_way = ancestors(losses, is_open)

@@ -4,6 +4,7 @@ Padding is healthy. Either the step masks what it gives, or it is one value that
 asked to ignore, such as -1 in a one-hot.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -68,7 +69,7 @@ def _watch(node: Node) -> IndexWatch | None:
     """None for a window of several elements, which is often meant to stop at the edge."""
     shape = node.inputs[0].shape
     if node.name == "one_hot":
-        classes = int(np.prod(node.outputs[0].shape) // max(np.prod(shape), 1))
+        classes = math.prod(node.outputs[0].shape) // max(math.prod(shape), 1)
         return IndexWatch(node, 0, [classes])
     if node.name == "dynamic_slice":
         picked = [axis for axis, size in enumerate(node.params["slice_sizes"]) if size == 1]
@@ -115,7 +116,7 @@ def _is_padding(step: Subject, watch: IndexWatch) -> bool:
     if least < most:
         return False
     # One past the end is a common padding, and also what labels that count from 1 give.
-    count = len(watch.seen) * np.prod(watch.indices.shape)
+    count = len(watch.seen) * math.prod(watch.indices.shape)
     if count >= 8 * size and not watch.all_of("zeros").any():
         return False
     return watch.node.name != "one_hot" or _is_tested_for(step, watch.indices, int(size))

@@ -20,7 +20,8 @@ _WORDS = {
     **dict.fromkeys(("add", "reduce_sum", "cumsum", "reduce_window_sum"), "sum"),
     **dict.fromkeys(("mul", "dot_general"), "product"),
     **dict.fromkeys(("integer_pow", "square"), "power"),
-    **{"sub": "difference", "neg": "negation"},
+    "sub": "difference",
+    "neg": "negation",
 }
 _ON_BITS = ("and", "or", "xor", "shift_left", "shift_right_logical", "shift_right_arithmetic")
 

@@ -17,12 +17,19 @@ def double_softmaxes(step: Subject) -> Iterator[Fault]:
         first = None if node.is_backward else _kind_of_probabilities(node)
         if first is None:
             continue
-        moved = descendants(node.outputs, lambda each: each.name in _MOVING)
+        moved = descendants(node.outputs, _keeps_within_one)
         for user in users_of(moved):
             second = None if user.is_backward else _kind_of_logits(user, moved, first)
             if second and (user.is_forward or user.outputs[0] in step.live):
                 yield _fault(step, node, first, user, second)
                 break
+
+
+def _keeps_within_one(node: Node) -> bool:
+    """A temperature above 1 does. With one below, the probabilities may be sharpened on purpose."""
+    if node.name == "div":
+        return (node.inputs[1].number or 0) >= 1
+    return node.name in _MOVING
 
 
 def _kind_of_probabilities(node: Node) -> str | None:

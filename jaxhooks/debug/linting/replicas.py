@@ -82,9 +82,8 @@ def _fault(
         lambda node: any(axis in differing.get(value, ()) for value in node.outputs),
     )
     makers = makers_of(value for value in behind if axis in differing.get(value, ()))
-    calls = (node.site.differentiating_frames() for node in reversed(makers) if node.is_forward)
     has_gradient = any(node.is_backward for node in makers)
-    frames = next(filter(None, calls), None) if has_gradient else None
+    frames = _line_of_gradient(step, makers) if has_gradient else step.frames(makers[-1])
     what = "gradient" if has_gradient else "value"
     return Fault(
         "unreduced-gradient",
@@ -96,3 +95,13 @@ def _fault(
         [step.names[leaf] for leaf in leaves],
         step.frames(first),
     )
+
+
+def _line_of_gradient(step: Subject, makers: list[Node]) -> list[Any] | None:
+    """The first line that uses the unreduced gradient, or else the one that takes it."""
+    taken = (node.site.differentiating_frames() for node in reversed(makers) if node.is_forward)
+    for node in makers:
+        is_update = not node.context.derivatives and node.name not in ("shards", "carry")
+        if is_update and node.outputs[0] in step.from_gradients:
+            return step.frames(node)
+    return next(filter(None, taken), None)

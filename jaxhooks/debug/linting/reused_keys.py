@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from jaxhooks.debug.linting.draws import Draw, draws_in
-from jaxhooks.debug.linting.findings import Fault, where
+from jaxhooks.debug.linting.findings import Fault, line_of, where
 from jaxhooks.debug.linting.subject import PASSING, Subject
 from jaxhooks.jaxprs.equality import Equality
 from jaxhooks.jaxprs.graph import Node, Region, Value, ancestors, descendants, origin, users_of
@@ -96,7 +96,7 @@ def _are_in_series(one: Draw, other: Draw) -> bool:
     """Whether the second is applied to activations that have been through the first."""
 
     def keeps_activations(node: Node) -> bool:
-        # A loss or a gradient ends the pass. What is drawn again after that is made anew on purpose.
+        # A loss or a gradient ends the pass. What is drawn after that is meant to be the same.
         is_total = node.name == "reduce_sum" and not node.outputs[0].shape
         return not (node.is_backward or is_total)
 
@@ -120,7 +120,12 @@ def _loops_around(step: Subject, draw: Draw) -> list[Region]:
             loops += [region for region in innermost if region.kind == "scan"]
     loops = [loop for loop in loops if loop.site.eqn.params["length"] != 1]
     behind = ancestors([draw.key]) if loops else set()
-    return [loop for loop in loops if behind.isdisjoint([*loop.carries, *loop.items])]
+    return [loop for loop in loops if behind.isdisjoint(_changing_in(loop))]
+
+
+def _changing_in(loop: Region) -> list[Value]:
+    carries = [x for x in loop.carries if x.node and origin(x.node.inputs[1], PASSING) is not x]
+    return [*carries, *loop.items]
 
 
 def _repeats_in(step: Subject, draw: Draw, loop: Region) -> bool:
@@ -135,7 +140,7 @@ def _repeats_in(step: Subject, draw: Draw, loop: Region) -> bool:
 
 
 def _lines(step: Subject, draw: Draw) -> list[tuple[str, int]]:
-    return [(frame.file_name, frame.line_num) for frame in step.frames(draw.node)[:1]]
+    return list(map(line_of, step.frames(draw.node)[:1]))
 
 
 def _of_two_draws(step: Subject, first: Draw, second: Draw) -> Fault:
@@ -143,7 +148,7 @@ def _of_two_draws(step: Subject, first: Draw, second: Draw) -> Fault:
     # Where one function draws twice, the line that matters is the one that calls it again.
     common = 0
     for a, b in zip(earlier, later, strict=False):
-        if (a.file_name, a.line_num) != (b.file_name, b.line_num):
+        if line_of(a) != line_of(b):
             break
         common += 1
     if common == min(len(earlier), len(later)):

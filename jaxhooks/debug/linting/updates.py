@@ -11,11 +11,11 @@ from jax.extend.core import JaxprEqn
 from jaxhooks.debug.linting.findings import Fault
 from jaxhooks.debug.linting.subject import PASSING, Subject
 from jaxhooks.debug.linting.trial import Measures, Watch
-from jaxhooks.jaxprs.graph import Node, Value, descendants, origin, users_of
+from jaxhooks.jaxprs.graph import Node, Value, ancestors, descendants, makers_of, origin, users_of
 from jaxhooks.jaxprs.interpreting import bind
 
 _LOST_SHARE = 0.5  # of the updates' total size
-_WARMING_UP = 1.5  # the growth of the updates from the second step to the last
+_GROWTH = 1.2  # of the updates in a warm-up, from the first half of the steps to the second
 # In float32, smaller updates may be the rounding error of a gradient that is zero in theory.
 _LEAST_REAL_UPDATE = 1e-6
 
@@ -26,12 +26,12 @@ class UpdateWatch(Watch):
     def __init__(self, node: Node, leaf: Value, position: int) -> None:
         super().__init__(node)
         self.leaf = leaf
-        self._position = position
+        self.position = position
 
     def measure(self, eqn: JaxprEqn, inputs: list[Any], alters: Any) -> tuple[list[Any], Measures]:
         (new,) = bind(eqn.primitive, eqn.params, inputs)
-        old = jnp.broadcast_to(inputs[self._position], new.shape)
-        update = jnp.broadcast_to(jnp.abs(inputs[1 - self._position]), new.shape)
+        old = jnp.broadcast_to(inputs[self.position], new.shape)
+        update = jnp.broadcast_to(jnp.abs(inputs[1 - self.position]), new.shape)
         update = update.astype(jnp.float32)
         is_lost = self._bits(new) == self._bits(old)
         return [new], {
@@ -51,12 +51,10 @@ class UpdateWatch(Watch):
         return float(self.all_of("lost").sum() / total) if total > 0 else 0.0
 
     @property
-    def is_warming_up(self) -> bool:
-        sizes = np.array([np.mean(each["all"]) for each in self.seen])
-        sizes = sizes[sizes > 0]
-        return len(sizes) < 3 or bool(
-            sizes[-1] > _WARMING_UP * sizes[1] and np.mean(np.diff(sizes) > 0) > 0.8
-        )
+    def is_growing(self) -> bool:
+        sizes = [np.mean(each["all"]) for each in self.seen]
+        half = len(sizes) // 2
+        return not half or bool(np.mean(sizes[half:]) > _GROWTH * np.mean(sizes[:half]))
 
 
 def update_watches(step: Subject) -> Iterator[UpdateWatch]:
@@ -101,16 +99,47 @@ def _is_compensated(node: Node) -> bool:
     return any(not operands.isdisjoint(user.inputs) for user in differences)
 
 
+def _may_warm_up(step: Subject, watch: UpdateWatch) -> bool:
+    """Whether a schedule scales the updates, or they are those of an average that may catch up."""
+    if _is_too_slow_an_average(watch):
+        return False
+    update = watch.node.inputs[1 - watch.position]
+    behind = ancestors([update], lambda node: not node.context.derivatives)
+    factors = (x for node in makers_of(behind) if node.name == "mul" for x in node.inputs)
+    is_scheduled = any(
+        step.sources(x) & step.varying_bits and x not in step.from_gradients and x.shape[1:] == ()
+        for x in (origin(factor, PASSING) for factor in factors)
+        if x.shape != watch.leaf.shape or not x.shape
+    )
+    return is_scheduled or (watch.is_growing and update not in step.from_gradients)
+
+
+def _is_too_slow_an_average(watch: UpdateWatch) -> bool:
+    """An average's updates grow at first, but a rate near the dtype's precision stays too low."""
+    update = origin(watch.node.inputs[1 - watch.position], PASSING)
+    if update.node is None or update.node.name != "mul":
+        return False
+    factors = [origin(value, PASSING) for value in update.node.inputs]
+    is_decayed = origin(watch.node.inputs[watch.position], PASSING) is not watch.leaf
+    gaps = [x for node in makers_of(factors) if node.name == "sub" for x in node.inputs]
+    if not is_decayed and all(origin(value, PASSING) is not watch.leaf for value in gaps):
+        return False
+    rates = [abs(value.number) for value in factors if value.number]
+    precision = jnp.finfo(watch.leaf.dtype).eps  # type: ignore[no-untyped-call]
+    return any(rate < 2 * precision for rate in rates)
+
+
 def lost_updates(step: Subject, watches: Sequence[UpdateWatch]) -> Iterator[Fault]:
     losing = [watch for watch in watches if watch.lost_share >= _LOST_SHARE]
     read = [watch for watch in watches if step.is_read_by_model(watch.leaf) and watch.seen]
     is_all = all(watch in losing for watch in read)
     for watch in sorted(losing, key=lambda each: -each.lost_share):
         dtype, size = watch.leaf.dtype, watch.all_of("all").mean()
-        if dtype.itemsize >= 4 and size < _LEAST_REAL_UPDATE and not (is_all and watch in read):
+        is_tiny = dtype.itemsize >= 4 and size < _LEAST_REAL_UPDATE
+        if is_tiny and not (is_all and watch in read):
             continue
-        if watch.is_warming_up:
-            step.pass_over("lost-update", watch.node, "the updates round away, but still grow")
+        if (is_tiny or watch.is_growing) and _may_warm_up(step, watch):
+            step.pass_over("lost-update", watch.node, "updates round away, but may yet grow")
             continue
         cure = "Keep the leaves in float32, and compute in less, as make_step(compute_dtype=) does."
         if dtype.itemsize >= 4:
