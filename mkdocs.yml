@@ -63,6 +63,7 @@ nav:
       - notices.md
       - profiling.md
       - nan.md
+      - lint.md
       - debugging.md
       - watching.md
   - Scale:

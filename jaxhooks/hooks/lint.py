@@ -1,13 +1,14 @@
-"""Checks the step at a job's first start, as `train(lint=)` asks."""
+"""Checks the step at a job's first start, as `train(lint=)` asks.
+
+The checks are imported only then, so that a resume does not wait for them.
+"""
 
 import functools
 
 import jax
 
 from jaxhooks.data.blocks import Block
-from jaxhooks.debug.linting.checking import check
 from jaxhooks.debug.linting.findings import Findings, report_of
-from jaxhooks.debug.linting.trial import STEPS, Material
 from jaxhooks.engine.job import InternalHook, Job, job_of
 from jaxhooks.notices import notice
 from jaxhooks.programs.tracing import TracedStep
@@ -30,6 +31,8 @@ class LintHook(InternalHook):
 
     def while_compiling(self, job: Job, traced: TracedStep, block: Block) -> None:
         if job.settings.lint == "auto" and job.is_chief and _is_first_program(job):
+            from jaxhooks.debug.linting.checking import check
+
             for finding in check(traced):
                 notice(finding.code, report_of(finding))
 
@@ -44,6 +47,9 @@ def check_with_steps(job: Job, traced: TracedStep, last_step: int | None) -> Fin
     All processes must call it. No batch is read that the job would not read by `last_step`, and
     too few are used several times.
     """
+    from jaxhooks.debug.linting.checking import check
+    from jaxhooks.debug.linting.trial import STEPS, Material
+
     runner = job.runner
     count = STEPS if last_step is None else min(STEPS, last_step - runner.step)
     batches = job.stepper.batches.peek(count, traced.layout)

@@ -10,9 +10,20 @@ import pytest
 import jaxhooks as jh
 from tests.debug.linting import corpus
 
-# The mark is on a line that the step's program does not hold. This is in the line that is named.
-ELSEWHERE = {}
-MISSED = {}
+# These are found on another line than the one that is marked. It holds this text.
+ELSEWHERE = {
+    # The mark is on a return, an initializer or a backward rule, which no equation names.
+    "critic_returns_its_old_optimizer_state": "optim.update(grads, c_opt)",
+    "langevin_chain_keeps_its_old_key": "random.split(chain.key)",
+    "replace_omits_the_optimizer_state": "state.tx.update(",
+    "initializer_centred_after_scaling": "jnp.maximum(",
+    "norm_scale_stored_in_bfloat16": "return jnp.mean(jnp.abs(",
+    "backward_rule_forgets_beta": "return x * jax.nn.sigmoid(beta * x)",
+    # The marked line runs, and the finding is on another that takes part.
+    "folded_key_is_not_the_one_used": "nn.Dropout(",
+    "first_norm_applied_twice": "optax.softmax_cross_entropy_with_integer_labels(",
+    "actions_sampled_from_probabilities": "probs = jax.nn.softmax(",
+}
 
 
 def cases(kind):

@@ -87,7 +87,7 @@ def test_a_first_start_tells_what_the_program_shows_and_a_resume_checks_nothing(
     assert noticed(caplog) == ["double-softmax"]
     assert "output = jax.nn.softmax(" in caplog.text
 
-    monkeypatch.setattr("jaxhooks.hooks.lint.check", None)
+    monkeypatch.setattr(checking, "check", None)
     assert jh.train(**job, steps=4, workdir=tmp_path).step == 4
     assert jh.train(**job, steps=6, workdir=tmp_path, lint="raise").step == 6
     assert jh.train(**job, steps=2, lint=False).step == 2
