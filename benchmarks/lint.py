@@ -1,31 +1,43 @@
 """What `lint` adds to a first start, and how long all checks take. Each start is a new process.
 
-The default checks run while the compiler does, so a start shows less than their own time.
+The default checks are timed within the start, since two starts differ by more than they take.
 """
 
 import statistics
 import tempfile
 import time
 from typing import Any
+from unittest import mock
 
 import jaxhooks as jh
 from benchmarks.kills import WORK
-from benchmarks.timing import alone, interleave, ratio
+from benchmarks.timing import alone
 from benchmarks.workloads import WORKLOADS
+from jaxhooks.hooks.lint import LintHook
 
 JOBS = {"tiny": WORKLOADS["tiny"], "12 layers": WORK, "1,000 leaves": WORKLOADS["leaves"]}
-ROUNDS = 7
+ROUNDS = 3
 
 
-def first_start(name: str, lint: Any, cache: Any = False) -> float:
-    work, done = JOBS[name], []
+def first_start(name: str, cache: str) -> tuple[float, float]:
+    """The seconds to the end of step 1, and those of the checks with their imports."""
+    work, times, check = JOBS[name], {}, LintHook.while_compiling
+
+    def timed(*arguments: Any) -> None:
+        start = time.perf_counter()
+        check(*arguments)
+        times["checks"] = time.perf_counter() - start
+
     job = work.step, work.state, work.epochs()
-    watch = jh.CallbackHook(lambda ctx: done.append(time.perf_counter()), every_steps=1)
-    train = jh.train  # imports are not timed
-    with tempfile.TemporaryDirectory() as workdir:
+    watch = jh.CallbackHook(lambda ctx: times.update(done=time.perf_counter()), every_steps=1)
+    train = jh.train  # its imports are not timed
+    with (
+        tempfile.TemporaryDirectory() as workdir,
+        mock.patch.object(LintHook, check.__name__, timed),
+    ):
         began = time.perf_counter()
-        train(*job, steps=1, workdir=workdir, hooks=[watch], lint=lint, compile_cache=cache)
-    return done[0] - began
+        train(*job, steps=1, workdir=workdir, hooks=[watch], compile_cache=cache)
+    return times["done"] - began, times["checks"]
 
 
 def all_checks(name: str) -> float:
@@ -37,21 +49,18 @@ def all_checks(name: str) -> float:
     return time.perf_counter() - began
 
 
-def report(name: str, cache: Any) -> None:
-    ways = {
-        lint: lambda lint=lint: alone(first_start, name, lint, cache) for lint in (False, "auto")
-    }
-    times = interleave(ways, ROUNDS)
-    how = "from the cache" if cache else "compiled"
-    base = statistics.median(times[False])
-    print(
-        f"{name}, {how}: {base:.2f} s with lint=False, times {ratio(times['auto'], times[False])}"
-    )
+def report(name: str) -> None:
+    starts: dict[str, list[tuple[float, float]]] = {"compiled": [], "from the cache": []}
+    for _ in range(ROUNDS):
+        with tempfile.TemporaryDirectory() as cache:
+            for found in starts.values():
+                found.append(alone(first_start, name, cache))
+    for how, found in starts.items():
+        start, checks = map(statistics.median, zip(*found, strict=True))
+        print(f"{name}, {how}: {checks * 1000:.0f} ms of {start:.2f} s, {checks / start:.1%}")
+    print(f"{name}, jh.debug.lint: {alone(all_checks, name):.1f} s", flush=True)
 
 
 if __name__ == "__main__":
     for job_name in JOBS:
-        report(job_name, False)
-        with tempfile.TemporaryDirectory() as folder:
-            report(job_name, folder)
-        print(f"{job_name}, jh.debug.lint: {alone(all_checks, job_name):.1f} s")
+        report(job_name)

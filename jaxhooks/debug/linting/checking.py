@@ -16,6 +16,7 @@ from jaxhooks.debug.linting.reshapes import note_unfollowed_rows, scrambled_rows
 from jaxhooks.debug.linting.reused_keys import reused_keys
 from jaxhooks.debug.linting.subject import Subject
 from jaxhooks.debug.linting.trial import Material, Watch, run_trial
+from jaxhooks.devices.isolation import without_garbage_collection
 from jaxhooks.programs.tracing import TracedStep
 
 _Watcher = Callable[[Subject], Iterable[Watch]]
@@ -43,7 +44,7 @@ def check(traced: TracedStep, material: Material | None = None) -> Findings:
     """With `material` it also takes a few steps. A check that fails is passed over."""
     passed_over: list[str] = []
     faults: list[Fault] = []
-    with _passing_over("Every check", passed_over):
+    with _passing_over("Every check", passed_over), without_garbage_collection():
         step = Subject(traced, passed_over)
         for node in step.graph.unfollowed:
             step.pass_over("The checks of the program", node, "a loop writes to a ref")

@@ -65,7 +65,8 @@ def update_watches(step: Subject) -> Iterator[UpdateWatch]:
         if node is None or node.name not in ("add", "sub") or _is_compensated(node):
             continue
         positions = [index for index, value in enumerate(node.inputs) if _is_of(value, leaf)]
-        if positions:
+        # Moments in float32 lose nothing, and would be two thirds of what is compiled.
+        if positions and not (leaf.dtype.itemsize >= 4 and _is_decayed(node.inputs[positions[0]])):
             yield UpdateWatch(node, leaf, positions[0])
 
 
@@ -86,6 +87,10 @@ def _is_of(value: Value, leaf: Value) -> bool:
         factors = [origin(each, (*PASSING, "carry")) for each in value.node.inputs]
         return leaf in factors and any(len(x.shape) < max(len(leaf.shape), 1) for x in factors)
     return value is leaf
+
+
+def _is_decayed(old: Value) -> bool:
+    return origin(old, PASSING).is_made_by("mul")
 
 
 def _is_compensated(node: Node) -> bool:
@@ -120,7 +125,7 @@ def _is_too_slow_an_average(watch: UpdateWatch) -> bool:
     if update.node is None or update.node.name != "mul":
         return False
     factors = [origin(value, PASSING) for value in update.node.inputs]
-    is_decayed = origin(watch.node.inputs[watch.position], PASSING) is not watch.leaf
+    is_decayed = _is_decayed(watch.node.inputs[watch.position])
     gaps = [x for node in makers_of(factors) if node.name == "sub" for x in node.inputs]
     if not is_decayed and all(origin(value, PASSING) is not watch.leaf for value in gaps):
         return False
