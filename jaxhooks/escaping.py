@@ -50,3 +50,10 @@ def table(rows: Iterable[Iterable[str]], right: Container[int] = (), indent: str
         ]
         lines.append((indent + "  ".join(padded)).rstrip())
     return lines
+
+
+def bytes_in_words(count: float) -> str:
+    if count < 1024:
+        return f"{count:.0f} B"
+    unit, name = next((u for u in ((30, "GiB"), (20, "MiB")) if count >= 1 << u[0]), (10, "KiB"))
+    return f"{count / (1 << unit):.1f} {name}"

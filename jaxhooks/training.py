@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -21,6 +22,7 @@ from jaxhooks.hooks.changes.hook import ChangesHook
 from jaxhooks.hooks.compile_ahead import CompileAheadHook
 from jaxhooks.hooks.defaults import checked_hooks, with_defaults, with_guard
 from jaxhooks.hooks.lint import LintHook
+from jaxhooks.hooks.memory import MemoryHook
 from jaxhooks.hooks.mistakes import MistakesHook
 from jaxhooks.hooks.steering import SteeringHook
 from jaxhooks.population.members import MemberConfig, checked_members
@@ -32,7 +34,7 @@ from jaxhooks.summaries.writer import Writer
 from jaxhooks.trees import PyTree
 from jaxhooks.workdir.paths import PathLike, resolve_workdir
 
-_INTERNAL_HOOKS = (MistakesHook, ChangesHook, CompileAheadHook, SteeringHook, LintHook)
+_INTERNAL_HOOKS = (MemoryHook, MistakesHook, ChangesHook, CompileAheadHook, SteeringHook, LintHook)
 
 
 def train(
@@ -131,6 +133,16 @@ def session_for(arguments: dict[str, Any]) -> AbstractContextManager[Session]:
         functools.partial(read_parent, fork) if fork else None,
         internal_hooks=[hook() for hook in _INTERNAL_HOOKS],
     )
+
+
+def with_all_arguments(job: Mapping[str, Any], asker: str) -> dict[str, Any]:
+    """Those of `train`'s arguments, with the defaults of the others. Errors call them `asker`."""
+    try:
+        bound = inspect.signature(train).bind(**job)
+    except TypeError as error:
+        raise TypeError(f"{asker} must be the arguments of jh.train, but: {error}.") from None
+    bound.apply_defaults()
+    return bound.arguments
 
 
 def settings_for(arguments: Mapping[str, Any]) -> Settings:

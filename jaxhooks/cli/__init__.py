@@ -6,6 +6,7 @@ from jaxhooks.cli import (
     bench,
     check,
     compare,
+    costs,
     debug,
     demo,
     diff,
@@ -20,7 +21,7 @@ from jaxhooks.cli import (
 
 _MODULES = (
     *(demo, status, compare, tensorboard, profile, debug, diff),
-    *(lint, bench, launch, check, doctor),
+    *(lint, costs, bench, launch, check, doctor),
 )
 
 

@@ -12,6 +12,7 @@ import click
 
 from jaxhooks.cli.option_types import WholeNumber
 from jaxhooks.cli.target import load_job, plain_refusals
+from jaxhooks.escaping import bytes_in_words
 
 if TYPE_CHECKING:
     import jax
@@ -55,6 +56,7 @@ def command(target: str, tpu: str | None, slices: int, gpu: str | None, count: i
 
     from jaxhooks.cli.dry_run import CheckedJob
     from jaxhooks.cli.memory import peak_parts
+    from jaxhooks.debug.costing.memories import memory_table
     from jaxhooks.devices.assignment import describe_devices, imagined_devices
     from jaxhooks.log import logger
 
@@ -63,7 +65,7 @@ def command(target: str, tpu: str | None, slices: int, gpu: str | None, count: i
     jax.config.update("jax_num_cpu_devices", len(devices))  # so that jax.device_count() is right
     imagined_devices.set(devices)
     with plain_refusals(target):
-        job = CheckedJob(_load(target), devices)
+        job = CheckedJob(_load(target), devices, limit)
 
     machine = f"{tpu or gpu}{f' x {slices}' * (slices > 1)}"
     _line(devices[0].platform.upper(), f"{machine}: {describe_devices(devices)}")
@@ -72,12 +74,16 @@ def command(target: str, tpu: str | None, slices: int, gpu: str | None, count: i
     compiled = {program: _compile(name, program, limit) for name, program in programs.items()}
     parts = peak_parts(job, compiled)
     used = sum(parts.values())
-    _line("Memory", f"{_bytes(used)} of {_bytes(limit)} a device ({used / limit:.0%})")
+    _line(
+        "Memory", f"{bytes_in_words(used)} of {bytes_in_words(limit)} a device ({used / limit:.0%})"
+    )
     for purpose, size in parts.items():
-        _line("", f"{_bytes(size):>10}  {purpose}")
+        _line("", f"{bytes_in_words(size):>10}  {purpose}")
     _line("FLOPs", _work(job.step, compiled[job.step]))
+    click.echo(f"\nThe step holds {memory_table(job.step, compiled[job.step])}")
     if used > limit:
-        raise click.ClickException(f"The job does not fit. {_SHRINK}")
+        cures = "\n".join(job.fitting.cures()) or _SHRINK
+        raise click.ClickException(f"The job does not fit. {cures}")
     click.echo("\nThe job compiles and fits.")
     if gpu and used > _GPU_SHARE * limit:
         click.echo(
@@ -122,7 +128,7 @@ def _describe(job: CheckedJob) -> None:
     signature = job.blueprint.signature
     _line("Mesh", ", ".join(f"{name}={size}" for name, size in signature.mesh.shape.items()))
     _line("Batch", f"{job.step.layout.name or 'none'}, over all hosts")
-    _line("State", f"{_bytes(bytes_a_device(signature.specs))} a device")
+    _line("State", f"{bytes_in_words(bytes_a_device(signature.specs))} a device")
     strategies = [f"{name}: {_strategy(program)}" for name, program in job.evaluations.items()]
     _line("Strategy", "; for the ".join([_strategy(job.step), *strategies]))
 
@@ -149,7 +155,8 @@ def _compile(name: str, program: StepProgram, limit: int) -> jax.stages.Compiled
     except Exception as error:
         if "RESOURCE_EXHAUSTED" in str(error):
             raise click.ClickException(
-                f"The {name} does not fit in {_bytes(limit)} a device. {_SHRINK}\n\n{_brief(error)}"
+                f"The {name} does not fit in {bytes_in_words(limit)} a device. {_SHRINK}\n\n"
+                f"{_brief(error)}"
             ) from None
         if dry_run.needs_device(error):
             raise click.ClickException(
@@ -209,8 +216,3 @@ def _brief(error: Exception) -> str:
     """The start of the compiler's message, which may list every buffer."""
     lines = re.sub(r"\n\s*\n", "\n", str(error)).splitlines()
     return "\n".join(line[:300] for line in lines[:16])
-
-
-def _bytes(count: float) -> str:
-    unit, name = next((u for u in ((30, "GiB"), (20, "MiB")) if count >= 1 << u[0]), (10, "KiB"))
-    return f"{count / (1 << unit):.1f} {name}"

@@ -1,7 +1,5 @@
 """A job's programs for devices that are not there, and the operations that those cannot do."""
 
-import contextlib
-import inspect
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -10,23 +8,23 @@ import jax
 from jax.extend.core import Jaxpr, JaxprEqn
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxhooks.data.positions import Position
-from jaxhooks.data.sources import Source
+from jaxhooks.debug.costing.fitting import Fitting, settled
 from jaxhooks.devices.assignment import Device, arrange, choose_devices, describe_devices
+from jaxhooks.devices.memory import NO_LIMIT
 from jaxhooks.engine.blueprint import Blueprint
-from jaxhooks.engine.hook_set import guards_of, overrides
+from jaxhooks.engine.hook_set import overrides
 from jaxhooks.hooks.evaluation import EvalHook, first_evaluation
 from jaxhooks.jaxprs.primitives import HOST_CALLS
 from jaxhooks.jaxprs.sites import Site, operations_in
 from jaxhooks.jaxprs.structure import jaxprs_in
 from jaxhooks.programs.program import StepProgram
 from jaxhooks.programs.reuse import compile_with
-from jaxhooks.training import settings_for, train
-from jaxhooks.trees import PyTree, spec_of
+from jaxhooks.training import settings_for, with_all_arguments
+from jaxhooks.trees import spec_of
 
 
 class CheckedJob:
-    """What `train(**job)` would compile on `devices`, for the first batch of each source.
+    """What `train(**job)` would compile on `devices` with `limit` bytes each, for first batches.
 
     Attributes:
         evaluations: by the name of each, in words.
@@ -34,18 +32,18 @@ class CheckedJob:
         may_replay, looks_back: whether the job keeps rewind points, and earlier ones too.
     """
 
-    def __init__(self, job: Mapping[str, Any], devices: tuple[Device, ...]) -> None:
-        arguments = inspect.signature(train).bind(**job)
-        arguments.apply_defaults()
-        settings = settings_for(arguments.arguments)
-        state, batches = arguments.arguments["state"], arguments.arguments["batches"]
+    def __init__(
+        self, job: Mapping[str, Any], devices: tuple[Device, ...], limit: int = NO_LIMIT
+    ) -> None:
+        arguments = with_all_arguments(job, "The job's arguments")
+        settings = settings_for(arguments)
+        state, batches = arguments["state"], arguments["batches"]
         settings = replace(settings, mesh=_mesh_on(devices, settings.mesh))
         self.blueprint = blueprint = Blueprint.of(settings, state, batches)[0]
         assert blueprint.source is not None
-        _, layout = blueprint.layouts.inspect(_first_batch(blueprint.source))
-        traced, strategy = blueprint.trace(layout, step=1)
-        guards = guards_of(settings.hooks, traced.metrics, ())
-        self.step = blueprint.program(traced, strategy, guards)
+        _, layout = blueprint.layouts.inspect(blueprint.source.first_batch())
+        self.fitting = Fitting(blueprint, layout, limit, compile_without_device)
+        self.step = settled(self.fitting)
         self.evaluations = {
             f"evaluation {hook.name!r}": first_evaluation(hook, blueprint)
             for hook in settings.hooks
@@ -68,13 +66,6 @@ def _mesh_on(devices: tuple[Device, ...], given: Mesh) -> Mesh:
         )
     grid = arrange(choose_devices(devices), given.axis_sizes)
     return Mesh(grid, given.axis_names, axis_types=given.axis_types)
-
-
-def _first_batch(source: Source) -> PyTree:
-    with contextlib.closing(source.open(Position())) as reader:
-        for batch in reader.iterator:
-            return batch
-    raise ValueError("batches is empty, but one batch is needed to know their shapes.")
 
 
 def compile_without_device(program: StepProgram) -> jax.stages.Compiled:

@@ -5,6 +5,7 @@ import shlex
 import click
 
 from jaxhooks.cli.option_types import Seconds
+from jaxhooks.escaping import presentable
 
 
 @click.command("profile")
@@ -13,7 +14,8 @@ from jaxhooks.cli.option_types import Seconds
 def command(workdir: str, timeout: float) -> None:
     """Ask a running job for a profiler trace.
 
-    The job in WORKDIR traces its next few steps and trains on. Prints the path of the timeline.
+    The job in WORKDIR traces its next few steps and trains on. Prints the path of the timeline,
+    and on stderr which lines took the time.
     """
     from jaxhooks.background import wait_until
     from jaxhooks.workdir import files, traces
@@ -39,8 +41,11 @@ def command(workdir: str, timeout: float) -> None:
             if not wait_until(has_traced, every_secs=0.25, time_limit=timeout):
                 raise click.ClickException(_why_late(accepted(), timeout))
         timeline, _ = max(traces.timelines(folder) - earlier)
+        times = traces.table_beside(timeline)
     except (ValueError, OSError, ImportError) as error:
         raise click.ClickException(str(error)) from error
+    if times:
+        click.echo(presentable(times), err=True)
     click.echo(timeline)
     click.echo(f"To see it in XProf: jaxhooks tensorboard {shlex.quote(workdir)}", err=True)
 

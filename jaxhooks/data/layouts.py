@@ -18,6 +18,7 @@ from jaxhooks.trees import PyTree, TreeDef, describe, is_key, total_bytes
 BLOCK_BYTES = 8 << 20
 MOST_BATCHES = 1024
 _MATRIX = " jh.epochs takes a DataFrame as one matrix: for its columns, give it dict(frame)."
+_MOST_CHANGES = 3
 _MOST_NUMBERS = 64  # Python's in one batch, each of which is an argument of the program
 
 
@@ -43,6 +44,18 @@ class Layout:
     @property
     def block_specs(self) -> list[jax.ShapeDtypeStruct]:
         return [stacked(spec, self.capacity) if self.capacity > 1 else spec for spec in self.specs]
+
+
+def difference_of(layout: Layout, earlier: Layout) -> str:
+    """Why a batch needs another program than an earlier one. It completes "since ..."."""
+    if layout.treedef != earlier.treedef:
+        return f"the batch has other parts: ({layout.name}), and not ({earlier.name})"
+    changes = [
+        f"{name} is {describe(new)}, and not {describe(old)}"
+        for name, new, old in zip(layout.leaf_names, layout.specs, earlier.specs, strict=True)
+        if (new.shape, new.dtype) != (old.shape, old.dtype)
+    ]
+    return "; ".join(changes[:_MOST_CHANGES]) or "the batch comes in another kind of array or block"
 
 
 def stacked(spec: jax.ShapeDtypeStruct, count: int) -> jax.ShapeDtypeStruct:

@@ -156,6 +156,13 @@ class Source:
             )
         return self._with_shares(reader, is_even=True)
 
+    def first_batch(self) -> PyTree:
+        """For those who need only its form."""
+        with contextlib.closing(self.open(Position())) as reader:
+            for batch in reader.iterator:
+                return batch
+        raise ValueError("batches is empty, but one batch is needed to know their shapes.")
+
     def begins_otherwise(self, first_rows: list[int]) -> bool:
         """Whether its first batch is known not to be that of a position's `first_rows`.
 

@@ -1,5 +1,6 @@
 """A job's form, which needs no device."""
 
+import functools
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -17,9 +18,16 @@ from jaxhooks.population.members import Population
 from jaxhooks.population.runner import PopulationRunner
 from jaxhooks.population.settings import require_exact_settings, settings_of
 from jaxhooks.population.tables import MemberTabling
-from jaxhooks.population.vectorised import BuiltScalars, MembersBuilder, MembersStep, step_number
+from jaxhooks.population.vectorised import (
+    BuiltScalars,
+    MembersBuilder,
+    MembersStep,
+    step_number,
+    with_users_step,
+)
+from jaxhooks.programs.chosen_parts import Choice, choosing
 from jaxhooks.programs.metrics import ExposingTables, Tables, Tabling
-from jaxhooks.programs.program import Feeds, StepProgram
+from jaxhooks.programs.program import Feeds, ProgramCache, StepProgram
 from jaxhooks.programs.runner import Runner
 from jaxhooks.programs.state import Constants, InitialState
 from jaxhooks.programs.strategies import Guards, Strategy, choose_strategy
@@ -126,6 +134,13 @@ class Blueprint:
             return self.signature
         return replace(self.signature, specs=self.member_layout.whole_specs(self.signature.specs))
 
+    def runner(self, signature: StepSignature) -> Runner:
+        """It has the constants on the devices, and no state yet."""
+        constants = self.constants.place()
+        if self.member_layout is None:
+            return Runner(signature, constants, ProgramCache())
+        return PopulationRunner(signature, constants, ProgramCache(), self.member_layout)
+
     def have_batches_follow(self, runner: Runner) -> None:
         """A slot's own batches are those of the member that the runner has in it at the time."""
         if self.member_orders and isinstance(runner, PopulationRunner):
@@ -156,6 +171,11 @@ def _of_members(
     step = MembersStep(one.fn, member_layout, has_own_seeds, has_own_batches)
     signature = replace(one, fn=step, specs=member_layout.slot_specs(one.specs))
     return replace(signature, seed=0, key_of=step_number) if has_own_seeds else signature
+
+
+def with_choice(signature: StepSignature, choice: Choice) -> StepSignature:
+    """With a step that is told its number of micro-batches."""
+    return with_users_step(signature, functools.partial(choosing, choice))
 
 
 def fixed_run(settings: Settings) -> int | None:

@@ -16,7 +16,7 @@ from jaxhooks.cluster.peers import Peers
 from jaxhooks.data.blocks import Block
 from jaxhooks.data.stream import BatchStream, PrefetchedStream, PushedStream
 from jaxhooks.devices.isolation import isolation_for
-from jaxhooks.engine.blueprint import Blueprint, fixed_run
+from jaxhooks.engine.blueprint import Blueprint, fixed_run, with_choice
 from jaxhooks.engine.checkpointer import Checkpointer
 from jaxhooks.engine.control import Control
 from jaxhooks.engine.halts import FailingStepSearch, Halts
@@ -40,20 +40,20 @@ from jaxhooks.population.changes import MemberChange, MemberValues, to_copy
 from jaxhooks.population.members import SET_CURVES, Population, curve_name, plain_setting
 from jaxhooks.population.runner import PopulationRunner
 from jaxhooks.population.status import MemberStatus, Status
+from jaxhooks.programs.chosen_parts import Choice
 from jaxhooks.programs.compile_cache import CompileCache
 from jaxhooks.programs.forked_optimizers import ForkedOptimizers
 from jaxhooks.programs.hyperparameters import Hyperparameters
-from jaxhooks.programs.program import ProgramCache
 from jaxhooks.programs.runner import FinishedRun, Runner
 from jaxhooks.programs.scalars import Scalars
 from jaxhooks.programs.snapshots import Record, Snapshot, encoded_metrics
 from jaxhooks.programs.state import InitialState
-from jaxhooks.programs.strategies import Guards
+from jaxhooks.programs.strategies import Guards, Strategy
 from jaxhooks.programs.tracing import StepCall, TracedStep
 from jaxhooks.protocol.hook import Context, Hook
 from jaxhooks.protocol.requests import LastStepRequest, Request, SaveRequest, UndoableRequest
 from jaxhooks.protocol.schedule import Schedule, in_steps
-from jaxhooks.protocol.views import Activity, Halt, Stopwatch
+from jaxhooks.protocol.views import Activity, Halt, Program, Stopwatch
 from jaxhooks.summaries.curves import write_metrics
 from jaxhooks.summaries.fan_out import Summaries
 from jaxhooks.summaries.memory import MemoryWriter
@@ -72,11 +72,17 @@ class InternalHook(Hook):
     def after_load(self, job: "Job", initial: InitialState, snapshot: Snapshot | None) -> None:
         """The runner has the snapshot's state, or else `initial`. No hook has begun."""
 
+    def after_trace(self, job: "Job", traced: TracedStep) -> None:
+        """No other hook has seen it yet. If this changes the step, that is traced again."""
+
     def while_compiling(self, job: "Job", traced: TracedStep, block: Block) -> None:
         """The compiler is at work on the step for that block's batches. It may raise."""
 
     def on_idle_start(self, job: "Job") -> None:
         """The job has resumed or forked, and has no step to take. It may raise."""
+
+    def on_failure(self, job: "Job", error: BaseException) -> None:
+        """The job is closed, and is about to raise that error. It may add a note."""
 
 
 def job_of(ctx: Context) -> "Job":
@@ -93,6 +99,7 @@ class Job:
         is_replay: it takes another job's steps again, to look at them.
         description: what its checkpoints say of it, for the next start to compare.
         initial_signature: it has the state as a checkpoint does, before any leaf is promoted.
+        micro_batches: the number that it has chosen for `make_step(micro_batches="auto")`.
         optimizers: those of a job that is resumed.
         isolated: gives the context in which all its work must be done.
     """
@@ -119,6 +126,7 @@ class Job:
         self.is_fork = False
         self.is_closed = False
         self.description: Json = None
+        self.micro_batches: int | None = None
         self.optimizers: ForkedOptimizers | None = None
         self.isolated = isolation_for(blueprint.signature.mesh)
         self.stopwatch = Stopwatch(settings.clock)
@@ -217,6 +225,7 @@ class Job:
             "hyperparameters": self.hyperparameters.get_state(),
             "members": self.status.get_state(),
             "job": self.description,
+            "micro_batches": self.micro_batches,
         }
 
     def set_state(self, record: Record, *, except_hook: int | None = None) -> None:
@@ -255,7 +264,18 @@ class Job:
     def describe(self, description: Json) -> None:
         self.description = description
 
+    def use_micro_batches(self, count: int) -> None:
+        self.micro_batches = count
+        self.stepper.use_signature(with_choice(self.runner.signature, Choice(count)))
+
     # For the trainer
+
+    def trace(self, block: Block) -> tuple[TracedStep, Strategy, Program]:
+        """As `Stepper.trace`, once the internal hooks have had their say."""
+        found = self.stepper.trace(block)
+        for hook in self.internal_hooks:
+            hook.after_trace(self, found[0])
+        return found if self.runner.signature is found[0].signature else self.stepper.trace(block)
 
     def guards_for(self, traced: TracedStep) -> Guards:
         """What the hooks have the step watch, which the status and the journal must know too."""
@@ -566,12 +586,10 @@ def _summaries(
 
 
 def _runner_and_status(blueprint: Blueprint, summaries: Summaries) -> tuple[Runner, Status]:
-    signature, constants = blueprint.signature, blueprint.constants.place()
-    if blueprint.member_layout is None:
-        runner = Runner(signature, constants, ProgramCache())
-        return runner, Status(runner)
-    of_members = PopulationRunner(signature, constants, ProgramCache(), blueprint.member_layout)
-    return of_members, MemberStatus(of_members, summaries)
+    runner = blueprint.runner(blueprint.signature)
+    if isinstance(runner, PopulationRunner):
+        return runner, MemberStatus(runner, summaries)
+    return runner, Status(runner)
 
 
 def _batches(blueprint: Blueprint) -> BatchStream:

@@ -120,6 +120,8 @@ def running(
         finally:
             _close(job)
         if failure := control.error or control.decision.failure:
+            for hook in internal_hooks:
+                hook.on_failure(job, failure)
             raise failure
         if peers.is_chief and control.decision.signal in (None, signal.SIGINT):
             _read_history(session.result)

@@ -14,10 +14,12 @@ import enum
 import functools
 
 from jaxhooks.data.blocks import Block
+from jaxhooks.data.layouts import difference_of
 from jaxhooks.devices.isolation import without_garbage_collection
 from jaxhooks.engine.halts import Halted
 from jaxhooks.engine.job import Job
 from jaxhooks.engine.planner import NEVER
+from jaxhooks.log import logger
 from jaxhooks.programs.program import StepProgram
 from jaxhooks.programs.runner import FinishedRun
 from jaxhooks.programs.snapshots import Snapshot
@@ -129,6 +131,7 @@ class Trainer:
     def compile(self, block: Block) -> None:
         control, stepper = self._control, self._stepper
         is_first_save = not (self._job.has_checkpoint or stepper.has_trained)
+        began, earlier = self._job.settings.clock(), list(self._runner.programs.ready)
         with self._stopwatch("compiling", "compiling the step"), stepper.holding_the_loader():
             program = compilation = None
             with control.failing_on_error(), without_garbage_collection():
@@ -142,6 +145,13 @@ class Trainer:
                         compilation.forget_stored()
                     meanwhile = functools.partial(self._while_compiling, program.traced, block)
                     self._runner.programs.add(program, compilation.finish(meanwhile))
+                    if earlier and self._job.is_chief and not self._job.is_replay:
+                        logger.info(
+                            "Compiled the step again for step %d, in %.1f s, since %s.",
+                            self._runner.step + 1,
+                            self._job.settings.clock() - began,
+                            difference_of(block.layout, earlier[-1]),
+                        )
             if is_first_save and self._checkpointer.saves_at_ends:
                 control.request(SaveRequest())  # only now, so a wrong state leaves no checkpoint
             control.agree("a compilation")
@@ -150,7 +160,7 @@ class Trainer:
 
     def _program_for(self, block: Block) -> StepProgram | None:
         """Traces the step, and shows it to the hooks. None if one of them has failed."""
-        traced, strategy, view = self._stepper.trace(block)
+        traced, strategy, view = self._job.trace(block)
         if traced.trap:  # a callback's error is blamed on its step by a replay
             self._timeline.allow_replays()
         self._hooks.call_all("on_compile", view)

@@ -12,12 +12,14 @@ import jax
 from etils import epath
 
 from jaxhooks import checks
+from jaxhooks.devices.profiling import start_trace
 from jaxhooks.log import logger
 from jaxhooks.notices import for_this_job, notice
 from jaxhooks.programs.tracing import StepCall
 from jaxhooks.protocol.hook import Context, Hook
 from jaxhooks.protocol.schedule import Schedule, ScheduleKeywords
-from jaxhooks.protocol.views import Run
+from jaxhooks.protocol.views import Program, Run
+from jaxhooks.trees import PyTree
 from jaxhooks.workdir import traces
 
 
@@ -39,6 +41,8 @@ class ProfilerHook(Hook):
             )
         self.num_steps = checks.whole_number("num_steps", num_steps)
         self._window_end = 0  # the last step to trace, so far
+        self._programs: list[Program] = []
+        self._is_requested = False  # whether `jaxhooks profile` waits for the next trace
         self._tracer: _Tracer | None = None
         self._requests: traces.TraceRequests | None = None
 
@@ -58,15 +62,22 @@ class ProfilerHook(Hook):
         if self.schedule and self.schedule.first_step == ctx.step == 0:
             ctx.pause_before(1)  # there is no step 0 to trace
 
+    def on_compile(self, ctx: Context, program: Program) -> None:
+        self._programs.append(program)
+
     def after_run(self, ctx: Context, run: Run) -> None:
         if self._requests and self._requests.pending and ctx.step >= self._window_end:
             self._requests.pending = False
+            self._is_requested = True
             ctx.pause_before(ctx.step + 1)
 
     def before_step(self, ctx: Context, call: StepCall) -> None:
         assert self._tracer
         if call.step > self._window_end:
             self._window_end = call.step + self.num_steps - 1
+        if self._is_requested and self._programs:
+            self._tracer.tabulate(_program_of(call, self._programs))
+        self._is_requested = False
         self._tracer.begin_step(call.step)
         ctx.pause_at(call.step)
 
@@ -87,6 +98,7 @@ class ProfilerHook(Hook):
         tracer = self._tracer
         self._requests = None
         self._tracer = None
+        self._programs = []
         if requests:
             requests.close()
         if tracer:
@@ -99,6 +111,14 @@ class ProfilerHook(Hook):
         self._window_end = saved
 
 
+def _program_of(call: StepCall, programs: list[Program]) -> Program:
+    def form(batch: PyTree) -> object:
+        return jax.tree.map(lambda leaf: (leaf.shape, leaf.dtype), batch)
+
+    fitting = (program for program in programs if form(program.call.batch) == form(call.batch))
+    return next(fitting, programs[-1])
+
+
 class _Tracer:
     """Records consecutive steps into one trace, which a thread then copies to the workdir."""
 
@@ -107,9 +127,14 @@ class _Tracer:
         self._may_write = may_write
         self._steps = range(0)
         self._scratch: Path | None = None  # while a trace of ours is running
+        self._program: Program | None = None  # that of the first step, if a table is wanted
         self._marker = contextlib.ExitStack()
         self._copier = ThreadPoolExecutor(1, "jaxhooks-traces")
         self._copy: tuple[int, Future[None]] | None = None
+
+    def tabulate(self, program: Program) -> None:
+        """Has the trace come with the table of that program's times."""
+        self._program = program
 
     def begin_step(self, step: int) -> None:
         self.end_step()
@@ -129,6 +154,8 @@ class _Tracer:
         steps = self._steps
         self._scratch = None
         self._steps = range(0)
+        program = self._program
+        self._program = None
         if scratch is None:
             return
         try:
@@ -142,7 +169,7 @@ class _Tracer:
             _warn(steps.start, error)
         else:
             publish = for_this_job(self._publish)
-            self._copy = steps.start, self._copier.submit(publish, scratch, steps)
+            self._copy = steps.start, self._copier.submit(publish, scratch, steps, program)
 
     def close(self) -> None:
         with self._copier:
@@ -151,13 +178,11 @@ class _Tracer:
 
     def _start(self, step: int) -> None:
         self._await_copy()
-        options = jax.profiler.ProfileOptions()
-        options.python_tracer_level = 0  # it slows the host, and buries the device's events
         scratch = None
         try:
             # Not the workdir: JAX has its own storage client, and reports a bad path too late.
             scratch = Path(tempfile.mkdtemp(prefix="jaxhooks-trace-"))
-            jax.profiler.start_trace(scratch, profiler_options=options)
+            start_trace(scratch)
         except Exception as error:
             if scratch:
                 scratch.rmdir()
@@ -165,10 +190,12 @@ class _Tracer:
         else:
             self._scratch = scratch
 
-    def _publish(self, scratch: Path, steps: range) -> None:
+    def _publish(self, scratch: Path, steps: range, program: Program | None) -> None:
         try:
             if not self._may_write():
                 return
+            if program:
+                traces.write_table(self._workdir, steps.start, _table(program, scratch))
             limit = traces.publish(
                 scratch, self._workdir, steps.start, jax.process_index(), jax.process_count()
             )
@@ -196,6 +223,17 @@ class _Tracer:
         error = future.exception()
         if error:
             _warn(step, error)
+
+
+def _table(program: Program, scratch: Path) -> str:
+    from jaxhooks.debug.costing.hlo import Hlo
+    from jaxhooks.debug.costing.times import time_table
+
+    try:
+        assert program.compiled is not None
+        return str(time_table(Hlo(program.compiled, program.jaxpr), scratch))
+    except Exception as error:  # the trace itself is still of use
+        return f"No times: {error}"
 
 
 def _warn(step: int, error: BaseException) -> None:

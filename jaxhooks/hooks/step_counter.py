@@ -6,6 +6,7 @@ from typing import Any, Unpack
 
 from jaxhooks import checks
 from jaxhooks.devices import chips
+from jaxhooks.devices.memory import memory_in_use
 from jaxhooks.hooks.reporting import IntervalHook
 from jaxhooks.jaxprs.cost import step_flops
 from jaxhooks.log import logger
@@ -16,6 +17,9 @@ from jaxhooks.protocol.views import Program, Run
 
 class StepCounterHook(IntervalHook):
     """Writes `global_step/sec`, `examples/sec` and `utilisation`, without pausing the device.
+
+    Where the devices report it, it also writes `memory/bytes_in_use` and
+    `memory/peak_bytes_in_use`.
 
     Its first run only starts the clock. It then reports at the first end of a run that is a full
     interval after its last report, and with `at_end` also on what is left at the stop.
@@ -94,7 +98,8 @@ class StepCounterHook(IntervalHook):
             )
             if not math.isnan(flops):
                 rates["utilisation"] = flops / secs / self._capacity
-        ctx.writer.scalars(ctx.step, rates)
+        memory = {f"memory/{name}": count for name, count in memory_in_use(ctx.mesh).items()}
+        ctx.writer.scalars(ctx.step, rates | memory)
         self._reported_at = ctx.step
         self._start_interval(ctx)
 

@@ -1,5 +1,6 @@
 """Where an operation stands in the user's source, model and derivatives."""
 
+import abc
 import functools
 import glob
 import itertools
@@ -25,12 +26,10 @@ _LAYERS = ("/flax/nnx/nn/", "/equinox/nn/")
 _NOT_A_MODULE = re.compile(r"|checkpoint|rematted_computation|.*->.*")
 
 
-@dataclass(frozen=True, slots=True)
-class Site:
-    """An equation, within the equation (a jit, a loop) that holds it."""
+class _Located(abc.ABC):
+    """An operation that has a Python stack and JAX's names of scopes."""
 
-    eqn: JaxprEqn
-    outer: "Site | None"
+    __slots__ = ()
 
     def frames(self) -> list[Any]:
         """The user's frames, innermost first. In a step that has none, a library's will do."""
@@ -48,6 +47,38 @@ class Site:
         """The innermost of `packages_frames`, if the user's innermost has called it."""
         inner = itertools.takewhile(lambda f: _owner(f.file_name), self._all_frames())
         return [frame for frame in inner if _owner(frame.file_name) == _INSTALLED][:1]
+
+    def is_users(self) -> bool:
+        return bool(self.users_frames() or self.packages_frames())
+
+    def module(self) -> str | None:
+        """A path of named scopes, such as Linen's, or else of the classes being called."""
+        names = re.sub(r"\w+\(|\)", "", self._name_stack()).split("/")
+        scopes = [name for name in names if not _NOT_A_MODULE.fullmatch(name)]
+        classes = [
+            frame.function_name.split(".")[-2]
+            for frame in self._all_frames()
+            if frame.function_name.endswith(".__call__") and _is_model_code(frame.file_name)
+        ]
+        return "/".join(scopes or reversed(classes)) or None
+
+    def is_under(self, transformation: str) -> bool:
+        return f"{transformation}(" in self._name_stack()
+
+    @abc.abstractmethod
+    def _all_frames(self) -> Iterator[Any]:
+        """The innermost first."""
+
+    @abc.abstractmethod
+    def _name_stack(self) -> str: ...
+
+
+@dataclass(frozen=True, slots=True)
+class Site(_Located):
+    """An equation, within the equation (a jit, a loop) that holds it."""
+
+    eqn: JaxprEqn
+    outer: "Site | None"
 
     def differentiating_frames(self) -> list[Any]:
         """The user's frames from the call of `jax.grad` or its kin outwards."""
@@ -82,23 +113,6 @@ class Site:
             (c for c in reversed(codes) if _owner(c.co_filename) in (None, _INSTALLED)), None
         )
 
-    def is_users(self) -> bool:
-        return bool(self.users_frames() or self.packages_frames())
-
-    def module(self) -> str | None:
-        """A path of named scopes, such as Linen's, or else of the classes being called."""
-        names = re.sub(r"\w+\(|\)", "", self._name_stack()).split("/")
-        scopes = [name for name in names if not _NOT_A_MODULE.fullmatch(name)]
-        classes = [
-            frame.function_name.split(".")[-2]
-            for frame in self._all_frames()
-            if frame.function_name.endswith(".__call__") and _is_model_code(frame.file_name)
-        ]
-        return "/".join(scopes or reversed(classes)) or None
-
-    def is_under(self, transformation: str) -> bool:
-        return f"{transformation}(" in self._name_stack()
-
     def outwards(self) -> Iterator[JaxprEqn]:
         """The equation, and then each that holds it."""
         site: Site | None = self
@@ -122,6 +136,23 @@ class Line(NamedTuple):
     file_name: str
     line_num: int
     function_name: str
+
+
+@dataclass(frozen=True, slots=True)
+class CompiledSite(_Located):
+    """An operation of a compiled program, with what the compiler has kept of its equation."""
+
+    stack: tuple[Line, ...]
+    scopes: str
+
+    def is_in_optimizer(self) -> bool:
+        return any(_owner(frame.file_name) == "optax" for frame in self.stack)
+
+    def _all_frames(self) -> Iterator[Any]:
+        return iter(self.stack)
+
+    def _name_stack(self) -> str:
+        return self.scopes
 
 
 def operations_in(

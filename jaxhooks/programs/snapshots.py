@@ -28,6 +28,7 @@ Record = dict[str, Json]
     hyperparameters         the `Hyperparameters`
     members                 a population's `MemberStatus`
     job                     the `Description` that the next start is compared with
+    micro_batches           the number that `make_step(micro_batches="auto")` keeps
 """
 
 # What a record has in the place of a field that is newer than its checkpoint.
@@ -35,6 +36,7 @@ _DEFAULTS: Record = {
     "failed": {},
     **dict.fromkeys(["stop_reason", "stop_at", "rollback_to", "best", "directions"]),
     **dict.fromkeys(["course", "scores", "hyperparameters", "members", "job", "save_wait"]),
+    "micro_batches": None,
 }
 
 

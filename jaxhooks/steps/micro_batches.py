@@ -211,6 +211,15 @@ class MicroBatches:
         return sum(means[1:], means[0])
 
 
+def count_that_fits(chosen: int, batch: PyTree) -> int:
+    """The job has chosen for its first batch. Another may have fewer rows, or need more parts."""
+    dims = row_dims_in_job(batch)
+    entries = jax.tree.leaves_with_path(batch)
+    sizes = [jnp.shape(leaf)[dim] for path, leaf in entries if (dim := dims[path]) is not None]
+    rows = sizes[0] if sizes else 1
+    return next((count for count in range(chosen, rows) if rows % count == 0), rows)
+
+
 def _in_parts(leaf: Any, dim: int, count: int) -> jax.Array:
     """Part i takes every count-th row from row i, so that each device keeps its own rows."""
     shape = (*leaf.shape[:dim], leaf.shape[dim] // count, count, *leaf.shape[dim + 1 :])

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +12,10 @@ from jax.typing import DTypeLike
 from jaxhooks import checks
 from jaxhooks.debug.watch.taps import tap
 from jaxhooks.patterns import Patterns
+from jaxhooks.programs.chosen_parts import chosen_count, marked
 from jaxhooks.refs import RefPlaces, values_of
 from jaxhooks.steps.averaging import next_averages
-from jaxhooks.steps.micro_batches import MicroBatches
+from jaxhooks.steps.micro_batches import MicroBatches, count_that_fits
 from jaxhooks.steps.objective import Aux, Objective
 from jaxhooks.steps.precision import Precision, widen
 from jaxhooks.steps.rates import learning_rates
@@ -35,7 +36,7 @@ def make_step(
     loss_fn: Callable[..., Any],
     optimizer: optax.GradientTransformation,
     *,
-    micro_batches: int = 1,
+    micro_batches: int | Literal["auto"] = 1,
     weight: str | None = None,
     compute_dtype: DTypeLike | None = None,
     keep_float32: Patterns = (),
@@ -53,7 +54,8 @@ def make_step(
             a population's `member`.
         optimizer: The Optax optimizer that `make_state` got.
         micro_batches: Accumulates the gradients of this many parts of each batch, each with its
-            own key. Float metrics are averaged, integers summed, and bools true if any is.
+            own key. Float metrics are averaged, integers summed, and bools true if any is. With
+            "auto", a job takes the fewest that fit its devices, and keeps that number.
         weight: The name of a metric by which to weight each micro-batch. By default a mean is
             weighted by what it divides by, such as the unmasked tokens.
         compute_dtype: The dtype of the parameters and the batch's floats that reach a matrix
@@ -73,7 +75,8 @@ def make_step(
     """
     checks.function("loss_fn", loss_fn)
     check_optimizer(optimizer)
-    micro_batches = checks.whole_number("micro_batches", micro_batches)
+    is_auto = isinstance(micro_batches, str) and micro_batches == "auto"
+    given_count = 1 if is_auto else checks.whole_number("micro_batches", micro_batches)
     if not isinstance(weight, str | None):
         raise TypeError(f"weight must be the name of a metric, but is {weight!r}.")
     precision = Precision(compute_dtype, keep_float32)
@@ -88,6 +91,9 @@ def make_step(
         keywords = _keywords_for(loss_fn, keywords)
         objective = Objective(loss_fn, _tied(state).params, state._roles, precision, refs_of_model)
 
+        chosen = chosen_count(is_auto=is_auto)
+        count = count_that_fits(chosen, batch) if chosen else given_count
+
         def checked(*inputs: Any) -> tuple[jax.Array, Aux]:
             loss, aux = objective(*inputs)
             _check_metrics(aux.metrics, weight, grad_norm)
@@ -95,8 +101,8 @@ def make_step(
 
         def measure(at: Any, *, with_grads: bool) -> tuple[jax.Array, PyTree, Aux]:
             inputs = at, objective.mutable, batch, keywords
-            if micro_batches > 1:
-                parts = MicroBatches(micro_batches, weight)
+            if count > 1:
+                parts = MicroBatches(count, weight)
                 return parts.measure(checked, *inputs, with_grads=with_grads)
             if with_grads:
                 (loss, aux), grads = jax.value_and_grad(checked, has_aux=True)(*inputs)
@@ -121,6 +127,7 @@ def make_step(
         )
         state = _updated(state.replace(opt_state=opt_state), trained, updates, aux.mutable)
 
+        loss = marked(loss) if is_auto or chosen else loss
         metrics = {"loss": loss, **learning_rates(opt_state), **aux.metrics}
         if grad_norm:
             metrics["grad_norm"] = optax.tree.norm(jax.tree.map(widen, grads))

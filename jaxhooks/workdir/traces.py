@@ -88,8 +88,20 @@ def publish(
     return limit if timeline.count(b'"ph":"X"') >= limit else None
 
 
+def write_table(workdir: epath.Path, step: int, text: str) -> None:
+    files.write(
+        workdir / "logs" / "train" / f"costs-{step}.txt", f"{text}\n".encode(errors="replace")
+    )
+
+
+def table_beside(timeline: epath.Path) -> str | None:
+    """The times by line, which a job writes before the timeline of a trace that was asked for."""
+    path = timeline.with_name(timeline.stem.replace("timeline", "costs") + ".txt")
+    return files.read(path).decode() if files.exists(path) else None
+
+
 def remove_drafts(workdir: epath.Path) -> None:
-    for pattern in ("timeline-*.json", "plugins/profile/step-*/process-*"):
+    for pattern in ("timeline-*.json", "costs-*.txt", "plugins/profile/step-*/process-*"):
         files.remove_drafts(workdir / "logs" / "train", pattern)
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import functools
-import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,11 +14,12 @@ from jaxhooks.engine.session import Session, running
 from jaxhooks.engine.timeline import Replay
 from jaxhooks.engine.trainer import Phase
 from jaxhooks.forks import Fork, fork_of, read_parent
+from jaxhooks.hooks.memory import MemoryHook
 from jaxhooks.programs.tracing import StepCall
 from jaxhooks.protocol.hook import Context, Hook, state_as_values
 from jaxhooks.protocol.requests import StopRequest
 from jaxhooks.protocol.views import Program, Run
-from jaxhooks.training import settings_for, train
+from jaxhooks.training import settings_for, with_all_arguments
 from jaxhooks.trees import Skeleton
 
 _GUIDE = 0  # the place of the `Guide` among a replayed job's hooks
@@ -37,15 +37,11 @@ class JobToReplay:
     """
 
     def __init__(self, job: Mapping[str, Any], asker: str) -> None:
-        try:
-            bound = inspect.signature(train).bind(**job)
-        except TypeError as error:
-            raise TypeError(f"{asker} must be the arguments of jh.train, but: {error}.") from None
-        bound.apply_defaults()
-        self.settings = settings_for(bound.arguments)
-        self.batches = bound.arguments["batches"]
-        self.fork = fork_of(bound.arguments["start_from"], self.settings.workdir)
-        self._state = bound.arguments["state"]
+        arguments = with_all_arguments(job, asker)
+        self.settings = settings_for(arguments)
+        self.batches = arguments["batches"]
+        self.fork = fork_of(arguments["start_from"], self.settings.workdir)
+        self._state = arguments["state"]
 
     @contextlib.contextmanager
     def started(
@@ -57,7 +53,8 @@ class JobToReplay:
             self.settings, hooks=[guide or Hook(), *feeders, *hooks], steps=None, **quiet
         )
         parent = functools.partial(read_parent, fork) if fork else None
-        with running(settings, self._state, self.batches, parent, is_replay=True) as session:
+        job = settings, self._state, self.batches, parent
+        with running(*job, internal_hooks=[MemoryHook()], is_replay=True) as session:
             replayed = ReplayedJob(session)
             try:
                 yield replayed

@@ -207,7 +207,8 @@ def test_a_state_of_refs_is_followed():
 
 def test_a_members_shapes_are_told_without_the_members():
     job = bugs.column_of_predictions()
-    (finding,) = jh.debug.lint(**job, members=[{"rate": 0}, {"rate": 1}])
+    step = job.pop("step_fn")
+    (finding,) = jh.debug.lint(lambda *args: step(*args), **job, members=jh.grid(rate=[0, 1]))
     assert "Shapes (16, 1) and (16,) broadcast to (16, 16)" in finding.message
 
 

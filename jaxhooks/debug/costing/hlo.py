@@ -1,0 +1,177 @@
+"""A compiled step's operations, and the user's lines from which they come."""
+
+import functools
+import math
+import re
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple
+
+import jax
+
+from jaxhooks.debug.costing import protos
+from jaxhooks.jaxprs.sites import CompiledSite, Line, operations_in
+
+Phase = Literal["forward", "backward", "optimizer", "other"]
+Instruction = Any
+
+CONTAINERS = ("while", "conditional", "call")
+_COLLECTIVES = ("all-", "reduce-scatter", "collective-", "ragged-all-to-all", "send", "recv")
+_STEP = "jit(flat)"  # the scope of the user's step, within the loop that takes it
+# What JAX adds to the names of scopes as it lowers.
+_OF_LOWERING = re.compile(
+    r"(jit|pjit)\([^()]*\)|\b(while|body|cond|body_pred|branch_\d+_fun|closed_call|shard_map"
+    r"|custom_[a-z]+_call\w*|eval_jaxpr)\b"
+)
+# The work for an element of the result, as a multiple of an addition's.
+_WORK = {
+    **dict.fromkeys(("parameter", "constant", "bitcast", "reshape", "tuple"), 0.0),
+    **dict.fromkeys(("get-tuple-element", "broadcast", "iota", "slice"), 0.01),
+    **dict.fromkeys(("divide", "sqrt", "rsqrt", "gather", "transpose", "copy"), 3.0),
+    **dict.fromkeys(("exponential", "exponential-minus-one", "log", "log-plus-one"), 8.0),
+    **dict.fromkeys(("tanh", "logistic", "erf", "power", "sine", "cosine", "atan2"), 8.0),
+}
+_WRITING = 3.0  # of an element of a fusion's result
+_IN_PLACE = ("dynamic-update-slice", "scatter")
+_DTYPES = {
+    **dict(enumerate(("bool", "int8", "int16", "int32", "int64", "uint8", "uint16"), 1)),
+    **dict(enumerate(("uint32", "uint64", "float16", "float32", "float64"), 8)),
+    15: "complex64",
+    16: "bfloat16",
+    18: "complex128",
+}
+
+
+class Source(NamedTuple):
+    """Where an operation comes from. `file` and `line` are the user's innermost, if it has one."""
+
+    file: str | None = None
+    line: int | None = None
+    module: str | None = None
+    phase: Phase = "other"
+
+
+NO_SOURCE = Source()
+
+
+class Hlo:
+    """The program as the compiler has left it, for one device.
+
+    Raises `ValueError` if the backend does not show it.
+    """
+
+    def __init__(self, compiled: jax.stages.Compiled, jaxpr: Any) -> None:
+        executable: Any = compiled.runtime_executable()
+        try:
+            serialized = executable.hlo_modules()[0].as_serialized_hlo_module_proto()
+        except (AttributeError, IndexError, jax.errors.JaxRuntimeError) as error:
+            raise ValueError(f"this backend does not show its programs ({error})") from None
+        self.module = protos.Module.FromString(serialized)
+        self.computations = {each.id: each for each in self.module.computations}
+        instructions = [x for each in self.module.computations for x in each.instructions]
+        self.by_id = {each.id: each for each in instructions}
+        self.by_name = {each.name: each for each in instructions}
+        self._jaxpr = jaxpr
+        self._sources: dict[tuple[str, int], Source] = {}
+
+    def inner(self, instruction: Instruction) -> Iterator[Instruction]:
+        """The operations that a fusion holds, or that an asynchronous one starts."""
+        if instruction.opcode in ("fusion", "async-start", "async-done"):
+            for called in instruction.called_ids:
+                for each in self.computations[called].instructions:
+                    yield from self.inner(each)
+        else:
+            yield instruction
+
+    @functools.cached_property
+    def users(self) -> dict[int, list[Instruction]]:
+        """By the id of each operation, those that read its result."""
+        users: dict[int, list[Instruction]] = {}
+        for instruction in self.by_id.values():
+            for operand in instruction.operand_ids:
+                users.setdefault(operand, []).append(instruction)
+        return users
+
+    def is_collective(self, instruction: Instruction) -> bool:
+        return any(each.opcode.startswith(_COLLECTIVES) for each in self.inner(instruction))
+
+    def shares_of_work(self, instruction: Instruction) -> dict[tuple[Source, str], float]:
+        """For a fusion, each line's and operation's estimated share. They add up to 1."""
+        work: dict[tuple[Source, str], float] = {}
+        outer = self.source(instruction)
+        working = [each for each in self.inner(instruction) if self._work(each)]
+        for each in working:
+            source = self.source(each)
+            key = outer if source == NO_SOURCE else source, each.opcode
+            is_written = each is working[-1] and each.opcode not in _IN_PLACE
+            writing = _WRITING * elements(each.shape) * is_written
+            work[key] = work.get(key, 0) + self._work(each) + writing
+        total = sum(work.values())
+        if not total:
+            return {(outer, instruction.opcode): 1.0}
+        return {key: amount / total for key, amount in work.items()}
+
+    def _work(self, instruction: Instruction) -> float:
+        operands = [elements(self.by_id[each].shape) for each in instruction.operand_ids]
+        size = elements(instruction.shape)
+        if instruction.opcode in ("dot", "convolution"):  # M K, K N and M N give M K N
+            return math.sqrt(size * math.prod(operands[:2]))
+        if instruction.opcode in ("reduce", "reduce-window"):
+            return operands[0]
+        if instruction.opcode in _IN_PLACE:
+            return operands[1 if instruction.opcode == "dynamic-update-slice" else -1]
+        return size * _WORK.get(instruction.opcode, 1.0)
+
+    def source(self, instruction: Instruction) -> Source:
+        key = instruction.metadata.op_name, instruction.metadata.frame_id
+        if key not in self._sources:
+            self._sources[key] = self._source(*key)
+        return self._sources[key]
+
+    def _source(self, op_name: str, frame_id: int) -> Source:
+        _, is_of_step, path = op_name.partition(f"{_STEP}/")
+        if not is_of_step:
+            return NO_SOURCE
+        # Operations that were merged have all their names, of which the first has the stack.
+        first = re.split("[:;]", path.removeprefix("("))[0]
+        scopes = _OF_LOWERING.sub("", first.rpartition("/")[0])
+        # The stack of a loop's body holds the outer frames again for each level around it.
+        site = CompiledSite(tuple(dict.fromkeys(self._frames(frame_id))), scopes)
+        frames = site.frames() if site.is_users() else []
+        file, line = (frames[0].file_name, frames[0].line_num) if frames else (None, None)
+        phase: Phase = "other"
+        if site.is_under("transpose"):
+            phase = "backward"
+        elif site.is_under("jvp"):
+            phase = "forward"
+        elif site.is_in_optimizer() or (file, line) in self._lines_of_update:
+            phase = "optimizer"
+        return Source(file, line, site.module(), phase)
+
+    def _frames(self, frame_id: int) -> Iterator[Line]:
+        """From the innermost. All of XLA's ids here count from 1."""
+        index = self.module.frames
+        while frame_id:
+            frame = index.frames[frame_id - 1]
+            location = index.locations[frame.location_id - 1]
+            function = index.functions[location.function_id - 1]
+            yield Line(index.files[location.file_id - 1], location.line, function)
+            frame_id = frame.parent_id if frame.parent_id < frame_id else 0
+
+    @functools.cached_property
+    def _lines_of_update(self) -> set[tuple[str, int]]:
+        """The user's lines that compute after a backward pass, outside any derivative."""
+        lines, has_gradient = set(), False
+        for _, site in operations_in(self._jaxpr):
+            has_gradient = has_gradient or site.is_under("transpose")
+            if has_gradient and not site.is_under("jvp"):
+                lines |= {(frame.file_name, frame.line_num) for frame in site.users_frames()[:1]}
+        return lines
+
+
+def elements(shape: Any) -> int:
+    return sum(map(elements, shape.parts)) if shape.parts else math.prod(shape.dimensions)
+
+
+def shape_in_words(shape: Any) -> str:
+    dtype = _DTYPES.get(shape.element_type, "")
+    return f"{dtype}[{','.join(map(str, shape.dimensions))}]"

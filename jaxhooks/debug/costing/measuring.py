@@ -1,0 +1,84 @@
+"""Compiles one step by itself, runs it a few times under the profiler, and makes both tables."""
+
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import jax
+
+from jaxhooks.data.blocks import HostBlock
+from jaxhooks.debug.costing.fitting import Fitting, compile_here, settled
+from jaxhooks.debug.costing.hlo import Hlo
+from jaxhooks.debug.costing.memories import memory_table
+from jaxhooks.debug.costing.tables import Costs, TimeTable
+from jaxhooks.debug.costing.times import time_table
+from jaxhooks.devices.memory import is_out_of_memory, memory_limit
+from jaxhooks.devices.profiling import start_trace
+from jaxhooks.engine.blueprint import Blueprint
+from jaxhooks.programs.program import StepProgram
+from jaxhooks.programs.runner import Runner
+from jaxhooks.programs.state import InitialState
+from jaxhooks.trees import PyTree
+
+_TRACED_SECS = 1.0
+_FEWEST_STEPS, _MOST_STEPS = 2, 10
+
+
+def measure(blueprint: Blueprint, initial: InitialState, batch: PyTree) -> Costs:
+    leaves, layout = blueprint.layouts.inspect(batch)
+    layout = replace(layout, capacity=1)
+    limit = memory_limit(blueprint.signature.mesh)
+    program = settled(Fitting(blueprint, layout, limit))
+    try:
+        compiled = compile_here(program)
+    except jax.errors.JaxRuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        return Costs(TimeTable(missing=f"No times: {error}"), memory_table(program, None))
+    memory = memory_table(program, compiled)
+    if memory.total > limit:
+        return Costs(TimeTable(missing="No times: the step does not fit the devices."), memory)
+    if "io_callback" in program.traced.primitives:
+        return Costs(TimeTable(missing="No times: a step would call its io_callback."), memory)
+    runner = blueprint.runner(program.traced.signature)
+    runner.programs.compile(program)
+    runner.load(initial.build(), 0)
+    steps = _Steps(blueprint, runner, program, HostBlock(layout, 0, leaves, 1))
+    return Costs(_times(steps, program, compiled), memory)
+
+
+class _Steps:
+    """Takes steps on one batch."""
+
+    def __init__(
+        self, blueprint: Blueprint, runner: Runner, program: StepProgram, block: HostBlock
+    ) -> None:
+        self._runner = runner
+        self._block = block
+        self._feeds = blueprint.feeds.of_dispatches(program, 1, 1)
+
+    def take(self, count: int) -> None:
+        for _ in range(count):
+            self._runner.dispatch(self._block, 0, 1, self._feeds)
+        self._runner.end_run()
+        self._runner.collect()
+        jax.block_until_ready(self._runner.leaves)
+
+
+def _times(steps: _Steps, program: StepProgram, compiled: jax.stages.Compiled) -> TimeTable:
+    began = time.perf_counter()
+    steps.take(1)  # the first also allocates, and loads the kernels
+    count = int(_TRACED_SECS / (time.perf_counter() - began))
+    count = min(max(count, _FEWEST_STEPS), _MOST_STEPS)
+    with tempfile.TemporaryDirectory(prefix="jaxhooks-trace-") as folder:
+        try:
+            hlo = Hlo(compiled, program.traced.jaxpr)
+            start_trace(Path(folder))
+        except (ValueError, RuntimeError) as error:
+            return TimeTable(missing=f"No times: {error}")
+        try:
+            steps.take(count)
+        finally:
+            jax.profiler.stop_trace()
+        return time_table(hlo, Path(folder))

@@ -1,0 +1,128 @@
+"""Shares out the time of a profiler's trace among a step's lines.
+
+All of this process's devices make one timeline. Each moment goes in equal parts to the operations
+that compute in it. It goes to a collective only if none does, so waiting for a slower device counts
+as that device's work. A loop gets the moments between its operations, and the rest is idle.
+"""
+
+import re
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxhooks.debug.costing.hlo import CONTAINERS, NO_SOURCE, Hlo
+from jaxhooks.debug.costing.tables import NO_LINE, Tallies, TimeTable
+
+_IDLE = "idle"
+_END = "end: "  # a CPU's event for the end of an operation that went on in other threads
+_COMPUTING, _COLLECTIVE, _CONTAINER = range(3)
+
+
+class _Span(NamedTuple):
+    start: float
+    end: float
+    operation: str
+    device: object
+
+
+def time_table(hlo: Hlo, folder: Path) -> TimeTable:
+    """From the trace that JAX has written under `folder`, with a dispatch for each step."""
+    (path,) = folder.rglob("*.xplane.pb")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # of JAX 0.12's own class for stats
+        spans = _spans(hlo, jax.profiler.ProfileData.from_file(str(path)))
+    if not spans:
+        return TimeTable(missing="No times: this backend's trace names none of the operations.")
+    steps = _count_steps(hlo, spans)
+    tallies = Tallies()
+    parts = dict.fromkeys(("forward", "backward", "optimizer", "collectives", "other", _IDLE), 0.0)
+    for name, nanoseconds in _exclusive_times(hlo, spans).items():
+        secs = nanoseconds / 1e9 / steps
+        if name == _IDLE:
+            parts[_IDLE] += secs
+            tallies.add(secs, NO_SOURCE, "", _IDLE)
+            continue
+        instruction = hlo.by_name[name]
+        for (source, operation), share in hlo.shares_of_work(instruction).items():
+            parts["collectives" if hlo.is_collective(instruction) else source.phase] += secs * share
+            row = "optimizer" if source.phase == "optimizer" else NO_LINE
+            tallies.add(secs * share, source, operation, row)
+    return TimeTable(tallies.by_line(), parts, tallies.by_module())
+
+
+def _spans(hlo: Hlo, profile: Any) -> list[_Span]:
+    """Those of the step's program. A job with several shapes has several of that name."""
+    spans: dict[Any, _Span] = {}
+    ends: dict[Any, float] = {}
+    programs: dict[Any, Any] = {}
+    for number, (plane, name, event, stats) in enumerate(_events(profile)):
+        end = event.start_ns + event.duration_ns
+        if event.name.startswith(_END):
+            ends[stats.get("_c")] = end
+        elif (
+            name
+            and name in hlo.by_name
+            and stats.get("hlo_module", hlo.module.name) == hlo.module.name
+        ):
+            key = stats.get("_p", (number,))
+            spans[key] = _Span(event.start_ns, end, name, stats.get("device_ordinal", plane))
+            programs[key] = stats.get("program_id")
+    first = programs[min(spans, key=spans.__getitem__)] if spans else None
+    return [
+        span._replace(end=max(span.end, ends.get(key, 0)))
+        for key, span in spans.items()
+        if programs[key] == first
+    ]
+
+
+def _count_steps(hlo: Hlo, spans: list[_Span]) -> int:
+    """How often one device has run the outermost operations, which a step runs once."""
+    outermost = {each.name for each in hlo.computations[hlo.module.entry_id].instructions}
+    runs = Counter((x.device, x.operation) for x in spans if x.operation in outermost)
+    return min(runs.values(), default=1)
+
+
+def _events(profile: Any) -> Iterator[tuple[str, str | None, Any, dict[str, Any]]]:
+    """Each event with its plane and its operation's name. An accelerator has its own planes."""
+    planes = list(profile.planes)
+    of_devices = [plane for plane in planes if re.match("/device:[GT]PU", plane.name)]
+    for plane in of_devices or planes:
+        for line in plane.lines:
+            for event in line.events:
+                stats = dict(event.stats)
+                name = stats.get("hlo_op")
+                if name is None and line.name == "XLA Ops":  # a TPU's, named by their text
+                    name = event.name.removeprefix("%").partition(" ")[0]
+                yield plane.name, name, event, stats
+
+
+def _exclusive_times(hlo: Hlo, spans: list[_Span]) -> dict[str, float]:
+    """Nanoseconds by operation, which add up to the time from the first start to the last end."""
+    ranks = {name: _rank(hlo, name) for name in {span.operation for span in spans}}
+    edges = [(span.start, 1, span.operation) for span in spans]
+    edges += [(span.end, -1, span.operation) for span in spans]
+    running: list[Counter[str]] = [Counter() for _ in range(_CONTAINER + 1)]
+    times: dict[str, float] = dict.fromkeys([*ranks, _IDLE], 0.0)
+    before = min(span.start for span in spans)
+    for now, change, name in sorted(edges):
+        if now > before:
+            active = next(filter(None, running), None) or Counter([_IDLE])
+            for each, count in active.items():
+                times[each] += (now - before) * count / active.total()
+            before = now
+        own = running[ranks[name]]
+        own[name] += change
+        if not own[name]:
+            del own[name]
+    return times
+
+
+def _rank(hlo: Hlo, name: str) -> int:
+    instruction = hlo.by_name[name]
+    if instruction.opcode in CONTAINERS:
+        return _CONTAINER
+    return _COLLECTIVE if hlo.is_collective(instruction) else _COMPUTING
