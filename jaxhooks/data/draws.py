@@ -38,6 +38,7 @@ class LoaderRandomStates:
         self._may_draw.set()
         self._patience: float | None = None  # while it is held
         self._has_lock = False
+        self._gives_back = True
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
         """Calls `function` with the loader's states in the generators."""
@@ -62,8 +63,14 @@ class LoaderRandomStates:
         self._python = version, tuple(words.tolist()), gauss
         self._as_set = self.get_states()
 
+    def never_give_back(self) -> None:
+        """For a reader that only looks, after which training must get the same batches."""
+        self._gives_back = False
+
     def give_back(self) -> None:
         """Moves on each generator that the loader has drawn from, as iterating it would have."""
+        if not self._gives_back:
+            return
         now = self.get_states()
         used = {name for name in now if not _are_same(now[name], self._as_set[name])}
         for name in used & self._generators.keys():

@@ -43,6 +43,7 @@ def lint_job(arguments: dict[str, Any]) -> Findings:
     """As `lint`, for a job that nobody will train."""
     original = JobToReplay(arguments, "lint's arguments")
     with original.started(original.fork, None, ()) as replayed:
+        _only_look_at(replayed.job.stepper.blueprint)
         block = replayed.next_block()
         if block is None:
             raise ValueError("batches is empty, but the checks need at least one.")
@@ -81,11 +82,17 @@ def costs_of_job(job: dict[str, Any]) -> Costs:
     settings = replace(settings_for(arguments), fuse=False)
     with isolated_jax_config():
         blueprint, initial = Blueprint.of(settings, arguments["state"], arguments["batches"])
+    _only_look_at(blueprint)
     assert blueprint.source is not None
     with contextlib.closing(blueprint.source):
         batch = blueprint.source.first_batch()
     with isolation_for(blueprint.signature.mesh)():
         return measure(blueprint, initial, batch)
+
+
+def _only_look_at(blueprint: Blueprint) -> None:
+    if blueprint.source and blueprint.source.draws:
+        blueprint.source.draws.never_give_back()
 
 
 def _refuse_iterator(batches: Batches) -> None:

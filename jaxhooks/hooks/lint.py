@@ -10,6 +10,8 @@ import jax
 from jaxhooks.data.blocks import Block
 from jaxhooks.debug.linting.findings import Findings, report_of
 from jaxhooks.engine.job import InternalHook, Job, job_of
+from jaxhooks.escaping import presentable
+from jaxhooks.log import logger
 from jaxhooks.notices import notice
 from jaxhooks.programs.tracing import TracedStep
 from jaxhooks.protocol.hook import Context
@@ -23,6 +25,8 @@ class LintHook(InternalHook):
         if job.settings.lint != "raise" or not _is_first_program(job) or job.control.error:
             return
         findings = check_with_steps(job, program._traced, job.last_step)
+        for text in findings.passed_over if job.is_chief else ():
+            logger.info("Not checked: %s", presentable(text))
         if findings:
             raise ValueError(
                 f"lint='raise' has stopped the job before its first step.\n\n{findings}\n\n"

@@ -35,6 +35,8 @@ def _sides(step: Subject, node: Node) -> tuple[Value, Value] | None:
         return None
     operands.sort(key=lambda value: min(step.row_axes(value)))
     column, across = (_broadcasts_for(node, value) for value in (operands[0], operands[-1]))
+    if 1 not in column[-1].shape[min(step.row_axes(column[-1]), default=0) :]:
+        return None
     axis = min(step.row_axes(operands[0]))
     for value in across[:-1]:
         assert value.node is not None
@@ -60,10 +62,9 @@ def _is_meant(step: Subject, node: Node, column: Value, across: Value) -> bool:
         return True
     if not _is_made_by_hand(step, column):
         return False
-    # The user has made the column. That is a slip only where predictions meet their targets.
-    are_trained = [_is_trained(step, side) for side in (column, across)]
+    # The user has made the column. That is a slip only where it holds targets, and meets others.
     data = [step.sources(side) & step.batch_bits for side in (column, across)]
-    return node.name in COMPARISONS or all(are_trained) or data[0] == data[1]
+    return node.name in COMPARISONS or _is_trained(step, column) or data[0] == data[1]
 
 
 def _is_made_by_hand(step: Subject, column: Value) -> bool:
@@ -97,7 +98,7 @@ def _is_summed_alike(step: Subject, birth: Node) -> bool:
             if node.name == "reduce_sum" and not step.row_axes(output):
                 if _is_used(step, node):
                     return True
-            elif _treats_alike(step, node, value, birth):
+            elif _treats_alike(step, node, value):
                 alike.add(output)
                 pending.append(output)
     return False
@@ -108,20 +109,23 @@ def _is_used(step: Subject, total: Node) -> bool:
     return total.is_forward or total.outputs[0] in step.live
 
 
-def _treats_alike(step: Subject, node: Node, pairs: Value, birth: Node) -> bool:
+def _treats_alike(step: Subject, node: Node, pairs: Value) -> bool:
     axes = step.row_axes(pairs)
     if node.name in PASSING or node.name == "reduce_sum":
         return True
     if node.name not in EACH_BY_ITSELF:
         return False
-    if len(axes) == 1:  # one side is summed, and a function of that sum weighs the pairs
+    if len(axes) == 1:  # one side is summed, and any other function of that sum weighs the pairs
         return node.name in ("mul", "div", "neg", "add", "sub")
     others = [x for x in node.inputs if x is not pairs and len(x.shape) == len(pairs.shape)]
     return not any(_is_mask(step, other, axes) for other in others)
 
 
 def _is_mask(step: Subject, value: Value, axes: set[int]) -> bool:
-    """Whether it differs by pair, and is neither a prediction's error nor a single number."""
+    """Whether it tells the pairs apart: it is data with a value for each, or a product of rows."""
+    behind = ancestors([value], lambda node: node.name in (*EACH_BY_ITSELF, "transpose"))
+    if any(x.is_made_by("dot_general") and len(step.row_axes(x)) == 2 for x in behind):
+        return True
     source = origin(value, ("broadcast_in_dim", "convert_element_type"))
     if any(value.shape[axis] == 1 for axis in axes) or len(source.shape) < 2:
         return False

@@ -44,6 +44,7 @@ def check(traced: TracedStep, material: Material | None = None) -> Findings:
     """With `material` it also takes a few steps. A check that fails is passed over."""
     passed_over: list[str] = []
     faults: list[Fault] = []
+    findings = Findings()
     with _passing_over("Every check", passed_over), without_garbage_collection():
         step = Subject(traced, passed_over)
         for node in step.graph.unfollowed:
@@ -54,7 +55,7 @@ def check(traced: TracedStep, material: Material | None = None) -> Findings:
         if material:
             note_unfollowed_rows(step)
             faults += _faults_in_steps(step, material)
-    findings = findings_of(faults)
+        findings = findings_of(faults)
     findings.passed_over = list(dict.fromkeys(passed_over))
     return findings
 
@@ -84,5 +85,5 @@ def _passing_over(what: str, passed_over: list[str]) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        reason = str(error).strip().partition("\n")[0][:300]
+        reason = str(error).strip().partition("\n")[0]
         passed_over.append(f"{what}: it failed with {type(error).__name__}: {reason}")

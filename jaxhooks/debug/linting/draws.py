@@ -68,6 +68,6 @@ def draws_in(step: Subject) -> list[Draw]:
     return [
         Draw(step, node)
         for node in nodes
-        if not step.for_state.isdisjoint(node.outputs)
+        if not step.for_training.isdisjoint(node.outputs)
         or (repeated and node.site.expression() in repeated)
     ]

@@ -1,5 +1,6 @@
 """What the checks find, and how that is told."""
 
+import ast
 import linecache
 import re
 from collections.abc import Iterable, Sequence
@@ -98,8 +99,21 @@ def findings_of(faults: Iterable[Fault]) -> Findings:
 
 
 def _allows(frame: Any, code: str) -> bool:
-    comment = _ALLOW.search(linecache.getline(frame.file_name, frame.line_num))
-    return comment is not None and code in comment[1].replace(",", " ").split()
+    lines = linecache.getlines(frame.file_name)
+    allowing = [
+        number
+        for number, text in enumerate(lines, 1)
+        if (comment := _ALLOW.search(text)) and code in comment[1].replace(",", " ").split()
+    ]
+    if not allowing or frame.line_num in allowing:
+        return bool(allowing)
+    statements = [
+        range(node.lineno, (node.end_lineno or node.lineno) + 1)
+        for node in ast.walk(ast.parse("".join(lines)))
+        if isinstance(node, ast.stmt) and not hasattr(node, "body")
+    ]
+    own = [statement for statement in statements if frame.line_num in statement]
+    return any(number in statement for statement in own for number in allowing)
 
 
 def line_of(frame: Any) -> tuple[str, int]:

@@ -101,12 +101,19 @@ def _starved_leaves(step: Subject, zeros: list[Value], kinds: Mapping[Value, int
     starved = set()
     for zero in zeros:
         reached = [old_of[x] for x in descendants([zero], has_no_gradient) if x in old_of]
-        weights = [leaf for leaf in reached if step.is_read_by_model(leaf)]
+        weights = [leaf for leaf in reached if _is_weight(step, leaf)]
         if not weights and zero.shape:
             added_to = [leaf for leaf in reached if _is_added_to(leaf, step.changed[leaf])]
             weights = sorted(added_to, key=lambda leaf: _likeliest_first(step.names[leaf]))[:1]
         starved.update(weights)
     return [leaf for leaf in step.state if leaf in starved]
+
+
+def _is_weight(step: Subject, leaf: Value) -> bool:
+    """The model also depends on a moment, where a step updates more than once."""
+    copies = descendants([leaf], lambda node: node.name in (*PASSING, "carry", "item"))
+    is_operand = any(node.is_forward for node in users_of(copies))
+    return is_operand or (step.is_read_by_model(leaf) and _is_added_to(leaf, step.changed[leaf]))
 
 
 def _is_added_to(old: Value, new: Value) -> bool:

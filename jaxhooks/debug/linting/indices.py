@@ -21,8 +21,8 @@ from jaxhooks.jaxprs.interpreting import bind
 from jaxhooks.jaxprs.primitives import COMPARISONS, SCATTERS
 
 _LEAST, _MOST = np.iinfo(np.int32).min, np.iinfo(np.int32).max
-# With these, a program makes indices that are meant to fall outside: a capacity, a device's share.
-_COUNTING = {"cumsum", "reduce_window_sum", "axis_index", "sub", "sort"}
+# With these, a program makes indices that are meant to fall outside: a capacity, a share, a cutout.
+_COUNTING = {"cumsum", "reduce_window_sum", "axis_index", "sub", "sort", "draw"}
 
 
 class IndexWatch(Watch):
@@ -109,6 +109,8 @@ def _is_padding(step: Subject, watch: IndexWatch) -> bool:
     makers = {node.name for node in makers_of(ancestors([watch.indices]))}
     if makers & _COUNTING or step.sources(watch.indices) & step.weight_bits:
         return True
+    if "iota" in makers and watch.node.name == "gather" and watch.node.params["fill_value"] == 0:
+        return True  # a shift, padded with zeros
     least, most = watch.all_of("least").min(), watch.all_of("most").max()
     size = watch.all_of("size").max()
     if most < 0 or least == most != size:

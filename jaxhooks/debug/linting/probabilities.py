@@ -9,6 +9,7 @@ from jaxhooks.debug.linting.findings import Fault, where
 from jaxhooks.debug.linting.subject import PASSING, Subject
 from jaxhooks.jaxprs.graph import Node, Value, descendants, makers_of, origin, users_of
 
+_BEFORE_LOG = {*PASSING, "add", "sub", "max", "min"}  # in a cross-entropy that is written by hand
 _MOVING = {*PASSING, "slice", "dynamic_slice", "items", "item"}
 
 
@@ -19,7 +20,7 @@ def double_softmaxes(step: Subject) -> Iterator[Fault]:
             continue
         moved = descendants(node.outputs, _keeps_within_one)
         for user in users_of(moved):
-            second = None if user.is_backward else _kind_of_logits(user, moved, first)
+            second = None if user.is_backward else _kind_of_logits(user, moved, node)
             if second and (user.is_forward or user.outputs[0] in step.live):
                 yield _fault(step, node, first, user, second)
                 break
@@ -53,13 +54,14 @@ def _normalised_by(logarithm: Node) -> list[Value]:
     return power.inputs if power and power.name == "exp" else []
 
 
-def _kind_of_logits(node: Node, probabilities: set[Value], first: str) -> str | None:
+def _kind_of_logits(node: Node, probabilities: set[Value], made: Node) -> str | None:
     """The function for which the operation takes them as its logits."""
     names = {eqn.params.get("name") for eqn in node.site.outwards()}
     if "log_sigmoid" in names:
         return "log_sigmoid"
     if node.name == "logistic":
-        return "sigmoid" if first == "sigmoid" else None
+        after = users_of(descendants(node.outputs, lambda each: each.name in _BEFORE_LOG))
+        return "sigmoid" if any(each.name == "log" for each in after) else None
     if node.name == "add":
         makers = makers_of(origin(value, PASSING) for value in node.inputs)
         is_sampled = any(each.params.get("name") == "_gumbel" for each in makers)
@@ -73,8 +75,16 @@ def _kind_of_logits(node: Node, probabilities: set[Value], first: str) -> str | 
     )
     if any(each.name == "log" for each in after):
         return "log_softmax"
-    # Gates from a sigmoid may well be normalised by a softmax.
-    return "softmax" if first == "softmax" and any(each.name == "div" for each in after) else None
+    # A softmax may well normalise a sigmoid's gates, or another softmax's other axis.
+    axes = {total.params["axes"] for total in totals}
+    is_again = made.name == "div" and axes == {_total_of(made).params["axes"]}
+    return "softmax" if is_again and any(each.name == "div" for each in after) else None
+
+
+def _total_of(softmax: Node) -> Node:
+    total = origin(softmax.inputs[1], PASSING).node
+    assert total is not None
+    return total
 
 
 def _is_maximum(value: Value, of: set[Value]) -> bool:
@@ -88,7 +98,7 @@ def _fault(step: Subject, made: Node, first: str, taken: Node, second: str) -> F
         "double-softmax",
         f"The probabilities from this {first} go into {second} {where(others, seen_from=frames)}, "
         "which takes logits.",
-        "Logits between 0 and 1 can never be confident, so the loss stalls far above zero. Pass "
+        "Logits between 0 and 1 give nearly even odds, so the model can never be confident. Pass "
         f"the values from before the {first}.",
         frames,
         (),

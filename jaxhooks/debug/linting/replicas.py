@@ -24,8 +24,9 @@ def unreduced_gradients(step: Subject) -> Iterator[Fault]:
     differing = _differing_axes(step)
     by_map: dict[Any, list[Node]] = {}
     for node in results:
-        is_wrong = differing.get(node.inputs[0], frozenset()) & _axes_claimed_alike(node)
-        if is_wrong and node.outputs[0].is_float and node.outputs[0] in step.for_state:
+        unreduced = differing.get(node.inputs[0], frozenset()) & _axes_claimed_alike(node)
+        unreduced -= _passed_round(step, node) if unreduced else frozenset()
+        if unreduced and node.outputs[0].is_float and node.outputs[0] in step.for_state:
             by_map.setdefault(node.place, []).append(node)
     for nodes in by_map.values():
         # Only through arithmetic outside any derivative, as a loss also reaches its own gradient.
@@ -42,6 +43,13 @@ def _axes_claimed_alike(result: Node) -> Axes:
         return frozenset()
     axes = {axis for axis in manual_axes(eqn) if eqn.params["mesh"].shape[axis] > 1}
     return frozenset(axes) - _named_in(result.params["spec"])
+
+
+def _passed_round(step: Subject, result: Node) -> Axes:
+    """The axes along which it has been through a `ppermute`. A ring of those may be a sum."""
+    rings = step.graph.named("ppermute")
+    behind = ancestors(result.inputs) if rings else set()
+    return _named_in([node.params["axis_name"] for node in rings if node.outputs[0] in behind])
 
 
 def _named_in(entries: Any) -> Axes:
@@ -63,7 +71,7 @@ def _differing_axes(step: Subject) -> dict[Value, Axes]:
             axes |= _named_in(node.params["spec"])
         elif node.name == "shards":
             axes -= {*manual_axes(node.site.eqn)}
-        elif node.name in (*_AGREEING, "ppermute"):  # a ring of those may well be a sum
+        elif node.name in _AGREEING:
             axes -= own
         elif node.name in _DIFFERING:
             axes |= own

@@ -31,11 +31,16 @@ def reused_keys(step: Subject) -> Iterator[Fault]:
     reported: set[Any] = set()  # the expressions of draws, each of which may be traced many times
     for group in by_key.values():
         pair = judge.unmeant_pair(group) if len(group) > 1 else None
-        if pair and reported.isdisjoint(_lines(step, pair[0])):
+        if (
+            pair
+            and not _is_one_call_of_a_package(*pair)
+            and reported.isdisjoint(_lines(step, pair[0]))
+        ):
             reported.update(_lines(step, pair[0]))
             yield _of_two_draws(step, *pair)
     for draw in draws if step.graph.loops else ():
-        if any(_repeats_in(step, draw, loop) for loop in _loops_around(step, draw)):
+        loops = [] if draw.node.site.called_package() else _loops_around(step, draw)
+        if any(_repeats_in(step, draw, loop) for loop in loops):
             yield _of_loop(step, draw)
 
 
@@ -86,8 +91,19 @@ def _is_not_backward(node: Node) -> bool:
     return not node.is_backward
 
 
+def _is_one_call_of_a_package(one: Draw, other: Draw) -> bool:
+    """What a library does with the key that it is given is its design, as in a Brownian tree."""
+    sites = one.node.site, other.node.site
+    callers = [list(map(line_of, site.users_frames()[:1])) for site in sites]
+    return all(site.called_package() for site in sites) and callers[0] == callers[1]
+
+
 def _exclude_each_other(one: Draw, other: Draw) -> bool:
-    """Whether they lie in different branches of a cond."""
+    """Whether they lie in different branches of a cond, or on the two sides of a `where`."""
+    for node in one.uses:
+        sides = node.inputs[1:] if node.name == "select_n" else ()
+        if not (one.noise.isdisjoint(sides) or other.noise.isdisjoint(sides)):
+            return True
     pairs = zip(one.node.context.regions, other.node.context.regions, strict=False)
     return any(a is not b and a.site is b.site and a.kind == "cond" for a, b in pairs)
 

@@ -113,6 +113,12 @@ class Subject:
         return ancestors(self.changed.values())
 
     @functools.cached_property
+    def for_training(self) -> set[Value]:
+        """Those that have a part in what gradients change. In a step with none, in any leaf."""
+        trained = [new for new in self.changed.values() if new in self.from_gradients]
+        return ancestors(trained) if trained else self.for_state
+
+    @functools.cached_property
     def live(self) -> set[Value]:
         """The values that have a part in the new state or in a metric."""
         return self.for_state | ancestors(self.metrics.values())

@@ -88,6 +88,9 @@ def run_trial(step: Subject, watches: Sequence[Watch], material: Material) -> No
 
 
 def _probe(watch: Watch, number: int, alters: Any, eqn: JaxprEqn, inputs: list[Any]) -> Results:
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.auto_axes and jax.typeof(alters).sharding.mesh.explicit_axes:  # as within `auto_axes`
+        alters = jax.sharding.reshard(alters, jax.NamedSharding(mesh, jax.P()))
     outputs, measures = watch.measure(eqn, inputs, alters)
     return outputs, {f"{number}/{name}": Collected(x, None) for name, x in measures.items()}
 

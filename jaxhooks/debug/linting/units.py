@@ -78,7 +78,8 @@ def _is_relu(step: Subject, node: Node) -> bool:
     if not (has_zero and output.is_float and step.sources(output) & step.weight_bits):
         return False
     after = descendants([output], lambda each: each.is_forward and each.name not in PRODUCTS)
-    return any(user.name in PRODUCTS and user.is_forward for user in users_of(after))
+    products = [user for user in users_of(after) if user.name in PRODUCTS and user.is_forward]
+    return any(all(map(step.sources, product.inputs)) for product in products)
 
 
 def dead_units(step: Subject, watches: Sequence[UnitWatch]) -> Iterator[Fault]:

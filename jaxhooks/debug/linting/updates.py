@@ -134,10 +134,17 @@ def _is_too_slow_an_average(watch: UpdateWatch) -> bool:
     return any(rate < 2 * precision for rate in rates)
 
 
+def _first_reader(leaf: Value) -> Node | None:
+    """Its layer, whose line stands in for that of an update in `make_step`."""
+    readers = users_of(descendants([leaf], lambda node: node.name in PASSING))
+    return next((node for node in readers if node.is_forward and node.site.is_users()), None)
+
+
 def lost_updates(step: Subject, watches: Sequence[UpdateWatch]) -> Iterator[Fault]:
     losing = [watch for watch in watches if watch.lost_share >= _LOST_SHARE]
     read = [watch for watch in watches if step.is_read_by_model(watch.leaf) and watch.seen]
     is_all = all(watch in losing for watch in read)
+    of_first_leaf: list[Any] = []
     for watch in sorted(losing, key=lambda each: -each.lost_share):
         dtype, size = watch.leaf.dtype, watch.all_of("all").mean()
         is_tiny = dtype.itemsize >= 4 and size < _LEAST_REAL_UPDATE
@@ -150,11 +157,12 @@ def lost_updates(step: Subject, watches: Sequence[UpdateWatch]) -> Iterator[Faul
         if dtype.itemsize >= 4:
             cure = "Raise the learning rate, rescale the values, or count in an integer."
         name = step.names[watch.leaf]
+        of_first_leaf = of_first_leaf or step.frames(_first_reader(watch.leaf))
         yield Fault(
             "lost-update",
             f"{watch.lost_share:.0%} of what is added to {name} rounds away in {dtype}: its "
             f"updates are about {size:.1g}, and its values {watch.all_of('values').mean():.1g}.",
             f"Those elements never change. {cure}",
-            step.frames(watch.node),
+            step.frames(watch.node) if watch.node.site.is_users() else of_first_leaf,
             [name],
         )

@@ -15,24 +15,23 @@ import jaxhooks as jh
 ROWS, TOKENS, WIDTH = 8, 256, 8
 
 
-def sort(x):
+def sort(x, extra):
     spread = jnp.tile(x.reshape(len(x), -1), (1, 8))
     ordered = jnp.sort(spread * jnp.arange(spread.shape[1]), axis=1)  # sort
     return x + ordered[:, :TOKENS, None]
 
 
-def quadratic(x):
+def quadratic(x, extra):
     weights = jnp.tanh(x @ x.swapaxes(1, 2))  # quadratic
     return weights @ x
 
 
-def all_gather(x):
-    wide = jax.lax.with_sharding_constraint(jnp.pad(x, ((0, 0), (0, 0), (0, 1024))), jax.P("data"))
-    whole = jax.lax.with_sharding_constraint(wide, jax.P())  # all_gather
-    return x + jax.lax.stop_gradient(whole[::-1, :, :WIDTH])
+def all_gather(x, extra):
+    whole = jax.lax.with_sharding_constraint(extra, jax.P())  # all_gather
+    return x + jax.lax.optimization_barrier(whole)[0, :WIDTH]
 
 
-def scan(x):
+def scan(x, extra):
     def layer(x, scale):
         wide = jnp.sort(jnp.sin(jnp.tile(x, (1, 1, 8)) * scale), axis=1)  # scan
         return wide[..., :WIDTH], None
@@ -47,21 +46,21 @@ def line_of(fault):
 
 def linen_model(fault, x):
     class Mixer(nn.Module):
-        def __call__(self, x):
-            return x if self.is_initializing() else fault(x)
+        def __call__(self, x, extra):
+            return x if self.is_initializing() else fault(x, extra)
 
     class Net(nn.Module):
         @nn.compact
-        def __call__(self, x):
-            return nn.Dense(1)(Mixer(name="Mixer")(nn.Dense(WIDTH)(x)))
+        def __call__(self, x, extra):
+            return nn.Dense(1)(Mixer(name="Mixer")(nn.Dense(WIDTH)(x), extra))
 
-    return jax.jit(Net().init)(jax.random.key(0), x), Net().apply
+    return jax.jit(Net().init)(jax.random.key(0), x, None), Net().apply
 
 
 def nnx_model(fault, x):
     class Mixer(nnx.Module):
-        def __call__(self, x):
-            return fault(x)
+        def __call__(self, x, extra):
+            return fault(x, extra)
 
     class Net(nnx.Module):
         def __init__(self, rngs):
@@ -69,30 +68,31 @@ def nnx_model(fault, x):
             self.mixer = Mixer()
             self.last = nnx.Linear(WIDTH, 1, rngs=rngs)
 
-        def __call__(self, x):
-            return self.last(self.mixer(self.first(x)))
+        def __call__(self, x, extra):
+            return self.last(self.mixer(self.first(x), extra))
 
-    return Net(nnx.Rngs(0)), lambda model, x: model(x)
+    return Net(nnx.Rngs(0)), Net.__call__
 
 
 def equinox_model(fault, x):
     class Mixer(eqx.Module):
-        def __call__(self, x):
-            return fault(x)
+        def __call__(self, x, extra):
+            return fault(x, extra)
 
     class Net(eqx.Module):
         first: eqx.nn.Linear
         mixer: Mixer
 
-        def __call__(self, x):
-            return self.mixer(jax.vmap(jax.vmap(self.first))(x))
+        def __call__(self, x, extra):
+            return self.mixer(jax.vmap(jax.vmap(self.first))(x), extra)
 
-    return Net(eqx.nn.Linear(WIDTH, WIDTH, key=jax.random.key(0)), Mixer()), lambda m, x: m(x)
+    return Net(eqx.nn.Linear(WIDTH, WIDTH, key=jax.random.key(0)), Mixer()), Net.__call__
 
 
 def job(model=linen_model, fault=sort, rows=ROWS, **options):
     x = np.random.default_rng(0).normal(size=(rows, TOKENS, WIDTH)).astype(np.float32)
+    extra = np.ones((rows, 1 << 19 if fault is all_gather else 1), np.float32)
     params, apply = model(fault, x[:1])
     optimizer = optax.adam(1e-3)
-    step = jh.make_step(lambda params, x: jnp.mean(apply(params, x) ** 2), optimizer, **options)
-    return {"step_fn": step, "state": jh.make_state(params, optimizer), "batches": [x] * 6}
+    step = jh.make_step(lambda params, b: jnp.mean(apply(params, *b) ** 2), optimizer, **options)
+    return {"step_fn": step, "state": jh.make_state(params, optimizer), "batches": [(x, extra)]}

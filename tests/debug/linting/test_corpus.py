@@ -17,7 +17,7 @@ ELSEWHERE = {
     "langevin_chain_keeps_its_old_key": "random.split(chain.key)",
     "replace_omits_the_optimizer_state": "state.tx.update(",
     "initializer_centred_after_scaling": "jnp.maximum(",
-    "norm_scale_stored_in_bfloat16": "return jnp.mean(jnp.abs(",
+    "norm_scale_stored_in_bfloat16": "self.norm(self.up(x))",
     "backward_rule_forgets_beta": "return x * jax.nn.sigmoid(beta * x)",
     # The marked line runs, and the finding is on another that takes part.
     "folded_key_is_not_the_one_used": "nn.Dropout(",

@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import jaxhooks as jh
 from jaxhooks.cli import main
@@ -155,6 +154,29 @@ def test_lint_refuses_to_use_up_an_iterator():
     with pytest.raises(ValueError, match=r"only once.*lambda done"):
         jh.debug.lint(**job | {"batches": iterator})
     assert len(list(iterator)) == 8
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ask", ["lint", "costs"])
+def test_a_shuffled_loader_gives_the_same_batches_after_a_question(ask):
+    import torch
+
+    def loader():
+        rows, generator = np.arange(32.0), torch.Generator().manual_seed(0)
+        return torch.utils.data.DataLoader(rows, 8, shuffle=True, generator=generator)
+
+    asked = loader()
+    getattr(jh.debug, ask)(lambda x, batch: (x + batch.sum(), {"loss": x}), 0.0, asked)
+    assert torch.cat([*asked]).tolist() == torch.cat([*loader()]).tolist()
+
+
+def test_a_look_up_on_an_explicit_mesh_is_checked():
+    def loss_fn(p, batch):
+        return jnp.mean(p["table"].at[batch["label"]].get(out_sharding=jax.P("data")) ** 2)
+
+    mesh = jax.make_mesh((jax.device_count(),), ("data",), (jax.sharding.AxisType.Explicit,))
+    findings = jh.debug.lint(**sgd(loss_fn, weights(table=(2, 3)), mesh=mesh))
+    assert (codes(findings), findings.passed_over) == (["index-out-of-range"], [])
 
 
 def test_lint_takes_the_weights_of_a_parent():

@@ -207,3 +207,80 @@ def hinges_that_are_all_met():
         return jax.nn.relu(scores - 99).mean() + jnp.mean(scores**2)
 
     return sgd(loss_fn, weights(w=(WIDTH, 12), v=(12, 12)))
+
+
+def distances_from_norms_and_products():
+    def loss_fn(p, batch):
+        a, b = batch["x"] @ p["w"], batch["x"]
+        squares = (a**2).sum(1, keepdims=True) + (b**2).sum(1) - 2 * a @ b.T
+        return jnp.exp(-squares).mean() + jnp.abs(a.sum(1)[:, None] - batch["y"]).mean()
+
+    return sgd(loss_fn, weights(w=(WIDTH, WIDTH)))
+
+
+def as_many_weighted_features_as_rows():
+    def loss_fn(p, batch):
+        return jnp.mean((batch["x"] @ p["w"]) ** 2 * batch["y"])
+
+    return sgd(loss_fn, weights(w=(WIDTH, ROWS)))
+
+
+def gradients_summed_round_a_ring():
+    def local(w, batch):
+        total = passing = jax.grad(_error)(w, batch["x"], batch["y"])
+        for _ in range(7):
+            passing = jax.lax.ppermute(passing, "data", [(i, (i + 1) % 8) for i in range(8)])
+            total += passing
+        return w - 0.01 * total, {"loss": w.sum()}
+
+    specs = {"in_specs": (jax.P(), jax.P("data")), "out_specs": jax.P()}
+    step = jax.shard_map(local, **specs, check_vma=False)
+    return {"step_fn": step, "state": weights(w=(WIDTH,))["w"], "batches": batches()}
+
+
+def best_score_on_fixed_noise():
+    def loss_at(w, batch, key):
+        noises = random.normal(key, (ROWS, 1)), random.uniform(key, (ROWS, 1))
+        return _error(w, batch["x"] + jnp.where(batch["y"][:, None] > 0, *noises), batch["y"])
+
+    def step(state, batch, key):
+        loss, grad = jax.value_and_grad(loss_at)(state[0], batch, key)
+        best = jnp.minimum(state[1], loss_at(state[0], batch, random.key(1)))
+        return (state[0] - 0.1 * grad, best), {"loss": loss}
+
+    state = weights(w=(WIDTH,))["w"], 1e9
+    return {"step_fn": step, "state": state, "batches": batches(), "seed": 0}
+
+
+def two_optimizers_for_one_tree():
+    adam, params = optax.adam(1e-2), weights(actor=(WIDTH,), critic=(WIDTH,))
+
+    def step(state, batch):
+        p, opt_states = state[0], dict(state[1])
+        for part in p:
+            grads = jax.grad(lambda p, part=part: _error(p[part], batch["x"], batch["y"]))(p)
+            updates, opt_states[part] = adam.update(grads, opt_states[part])
+            p = optax.apply_updates(p, updates)
+        return (p, opt_states), {"loss": p["actor"].sum()}
+
+    state = params, {part: adam.init(params) for part in params}
+    return {"step_fn": step, "state": state, "batches": batches()}
+
+
+def cutout_and_shift_over_the_edge():
+    def loss_fn(p, batch, key):
+        cut = batch["x"].at[:, random.randint(key, (), 0, WIDTH) + jnp.arange(4)].set(0)
+        places = jnp.arange(WIDTH) + batch["label"][0]
+        return _error(p["w"], jnp.take(cut, places, 1, mode="fill", fill_value=0), batch["y"])
+
+    return sgd(loss_fn, weights(w=(WIDTH,)), seed=0)
+
+
+def softmax_that_is_allowed_on_a_later_line():
+    def loss_fn(p, batch):
+        softened = jax.nn.softmax(
+            batch["x"] @ p["w"],
+        )  # jaxhooks: allow double-softmax
+        return _cross_entropy(softened, batch["label"]).mean()
+
+    return sgd(loss_fn, weights(w=(WIDTH, CLASSES)))
