@@ -61,6 +61,7 @@ nav:
       - summaries.md
       - monitoring.md
       - notices.md
+      - costs.md
       - profiling.md
       - nan.md
       - lint.md

@@ -71,7 +71,8 @@ def command(target: str, tpu: str | None, slices: int, gpu: str | None, count: i
     _line(devices[0].platform.upper(), f"{machine}: {describe_devices(devices)}")
     _describe(job)
     programs = {"job": job.step, **job.evaluations}
-    compiled = {program: _compile(name, program, limit) for name, program in programs.items()}
+    dumped = {program: _compile(name, program, limit) for name, program in programs.items()}
+    compiled = {program: each for program, (each, _) in dumped.items()}
     parts = peak_parts(job, compiled)
     used = sum(parts.values())
     _line(
@@ -80,7 +81,7 @@ def command(target: str, tpu: str | None, slices: int, gpu: str | None, count: i
     for purpose, size in parts.items():
         _line("", f"{bytes_in_words(size):>10}  {purpose}")
     _line("FLOPs", _work(job.step, compiled[job.step]))
-    click.echo(f"\nThe step holds {memory_table(job.step, compiled[job.step])}")
+    click.echo(f"\nThe step holds {memory_table(job.step, *dumped[job.step])}")
     if used > limit:
         cures = "\n".join(job.fitting.cures()) or _SHRINK
         raise click.ClickException(f"The job does not fit. {cures}")
@@ -138,7 +139,9 @@ def _strategy(program: StepProgram) -> str:
     return program.strategy.name + fused
 
 
-def _compile(name: str, program: StepProgram, limit: int) -> jax.stages.Compiled:
+def _compile(
+    name: str, program: StepProgram, limit: int
+) -> tuple[jax.stages.Compiled, bytes | None]:
     from jaxhooks.cli import dry_run
 
     device = program.traced.signature.mesh.devices.flat[0]
@@ -151,7 +154,7 @@ def _compile(name: str, program: StepProgram, limit: int) -> jax.stages.Compiled
             "JAX needs a real GPU to compile those. Leave them out to check the rest of the job."
         )
     try:
-        return dry_run.compile_without_device(program)
+        return dry_run.compile_and_dump(program)
     except Exception as error:
         if "RESOURCE_EXHAUSTED" in str(error):
             raise click.ClickException(

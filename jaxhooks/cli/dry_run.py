@@ -1,7 +1,10 @@
 """A job's programs for devices that are not there, and the operations that those cannot do."""
 
+import os
+import tempfile
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -17,8 +20,9 @@ from jaxhooks.hooks.evaluation import EvalHook, first_evaluation
 from jaxhooks.jaxprs.primitives import HOST_CALLS
 from jaxhooks.jaxprs.sites import Site, operations_in
 from jaxhooks.jaxprs.structure import jaxprs_in
+from jaxhooks.programs.cache_keys import apart_from_caller
 from jaxhooks.programs.program import StepProgram
-from jaxhooks.programs.reuse import compile_with
+from jaxhooks.programs.reuse import CompilerOptions, compile_with
 from jaxhooks.training import settings_for, with_all_arguments
 from jaxhooks.trees import spec_of
 
@@ -68,16 +72,31 @@ def _mesh_on(devices: tuple[Device, ...], given: Mesh) -> Mesh:
     return Mesh(grid, given.axis_names, axis_types=given.axis_types)
 
 
-def compile_without_device(program: StepProgram) -> jax.stages.Compiled:
-    lowered = program.lower()
+def compile_and_dump(program: StepProgram) -> tuple[jax.stages.Compiled, bytes | None]:
+    """With the compiler's dump of the final program, unless the user has it dump elsewhere."""
+    if "xla_dump_to" in f"{program.options} {os.environ.get('XLA_FLAGS')}":
+        return compile_without_device(program), None
+    with tempfile.TemporaryDirectory(prefix="jaxhooks-dump-") as folder:
+        dumping = {"xla_dump_to": folder, "xla_dump_hlo_as_proto": True}
+        compiled = compile_without_device(program, dumping)
+        dumps = sorted(Path(folder).glob("*jit_run_step*after_optimizations.hlo.pb"))
+        return compiled, dumps[-1].read_bytes() if dumps else None
+
+
+def compile_without_device(
+    program: StepProgram, more: CompilerOptions | None = None
+) -> jax.stages.Compiled:
+    options = {**program.options, **(more or {})}
+    with apart_from_caller():
+        lowered = program.lower()
     try:
-        return compile_with(lowered, program.options)
+        return compile_with(lowered, options)
     except jax.errors.JaxRuntimeError as error:
         if not needs_device(error):
             raise
     # Deterministic kernels rule out Triton's matrix products. XLA finds that out late, and needs a
     # GPU to turn to cuBLAS by then. Told so from the start, it gets there without one.
-    return compile_with(lowered, {**program.options, "xla_gpu_enable_triton_gemm": False})
+    return compile_with(lowered, {**options, "xla_gpu_enable_triton_gemm": False})
 
 
 def needs_device(error: Exception) -> bool:

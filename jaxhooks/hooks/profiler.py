@@ -231,7 +231,7 @@ def _table(program: Program, scratch: Path) -> str:
 
     try:
         assert program.compiled is not None
-        return str(time_table(Hlo(program.compiled, program.jaxpr), scratch))
+        return str(time_table(Hlo.of(program.compiled, program.jaxpr), scratch))
     except Exception as error:  # the trace itself is still of use
         return f"No times: {error}"
 

@@ -23,6 +23,7 @@ from jaxhooks.devices.assignment import imagined_devices
 from jaxhooks.devices.gpus import GPUS
 from jaxhooks.devices.topology import Topology
 from jaxhooks.programs.reuse import compile_with
+from tests.debug.costing import planted
 
 WIDTH, HIDDEN, ROWS = 4096, 16384, 2048  # a layer has 134 million weights
 
@@ -158,6 +159,30 @@ def data_on_a_device():
 
 def too_large_for_a_gpu():
     return given_as_arrays() | {"state": lambda: jnp.ones((5 << 16, 1 << 16))}
+
+
+def quadratic():
+    return planted.job(planted.nnx_model, planted.quadratic, rows=64)
+
+
+def layer_in_a_scan():
+    return planted.job(planted.equinox_model, planted.scan, rows=64)
+
+
+def many_wide_rows(micro_batches=1):
+    """Each row has intermediates of 1 GiB."""
+
+    def loss_fn(w, batch):
+        return jnp.sin(jnp.sin(batch[:, :, None] * batch[:, None] * w) @ batch[:, :, None]).mean()
+
+    sgd = optax.sgd(0.1)
+    step = jh.make_step(loss_fn, sgd, micro_batches=micro_batches)
+    batches = [np.ones((256, 1 << 14), np.float32)]
+    return {"step_fn": step, "state": jh.make_state(jnp.ones(1 << 14), sgd), "batches": batches}
+
+
+def many_wide_rows_in_parts():
+    return many_wide_rows("auto")
 
 
 def wrong_option():

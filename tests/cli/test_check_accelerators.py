@@ -7,6 +7,7 @@ import re
 import pytest
 
 from tests.cli import compilers
+from tests.debug.costing import planted
 
 pytestmark = pytest.mark.alone
 
@@ -112,6 +113,25 @@ def test_the_copies_of_a_small_state_and_the_arrays_of_epochs_count():
     assert mebibytes("Memory +{} of", done) > 3 * state + mebibytes("{} +the arrays of jh", done)
     assert "Strategy masked fixed count, fused up to 32 steps a dispatch" in done.stdout
     assert re.search(r"FLOPs +8\.\d+e\+08 a step", done.stdout)
+
+
+@pytest.mark.parametrize("gpus", ["1", "8"])
+@pytest.mark.parametrize(
+    ("job", "fault"), [("quadratic", planted.quadratic), ("layer_in_a_scan", planted.scan)]
+)
+def test_the_line_that_takes_a_gpus_memory_comes_first_of_all_lines(job, fault, gpus):
+    done = check(job, "--gpu", "h100", "--devices", gpus)
+    held = mebibytes("{} +the state, the", done) + mebibytes("{} +the working memory", done)
+    assert mebibytes("The step holds {}", done) == pytest.approx(held, rel=0.05)
+    assert re.search(r"planted.py:(\d+) +Net/Mixer ", done.stdout)[1] == str(planted.line_of(fault))
+    assert int(re.search(r"other (\d+)%|$", done.stdout)[1] or 0) < 25
+
+
+def test_a_job_that_does_not_fit_a_gpu_is_told_the_micro_batches_that_auto_takes():
+    done = check("many_wide_rows")
+    assert done.returncode == 1 and "return jnp.sin(jnp.sin(" in done.stdout
+    count = re.search(r"With make_step\(\.\.\., micro_batches=(\d+)\) it would fit", done.stderr)[1]
+    assert f"[{256 // int(count)},16384,16384]" in check("many_wide_rows_in_parts").stdout
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Traces of exact steps, read back by XProf."""
 
 import json
+import re
 import tempfile
 import threading
 import warnings
@@ -183,7 +184,9 @@ def test_a_job_with_the_default_hooks_traces_when_asked(tmp_path, monkeypatch):
     ((first, steps),) = traced_steps(workdir).items()
     assert steps == [first, first + 1, first + 2]
     assert asker.result.exit_code == 0
-    assert f"{workdir}/logs/train/timeline-{first}.json\n" in asker.result.output
+    assert f"{workdir}/logs/train/timeline-{first}.json\n" == asker.result.stdout
+    assert " a step: forward " in asker.result.stderr
+    assert re.search(r"\d% .* \S*tests/probe.py:\d+ ", asker.result.stderr)
     assert int(result.state["hash"]) == probe.hash_after(result.step)
 
 

@@ -33,7 +33,18 @@ def test_the_default_reports_steps_and_examples_and_no_utilisation_on_an_unknown
     probe.train(steps=250, steps_per_run=50, hooks=[clock], clock=clock, writers=[curves])
     assert curves["global_step/sec"] == {150: 2, 250: 2}
     assert curves["examples/sec"] == {150: 2 * probe.ROWS, 250: 2 * probe.ROWS}
-    assert not curves["utilisation"]
+    assert not curves["utilisation"] and not curves["memory/bytes_in_use"]
+
+
+@pytest.mark.devices(2)
+def test_memory_is_a_curve_of_the_fullest_device_where_devices_report_it(monkeypatch):
+    def stats(device):
+        return {"bytes_in_use": 100 + (device.id == 1), "peak_bytes_in_use": 300, "num_allocs": 7}
+
+    monkeypatch.setattr(jax.Device, "memory_stats", stats)
+    curves = rates(jh.StepCounterHook(every_steps=2), steps=5, steps_per_run=1)
+    assert curves["memory/bytes_in_use"] == {3: 101, 5: 101}
+    assert curves["memory/peak_bytes_in_use"] == {3: 300, 5: 300}
 
 
 @pytest.mark.parametrize("steps_per_run", [1, 2])

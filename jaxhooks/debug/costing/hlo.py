@@ -1,10 +1,11 @@
 """A compiled step's operations, and the user's lines from which they come."""
 
 import functools
+import itertools
 import math
 import re
 from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 import jax
 
@@ -17,6 +18,7 @@ Instruction = Any
 CONTAINERS = ("while", "conditional", "call")
 _COLLECTIVES = ("all-", "reduce-scatter", "collective-", "ragged-all-to-all", "send", "recv")
 _STEP = "jit(flat)"  # the scope of the user's step, within the loop that takes it
+_CALLER = "_trace.<locals>.flat"  # the function of that name
 # What JAX adds to the names of scopes as it lowers.
 _OF_LOWERING = re.compile(
     r"(jit|pjit)\([^()]*\)|\b(while|body|cond|body_pred|branch_\d+_fun|closed_call|shard_map"
@@ -54,24 +56,26 @@ NO_SOURCE = Source()
 
 
 class Hlo:
-    """The program as the compiler has left it, for one device.
+    """The program as the compiler has left it, for one device."""
 
-    Raises `ValueError` if the backend does not show it.
-    """
-
-    def __init__(self, compiled: jax.stages.Compiled, jaxpr: Any) -> None:
-        executable: Any = compiled.runtime_executable()
-        try:
-            serialized = executable.hlo_modules()[0].as_serialized_hlo_module_proto()
-        except (AttributeError, IndexError, jax.errors.JaxRuntimeError) as error:
-            raise ValueError(f"this backend does not show its programs ({error})") from None
-        self.module = protos.Module.FromString(serialized)
+    def __init__(self, module: Any, jaxpr: Any) -> None:
+        self.module = module
         self.computations = {each.id: each for each in self.module.computations}
         instructions = [x for each in self.module.computations for x in each.instructions]
         self.by_id = {each.id: each for each in instructions}
         self.by_name = {each.name: each for each in instructions}
         self._jaxpr = jaxpr
         self._sources: dict[tuple[str, int], Source] = {}
+
+    @classmethod
+    def of(cls, compiled: jax.stages.Compiled, jaxpr: Any) -> Self:
+        """Raises `ValueError` if the backend does not show the program."""
+        executable: Any = compiled.runtime_executable()
+        try:
+            serialized = executable.hlo_modules()[0].as_serialized_hlo_module_proto()
+        except (AttributeError, IndexError, jax.errors.JaxRuntimeError) as error:
+            raise ValueError(f"this backend does not show its programs ({error})") from None
+        return cls(protos.Module.FromString(serialized), jaxpr)
 
     def inner(self, instruction: Instruction) -> Iterator[Instruction]:
         """The operations that a fusion holds, or that an asynchronous one starts."""
@@ -135,7 +139,9 @@ class Hlo:
         first = re.split("[:;]", path.removeprefix("("))[0]
         scopes = _OF_LOWERING.sub("", first.rpartition("/")[0])
         # The stack of a loop's body holds the outer frames again for each level around it.
-        site = CompiledSite(tuple(dict.fromkeys(self._frames(frame_id))), scopes)
+        stack = dict.fromkeys(self._frames(frame_id))
+        within = itertools.takewhile(lambda at: not at.function_name.endswith(_CALLER), stack)
+        site = CompiledSite(tuple(within), scopes)
         frames = site.frames() if site.is_users() else []
         file, line = (frames[0].file_name, frames[0].line_num) if frames else (None, None)
         phase: Phase = "other"

@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from jaxhooks.debug.costing import protos
 from jaxhooks.debug.costing.hlo import CONTAINERS, Hlo, Instruction
 
 # The ids of the buffers that a result may lie in, by the path to each array within its tuples.
@@ -24,9 +23,8 @@ class Buffer(NamedTuple):
     shape: Any
 
 
-def buffers_at_peak(hlo: Hlo, serialized_assignment: bytes) -> list[list[Buffer]]:
+def buffers_at_peak(hlo: Hlo, assignment: Any) -> list[list[Buffer]]:
     """For each place that is taken then, all that lie in it, less arguments and constants."""
-    assignment = protos.BufferAssignment.FromString(serialized_assignment)
     defined = {each.id: each.defined_at for each in assignment.buffers}
     buffers: dict[int, Buffer] = {}
     results = set()
@@ -43,12 +41,18 @@ def buffers_at_peak(hlo: Hlo, serialized_assignment: bytes) -> list[list[Buffer]
             buffers[each.buffer_id] = Buffer(each.size, (number, each.offset), instruction, shape)
             results.add((at.instruction_id, tuple(at.shape_index), each.buffer_id))
     lives = _Walk(hlo, results).lives
-    alive: dict[tuple[int, int], list[Buffer]] = {}
     peak = _peak(buffers, lives)
+    # A loop's body may be yet to write into a place that is taken already.
+    until: dict[tuple[int, int], int] = {}
     for number, (first, last) in lives.items():
         if first <= peak <= last:
-            alive.setdefault(buffers[number].place, []).append(buffers[number])
-    return list(alive.values())
+            until[buffers[number].place] = max(last, until.get(buffers[number].place, 0))
+    sharing: dict[tuple[int, int], list[Buffer]] = {place: [] for place in until}
+    for number, (first, last) in lives.items():
+        buffer = buffers[number]
+        if last >= peak and (first <= peak or first < until.get(buffer.place, 0)):
+            sharing[buffer.place].append(buffer)
+    return list(sharing.values())
 
 
 def _peak(buffers: dict[int, Buffer], lives: dict[int, tuple[int, int]]) -> int:

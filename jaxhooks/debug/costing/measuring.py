@@ -73,7 +73,7 @@ def _times(steps: _Steps, program: StepProgram, compiled: jax.stages.Compiled) -
     count = min(max(count, _FEWEST_STEPS), _MOST_STEPS)
     with tempfile.TemporaryDirectory(prefix="jaxhooks-trace-") as folder:
         try:
-            hlo = Hlo(compiled, program.traced.jaxpr)
+            hlo = Hlo.of(compiled, program.traced.jaxpr)
             start_trace(Path(folder))
         except (ValueError, RuntimeError) as error:
             return TimeTable(missing=f"No times: {error}")

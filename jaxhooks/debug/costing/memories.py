@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 
+from jaxhooks.debug.costing import protos
 from jaxhooks.debug.costing.hlo import NO_SOURCE, Hlo, Source, shape_in_words
 from jaxhooks.debug.costing.lifetimes import Buffer, buffers_at_peak
 from jaxhooks.debug.costing.tables import NO_LINE, MemoryTable, Tallies
@@ -16,8 +17,13 @@ from jaxhooks.trees import bytes_a_device, describe
 _MOST_STEPS_BACK = 8  # from a buffer with no line, to the operand that has one
 
 
-def memory_table(program: StepProgram, compiled: jax.stages.Compiled | None) -> MemoryTable:
-    """Without a compiled program, it has only the arguments."""
+def memory_table(
+    program: StepProgram, compiled: jax.stages.Compiled | None, dump: bytes | None = None
+) -> MemoryTable:
+    """Without a compiled program, it has only the arguments.
+
+    A program for a GPU that is not there shows its buffers only in XLA's `dump` of it.
+    """
     tallies = Tallies()
     parts = dict.fromkeys(("state", "constants", "batch", "activations", "other"), 0.0)
     for kind, name, spec in _arguments(program):
@@ -30,7 +36,7 @@ def memory_table(program: StepProgram, compiled: jax.stages.Compiled | None) -> 
         # The compiler knows how arrays are padded, but leaves out those that the step does not use.
         whole = max(sum(parts.values()), memory.argument_size_in_bytes) + working_bytes(compiled)
         try:
-            parts["activations"] = _add_activations(tallies, program, compiled)
+            parts["activations"] = _add_activations(tallies, *_buffers_of(program, compiled, dump))
             missing = ""
         except ValueError as error:
             missing = f"No activations by line: {error}."
@@ -57,12 +63,22 @@ def _sharding(spec: jax.ShapeDtypeStruct) -> str:
     return f"P{tuple(spec.sharding.spec)}"
 
 
-def _add_activations(tallies: Tallies, program: StepProgram, compiled: Any) -> int:
-    """Returns their bytes."""
+def _buffers_of(program: StepProgram, compiled: Any, dump: bytes | None) -> tuple[Hlo, Any]:
+    """The program, and where the compiler has put its buffers."""
     assignment = getattr(compiled.memory_analysis(), "serialized_buffer_assignment_proto", b"")
-    if not assignment:
+    if assignment:
+        return Hlo.of(compiled, program.traced.jaxpr), protos.BufferAssignment.FromString(
+            assignment
+        )
+    dumped = protos.Dump.FromString(dump or b"")
+    if not dumped.assignment.allocations:
         raise ValueError("this backend does not show its buffers")
-    hlo, total = Hlo(compiled, program.traced.jaxpr), 0
+    return Hlo(dumped.module, program.traced.jaxpr), dumped.assignment
+
+
+def _add_activations(tallies: Tallies, hlo: Hlo, assignment: Any) -> int:
+    """Returns their bytes."""
+    total = 0
     for sharing in buffers_at_peak(hlo, assignment):
         source, buffer = _owner(hlo, sharing)
         size = max(each.size for each in sharing)

@@ -11,6 +11,7 @@ _Field = descriptor_pb2.FieldDescriptorProto
 _SCALARS = {"int": _Field.TYPE_INT64, "bool": _Field.TYPE_BOOL, "str": _Field.TYPE_STRING}
 # A type in a list is repeated.
 _MESSAGES: dict[str, dict[str, tuple[int, Any]]] = {
+    "Dump": {"module": (1, "Module"), "assignment": (3, "BufferAssignment")},  # `HloProto`
     "Module": {
         "name": (1, "str"),
         "computations": (3, ["Computation"]),
@@ -80,4 +81,6 @@ def _classes() -> dict[str, Any]:
 
 
 _CLASSES = _classes()
-Module, BufferAssignment = _CLASSES["Module"], _CLASSES["BufferAssignment"]
+Dump = _CLASSES["Dump"]
+Module = _CLASSES["Module"]
+BufferAssignment = _CLASSES["BufferAssignment"]

@@ -1,6 +1,8 @@
 """Running out of memory, and `micro_batches="auto"`."""
 
 import re
+import shutil
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +14,8 @@ import jaxhooks as jh
 from tests.debug.costing import planted
 
 MIB = 1 << 20
+OVERCOMMIT = Path("/proc/sys/vm/overcommit_memory")
+REFUSES_TERABYTES = OVERCOMMIT.exists() and OVERCOMMIT.read_text().strip() != "1"
 SGD = optax.sgd(0.1)
 
 
@@ -42,7 +46,7 @@ def chosen(caplog):
     return list(map(int, re.findall(r"micro_batches='auto' is (\d+)", caplog.text)))
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="it asks the host for terabytes")
+@pytest.mark.skipif(not REFUSES_TERABYTES, reason="does not apply: the kernel would promise them")
 @pytest.mark.slow
 def test_out_of_memory_names_the_line_and_the_micro_batches_that_fit(mesh_of, memory):
     memory(1 << 40)
@@ -115,6 +119,22 @@ def test_auto_refuses_where_nothing_fits_and_names_a_sharded_state_that_would(me
     assert re.search(r"16.0 MiB +state.params +float32\[2048,2048\], whole", str(raised.value))
     assert "With sharding='fsdp' it would fit" in str(raised.value)
     assert jh.train(*job, mesh=mesh_of(8), sharding="fsdp").step == 1
+
+
+def counting_job():
+    """Its metric is the number of rows in a micro-batch."""
+
+    def loss_fn(w, batch):
+        return (w * batch).mean(), {"rows": float(len(batch))}
+
+    step = jh.make_step(loss_fn, SGD, micro_batches="auto")
+    return step, jh.make_state(jnp.ones(()), SGD), [np.ones(32, np.float32)] * 4
+
+
+def test_a_stored_job_keeps_its_number(tmp_path):
+    stored = Path(__file__).parents[2] / "fixtures/micro-batches-1"
+    result = jh.train(*counting_job(), workdir=shutil.copytree(stored, tmp_path / "job"))
+    assert (result.step, result.metrics["rows"]) == (4, 8)
 
 
 def test_outside_a_job_auto_is_one():
