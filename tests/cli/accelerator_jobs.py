@@ -173,7 +173,8 @@ def many_wide_rows(micro_batches=1):
     """Each row has intermediates of 1 GiB."""
 
     def loss_fn(w, batch):
-        return jnp.sin(jnp.sin(batch[:, :, None] * batch[:, None] * w) @ batch[:, :, None]).mean()
+        pairs = jnp.sin(batch[:, :, None] * batch[:, None] * w)
+        return jnp.sin(pairs @ pairs).mean()
 
     sgd = optax.sgd(0.1)
     step = jh.make_step(loss_fn, sgd, micro_batches=micro_batches)

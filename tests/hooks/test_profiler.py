@@ -17,6 +17,7 @@ import jaxhooks as jh
 from jaxhooks.cli import main
 from jaxhooks.workdir import traces
 from tests import probe
+from tests.debug.costing import planted
 from tests.summaries.asker import Asker
 from tests.summaries.readers import traced_steps, xprof_events
 
@@ -185,9 +186,16 @@ def test_a_job_with_the_default_hooks_traces_when_asked(tmp_path, monkeypatch):
     assert steps == [first, first + 1, first + 2]
     assert asker.result.exit_code == 0
     assert f"{workdir}/logs/train/timeline-{first}.json\n" == asker.result.stdout
-    assert " a step: forward " in asker.result.stderr
-    assert re.search(r"\d% .* \S*tests/probe.py:\d+ ", asker.result.stderr)
     assert int(result.state["hash"]) == probe.hash_after(result.step)
+
+
+def test_the_command_prints_the_lines_of_a_running_job(tmp_path):
+    job, asker = planted.job(), Asker()
+    job["batches"] = jh.repeat(job["batches"])
+    jh.train(**job, workdir=tmp_path, hooks=[asker])
+    _, _, table = asker.result.stderr.partition(" a step: forward ")
+    lines = re.findall(r"planted.py:(\d+)", table)
+    assert lines[:1] == [str(planted.line_of(planted.sort))], asker.result.output
 
 
 def test_a_request_that_nobody_takes_is_withdrawn(tmp_path):

@@ -36,13 +36,12 @@ def test_the_default_reports_steps_and_examples_and_no_utilisation_on_an_unknown
     assert not curves["utilisation"] and not curves["memory/bytes_in_use"]
 
 
-@pytest.mark.devices(2)
-def test_memory_is_a_curve_of_the_fullest_device_where_devices_report_it(monkeypatch):
+def test_memory_is_a_curve_of_the_fullest_device_where_devices_report_it(monkeypatch, mesh_of):
     def stats(device):
         return {"bytes_in_use": 100 + (device.id == 1), "peak_bytes_in_use": 300, "num_allocs": 7}
 
     monkeypatch.setattr(jax.Device, "memory_stats", stats)
-    curves = rates(jh.StepCounterHook(every_steps=2), steps=5, steps_per_run=1)
+    curves = rates(jh.StepCounterHook(every_steps=2), steps=5, steps_per_run=1, mesh=mesh_of(2))
     assert curves["memory/bytes_in_use"] == {3: 101, 5: 101}
     assert curves["memory/peak_bytes_in_use"] == {3: 300, 5: 300}
 

@@ -25,6 +25,7 @@ from jaxhooks.trees import bytes_a_device
 
 _USABLE = 0.9  # of a device's memory, since it fragments, and the next batches are on their way
 _LARGEST_NAMED = 6
+_REFUSALS = ValueError, TypeError, jax.errors.JaxRuntimeError  # as of a loss that cannot be cut
 
 Compiler = Callable[[StepProgram], jax.stages.Compiled]
 
@@ -85,10 +86,10 @@ class Fitting:
     def cures(self) -> list[str]:
         """A sentence for each setting with which the step has been seen to fit."""
         cures = []
-        with contextlib.suppress(ValueError, TypeError):  # as for a loss that cannot be cut
+        with contextlib.suppress(*_REFUSALS):
             if found := self.fewest_micro_batches(overrides=True):
                 cures.append(_cure(f"make_step(..., micro_batches={found[0]})", found[1]))
-        with contextlib.suppress(ValueError, TypeError):
+        with contextlib.suppress(*_REFUSALS):
             if sharded := self._sharded():
                 needed = sharded._needed(sharded.program(sharded.blueprint.signature))
                 if needed <= _USABLE * self.limit:
@@ -151,7 +152,9 @@ def settled(fitting: Fitting) -> StepProgram:
     """The step's program, with the number that `micro_batches="auto"` would choose, if any fits."""
     signature = fitting.blueprint.signature
     program = fitting.program(signature)
-    found = fitting.fewest_micro_batches() if follows_a_choice(program.traced) else None
+    found = None
+    with contextlib.suppress(jax.errors.JaxRuntimeError):  # the caller meets it, and explains it
+        found = fitting.fewest_micro_batches() if follows_a_choice(program.traced) else None
     return fitting.program(with_choice(signature, Choice(found[0]))) if found else program
 
 

@@ -5,6 +5,7 @@ that compute in it. It goes to a collective only if none does, so waiting for a 
 as that device's work. A loop gets the moments between its operations, and the rest is idle.
 """
 
+import bisect
 import re
 import warnings
 from collections import Counter
@@ -27,6 +28,7 @@ class _Span(NamedTuple):
     end: float
     operation: str
     device: object
+    program: object
 
 
 def time_table(hlo: Hlo, folder: Path) -> TimeTable:
@@ -57,26 +59,27 @@ def time_table(hlo: Hlo, folder: Path) -> TimeTable:
 def _spans(hlo: Hlo, profile: Any) -> list[_Span]:
     """Those of the step's program. A job with several shapes has several of that name."""
     spans: dict[Any, _Span] = {}
-    ends: dict[Any, float] = {}
-    programs: dict[Any, Any] = {}
-    for number, (plane, name, event, stats) in enumerate(_events(profile)):
+    ends: dict[Any, tuple[float, Any]] = {}
+    starts: dict[Any, list[float]] = {}  # by thread and device
+    for number, (thread, name, event, stats) in enumerate(_events(profile)):
         end = event.start_ns + event.duration_ns
         if event.name.startswith(_END):
-            ends[stats.get("_c")] = end
-        elif (
-            name
-            and name in hlo.by_name
-            and stats.get("hlo_module", hlo.module.name) == hlo.module.name
-        ):
-            key = stats.get("_p", (number,))
-            spans[key] = _Span(event.start_ns, end, name, stats.get("device_ordinal", plane))
-            programs[key] = stats.get("program_id")
-    first = programs[min(spans, key=spans.__getitem__)] if spans else None
-    return [
-        span._replace(end=max(span.end, ends.get(key, 0)))
-        for key, span in spans.items()
-        if programs[key] == first
-    ]
+            ends[stats.get("_c")] = end, thread
+        elif name and name in hlo.by_name and stats.get("hlo_module") in (hlo.module.name, None):
+            device = stats.get("device_ordinal", thread[0])
+            span = _Span(event.start_ns, end, name, device, stats.get("program_id"))
+            spans[stats.get("_p", (number,))] = span
+            bisect.insort(starts.setdefault((thread, device), []), span.start)
+    for key in ends.keys() & spans.keys():
+        span, (end, thread) = spans[key], ends[key]
+        # The thread that finishes an operation may run the next ones before it notes that end.
+        own = starts.get((thread, span.device), [])
+        later = bisect.bisect_right(own, span.end)
+        is_loop = hlo.by_name[span.operation].opcode in CONTAINERS
+        end = end if is_loop else min([end, *own[later : later + 1]])
+        spans[key] = span._replace(end=max(span.end, end))
+    first = min(spans.values(), key=lambda span: span.start, default=None)
+    return [span for span in spans.values() if first and span.program == first.program]
 
 
 def _count_steps(hlo: Hlo, spans: list[_Span]) -> int:
@@ -86,18 +89,18 @@ def _count_steps(hlo: Hlo, spans: list[_Span]) -> int:
     return min(runs.values(), default=1)
 
 
-def _events(profile: Any) -> Iterator[tuple[str, str | None, Any, dict[str, Any]]]:
-    """Each event with its plane and its operation's name. An accelerator has its own planes."""
+def _events(profile: Any) -> Iterator[tuple[tuple[str, int], str | None, Any, dict[str, Any]]]:
+    """Each event with its plane and line, and its operation's name. An accelerator has a plane."""
     planes = list(profile.planes)
     of_devices = [plane for plane in planes if re.match("/device:[GT]PU", plane.name)]
     for plane in of_devices or planes:
-        for line in plane.lines:
+        for number, line in enumerate(plane.lines):
             for event in line.events:
                 stats = dict(event.stats)
                 name = stats.get("hlo_op")
                 if name is None and line.name == "XLA Ops":  # a TPU's, named by their text
                     name = event.name.removeprefix("%").partition(" ")[0]
-                yield plane.name, name, event, stats
+                yield (plane.name, number), name, event, stats
 
 
 def _exclusive_times(hlo: Hlo, spans: list[_Span]) -> dict[str, float]:
