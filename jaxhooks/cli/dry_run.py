@@ -77,7 +77,7 @@ def compile_and_dump(program: StepProgram) -> tuple[jax.stages.Compiled, bytes |
     if "xla_dump_to" in f"{program.options} {os.environ.get('XLA_FLAGS')}":
         return compile_without_device(program), None
     with tempfile.TemporaryDirectory(prefix="jaxhooks-dump-") as folder:
-        dumping = {"xla_dump_to": folder, "xla_dump_hlo_as_proto": True}
+        dumping: CompilerOptions = {"xla_dump_to": folder, "xla_dump_hlo_as_proto": True}
         compiled = compile_without_device(program, dumping)
         dumps = sorted(Path(folder).glob("*jit_run_step*after_optimizations.hlo.pb"))
         return compiled, dumps[-1].read_bytes() if dumps else None

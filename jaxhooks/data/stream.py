@@ -45,6 +45,7 @@ from jaxhooks.trees import PyTree
 _FILL_SECS = 0.02  # how long a block may take to fill before training starts on a part of it
 _POLL_SECS = 0.002
 _CLOSE_SECS = 10.0
+_PEEK_SECS = 10.0
 _PUSHED_BYTES = 1 << 20  # in one block
 _COMPARED_BATCHES = 16  # of the processes' shares, at a time
 # Two shares may have a few small rows in common by chance, and that must not stop a restart.
@@ -165,15 +166,17 @@ class BatchStream(abc.ABC):
     def peek(self, count: int, layout: Layout) -> list[Callable[[], PyTree]]:
         """Those of the next `count` batches that have that layout. The position stays.
 
-        An error of the source ends the list, and is raised again when training gets there.
+        An error of the source ends the list, and is raised again when training gets there. A long
+        wait ends it too, since the source may be waiting for a step.
         """
         found: list[Callable[[], PyTree]] = []
         start = self.resume_point()
         end = self.position + count
+        give_up = time.monotonic() + _PEEK_SECS
         with contextlib.suppress(Exception):
             while self.position < end and (self.position < self.received or self._reads_ahead):
                 block, _, has_ended = self.offer(end - self.position)
-                if has_ended:
+                if has_ended or (block is None and time.monotonic() > give_up):
                     break
                 if block:
                     if block.layout is layout:

@@ -131,7 +131,7 @@ class Trainer:
     def compile(self, block: Block) -> None:
         control, stepper = self._control, self._stepper
         is_first_save = not (self._job.has_checkpoint or stepper.has_trained)
-        began, earlier = self._job.settings.clock(), list(self._runner.programs.ready)
+        began = self._job.settings.clock()
         with self._stopwatch("compiling", "compiling the step"), stepper.holding_the_loader():
             program = compilation = None
             with control.failing_on_error(), without_garbage_collection():
@@ -145,18 +145,23 @@ class Trainer:
                         compilation.forget_stored()
                     meanwhile = functools.partial(self._while_compiling, program.traced, block)
                     self._runner.programs.add(program, compilation.finish(meanwhile))
-                    if earlier and self._job.is_chief and not self._job.is_replay:
-                        logger.info(
-                            "Compiled the step again for step %d, in %.1f s, since %s.",
-                            self._runner.step + 1,
-                            self._job.settings.clock() - began,
-                            difference_of(block.layout, earlier[-1]),
-                        )
+                    self._log_further_compilation(began)
             if is_first_save and self._checkpointer.saves_at_ends:
                 control.request(SaveRequest())  # only now, so a wrong state leaves no checkpoint
             control.agree("a compilation")
         if stepper.stop_reason is None:
             self._summaries.confirm_start()
+
+    def _log_further_compilation(self, began: float) -> None:
+        job = self._job
+        *earlier, layout = self._runner.programs.ready
+        if earlier and job.is_chief and not job.is_replay:
+            logger.info(
+                "Compiled the step again for step %d, in %.1f s, since %s.",
+                self._runner.step + 1,
+                job.settings.clock() - began,
+                difference_of(layout, earlier[-1]),
+            )
 
     def _program_for(self, block: Block) -> StepProgram | None:
         """Traces the step, and shows it to the hooks. None if one of them has failed."""

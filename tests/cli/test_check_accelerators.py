@@ -129,7 +129,7 @@ def test_the_line_that_takes_a_gpus_memory_comes_first_of_all_lines(job, fault, 
 
 def test_a_job_that_does_not_fit_a_gpu_is_told_the_micro_batches_that_auto_takes():
     done = check("many_wide_rows")
-    assert done.returncode == 1 and "pairs = jnp.sin(" in done.stdout
+    assert done.returncode == 1 and "float32[256,16384,16384]" in done.stdout
     count = re.search(r"With make_step\(\.\.\., micro_batches=(\d+)\) it would fit", done.stderr)[1]
     assert f"[{256 // int(count)},16384,16384]" in check("many_wide_rows_in_parts").stdout
 

@@ -3,6 +3,7 @@
 import importlib
 import logging
 import sys
+import threading
 
 import jax
 import jax.numpy as jnp
@@ -130,6 +131,20 @@ def test_raise_changes_neither_the_result_nor_what_is_read(kind):
         )
 
     assert trained("raise") == trained(False)
+
+
+def test_raise_does_not_wait_for_ever_on_batches_that_wait_for_a_step(monkeypatch):
+    monkeypatch.setattr("jaxhooks.data.stream._PEEK_SECS", 0)
+    job, has_stepped = healthy.key_folded_with_the_count(), threading.Event()
+
+    def waiting(first, *others):
+        yield first
+        assert has_stepped.wait(60)
+        yield from others
+
+    hooks = [jh.CallbackHook(lambda ctx: has_stepped.set(), every_steps=1)]
+    job["batches"] = waiting(*job["batches"])
+    assert jh.train(**job, hooks=hooks, lint="raise").step == 8
 
 
 def test_lint_changes_no_argument_and_calls_no_callback(tmp_path, capsys):
