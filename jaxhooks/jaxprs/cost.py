@@ -41,9 +41,14 @@ def bytes_written(jaxpr: Jaxpr) -> float:
     return _total(jaxpr, bytes_of_results)
 
 
+def operation_count(jaxpr: Any) -> int:
+    """About how many operations it runs, with a while loop's body once."""
+    return sum(map(unrolled_size, opened(jaxpr).eqns))
+
+
 def unrolled_size(equation: JaxprEqn) -> int:
     """About how many operations an equation becomes when its calls and scans are laid out flat."""
-    inner = sum(unrolled_size(each) for body in jaxprs_in(equation) for each in opened(body).eqns)
+    inner = sum(map(operation_count, jaxprs_in(equation)))
     if equation.primitive.name == "scan":
         return int(equation.params["length"]) * inner
     return inner or 1

@@ -62,6 +62,9 @@ class _Located(abc.ABC):
         ]
         return "/".join(scopes or reversed(classes)) or None
 
+    def is_in_optimizer(self) -> bool:
+        return any(_owner(frame.file_name) == "optax" for frame in self._all_frames())
+
     def is_under(self, transformation: str) -> bool:
         return f"{transformation}(" in self._name_stack()
 
@@ -144,9 +147,6 @@ class CompiledSite(_Located):
 
     stack: tuple[Line, ...]
     scopes: str
-
-    def is_in_optimizer(self) -> bool:
-        return any(_owner(frame.file_name) == "optax" for frame in self.stack)
 
     def _all_frames(self) -> Iterator[Any]:
         return iter(self.stack)

@@ -78,8 +78,9 @@ class Fitting:
             )
             return "\n\n".join(parts)
         cures = self.cures() or [
-            "Neither micro-batches from jh.make_step nor sharding='fsdp' would make it fit. Put "
-            "jax.checkpoint around the lines above, or take a smaller batch or more devices."
+            "No setting was found with which it would fit. Take a smaller batch or more devices, "
+            "or put jax.checkpoint around the lines above. Micro-batches can be tried only in a "
+            "step from jh.make_step."
         ]
         return "\n\n".join([*parts, "\n".join(cures)])
 
@@ -160,7 +161,13 @@ def settled(fitting: Fitting) -> StepProgram:
 
 def choose_micro_batches(fitting: Fitting) -> int:
     """For `micro_batches="auto"`. Raises if no number fits."""
-    found = fitting.fewest_micro_batches()
+    try:
+        found = fitting.fewest_micro_batches()
+    except ValueError as error:
+        error.add_note(
+            "micro_batches='auto' was trying that number, as the batch does not fit whole."
+        )
+        raise
     if found is None:
         most = fitting.counts()[-1]
         program = fitting.program(with_choice(fitting.blueprint.signature, Choice(most)))

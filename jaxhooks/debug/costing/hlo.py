@@ -5,20 +5,19 @@ import itertools
 import math
 import re
 from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Self
 
 import jax
 
 from jaxhooks.debug.costing import protos
-from jaxhooks.jaxprs.sites import CompiledSite, Line, operations_in
+from jaxhooks.debug.costing.sources import NO_SOURCE, PRIMITIVES, Source, StepSources
+from jaxhooks.jaxprs.sites import CompiledSite, Line
 
-Phase = Literal["forward", "backward", "optimizer", "other"]
 Instruction = Any
 
 CONTAINERS = ("while", "conditional", "call")
 _COLLECTIVES = ("all-", "reduce-scatter", "collective-", "ragged-all-to-all", "send", "recv")
-_STEP = "jit(flat)"  # the scope of the user's step, within the loop that takes it
-_CALLER = "_trace.<locals>.flat"  # the function of that name
+_CALLER = "_trace.<locals>.flat"  # what calls the user's step as it is traced
 # What JAX adds to the names of scopes as it lowers.
 _OF_LOWERING = re.compile(
     r"(jit|pjit)\([^()]*\)|\b(while|body|cond|body_pred|branch_\d+_fun|closed_call|shard_map"
@@ -43,18 +42,6 @@ _DTYPES = {
 }
 
 
-class Source(NamedTuple):
-    """Where an operation comes from. `file` and `line` are the user's innermost, if it has one."""
-
-    file: str | None = None
-    line: int | None = None
-    module: str | None = None
-    phase: Phase = "other"
-
-
-NO_SOURCE = Source()
-
-
 class Hlo:
     """The program as the compiler has left it, for one device."""
 
@@ -64,8 +51,15 @@ class Hlo:
         instructions = [x for each in self.module.computations for x in each.instructions]
         self.by_id = {each.id: each for each in instructions}
         self.by_name = {each.name: each for each in instructions}
-        self._jaxpr = jaxpr
-        self._sources: dict[tuple[str, int], Source] = {}
+        self._step = StepSources(jaxpr)
+        self._sources: dict[int, Source] = {}  # by the operation's id
+        self._by_metadata: dict[tuple[str, int], Source] = {}
+
+    @property
+    def missing(self) -> str:
+        """A sentence and a space, if no operation has a line."""
+        has_lines = bool(self.module.frames.frames)
+        return "" if has_lines else "No lines: a program for several CPU processes has none. "
 
     @classmethod
     def of(cls, compiled: jax.stages.Compiled, jaxpr: Any) -> Self:
@@ -104,7 +98,7 @@ class Hlo:
         outer = self.source(instruction)
         working = [each for each in self.inner(instruction) if self._work(each)]
         for each in working:
-            source = self.source(each)
+            source = self._recorded(each)
             key = outer if source == NO_SOURCE else source, each.opcode
             is_written = each is working[-1] and each.opcode not in _IN_PLACE
             writing = _WRITING * elements(each.shape) * is_written
@@ -126,32 +120,50 @@ class Hlo:
         return size * _WORK.get(instruction.opcode, 1.0)
 
     def source(self, instruction: Instruction) -> Source:
-        key = instruction.metadata.op_name, instruction.metadata.frame_id
-        if key not in self._sources:
-            self._sources[key] = self._source(*key)
-        return self._sources[key]
+        if instruction.id not in self._sources:
+            recorded = self._recorded(instruction)
+            self._sources[instruction.id] = recorded
+            if recorded == NO_SOURCE:
+                self._sources[instruction.id] = self._guessed(instruction)
+        return self._sources[instruction.id]
 
-    def _source(self, op_name: str, frame_id: int) -> Source:
-        _, is_of_step, path = op_name.partition(f"{_STEP}/")
-        if not is_of_step:
-            return NO_SOURCE
-        # Operations that were merged have all their names, of which the first has the stack.
-        first = re.split("[:;]", path.removeprefix("("))[0]
-        scopes = _OF_LOWERING.sub("", first.rpartition("/")[0])
-        # The stack of a loop's body holds the outer frames again for each level around it.
-        stack = dict.fromkeys(self._frames(frame_id))
-        within = itertools.takewhile(lambda at: not at.function_name.endswith(_CALLER), stack)
-        site = CompiledSite(tuple(within), scopes)
-        frames = site.frames() if site.is_users() else []
-        file, line = (frames[0].file_name, frames[0].line_num) if frames else (None, None)
-        phase: Phase = "other"
-        if site.is_under("transpose"):
-            phase = "backward"
-        elif site.is_under("jvp"):
-            phase = "forward"
-        elif site.is_in_optimizer() or (file, line) in self._lines_of_update:
-            phase = "optimizer"
-        return Source(file, line, site.module(), phase)
+    def _recorded(self, instruction: Instruction) -> Source:
+        key = op_name, frame_id = instruction.metadata.op_name, instruction.metadata.frame_id
+        if key not in self._by_metadata:
+            # Operations that were merged have all their names, of which the first has the stack.
+            first = re.split("[:;]", op_name.replace("/(", "/"))[0]
+            scopes = _OF_LOWERING.sub("", first.rpartition("/")[0])
+            # The stack of a loop's body holds the outer frames again for each level around it.
+            stack = dict.fromkeys(self._frames(frame_id))
+            within = itertools.takewhile(lambda at: not at.function_name.endswith(_CALLER), stack)
+            self._by_metadata[key] = self._step.of(CompiledSite(tuple(within), scopes))
+        return self._by_metadata[key]
+
+    def _guessed(self, instruction: Instruction) -> Source:
+        readers = self.users.get(instruction.id, [])
+        for core in self.inner(instruction):
+            if core.opcode in PRIMITIVES:
+                arrays = [core, *(self.by_id[each] for each in core.operand_ids)]
+                sizes = [elements((x.shape.parts or [x.shape])[0]) for x in arrays]
+                beside = [*readers, *(self.by_id[each] for each in instruction.operand_ids)]
+                known = {self._recorded(x) for each in beside for x in self.inner(each)}
+                guess = self._step.guess(core.opcode, sizes, known - {NO_SOURCE})
+                if guess != NO_SOURCE or not self.is_collective(core):
+                    return guess
+        if self.is_collective(instruction):  # the compiler has added it for what reads it
+            return self._first_reader(instruction)
+        # What only prepares the operand of such an operation is a part of it.
+        if len(readers) == 1 and instruction.opcode not in ("parameter", "copy"):
+            is_lost = self._recorded(readers[0]) == NO_SOURCE and readers[0].opcode != "tuple"
+            return self.source(readers[0]) if is_lost else NO_SOURCE
+        return NO_SOURCE
+
+    def _first_reader(self, instruction: Instruction) -> Source:
+        while readers := self.users.get(instruction.id):
+            instruction = readers[0]
+            if self._recorded(instruction) != NO_SOURCE or instruction.opcode in PRIMITIVES:
+                return self.source(instruction)
+        return NO_SOURCE
 
     def _frames(self, frame_id: int) -> Iterator[Line]:
         """From the innermost. All of XLA's ids here count from 1."""
@@ -163,21 +175,13 @@ class Hlo:
             yield Line(index.files[location.file_id - 1], location.line, function)
             frame_id = frame.parent_id if frame.parent_id < frame_id else 0
 
-    @functools.cached_property
-    def _lines_of_update(self) -> set[tuple[str, int]]:
-        """The user's lines that compute after a backward pass, outside any derivative."""
-        lines, has_gradient = set(), False
-        for _, site in operations_in(self._jaxpr):
-            has_gradient = has_gradient or site.is_under("transpose")
-            if has_gradient and not site.is_under("jvp"):
-                lines |= {(frame.file_name, frame.line_num) for frame in site.users_frames()[:1]}
-        return lines
-
 
 def elements(shape: Any) -> int:
     return sum(map(elements, shape.parts)) if shape.parts else math.prod(shape.dimensions)
 
 
 def shape_in_words(shape: Any) -> str:
+    if shape.parts:
+        return "a tuple"
     dtype = _DTYPES.get(shape.element_type, "")
     return f"{dtype}[{','.join(map(str, shape.dimensions))}]"

@@ -21,6 +21,7 @@ class Buffer(NamedTuple):
     place: tuple[int, int]
     instruction: Instruction
     shape: Any
+    path: tuple[int, ...]  # to it, within the tuple that the operation gives
 
 
 def buffers_at_peak(hlo: Hlo, assignment: Any) -> list[list[Buffer]]:
@@ -38,8 +39,9 @@ def buffers_at_peak(hlo: Hlo, assignment: Any) -> list[list[Buffer]]:
             shape = instruction.shape
             for index in at.shape_index:
                 shape = shape.parts[index]
-            buffers[each.buffer_id] = Buffer(each.size, (number, each.offset), instruction, shape)
-            results.add((at.instruction_id, tuple(at.shape_index), each.buffer_id))
+            place, path = (number, each.offset), tuple(at.shape_index)
+            buffers[each.buffer_id] = Buffer(each.size, place, instruction, shape, path)
+            results.add((at.instruction_id, path, each.buffer_id))
     lives = _Walk(hlo, results).lives
     peak = _peak(buffers, lives)
     # A loop's body may be yet to write into a place that is taken already.

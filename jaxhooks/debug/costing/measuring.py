@@ -16,12 +16,14 @@ from jaxhooks.debug.costing.times import time_table
 from jaxhooks.devices.memory import is_out_of_memory, memory_limit
 from jaxhooks.devices.profiling import start_trace
 from jaxhooks.engine.blueprint import Blueprint
+from jaxhooks.jaxprs.cost import operation_count
 from jaxhooks.programs.program import StepProgram
 from jaxhooks.programs.runner import Runner
 from jaxhooks.programs.state import InitialState
 from jaxhooks.trees import PyTree
 
 _TRACED_SECS = 1.0
+_MOST_EVENTS = 50_000  # about, unless one step has more
 _FEWEST_STEPS, _MOST_STEPS = 2, 10
 
 
@@ -29,7 +31,8 @@ def measure(blueprint: Blueprint, initial: InitialState, batch: PyTree) -> Costs
     leaves, layout = blueprint.layouts.inspect(batch)
     layout = replace(layout, capacity=1)
     limit = memory_limit(blueprint.signature.mesh)
-    program = settled(Fitting(blueprint, layout, limit))
+    fitting = Fitting(blueprint, layout, limit)
+    program = settled(fitting)
     try:
         compiled = compile_here(program)
     except jax.errors.JaxRuntimeError as error:
@@ -38,7 +41,8 @@ def measure(blueprint: Blueprint, initial: InitialState, batch: PyTree) -> Costs
         return Costs(TimeTable(missing=f"No times: {error}"), memory_table(program, None))
     memory = memory_table(program, compiled)
     if memory.total > limit:
-        return Costs(TimeTable(missing="No times: the step does not fit the devices."), memory)
+        reason = " ".join(["No times: the step does not fit the devices.", *fitting.cures()])
+        return Costs(TimeTable(missing=reason), memory)
     if "io_callback" in program.traced.primitives:
         return Costs(TimeTable(missing="No times: a step would call its io_callback."), memory)
     runner = blueprint.runner(program.traced.signature)
@@ -58,19 +62,25 @@ class _Steps:
         self._block = block
         self._feeds = blueprint.feeds.of_dispatches(program, 1, 1)
 
-    def take(self, count: int) -> None:
+    def take(self, count: int) -> float:
+        """Returns their seconds."""
+        began = time.perf_counter()
         for _ in range(count):
             self._runner.dispatch(self._block, 0, 1, self._feeds)
         self._runner.end_run()
         self._runner.collect()
         jax.block_until_ready(self._runner.leaves)
+        return time.perf_counter() - began
 
 
 def _times(steps: _Steps, program: StepProgram, compiled: jax.stages.Compiled) -> TimeTable:
-    began = time.perf_counter()
-    steps.take(1)  # the first also allocates, and loads the kernels
-    count = int(_TRACED_SECS / (time.perf_counter() - began))
+    first_secs = steps.take(1)  # which also allocates, and loads the kernels
+    is_alone = not program.traced.signature.mesh.is_multi_process  # or all must take as many
+    count = int(_TRACED_SECS / first_secs) if is_alone else 0
     count = min(max(count, _FEWEST_STEPS), _MOST_STEPS)
+    untraced_secs = steps.take(count) / count
+    operations = operation_count(program.traced.jaxpr)
+    count = max(1, min(count, _MOST_EVENTS // max(operations, 1)))
     with tempfile.TemporaryDirectory(prefix="jaxhooks-trace-") as folder:
         try:
             hlo = Hlo.of(compiled, program.traced.jaxpr)
@@ -81,4 +91,4 @@ def _times(steps: _Steps, program: StepProgram, compiled: jax.stages.Compiled) -
             steps.take(count)
         finally:
             jax.profiler.stop_trace()
-        return time_table(hlo, Path(folder))
+        return time_table(hlo, Path(folder), untraced_secs)

@@ -6,8 +6,9 @@ from typing import Any
 import jax
 
 from jaxhooks.debug.costing import protos
-from jaxhooks.debug.costing.hlo import NO_SOURCE, Hlo, Source, shape_in_words
+from jaxhooks.debug.costing.hlo import Hlo, shape_in_words
 from jaxhooks.debug.costing.lifetimes import Buffer, buffers_at_peak
+from jaxhooks.debug.costing.sources import NO_SOURCE, Source
 from jaxhooks.debug.costing.tables import NO_LINE, MemoryTable, Tallies
 from jaxhooks.devices.transfers import is_offloaded
 from jaxhooks.jaxprs.cost import working_bytes
@@ -36,8 +37,9 @@ def memory_table(
         # The compiler knows how arrays are padded, but leaves out those that the step does not use.
         whole = max(sum(parts.values()), memory.argument_size_in_bytes) + working_bytes(compiled)
         try:
-            parts["activations"] = _add_activations(tallies, *_buffers_of(program, compiled, dump))
-            missing = ""
+            hlo, assignment = _buffers_of(program, compiled, dump)
+            parts["activations"] = _add_activations(tallies, hlo, assignment)
+            missing = hlo.missing
         except ValueError as error:
             missing = f"No activations by line: {error}."
         parts["other"] = max(0, whole - sum(parts.values()))
@@ -92,9 +94,12 @@ def _owner(hlo: Hlo, sharing: list[Buffer]) -> tuple[Source, Buffer]:
     """Of buffers in one place the last to be computed, such as what a loop's body stacks."""
     computed = [x for x in sharing if x.instruction.opcode not in ("parameter", "while")]
     for buffer in reversed(computed):
-        source = _source_of_values(hlo, buffer.instruction)
+        instruction = buffer.instruction
+        if instruction.opcode.startswith("all-reduce") and buffer.path:  # several, merged into one
+            instruction = hlo.by_id[instruction.operand_ids[buffer.path[-1]]]
+        source = _source_of_values(hlo, instruction)
         if source.file or source.phase == "optimizer":
-            return _source_of_primal(hlo, buffer.instruction, source), buffer
+            return _source_of_primal(hlo, instruction, source), buffer
     return hlo.source(sharing[-1].instruction), sharing[-1]
 
 
@@ -104,6 +109,8 @@ def _source_of_primal(hlo: Hlo, instruction: Any, own: Source) -> Source:
         return own
     for _ in range(_MOST_STEPS_BACK):
         reader, *_ = hlo.users.get(instruction.id) or [instruction]
+        if hlo.is_collective(reader):
+            break
         if reader.opcode == "fusion":
             number = list(reader.operand_ids).index(instruction.id)
             inner = (each for each in hlo.inner(reader) if each.opcode == "parameter")

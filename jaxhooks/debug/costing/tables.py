@@ -7,7 +7,7 @@ import string
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from jaxhooks.debug.costing.hlo import Source
+from jaxhooks.debug.costing.sources import Source
 from jaxhooks.escaping import bytes_in_words, table
 
 NO_LINE = "no line"
@@ -76,7 +76,7 @@ class CostTable(list[Cost], abc.ABC):
         total = self.total or 1
         self.parts = {name: value / total for name, value in (parts or {}).items()}
         self.modules = _largest_first(modules)
-        self.missing = missing
+        self.missing = missing.strip()
 
     @property
     def total(self) -> float:

@@ -6,6 +6,7 @@ as that device's work. A loop gets the moments between its operations, and the r
 """
 
 import bisect
+import math
 import re
 import warnings
 from collections import Counter
@@ -15,9 +16,11 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxhooks.debug.costing.hlo import CONTAINERS, NO_SOURCE, Hlo
+from jaxhooks.debug.costing.hlo import CONTAINERS, Hlo
+from jaxhooks.debug.costing.sources import NO_SOURCE
 from jaxhooks.debug.costing.tables import NO_LINE, Tallies, TimeTable
 
+_MOST_SLOWDOWN = 2
 _IDLE = "idle"
 _END = "end: "  # a CPU's event for the end of an operation that went on in other threads
 _COMPUTING, _COLLECTIVE, _CONTAINER = range(3)
@@ -31,8 +34,11 @@ class _Span(NamedTuple):
     program: object
 
 
-def time_table(hlo: Hlo, folder: Path) -> TimeTable:
-    """From the trace that JAX has written under `folder`, with a dispatch for each step."""
+def time_table(hlo: Hlo, folder: Path, untraced_secs: float = math.inf) -> TimeTable:
+    """From the trace that JAX has written under `folder`, with a dispatch for each step.
+
+    If a step takes less than that when it is not traced, all times are scaled down to it.
+    """
     (path,) = folder.rglob("*.xplane.pb")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # of JAX 0.12's own class for stats
@@ -42,18 +48,31 @@ def time_table(hlo: Hlo, folder: Path) -> TimeTable:
     steps = _count_steps(hlo, spans)
     tallies = Tallies()
     parts = dict.fromkeys(("forward", "backward", "optimizer", "collectives", "other", _IDLE), 0.0)
-    for name, nanoseconds in _exclusive_times(hlo, spans).items():
-        secs = nanoseconds / 1e9 / steps
-        if name == _IDLE:
+    times = _exclusive_times(hlo, spans)
+    traced_secs = sum(times.values()) / 1e9 / steps
+    slowdown = max(1, traced_secs / untraced_secs)
+    for name, nanoseconds in times.items():
+        secs = nanoseconds / 1e9 / steps / slowdown
+        instruction = hlo.by_name.get(name)
+        if instruction is None or _is_loop_over_steps(hlo, instruction):
             parts[_IDLE] += secs
             tallies.add(secs, NO_SOURCE, "", _IDLE)
             continue
-        instruction = hlo.by_name[name]
         for (source, operation), share in hlo.shares_of_work(instruction).items():
             parts["collectives" if hlo.is_collective(instruction) else source.phase] += secs * share
             row = "optimizer" if source.phase == "optimizer" else NO_LINE
             tallies.add(secs * share, source, operation, row)
-    return TimeTable(tallies.by_line(), parts, tallies.by_module())
+    missing = hlo.missing
+    if slowdown > _MOST_SLOWDOWN:
+        missing += (
+            f"Tracing slowed the step {slowdown:.0f} times, so tiny operations weigh too much."
+        )
+    return TimeTable(tallies.by_line(), parts, tallies.by_module(), missing)
+
+
+def _is_loop_over_steps(hlo: Hlo, instruction: Any) -> bool:
+    """Its own moments are those in which no operation of a step runs."""
+    return instruction.opcode in CONTAINERS and hlo.source(instruction).file is None
 
 
 def _spans(hlo: Hlo, profile: Any) -> list[_Span]:

@@ -35,7 +35,8 @@ def _keeps_within_one(node: Node) -> bool:
 
 def _kind_of_probabilities(node: Node) -> str | None:
     if node.name == "logistic":
-        return "sigmoid"
+        is_derivative = any(eqn.params.get("name") == "softplus" for eqn in node.site.outwards())
+        return None if is_derivative else "sigmoid"
     if node.name == "div":
         numerator, total = node.inputs[0], origin(node.inputs[1], PASSING).node
         is_total = total is not None and total.name == "reduce_sum" and total.inputs[0] is numerator

@@ -1,5 +1,8 @@
 """`jh.debug.costs` and `jaxhooks costs`."""
 
+import time
+
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -88,12 +91,39 @@ def test_memory_has_each_leaf_with_its_shape_and_sharding_and_the_activations_by
     assert rows["state['up']"].detail == "float32[64,256], P('data',)"
     assert rows["state['down']"].detail == "float32[256,1], whole"
     assert rows["batch"].value == 512 * 64 * 4 / 8
-    assert rows["hidden"].value >= 512 * 256 * 4 / 8
+    assert rows["hidden"].value >= 512 * 256 * 4 / 8, str(costs)
     hidden = next(row for row in costs.time if row.source.endswith("# hidden"))
     assert hidden.forward > 0 and hidden.backward > 0
     assert hidden.forward + hidden.backward == pytest.approx(hidden.value)
     assert costs.time.parts["optimizer"] > 0  # which is a line of the user's here
     assert list(tmp_path.iterdir()) == []
+
+
+def summed_along(x):
+    return jnp.cumsum(x, 1)
+
+
+def pooled(x):
+    return nn.max_pool(x.reshape(4, 64, 64, -1), (2, 2), (2, 2))
+
+
+def multiplied_in_a_batch_of_one(x):
+    return jnp.einsum("bqd,bkd->bqk", x[None], x[None])
+
+
+def waited_for(x):
+    return x + jax.pure_callback(lambda: time.sleep(0.05) or np.float32(0), jax.typeof(0.0))
+
+
+@pytest.mark.parametrize("costly", [summed_along, pooled, multiplied_in_a_batch_of_one, waited_for])
+def test_an_operation_that_the_compiler_rewrites_keeps_its_line(costly, mesh_of):
+    def step(w, x):
+        loss, grad = jax.value_and_grad(lambda w: jnp.mean(costly(x * w) ** 2))(w)
+        return w - grad, {"loss": loss}
+
+    costs = jh.debug.costs(step, 1.0, [np.ones((512, 512), np.float32)], mesh=mesh_of(1))
+    shares = {row.line or row.name: row.share for row in costs.time}
+    assert shares[costly.__code__.co_firstlineno + 1] > shares.get("no line", 0), str(costs)
 
 
 def test_the_command_prints_both_tables():
@@ -118,9 +148,9 @@ def test_a_step_that_does_not_fit_has_its_memory_and_is_not_run():
     def step(w, batch):
         return w + jnp.sort(jnp.outer(batch, batch) * w)[:, 0].sum(), {"loss": w}
 
-    costs = jh.debug.costs(step, 1.0, [np.ones(1 << 21, np.float32)])
+    costs = jh.debug.costs(step, 1.0, [np.ones(600_000, np.float32)])
     assert costs.time == [] and str(costs.time) == "No times: the step does not fit the devices."
-    assert costs.memory[0].value >= 4 * 2**42 / jax.device_count() and costs.memory[0].line
+    assert costs.memory[0].value >= 4 * 600_000**2 / jax.device_count() and costs.memory[0].line
 
 
 def test_what_cannot_be_read_is_said_and_the_rest_is_given(tmp_path, monkeypatch):

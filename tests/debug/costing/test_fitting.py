@@ -50,7 +50,7 @@ def chosen(caplog):
 @pytest.mark.slow
 def test_out_of_memory_names_the_line_and_the_micro_batches_that_fit(mesh_of, memory):
     memory(1 << 40)
-    job = wide_job(1 << 16, rows=256) | {"mesh": mesh_of(1)}
+    job = wide_job(60_000, rows=256) | {"mesh": mesh_of(1)}
     job["batches"] = job["batches"][:1]
     with pytest.raises(jax.errors.JaxRuntimeError, match="Out of memory") as raised:
         jh.train(**job)
