@@ -13,6 +13,7 @@ import jaxhooks as jh
 from benchmarks.kills import WORK
 from benchmarks.timing import alone
 from benchmarks.workloads import WORKLOADS
+from jaxhooks.devices.isolation import without_garbage_collection
 from jaxhooks.hooks.lint import LintHook
 
 JOBS = {"tiny": WORKLOADS["tiny"], "12 layers": WORK, "1,000 leaves": WORKLOADS["leaves"]}
@@ -24,9 +25,11 @@ def first_start(name: str, cache: str) -> tuple[float, float]:
     work, times, check = JOBS[name], {}, LintHook.while_compiling
 
     def timed(*arguments: Any) -> None:
-        start = time.perf_counter()
-        check(*arguments)
-        times["checks"] = time.perf_counter() - start
+        # A full collection falls due after the trace, with or without the checks.
+        with without_garbage_collection():
+            start = time.perf_counter()
+            check(*arguments)
+            times["checks"] = time.perf_counter() - start
 
     job = work.step, work.state, work.epochs()
     watch = jh.CallbackHook(lambda ctx: times.update(done=time.perf_counter()), every_steps=1)

@@ -175,6 +175,17 @@ class Graph:
                 return known
             start = first.order
 
+    def close(self) -> None:
+        """Cuts its cycles, which would set off a full garbage collection before they are freed."""
+        for node in self.nodes:
+            for value in node.inputs:
+                value.users.clear()
+            node.inputs.clear()
+            node.outputs.clear()
+        for loop in self.loops:
+            loop.carries.clear()
+            loop.items.clear()
+
     def _enter(
         self, jaxpr: Any, inputs: Sequence[Value], place: Place, outer: Context
     ) -> list[Value]:

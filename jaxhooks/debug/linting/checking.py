@@ -43,21 +43,25 @@ _OF_STEPS: dict[str, tuple[_Watcher, _Judge]] = {
 def check(traced: TracedStep, material: Material | None = None) -> Findings:
     """With `material` it also takes a few steps. A check that fails is passed over."""
     passed_over: list[str] = []
-    faults: list[Fault] = []
     findings = Findings()
     with _passing_over("Every check", passed_over), without_garbage_collection():
-        step = Subject(traced, passed_over)
+        findings = findings_of(_faults(Subject(traced, passed_over), material))
+    findings.passed_over = list(dict.fromkeys(passed_over))
+    return findings
+
+
+def _faults(step: Subject, material: Material | None) -> list[Fault]:
+    faults: list[Fault] = []
+    with contextlib.closing(step.graph):
         for node in step.graph.unfollowed:
             step.pass_over("The checks of the program", node, "a loop writes to a ref")
-        for code, find in {} if step.graph.unfollowed else _OF_PROGRAM.items():
-            with _passing_over(code, passed_over):
+        for code, find in () if step.graph.unfollowed else _OF_PROGRAM.items():
+            with _passing_over(code, step.passed_over):
                 faults += find(step)
         if material:
             note_unfollowed_rows(step)
             faults += _faults_in_steps(step, material)
-        findings = findings_of(faults)
-    findings.passed_over = list(dict.fromkeys(passed_over))
-    return findings
+    return faults
 
 
 def _faults_in_steps(step: Subject, material: Material) -> list[Fault]:
