@@ -127,10 +127,13 @@ def _likeliest_first(name: str) -> tuple[bool, bool, str]:
     return "opt" in name, "ema" in name, name
 
 
+def _named_losses(step: Subject) -> list[Value]:
+    return [value for name, value in step.metrics.items() if "loss" in name.lower()]
+
+
 def _losses(step: Subject) -> list[Value]:
     """The metrics that are named as losses, or else all scalar results of a forward pass."""
-    named = [value for name, value in step.metrics.items() if "loss" in name.lower()]
-    return named or [
+    return _named_losses(step) or [
         value
         for node in step.graph.nodes
         if node.is_forward
@@ -162,6 +165,11 @@ def _explain(
         step.pass_over("no-gradient", first, "the loss holds a derivative of the model")
         return None
 
+    stops = [node for node in users_of(smooth) if node.name == "stop_gradient"]
+    is_frozen = not is_all and any(node.outputs[0] in step.for_state for node in stops)
+    # The loss that it is frozen in may be none that the step reports.
+    if is_frozen and not (_named_losses(step) and leaf in behind_loss):
+        return None
     if not smooth.isdisjoint(losses):
         if first and first.site.is_in_custom_vjp():
             fact = "The backward rule of this custom_vjp returns no gradient for these leaves."
@@ -183,7 +191,7 @@ def _explain(
             "x + jax.lax.stop_gradient(hard - x).",
         )
     if leaf in behind_loss:
-        stops = [n for n in users_of(smooth) if not is_open(n) and n.outputs[0] in behind_loss]
+        stops = [node for node in stops if node.outputs[0] in behind_loss]
         if not (is_all and stops):
             return None
         return fault(
@@ -192,11 +200,6 @@ def _explain(
             "Apply it to the targets alone.",
         )
     frozen = "To leave them as they are, name them in make_state(frozen=...)."
-    if (
-        any(node.name == "stop_gradient" and node.is_forward for node in users_of(smooth))
-        and not first
-    ):
-        return None
     if first:
         fact = "The step computes with these leaves, but the result never reaches the loss."
         return fault(first, fact, f"Use that result. {frozen}")

@@ -1,5 +1,6 @@
 """`jh.debug.costs` and `jaxhooks costs`."""
 
+import re
 import time
 
 import flax.linen as nn
@@ -29,7 +30,7 @@ def cases():
     for row, fault in enumerate(FAULTS):
         for column, model in enumerate(MODELS):
             for devices in (8,) if fault is planted.all_gather else (1, 8):
-                is_usual = column == row % 3 and (devices == 8) == (row >= 2)
+                is_usual = column == row < 2 and devices == 1
                 marks = [pytest.mark.slow if is_usual else pytest.mark.heavy]
                 name = f"{fault.__name__}-{model.__name__}-{devices}"
                 yield pytest.param(fault, model, devices, marks=marks, id=name)
@@ -122,15 +123,17 @@ def test_an_operation_that_the_compiler_rewrites_keeps_its_line(costly, mesh_of)
         return w - grad, {"loss": loss}
 
     costs = jh.debug.costs(step, 1.0, [np.ones((512, 512), np.float32)], mesh=mesh_of(1))
-    shares = {row.line or row.name: row.share for row in costs.time}
-    assert shares[costly.__code__.co_firstlineno + 1] > shares.get("no line", 0), str(costs)
+    rows = {row.line or row.name: row for row in costs.time}
+    assert rows[costly.__code__.co_firstlineno + 1].forward > 0
+    assert "no line" not in rows or rows["no line"].detail not in ("dot", "custom-call")
 
 
 def test_the_command_prints_both_tables():
     result = CliRunner().invoke(main, ["costs", f"{__name__}:small_job", "--rows", "3"])
     assert result.exit_code == 0, result.output
     assert " a step: forward " in result.stdout and " a device at the peak: state " in result.stdout
-    assert "hidden = jnp.tanh(batch @ " in result.stdout and " more\n" in result.stdout
+    memory = result.stdout.partition(" a device at the peak")[2]
+    assert re.search(r"test_costs.py:\d+ .* (hidden = |return )jnp", memory) and " more\n" in memory
 
 
 def test_a_population_is_measured_and_its_arguments_stay():

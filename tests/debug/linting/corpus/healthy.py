@@ -284,3 +284,15 @@ def softmax_that_is_allowed_on_a_later_line():
         return _cross_entropy(softened, batch["label"]).mean()
 
     return sgd(loss_fn, weights(w=(WIDTH, CLASSES)))
+
+
+def frozen_in_a_loss_that_is_not_reported():
+    def loss_fn(p, batch):
+        features = jnp.tanh(batch["x"] @ p["backbone"])
+        return _error(p["head"], jax.lax.stop_gradient(features), batch["y"]), features.std()
+
+    def step(p, batch):
+        grads, spread = jax.grad(loss_fn, has_aux=True)(p, batch)
+        return jax.tree.map(lambda x, g: x - 0.1 * g, p, grads), {"spread": spread}
+
+    return {"step_fn": step, "state": weights(backbone=(WIDTH, 5), head=(5,)), "batches": batches()}
