@@ -2,7 +2,6 @@
 
 import inspect
 
-import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -75,6 +74,8 @@ def nnx_model(fault, x):
 
 
 def equinox_model(fault, x):
+    import equinox as eqx  # an extra, which the tests for a GPU do without
+
     class Mixer(eqx.Module):
         def __call__(self, x, extra):
             return fault(x, extra)

@@ -32,6 +32,7 @@ def cases():
             for devices in (8,) if fault is planted.all_gather else (1, 8):
                 is_usual = column == row < 2 and devices == 1
                 marks = [pytest.mark.slow if is_usual else pytest.mark.heavy]
+                marks += [pytest.mark.gpu] if model is planted.linen_model else []
                 name = f"{fault.__name__}-{model.__name__}-{devices}"
                 yield pytest.param(fault, model, devices, marks=marks, id=name)
 
@@ -47,7 +48,6 @@ def compilers_total(job, mesh):
     return memory.argument_size_in_bytes + results + memory.temp_size_in_bytes
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize(("fault", "model", "devices"), list(cases()))
 def test_a_planted_fault_comes_first(fault, model, devices, mesh_of):
     job, mesh = planted.job(model, fault), mesh_of(devices)
