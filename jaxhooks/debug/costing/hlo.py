@@ -145,8 +145,11 @@ class Hlo:
             if core.opcode in PRIMITIVES:
                 arrays = [core, *(self.by_id[each] for each in core.operand_ids)]
                 sizes = [elements((x.shape.parts or [x.shape])[0]) for x in arrays]
-                beside = [*readers, *(self.by_id[each] for each in instruction.operand_ids)]
-                known = {self._recorded(x) for each in beside for x in self.inner(each)}
+                operands = [self.by_id[each] for each in instruction.operand_ids]
+                known = {self._recorded(x) for each in readers + operands for x in self.inner(each)}
+                if all(self._recorded(each).phase == "forward" for each in operands):
+                    # It reads no gradient, so readers in the backward pass do not make it one.
+                    known = {each for each in known if each.phase != "backward"}
                 guess = self._step.guess(core.opcode, sizes, known - {NO_SOURCE})
                 if guess != NO_SOURCE or not self.is_collective(core):
                     return guess
