@@ -40,6 +40,12 @@ def test_only_notice_warns_and_each_call_has_a_code_of_the_table():
             assert ast.literal_eval(node.args[0]) in CODES, (path, node.lineno)
 
 
+def test_each_finding_that_a_start_can_give_has_a_code_of_the_table():
+    from jaxhooks.debug.linting import checking
+
+    assert checking._OF_PROGRAM.keys() <= CODES.keys()
+
+
 def test_the_manual_lists_the_codes_as_the_table_does():
     rows = re.findall(r"^\| `.*", (ROOT / "docs/notices.md").read_text(), re.MULTILINE)
     assert rows == [

@@ -83,7 +83,7 @@ def command(target: str, tpu: str | None, slices: int, gpu: str | None, count: i
     _line("FLOPs", _work(job.step, compiled[job.step]))
     click.echo(f"\nThe step holds {memory_table(job.step, *dumped[job.step])}")
     if used > limit:
-        cures = "\n".join(job.fitting.cures()) or _SHRINK
+        cures = "\n".join(job.cures()) or _SHRINK
         raise click.ClickException(f"The job does not fit. {cures}")
     click.echo("\nThe job compiles and fits.")
     if gpu and used > _GPU_SHARE * limit:

@@ -24,7 +24,7 @@ from jaxhooks.programs.cache_keys import apart_from_caller
 from jaxhooks.programs.program import StepProgram
 from jaxhooks.programs.reuse import CompilerOptions, compile_with
 from jaxhooks.training import settings_for, with_all_arguments
-from jaxhooks.trees import spec_of
+from jaxhooks.trees import spec_of, total_bytes
 
 
 class CheckedJob:
@@ -46,8 +46,8 @@ class CheckedJob:
         self.blueprint = blueprint = Blueprint.of(settings, state, batches)[0]
         assert blueprint.source is not None
         _, layout = blueprint.layouts.inspect(blueprint.source.first_batch())
-        self.fitting = Fitting(blueprint, layout, limit, compile_without_device)
-        self.step = settled(self.fitting)
+        self._fitting = Fitting(blueprint, layout, limit, compile_without_device)
+        self.step = settled(self._fitting)
         self.evaluations = {
             f"evaluation {hook.name!r}": first_evaluation(hook, blueprint)
             for hook in settings.hooks
@@ -57,6 +57,13 @@ class CheckedJob:
         self.given = list(map(spec_of, arrays.values()))
         self.looks_back = any(hook.looks_back for hook in settings.hooks)
         self.may_replay = self.looks_back or any(overrides(h, "on_halt") for h in settings.hooks)
+
+    def cures(self) -> list[str]:
+        """The settings with which the whole job would fit. They are tried on the step alone."""
+        if self.evaluations:
+            return []
+        room = self._fitting.limit - total_bytes(self.given)
+        return replace(self._fitting, limit=room).cures()
 
 
 def _mesh_on(devices: tuple[Device, ...], given: Mesh) -> Mesh:

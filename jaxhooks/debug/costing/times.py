@@ -72,7 +72,7 @@ def time_table(hlo: Hlo, folder: Path, untraced_secs: float = math.inf) -> TimeT
 
 def _is_loop_over_steps(hlo: Hlo, instruction: Any) -> bool:
     """Its own moments are those in which no operation of a step runs."""
-    return instruction.opcode in CONTAINERS and hlo.source(instruction).file is None
+    return instruction.opcode in CONTAINERS and hlo.source(instruction) == NO_SOURCE
 
 
 def _spans(hlo: Hlo, profile: Any) -> list[_Span]:

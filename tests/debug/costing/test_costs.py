@@ -128,6 +128,20 @@ def test_an_operation_that_the_compiler_rewrites_keeps_its_line(costly, mesh_of)
     assert "no line" not in rows or rows["no line"].detail not in ("dot", "custom-call")
 
 
+def test_an_optimizers_own_loop_is_not_idle_time(monkeypatch, mesh_of):
+    def only_its_loops(hlo, spans):
+        loops = [each for each in hlo.by_name.values() if each.opcode == "while"]
+        return {each.name: 1e6 for each in loops}
+
+    monkeypatch.setattr("jaxhooks.debug.costing.times._exclusive_times", only_its_loops)
+    optimizer = optax.lbfgs()
+    step = jh.make_step(lambda w, x: jnp.mean((w - x) ** 2), optimizer)
+    costs = jh.debug.costs(
+        step, jh.make_state(jnp.zeros(4), optimizer), [np.ones(4)], mesh=mesh_of(1)
+    )
+    assert costs.time.parts["optimizer"] > costs.time.parts["idle"]
+
+
 def test_the_command_prints_both_tables():
     result = CliRunner().invoke(main, ["costs", f"{__name__}:small_job", "--rows", "3"])
     assert result.exit_code == 0, result.output

@@ -11,6 +11,7 @@ import optax
 import pytest
 
 import jaxhooks as jh
+from jaxhooks.cli.dry_run import CheckedJob
 from tests.debug.costing import planted
 
 MIB = 1 << 20
@@ -135,6 +136,21 @@ def test_a_stored_job_keeps_its_number(tmp_path):
     stored = Path(__file__).parents[2] / "fixtures/micro-batches-1"
     result = jh.train(*counting_job(), workdir=shutil.copytree(stored, tmp_path / "job"))
     assert (result.step, result.metrics["rows"]) == (4, 8)
+
+
+def test_check_promises_no_fit_that_an_evaluation_or_the_given_state_would_spoil():
+    def cures(limit, **more):
+        step = jh.make_step(lambda w, x: (w * x.mean()).mean(), SGD)
+        state = jh.make_state(jnp.ones(16 * MIB), SGD)  # 64 MiB, which its gradients double
+        job = {"step_fn": step, "state": state, "batches": [np.ones(2, np.float32)], **more}
+        return CheckedJob(job | {"mesh": jh.make_mesh(devices=one)}, one, limit * MIB).cures()
+
+    one = (jax.devices()[0],)
+    hook = jh.EvalHook(lambda state, x: {"loss": x.mean()}, [np.ones(2)], every_steps=1)
+    (cure,) = cures(4096)
+    needed = float(re.search(r"needs ([\d.]+) MiB", cure)[1])
+    assert cures(round((needed + 32) / 0.9)) == []
+    assert cures(4096, hooks=[hook]) == []
 
 
 def test_outside_a_job_auto_is_one():
