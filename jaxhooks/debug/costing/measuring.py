@@ -8,7 +8,7 @@ from pathlib import Path
 import jax
 
 from jaxhooks.data.blocks import HostBlock
-from jaxhooks.debug.costing.fitting import Fitting, compile_here, settled
+from jaxhooks.debug.costing.fitting import Fitting, settled
 from jaxhooks.debug.costing.hlo import Hlo
 from jaxhooks.debug.costing.memories import memory_table
 from jaxhooks.debug.costing.tables import Costs, TimeTable
@@ -17,7 +17,8 @@ from jaxhooks.devices.memory import is_out_of_memory, memory_limit
 from jaxhooks.devices.profiling import start_trace
 from jaxhooks.engine.blueprint import Blueprint
 from jaxhooks.jaxprs.cost import operation_count
-from jaxhooks.programs.program import StepProgram
+from jaxhooks.programs.program import ProgramCache, StepProgram
+from jaxhooks.programs.reuse import Stages
 from jaxhooks.programs.runner import Runner
 from jaxhooks.programs.state import InitialState
 from jaxhooks.trees import PyTree
@@ -33,12 +34,14 @@ def measure(blueprint: Blueprint, initial: InitialState, batch: PyTree) -> Costs
     limit = memory_limit(blueprint.signature.mesh)
     fitting = Fitting(blueprint, layout, limit)
     program = settled(fitting)
+    programs = ProgramCache()
     try:
-        compiled = compile_here(program)
+        programs.compile(program)
     except jax.errors.JaxRuntimeError as error:
         if not is_out_of_memory(error):
             raise
         return Costs(TimeTable(missing=f"No times: {error}"), memory_table(program, None))
+    compiled = programs.compiled[layout]
     memory = memory_table(program, compiled)
     if memory.total > limit:
         reason = " ".join(["No times: the step does not fit the devices.", *fitting.cures()])
@@ -46,7 +49,7 @@ def measure(blueprint: Blueprint, initial: InitialState, batch: PyTree) -> Costs
     if "io_callback" in program.traced.primitives:
         return Costs(TimeTable(missing="No times: a step would call its io_callback."), memory)
     runner = blueprint.runner(program.traced.signature)
-    runner.programs.compile(program)
+    runner.programs.add(program, Stages(programs.lowered[layout], compiled))
     runner.load(initial.build(), 0)
     steps = _Steps(blueprint, runner, program, HostBlock(layout, 0, leaves, 1))
     return Costs(_times(steps, program, compiled), memory)
