@@ -33,10 +33,15 @@ _MOST_REMEMBERED = 10_000
 class Code:
     meaning: str
     is_python_warning: bool = False
+    is_finding: bool = False  # of `lint`
 
 
 def _python_warning(meaning: str) -> Code:
     return Code(meaning, is_python_warning=True)
+
+
+def _finding(meaning: str) -> Code:
+    return Code(meaning, is_finding=True)
 
 
 CODES = {
@@ -55,16 +60,16 @@ CODES = {
     "idle-setting": Code("Members differ in a setting that nothing reads."),
     "member-retired": Code("A member has failed, and the others go on."),
     # What `lint` finds in the step's program
-    "no-gradient": Code("A trained leaf has no differentiable path to the loss."),
-    "unchanged-state": Code(
+    "no-gradient": _finding("A trained leaf has no differentiable path to the loss."),
+    "unchanged-state": _finding(
         "The step uses a key or an optimizer's state, and returns the old one."
     ),
-    "constant-key": Code("A draw's key is the same at every step."),
-    "reused-key": Code("One key feeds two draws."),
-    "outer-broadcast": Code("A broadcast pairs each row with every other, and all are summed."),
-    "scrambled-rows": Code("A reshape mixes the batch's rows with another axis."),
-    "double-softmax": Code("Probabilities go in where logits belong."),
-    "unreduced-gradient": Code("A replicated leaf gets an update that differs by device."),
+    "constant-key": _finding("A draw's key is the same at every step."),
+    "reused-key": _finding("One key feeds two draws."),
+    "outer-broadcast": _finding("A broadcast pairs each row with every other, and all are summed."),
+    "scrambled-rows": _finding("A reshape mixes the batch's rows with another axis."),
+    "double-softmax": _finding("Probabilities go in where logits belong."),
+    "unreduced-gradient": _finding("A replicated leaf gets an update that differs by device."),
     # Data
     "unequal-rows": Code("A batch's arrays differ in their numbers of rows."),
     "python-numbers": Code("A batch holds many separate Python numbers."),

@@ -1,4 +1,4 @@
-"""Reads what a job has left in its workdir, for `history`, `status`, `compare` and `replay`.
+"""Reads a job's workdir, for `history`, `status`, `compare`, `replay` and the report.
 
 It changes nothing, so it is safe beside a running job. It imports no JAX, so it starts fast and
 never takes an accelerator.
@@ -18,14 +18,16 @@ from jaxhooks.errors import CheckpointChanging, CheckpointError, DamagedCheckpoi
 from jaxhooks.escaping import some_of
 from jaxhooks.notices import Notice
 from jaxhooks.summaries.json_lines import Point, last_metrics, log_names
-from jaxhooks.summaries.reading import read_series
+from jaxhooks.summaries.reading import Logs, read_logs
 from jaxhooks.summaries.series import History
-from jaxhooks.workdir import files
+from jaxhooks.workdir import files, traces
 from jaxhooks.workdir.claims import trainer_is_live
 from jaxhooks.workdir.commands import Command, accepted, in_force
+from jaxhooks.workdir.failure_reports import NAN, SPIKES, read_reports
 from jaxhooks.workdir.goodput import Goodput, read_goodput
 from jaxhooks.workdir.holds import Hold, read_hold
 from jaxhooks.workdir.identity import Identity
+from jaxhooks.workdir.last_steps import LastSteps, read_last_steps
 from jaxhooks.workdir.lock import Start, last_start
 from jaxhooks.workdir.notice_file import read_notices
 from jaxhooks.workdir.paths import PathLike, resolve_path
@@ -128,15 +130,40 @@ class WorkdirReader:
         return [each for each in commands if each.values or each.action != "set"]
 
     @_ReadOnce
+    def logs(self) -> Logs:
+        return read_logs(self.path)
+
+    @_ReadOnce
     def history(self) -> History:
         """The job's curves. Raises `FileNotFoundError` if no job has run here."""
-        series = read_series(self.path)
+        series = self.logs.series
         if self.identity:
             return History(series, self.identity.config, self.identity.members)
         if not (series or self.start):
             why = "No job has run in" if files.exists(self.path) else "There is no folder"
             raise FileNotFoundError(f"{why} {self.path}. Give the workdir of a job.")
         return History(series, {})
+
+    @_ReadOnce
+    def last_steps(self) -> LastSteps | None:
+        """What the last start had not yet summarised, if it has ended early."""
+        return read_last_steps(self.path, self.start.started_at) if self.start else None
+
+    @_ReadOnce
+    def newest_trace(self) -> epath.Path | None:
+        """The timeline of the profiler's trace of the latest step."""
+        timelines = [timeline for timeline, _ in traces.timelines(self.path)]
+        return max(timelines, key=traces.step_of_timeline, default=None)
+
+    @_ReadOnce
+    def costs(self) -> traces.StoredCosts | None:
+        """The time and memory by line that came with the newest trace."""
+        return traces.read_costs(self.path, self.newest_trace) if self.newest_trace else None
+
+    @_ReadOnce
+    def failure_reports(self) -> dict[str, list[str]]:
+        """Under "nan" and "spikes", the reports that are kept with such steps."""
+        return {folder: read_reports(self.path, folder) for folder in (NAN, SPIKES)}
 
     @_ReadOnce
     def last_metrics(self) -> dict[str, dict[str, Point]]:

@@ -17,9 +17,9 @@ from jaxhooks.errors import CheckpointError
 from jaxhooks.trees import PyTree
 from jaxhooks.workdir import files
 from jaxhooks.workdir.documents import Format
+from jaxhooks.workdir.failure_reports import NAN, SPIKES, write_report
 
 FORMAT = Format(1, CheckpointError)
-FOLDER, SPIKES = "nan", "spikes"
 
 
 class StepArguments(Protocol):
@@ -39,7 +39,7 @@ def keep_failed_step(
     workdir: epath.Path | None,
     call: StepArguments,
     constants: Collection[str],
-    folder: str = FOLDER,
+    folder: str = NAN,
 ) -> str:
     """Replaces the step in that folder, and says how that went. Every process must call it."""
     if workdir is None:
@@ -53,14 +53,14 @@ def keep_failed_step(
         checkpoints.wait()
     except Exception as error:
         return f"Step {call.step} could not be kept in the workdir: {error}"
-    arguments = repr(str(workdir)) + ("" if folder == FOLDER else f", step={call.step}")
+    arguments = repr(str(workdir)) + ("" if folder == NAN else f", step={call.step}")
     return f"To run step {call.step} alone, use jh.debug.load_failed_step({arguments})."
 
 
-def keep_report(workdir: epath.Path | None, report: str, folder: str = FOLDER) -> None:
+def keep_report(workdir: epath.Path | None, report: str, folder: str = NAN) -> None:
     if workdir is not None and jax.process_index() == 0:
         with contextlib.suppress(OSError):  # `keep_failed_step` has met the same fault, and says so
-            files.write(workdir / folder / "report.txt", f"{report}\n".encode())
+            write_report(workdir, folder, report)
 
 
 def spike_folder(step: int) -> str:

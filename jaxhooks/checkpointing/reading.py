@@ -29,7 +29,7 @@ from jaxhooks.population.members import (
     split_curve_name,
 )
 from jaxhooks.summaries.json_lines import log_names
-from jaxhooks.summaries.reading import read_series
+from jaxhooks.summaries.reading import read_logs
 from jaxhooks.workdir import files
 from jaxhooks.workdir.claims import trainer_is_live
 from jaxhooks.workdir.paths import PathLike, resolve_path
@@ -267,7 +267,7 @@ def _logged_scores(workdir: epath.Path, name: str, newest: int) -> dict[int, flo
     They cover what records lack: the steps after the `newest` checkpoint, and older workdirs.
     """
     logs = [log for log in log_names(workdir) if log != "train" and name.startswith(f"{log}/")]
-    curve = read_series(workdir).get(name) if logs else None
+    curve = read_logs(workdir).series.get(name) if logs else None
     if curve is None:
         return {}
     points = dict(zip(curve.steps.tolist(), curve.values.tolist(), strict=True))

@@ -14,13 +14,14 @@ from jaxhooks.cli import (
     launch,
     lint,
     profile,
+    report,
     status,
     steer,
     tensorboard,
 )
 
 _MODULES = (
-    *(demo, status, compare, tensorboard, profile, debug, diff),
+    *(demo, status, compare, report, tensorboard, profile, debug, diff),
     *(lint, costs, bench, launch, check, doctor),
 )
 

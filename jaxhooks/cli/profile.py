@@ -41,11 +41,11 @@ def command(workdir: str, timeout: float) -> None:
             if not wait_until(has_traced, every_secs=0.25, time_limit=timeout):
                 raise click.ClickException(_why_late(accepted(), timeout))
         timeline, _ = max(traces.timelines(folder) - earlier)
-        times = traces.table_beside(timeline)
+        costs = traces.read_costs(folder, timeline)
     except (ValueError, OSError, ImportError) as error:
         raise click.ClickException(str(error)) from error
-    if times:
-        click.echo(presentable(times), err=True)
+    if costs:
+        click.echo(presentable(costs.time.text), err=True)
     click.echo(timeline)
     click.echo(f"To see it in XProf: jaxhooks tensorboard {shlex.quote(workdir)}", err=True)
 

@@ -4,30 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import sys
-import time
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from jaxhooks.cli.terminal import ending_in_words, strict_json
+from jaxhooks.cli.terminal import strict_json
 from jaxhooks.escaping import presentable, printable, table
 from jaxhooks.redaction import redacted
+from jaxhooks.reports.endings import ending_in_words, start_in_words, time_in_words
 
 if TYPE_CHECKING:  # it is imported late, so that --help does not wait for NumPy
     from jaxhooks.reader import WorkdirReader
 
-_REASONS = {
-    "steps": "it reached its last step",
-    "data": "its data ran out",
-    "nan": "a metric was not finite",
-    "command": "`jaxhooks stop` asked it to",
-    "spike": "a metric spiked",
-    "error": "it raised an error",
-    "SIGTERM": "it was sent SIGTERM",
-    "SIGUSR1": "Slurm warned of its time limit",
-    "SIGINT": "it was interrupted (SIGINT)",
-}
 _MOST_METRICS = 4  # in the table of members
 _MOST_COMMANDS = 20
 _MOST_NOTICES = 10
@@ -147,7 +136,7 @@ def _workdir_near(folder: Any) -> Any:
 
 
 def _describe(report: dict[str, Any]) -> list[str]:
-    job = _describe_job(report["running"], report["last_start"], report["held"])
+    job = start_in_words(report["running"], report["last_start"], report["held"])
     lines = [report["workdir"], *job, *([_FULL] if report["disk_is_full"] else [])]
     lines += ["", "Checkpoints" if report["checkpoints"] else "No checkpoints"]
     rows = []
@@ -182,7 +171,7 @@ def _describe_notices(notices: list[dict[str, Any]]) -> list[str]:
         lines[-1] += f": the last {_MOST_NOTICES} of {len(notices)}. --json has them all."
     for notice in notices[-_MOST_NOTICES:]:
         repeats = f", {notice['count']} times, last" if notice["count"] > 1 else ""
-        lines.append(f"  {notice['code']}{repeats} at {_time(notice['time'])}")
+        lines.append(f"  {notice['code']}{repeats} at {time_in_words(notice['time'])}")
         text = [line for line in notice["text"].splitlines() if line]
         if len(text) > _MOST_LINES:
             text = [*text[:_MOST_LINES], "..."]
@@ -213,29 +202,6 @@ def _describe_goodput(fraction: float, starts: int, seconds: dict[str, float]) -
     return ["", title, *table(rows, right=[1], indent="  ")]
 
 
-def _describe_job(
-    running: bool | None, start: dict[str, Any] | None, hold: dict[str, Any] | None
-) -> list[str]:
-    if start is None or (running and start["reason"]):
-        return ["Starting." if running else "No start is on record."]
-    began = f"from step {start['first_step']} at {_time(start['started_at'])}"
-    held = (
-        [f"Held before step {hold['step']} by {hold['by']}, since {_time(hold['since'])}."]
-        if hold
-        else []
-    )
-    if running:
-        return [*held, f"{'Started' if hold else 'Running,'} {began}."]
-    if start["reason"] is None:
-        unsure = "It is running or was killed: this storage cannot tell which."
-        return [*held, f"Started {began}. {unsure}"]
-    if start["stopped_at"] is None:
-        return [f"Started {began}, and was killed: it recorded no stop."]
-    why = _REASONS.get(start["reason"], f"a hook gave the reason {start['reason']!r}")
-    stopped = f"Stopped at step {start['last_step']} at {_time(start['stopped_at'])}: {why}."
-    return [stopped, *(f"  {line}" for line in start["detail"].splitlines())]
-
-
 def _size(count: int) -> str:
     """To three digits, as in "5.61kB"."""
     amount = float(count)
@@ -244,7 +210,3 @@ def _size(count: int) -> str:
         amount /= 1000
         units.pop(0)
     return f"{amount:#.3g}".removesuffix(".") + units[0]
-
-
-def _time(seconds: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(seconds))

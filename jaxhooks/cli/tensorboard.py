@@ -11,7 +11,7 @@ import tempfile
 import threading
 from collections.abc import Iterable, Iterator
 from typing import IO, TextIO
-from urllib.parse import urlencode
+from urllib.parse import parse_qsl, urlencode
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 import click
@@ -34,7 +34,8 @@ _PINNED = [{"plugin": "scalars", "tag": tag} for tag in ("loss", "loss/member_me
 def command(workdir: str, host: str, port: int) -> None:
     """Show a job's curves and traces in TensorBoard.
 
-    WORKDIR is a job's workdir, or a folder of them. Prints the URL, and serves until Ctrl-C.
+    WORKDIR is a job's workdir, or a folder of them. Prints the URL, and serves until Ctrl-C. The
+    token in the URL opens the debugger's tab.
     """
     from jaxhooks.workdir import files
     from jaxhooks.workdir.paths import resolve_path
@@ -93,13 +94,19 @@ def _check_address(host: str, port: int) -> None:
 
 
 def _launch(logs: str, host: str, port: int) -> str:
-    from tensorboard import program
+    from tensorboard import default, program
 
+    from jaxhooks.debug.web.tensorboard_tab import DebuggerTab
+
+    tab = DebuggerTab()
     serve = program.create_port_scanning_werkzeug_server
-    board = program.TensorBoard(server_class=lambda app, flags: serve(_loss_first(app), flags))
+    board = program.TensorBoard(
+        plugins=[*default.get_plugins(), tab],
+        server_class=lambda app, flags: serve(_loss_first(app), flags),
+    )
     board.configure(logdir=logs, host=host, port=port)
     try:
-        return str(board.launch())
+        return f"{board.launch()}?token={tab.token}"
     except program.TensorBoardPortInUseError as error:  # it minds other addresses' ports too
         raise click.ClickException(_port_is_taken(port)) from error
 
@@ -108,9 +115,11 @@ def _loss_first(app: WSGIApplication) -> WSGIApplication:
     """TensorBoard sorts its cards by name, below those that the URL pins."""
 
     def redirecting(environ: WSGIEnvironment, start: StartResponse) -> Iterable[bytes]:
-        if environ["PATH_INFO"] != "/" or environ["QUERY_STRING"]:
+        query = dict(parse_qsl(environ["QUERY_STRING"], keep_blank_values=True))
+        if environ["PATH_INFO"] != "/" or query.keys() - {"token"}:
             return app(environ, start)
-        start("302 Found", [("Location", "?" + urlencode({"pinnedCards": json.dumps(_PINNED)}))])
+        pinned = urlencode({**query, "pinnedCards": json.dumps(_PINNED)})
+        start("302 Found", [("Location", f"?{pinned}")])
         return []
 
     return redirecting

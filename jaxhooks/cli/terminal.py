@@ -5,15 +5,6 @@ import math
 from typing import Any
 
 
-def ending_in_words(ending: dict[str, Any]) -> str:
-    """The cell that says when a job or a member has failed or stopped. It is empty if neither."""
-    for how in ("failed", "stopped"):
-        step = ending.get(f"{how}_at")
-        if step is not None:
-            return f"{how} at {step}"
-    return ""
-
-
 def strict_json(value: Any) -> str:
     """The value as JSON, with "NaN" and "Infinity" as strings, since JSON has no such numbers."""
     return json.dumps(_strict(value), indent=2)

@@ -209,6 +209,15 @@ class Epochs:
         numbers = itertools.chain.from_iterable(stretch.numbers for stretch in stretches)
         return itertools.chain.from_iterable(map(self._gathered, numbers))
 
+    def rows_after(self, position: Position, member: int | None = None) -> np.ndarray:
+        """The numbers of the rows that the next batch has, over all processes."""
+        seed = self._seed
+        if self.member_orders is not None and member is not None:
+            seed = self.member_orders.seeds[member]
+        parts = self._cut_at(position).parts()
+        cut, until = next(part for part in parts if position.batches < part[1])
+        return np.asarray(next(self._row_numbers(cut, position, until, seed))[0])
+
     def cut_after(self, position: Position) -> Cut:
         """How it goes on from there. Raises if the batches so far were cut from other arrays."""
         done = position.batches

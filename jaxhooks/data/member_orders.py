@@ -20,7 +20,7 @@ class MemberOrders:
     """The seed of each slot. A member's is the one that it was given, whatever it has later."""
 
     def __init__(self, seeds: Sequence[int], members: MembersInSlots) -> None:
-        self._seeds = seeds
+        self.seeds = seeds
         self.members = members
 
     def follow(self, members: MembersInSlots) -> None:
@@ -29,7 +29,7 @@ class MemberOrders:
     def seeds_in(self, share_of: Callable[[int], np.ndarray]) -> list[int]:
         """Those of the slots that this process has."""
         members = self.members()
-        return [self._seeds[member] for member in members[share_of(len(members))]]
+        return [self.seeds[member] for member in members[share_of(len(members))]]
 
 
 def seeds_of(members: Sequence[Mapping[str, Any]] | None) -> list[int]:

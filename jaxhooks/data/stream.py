@@ -137,6 +137,10 @@ class BatchStream(abc.ABC):
         """When each `count` epochs end, if the batches tell."""
         return None
 
+    def rows_in_dataset(self, ahead: int = 0, member: int | None = None) -> np.ndarray | None:
+        """Which rows of `jh.epochs`' arrays the next batch has, or one that many further on."""
+        return None
+
     def require_resumable(self) -> None:  # noqa: B027
         """Raises if it is known that no checkpoint could hold the position."""
 
@@ -313,6 +317,12 @@ class PrefetchedStream(BatchStream):
         if not length:
             return None
         return EpochEnds(Fraction(count * length), Fraction(count * length)).later(base.first_step)
+
+    def rows_in_dataset(self, ahead: int = 0, member: int | None = None) -> np.ndarray | None:
+        given = self._source.given
+        if not isinstance(given, Epochs):
+            return None
+        return given.rows_after(replace(self._base, batches=self.position + ahead), member)
 
     def require_resumable(self) -> None:
         self._source.require_resumable()

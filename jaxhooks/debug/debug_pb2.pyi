@@ -97,16 +97,18 @@ class Value(_message.Message):
     def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., summary: bool = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class Delivery(_message.Message):
-    __slots__ = ("step", "answer", "held", "failure")
+    __slots__ = ("step", "answer", "held", "failure", "index")
     STEP_FIELD_NUMBER: _ClassVar[int]
     ANSWER_FIELD_NUMBER: _ClassVar[int]
     HELD_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
+    INDEX_FIELD_NUMBER: _ClassVar[int]
     step: int
     answer: bool
     held: bool
     failure: str
-    def __init__(self, step: _Optional[int] = ..., answer: bool = ..., held: bool = ..., failure: _Optional[str] = ...) -> None: ...
+    index: str
+    def __init__(self, step: _Optional[int] = ..., answer: bool = ..., held: bool = ..., failure: _Optional[str] = ..., index: _Optional[str] = ...) -> None: ...
 
 class Plan(_message.Message):
     __slots__ = ("watches", "break_steps", "break_patterns", "max_bytes")
@@ -131,9 +133,11 @@ class Watch(_message.Message):
     def __init__(self, pattern: _Optional[str] = ..., summary: bool = ..., every_steps: _Optional[int] = ...) -> None: ...
 
 class Read(_message.Message):
-    __slots__ = ("names", "summary")
+    __slots__ = ("names", "summary", "index")
     NAMES_FIELD_NUMBER: _ClassVar[int]
     SUMMARY_FIELD_NUMBER: _ClassVar[int]
+    INDEX_FIELD_NUMBER: _ClassVar[int]
     names: _containers.RepeatedScalarFieldContainer[str]
     summary: bool
-    def __init__(self, names: _Optional[_Iterable[str]] = ..., summary: bool = ...) -> None: ...
+    index: str
+    def __init__(self, names: _Optional[_Iterable[str]] = ..., summary: bool = ..., index: _Optional[str] = ...) -> None: ...

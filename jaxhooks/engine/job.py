@@ -488,7 +488,7 @@ class Job:
         self.set_state(snapshot.record, except_hook=requester)
         self.timeline.journal.add(SkippedBatches(self.step, self.stepper.batches.position))
         self.use_checkpoint_as_replay_start()
-        self.summaries.rewind(self.step)
+        self.summaries.rewind(self.step, "rollback")
         if self.step < self.checkpointer.newest:  # or a resume would take the later one
             self.control.request(SaveRequest())
 

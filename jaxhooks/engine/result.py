@@ -11,6 +11,7 @@ from etils import epath
 from jaxhooks import checks
 from jaxhooks.devices.host_copy import row_through_host
 from jaxhooks.escaping import some_of
+from jaxhooks.notices import Notice
 from jaxhooks.population.groups import Scores, grouped, require_own_settings
 from jaxhooks.population.members import settings_in_words
 from jaxhooks.population.status import FinalStatus
@@ -70,6 +71,8 @@ class Member:
 class Result:
     """How training ended. Another job can go on from it, with `start_from`.
 
+    In a notebook it shows as the page that `jaxhooks report` writes.
+
     Attributes:
         state: the state after `step` steps.
         metrics: those of that step, on the host, with what hooks added there.
@@ -89,6 +92,19 @@ class Result:
     # The curves, or the workdir that has them.
     _curves: History | epath.Path | None = field(default=None, repr=False, compare=False)
     _members: FinalStatus | None = field(default=None, repr=False, compare=False)
+    _notices: tuple[Notice, ...] = field(default=(), repr=False, compare=False)
+
+    def _repr_html_(self) -> str:
+        from jaxhooks.reports.of_results import view_of_result  # which imports Matplotlib
+
+        return view_of_result(
+            self.step,
+            self.stop_reason,
+            history=self.history,
+            record={} if isinstance(self._record, str) else self._record,
+            notices=self._notices,
+            workdir=None if isinstance(self._curves, History) else self._curves,
+        )
 
     @functools.cached_property
     def history(self) -> History:

@@ -114,7 +114,7 @@ def running(
                 control.fail(error)
             job_notices.make_current()
             with job.isolated():
-                session.result = _finish(job, session.trainer)
+                session.result = _finish(job, session.trainer, job_notices)
         except BaseException as error:
             control.fail(error, may_save=False)
         finally:
@@ -272,7 +272,7 @@ def _take_up_unfinished_work(job: Job, record: Record) -> None:
 # The end
 
 
-def _finish(job: Job, trainer: Trainer) -> Result | None:
+def _finish(job: Job, trainer: Trainer, given: notices.JobNotices) -> Result | None:
     """Trains on to the stop, and ends the hooks. None if there is no state to return."""
     if job.is_replay:
         job.control.agree("the end of a replay")
@@ -293,6 +293,7 @@ def _finish(job: Job, trainer: Trainer) -> Result | None:
         _record=record,
         _curves=job.workdir or job.summaries.history(),
         _members=members,
+        _notices=given.given,
     )
 
 

@@ -421,7 +421,7 @@ class Trainer:
         handlers = [self._call_handlers(halt) for halt in served]
         has_gone_back = timeline.step < furthest
         if has_gone_back and not (control.decision.failure or halts.is_rolled_back):
-            self._summaries.rewind(timeline.step)
+            self._summaries.rewind(timeline.step, "halt")
         self._summaries.release()
         if control.decision.failure and stops_whole_job:
             self.phase = Phase.BROKEN

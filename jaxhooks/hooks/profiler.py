@@ -1,32 +1,38 @@
 """Traces of exact steps, on a schedule or on request."""
 
 import contextlib
+import functools
 import shutil
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Self, Unpack
+from typing import Any, Self, Unpack
 
 import jax
 from etils import epath
 
 from jaxhooks import checks
 from jaxhooks.devices.profiling import start_trace
+from jaxhooks.engine.job import job_of
 from jaxhooks.log import logger
 from jaxhooks.notices import for_this_job, notice
+from jaxhooks.programs.program import StepProgram
 from jaxhooks.programs.tracing import StepCall
 from jaxhooks.protocol.hook import Context, Hook
 from jaxhooks.protocol.schedule import Schedule, ScheduleKeywords
-from jaxhooks.protocol.views import Program, Run
+from jaxhooks.protocol.views import Run
 from jaxhooks.trees import PyTree
 from jaxhooks.workdir import traces
+
+_CostsOfTrace = Callable[[Path], traces.StoredCosts]  # gets the folder that JAX has written
 
 
 class ProfilerHook(Hook):
     """Traces `num_steps` steps, the first being the scheduled one, and on `jaxhooks profile`.
 
     Each trace opens in XProf, and is also `logs/train/timeline-<first step>.json`, a Chrome trace.
+    `jaxhooks report` shows the newest one's time and memory by source line.
     Traced steps run one at a time, each under a marker. A trace that fails is only a warning.
     """
 
@@ -41,8 +47,6 @@ class ProfilerHook(Hook):
             )
         self.num_steps = checks.whole_number("num_steps", num_steps)
         self._window_end = 0  # the last step to trace, so far
-        self._programs: list[Program] = []
-        self._is_requested = False  # whether `jaxhooks profile` waits for the next trace
         self._tracer: _Tracer | None = None
         self._requests: traces.TraceRequests | None = None
 
@@ -62,22 +66,17 @@ class ProfilerHook(Hook):
         if self.schedule and self.schedule.first_step == ctx.step == 0:
             ctx.pause_before(1)  # there is no step 0 to trace
 
-    def on_compile(self, ctx: Context, program: Program) -> None:
-        self._programs.append(program)
-
     def after_run(self, ctx: Context, run: Run) -> None:
         if self._requests and self._requests.pending and ctx.step >= self._window_end:
             self._requests.pending = False
-            self._is_requested = True
             ctx.pause_before(ctx.step + 1)
 
     def before_step(self, ctx: Context, call: StepCall) -> None:
         assert self._tracer
         if call.step > self._window_end:
             self._window_end = call.step + self.num_steps - 1
-        if self._is_requested and self._programs:
-            self._tracer.tabulate(_program_of(call, self._programs))
-        self._is_requested = False
+        if ctx.is_chief and not self._tracer.has_begun:
+            self._tracer.tabulate(_costs_of(ctx, call))
         self._tracer.begin_step(call.step)
         ctx.pause_at(call.step)
 
@@ -98,7 +97,6 @@ class ProfilerHook(Hook):
         tracer = self._tracer
         self._requests = None
         self._tracer = None
-        self._programs = []
         if requests:
             requests.close()
         if tracer:
@@ -111,12 +109,18 @@ class ProfilerHook(Hook):
         self._window_end = saved
 
 
-def _program_of(call: StepCall, programs: list[Program]) -> Program:
+def _costs_of(ctx: Context, call: StepCall) -> _CostsOfTrace | None:
+    """For the program that takes that step."""
+
     def form(batch: PyTree) -> object:
         return jax.tree.map(lambda leaf: (leaf.shape, leaf.dtype), batch)
 
-    fitting = (program for program in programs if form(program.call.batch) == form(call.batch))
-    return next(fitting, programs[-1])
+    programs = job_of(ctx).runner.programs
+    for layout, program in programs.ready.items():
+        is_only = len(programs.ready) == 1
+        if is_only or form(program.traced.abstract_call().batch) == form(call.batch):
+            return functools.partial(_costs, call.step, program, programs.compiled[layout])
+    return None
 
 
 class _Tracer:
@@ -127,14 +131,18 @@ class _Tracer:
         self._may_write = may_write
         self._steps = range(0)
         self._scratch: Path | None = None  # while a trace of ours is running
-        self._program: Program | None = None  # that of the first step, if a table is wanted
+        self._costs: _CostsOfTrace | None = None
         self._marker = contextlib.ExitStack()
         self._copier = ThreadPoolExecutor(1, "jaxhooks-traces")
         self._copy: tuple[int, Future[None]] | None = None
 
-    def tabulate(self, program: Program) -> None:
-        """Has the trace come with the table of that program's times."""
-        self._program = program
+    @property
+    def has_begun(self) -> bool:
+        return bool(self._steps)
+
+    def tabulate(self, costs: _CostsOfTrace | None) -> None:
+        """Has the next trace come with its time and memory by line."""
+        self._costs = costs
 
     def begin_step(self, step: int) -> None:
         self.end_step()
@@ -154,8 +162,8 @@ class _Tracer:
         steps = self._steps
         self._scratch = None
         self._steps = range(0)
-        program = self._program
-        self._program = None
+        costs = self._costs
+        self._costs = None
         if scratch is None:
             return
         try:
@@ -169,7 +177,7 @@ class _Tracer:
             _warn(steps.start, error)
         else:
             publish = for_this_job(self._publish)
-            self._copy = steps.start, self._copier.submit(publish, scratch, steps, program)
+            self._copy = steps.start, self._copier.submit(publish, scratch, steps, costs)
 
     def close(self) -> None:
         with self._copier:
@@ -190,12 +198,12 @@ class _Tracer:
         else:
             self._scratch = scratch
 
-    def _publish(self, scratch: Path, steps: range, program: Program | None) -> None:
+    def _publish(self, scratch: Path, steps: range, costs: _CostsOfTrace | None) -> None:
         try:
             if not self._may_write():
                 return
-            if program:
-                traces.write_table(self._workdir, steps.start, _table(program, scratch))
+            if costs:
+                traces.write_costs(self._workdir, costs(scratch))
             limit = traces.publish(
                 scratch, self._workdir, steps.start, jax.process_index(), jax.process_count()
             )
@@ -225,15 +233,21 @@ class _Tracer:
             _warn(step, error)
 
 
-def _table(program: Program, scratch: Path) -> str:
+def _costs(step: int, program: StepProgram, compiled: Any, scratch: Path) -> traces.StoredCosts:
     from jaxhooks.debug.costing.hlo import Hlo
+    from jaxhooks.debug.costing.memories import memory_table
+    from jaxhooks.debug.costing.tables import MemoryTable, TimeTable
     from jaxhooks.debug.costing.times import time_table
 
     try:
-        assert program.compiled is not None
-        return str(time_table(Hlo.of(program.compiled, program.jaxpr), scratch))
+        times = time_table(Hlo.of(compiled, program.traced.jaxpr), scratch)
     except Exception as error:  # the trace itself is still of use
-        return f"No times: {error}"
+        times = TimeTable(missing=f"No times: {error}")
+    try:
+        memory = memory_table(program, compiled)
+    except Exception as error:
+        memory = MemoryTable(missing=f"No memory: {error}")
+    return traces.StoredCosts(step, times.to_store(), memory.to_store())
 
 
 def _warn(step: int, error: BaseException) -> None:

@@ -1,23 +1,26 @@
 """The base of all hooks that report on an interval, and the two that report the step's metrics."""
 
 import abc
+import contextlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, Unpack
 
 import numpy as np
+from etils import epath
 
 from jaxhooks import checks
 from jaxhooks.escaping import printable
+from jaxhooks.hooks.windows import Extremes, Window, WindowReduce
 from jaxhooks.log import VERBATIM, logger
 from jaxhooks.population.members import Population, by_member
 from jaxhooks.population.parentage import Parentage
 from jaxhooks.protocol.hook import Context, Hook
 from jaxhooks.protocol.schedule import Schedule, ScheduleKeywords
 from jaxhooks.protocol.views import Program, Run
-from jaxhooks.summaries.curves import curve_names, in_words, write_metrics
+from jaxhooks.summaries.curves import MOST_CURVES, curve_names, in_words, write_metrics
 from jaxhooks.summaries.json_lines import scalars_at
+from jaxhooks.workdir.last_steps import LastSteps, write_last_steps
 
-WindowReduce = Literal["last", "mean"] | Callable[[np.ndarray], Any]
 _CURVES = "jaxhooks.curves"  # in the state of a `SummarySaverHook`, how it reduces steps to points
 
 
@@ -71,74 +74,6 @@ def intervals_in(run: Run) -> list[tuple[slice, int | None]]:
     return parts
 
 
-class Window:
-    """The metrics of the steps since the last report, and their reduction.
-
-    The result does not depend on how steps were grouped into runs, or on a resume.
-    "mean" keeps a sum. A function gets each metric's rows, so it keeps all of them.
-    """
-
-    def __init__(self, reduce: WindowReduce) -> None:
-        if reduce not in ("last", "mean") and not callable(reduce):
-            raise ValueError(
-                f"reduce must be 'last', 'mean' or a function of the rows, but is {reduce!r}."
-            )
-        self._reduce = reduce
-        self.clear()
-
-    def clear(self) -> None:
-        self._held: dict[str, Any] = {}
-        self._counts: dict[str, int] = {}
-
-    def add(self, metrics: Mapping[str, np.ndarray], steps: slice) -> None:
-        """Takes in that slice of each metric's rows."""
-        for name, values in metrics.items():
-            rows = values[steps]
-            if self._reduce == "last":
-                self._held[name] = rows[-1]
-            elif self._reduce == "mean":
-                self._add_to_sum(name, rows)
-            else:
-                held = self._held.get(name)
-                if not held or held[0].shape[1:] != rows.shape[1:]:
-                    held = []
-                    self._held[name] = held
-                held.append(rows.copy())
-
-    def result(self) -> dict[str, Any]:
-        if self._reduce == "last":
-            return dict(self._held)
-        if self._reduce == "mean":
-            return {name: total / self._counts[name] for name, total in self._held.items()}
-        return {name: self._reduce(np.concatenate(rows)) for name, rows in self._held.items()}
-
-    def get_state(self) -> dict[str, Any]:
-        held = self._held
-        if callable(self._reduce):
-            held = {name: [np.concatenate(rows)] for name, rows in held.items()}
-        return {"reduce": self.kind, "held": held, "counts": self._counts}
-
-    def set_state(self, saved: dict[str, Any]) -> None:
-        self.clear()
-        if saved["reduce"] == self.kind:  # the hook may differ from the one that saved
-            self._held = saved["held"]
-            self._counts = saved["counts"]
-
-    @property
-    def kind(self) -> str:
-        return "function" if callable(self._reduce) else self._reduce
-
-    def _add_to_sum(self, name: str, rows: np.ndarray) -> None:
-        terms = rows.astype(np.complex128 if np.iscomplexobj(rows) else np.float64)
-        if name not in self._held or np.shape(self._held[name]) != terms.shape[1:]:
-            self._held[name] = np.zeros(terms.shape[1:])
-            self._counts[name] = 0
-        with np.errstate(invalid="ignore", over="ignore"):
-            terms[0] += self._held[name]
-            self._held[name] = terms.cumsum(axis=0)[-1]  # in order, unlike sum
-        self._counts[name] += len(terms)
-
-
 class _WindowHook(IntervalHook):
     """Reports the chosen metrics, each reduced over the steps since the last report."""
 
@@ -166,16 +101,22 @@ class _WindowHook(IntervalHook):
     def after_run(self, ctx: Context, run: Run) -> None:
         last = ctx.step
         if last - len(run.steps) != self._seen:  # a window's steps are consecutive, across resumes
-            self._window.clear()
+            self._clear()
         metrics = self._chosen(run.metrics)
         for rows, due in intervals_in(run):
-            self._window.add(metrics, rows)
+            self._add(metrics, rows)
             if due is not None:
                 if ctx.is_chief:
                     self._report(ctx, due, self._chosen(self._window.result()))
-                self._window.clear()
+                self._clear()
                 self._reported_at = due
         self._seen = last
+
+    def _add(self, metrics: Mapping[str, np.ndarray], steps: slice) -> None:
+        self._window.add(metrics, steps)
+
+    def _clear(self) -> None:
+        self._window.clear()
 
     def _report_at_end(self, ctx: Context) -> None:
         if not ctx.is_chief:
@@ -183,6 +124,7 @@ class _WindowHook(IntervalHook):
         if self._seen == ctx.step:
             values = self._window.result()
         else:
+            self._clear()  # it has other steps
             own = self._own or ctx.metrics
             values = {name: value for name, value in ctx.metrics.items() if name in own}
         values = self._chosen(values)
@@ -250,7 +192,9 @@ class LoggingTensorHook(_WindowHook):
 class SummarySaverHook(_WindowHook):
     """Writes metrics to `ctx.writer`: each number as a curve, and arrays as histograms too.
 
-    In a population each member gets its own, such as `loss/member_3`, beside `loss/member_median`.
+    Each point also has the least and the greatest value since the one before, for `Series.lows`
+    and `Series.highs`. In a population each member gets its own curves, such as `loss/member_3`,
+    beside `loss/member_median`.
 
     Args:
         metrics: their names. By default, all.
@@ -267,17 +211,76 @@ class SummarySaverHook(_WindowHook):
         **schedule: Unpack[ScheduleKeywords],
     ) -> None:
         super().__init__(metrics, reduce, Schedule(**schedule))
+        self._extremes = Extremes(MOST_CURVES)
+        self._unended: Context | None = None
+
+    def begin(self, ctx: Context) -> None:
+        super().begin(ctx)
+        self._extremes.most_values = MOST_CURVES * max(1, len(ctx.population or ()))
+        self._unended = ctx
+
+    def end(self, ctx: Context) -> None:
+        self._unended = None
+        super().end(ctx)
+
+    def close(self) -> None:
+        ctx = self._unended
+        self._unended = None
+        if ctx and ctx.is_chief and ctx.workdir and not ctx.population:
+            with contextlib.suppress(Exception):  # failing storage is reported by saves
+                self._keep_last_steps(ctx, ctx.workdir)
+
+    def _keep_last_steps(self, ctx: Context, workdir: epath.Path) -> None:
+        values = self._window.result()
+        curves = {
+            name: (float(values[name]), float(rows[0]), float(rows[1]))
+            for name, rows in self._extremes.get_state().items()
+            if rows.ndim == 1
+        }
+        if curves and self._seen > self._started_at and ctx.owns_workdir:
+            write_last_steps(workdir, LastSteps(self._seen, curves))
 
     def get_state(self) -> Any:
-        return super().get_state() | {_CURVES: self._window.kind}
+        own = {_CURVES: self._window.kind, "extremes": self._extremes.get_state()}
+        return super().get_state() | own
+
+    def set_state(self, saved: Any) -> None:
+        super().set_state(saved)
+        self._extremes.set_state(saved.get("extremes", {}))
+
+    def _state_for_members(self, saved: Any, parentage: Parentage) -> Any:
+        extremes = {} if parentage.is_fresh.any() else saved.get("extremes", {})
+        inherited = {name: parentage.rows_of(rows, axis=1) for name, rows in extremes.items()}
+        return super()._state_for_members(saved, parentage) | {"extremes": inherited}
+
+    def _add(self, metrics: Mapping[str, np.ndarray], steps: slice) -> None:
+        super()._add(metrics, steps)
+        self._extremes.add(metrics, steps)
+
+    def _clear(self) -> None:
+        super()._clear()
+        self._extremes.clear()
 
     def _report(self, ctx: Context, step: int, values: dict[str, Any]) -> None:
         population = ctx.population
+        took = None
         if population:
             took = population.took(step)
             alive = took.sum() - sum(at == step for at in population.failed_at.values())
             values = by_member(values, took) | {"members/alive": alive}
-        write_metrics(ctx.writer, step, values)
+        self._write(ctx, step, values, took)
+
+    def _write(
+        self, ctx: Context, step: int, values: dict[str, Any], members: np.ndarray | None
+    ) -> None:
+        """Writes the points with their ranges. `members` says which have one, if there are any."""
+        extremes = self._extremes.get_state()
+        lows = {name: rows[0] for name, rows in extremes.items()}
+        highs = {name: rows[1] for name, rows in extremes.items()}
+        if members is not None:
+            lows = by_member(lows, members, with_median=False)
+            highs = by_member(highs, members, with_median=False)
+        write_metrics(ctx.writer, step, values, lows, highs)
 
     def after_run(self, ctx: Context, run: Run) -> None:
         population = ctx.population
@@ -292,7 +295,7 @@ class SummarySaverHook(_WindowHook):
                 [population.stopped_at.get(m) == step for m in range(len(population))]
             )
             values = by_member(self._chosen(self._window.result()), stopped, with_median=False)
-            write_metrics(ctx.writer, step, values)
+            self._write(ctx, step, values, stopped)
 
     def _unreported(self, ctx: Context, values: dict[str, Any]) -> dict[str, Any]:
         """A signal or a kill can come between the last step and its point, so the log is asked."""

@@ -44,6 +44,7 @@ class Spike:
         update: or else the earlier step whose update did.
         layers: the parameters whose gradients jumped, the most first. In a step that marks no
             gradients, the leaves of the state whose changes did.
+        dataset_rows: where each of `rows` is in the arrays of `jh.epochs`, if the job reads those.
     """
 
     step: int
@@ -53,6 +54,7 @@ class Spike:
     update: int | None = None
     layers: tuple[str, ...] = ()
     report: str = dataclasses.field(default="", repr=False)
+    dataset_rows: tuple[int, ...] = ()
 
     def __str__(self) -> str:
         return self.report
@@ -62,8 +64,9 @@ class SpikeHook(Hook):
     """Acts when `metric` is over `factor` times its median of the last 50 steps.
 
     It sees every step. For each spike it replays the steps around it, to find the rows of the batch
-    or the earlier update that caused it. The report goes to the log and to TensorBoard. The last
-    three such steps are kept in the workdir, for `debug.load_failed_step`.
+    or the earlier update that caused it, and the line at which values first jump. The report goes
+    to the log and to TensorBoard. The last three such steps are kept in the workdir, for
+    `debug.load_failed_step`.
 
     Args:
         action: "report" leaves training as it is. "raise" raises a `SpikeError`. "stop" stops with
@@ -167,6 +170,11 @@ class SpikeHook(Hook):
         if self._action == "report":
             self.spikes = [spike for spike in self.spikes if spike.step <= ctx.step]
 
+    def close(self) -> None:
+        """The job may have failed before their pause."""
+        for rise in self._unexplained if self._action == "report" else ():
+            notice("spike", f"{self._lead(rise)} The job has ended before that was explained.")
+
     def get_state(self) -> Any:
         return {
             "spikes": list(map(vars, self.spikes)),
@@ -231,7 +239,7 @@ class SpikeHook(Hook):
         report = "\n".join(filter(None, [self._lead(rise), found.text]))
         if workdir and ctx.is_chief and files.exists(workdir / spike_folder(rise.step)):
             keep_report(workdir, report, spike_folder(rise.step))
-        spike = Spike(*rise, found.rows, found.update, found.layers, report)
+        spike = Spike(*rise, found.rows, found.update, found.layers, report, found.dataset_rows)
         self._add(spike)
         return spike
 

@@ -102,6 +102,10 @@ class FileWriter(Writer):
         kind = AppendingBuffer if files.system_of(folder).can_append else UploadingBuffer
         self.buffer = kind(folder, namer, header)
 
+    def go_back(self, step: int, cause: str) -> None:
+        """As `rewind`, for a file that may also keep the cause."""
+        self.rewind(step)
+
 
 def _ends_within_a_line(path: epath.Path) -> bool:
     if not path.exists() or not path.stat().length:

@@ -6,15 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from jaxhooks import extras
 from jaxhooks.config import Config, as_text, flattened
 from jaxhooks.escaping import printable
 from jaxhooks.notices import notice
-from jaxhooks.population.groups import Band, Curve
+from jaxhooks.population.groups import Band
+from jaxhooks.summaries.outlines import RangedCurve, has_range, outline_of
 
 _MOST_PANELS = 12
 _COLUMNS = 3
 _MOST_ROWS = 50
+_MOST_RANGES = 4  # in one panel. More would hide each other.
 _COLORS = 10
 _DASHES = ("-", "--", ":", "-.")
 _MOST_LABELS = _COLORS * len(_DASHES)  # beyond these, lines look alike
@@ -22,16 +23,9 @@ _WIDTH = 240
 _HEIGHT = 32
 
 
-def of_history(history: Mapping[str, Curve], names: Sequence[str]) -> Any:
-    panels: dict[str, dict[str, Curve]] = {}
-    for name in sorted(names, key=lambda name: "/" in name):
-        metric = name.rpartition("/")[2]  # "eval/loss" joins "loss", but a total has another scale
-        is_kin = metric in panels and not name.startswith("total/")
-        panels.setdefault(metric if is_kin else name, {})[name] = history[name]
-    return limited_figure(panels)
-
-
-def limited_figure(panels: Mapping[str, Mapping[str, Curve]], over: Sequence[str] = ()) -> Any:
+def limited_figure(
+    panels: Mapping[str, Mapping[str, RangedCurve]], over: Sequence[str] = ()
+) -> Any:
     """Draws a `figure` of only as many panels as can be read."""
     if len(panels) > _MOST_PANELS:
         notice(
@@ -42,9 +36,8 @@ def limited_figure(panels: Mapping[str, Mapping[str, Curve]], over: Sequence[str
     return figure(dict([*panels.items()][:_MOST_PANELS]), over)
 
 
-def figure(panels: Mapping[str, Mapping[str, Curve]], over: Sequence[str] = ()) -> Any:
+def figure(panels: Mapping[str, Mapping[str, RangedCurve]], over: Sequence[str] = ()) -> Any:
     """Axes for each title, with a line for each label. Any bands are over those settings."""
-    extras.require("matplotlib", "plot", "A plot")
     from matplotlib import pyplot
 
     if not panels:
@@ -65,7 +58,11 @@ def figure(panels: Mapping[str, Mapping[str, Curve]], over: Sequence[str] = ()) 
         for index, (label, curve) in enumerate(curves.items()):
             marker = "." if len(curve.steps) <= (10 if isinstance(curve, Band) else 50) else ""
             dashes = _DASHES[index // _COLORS % len(_DASHES)]
-            axes.plot(*_outline(curve, 4000), marker=marker, linestyle=dashes, label=label)
+            steps, values, lows, highs = outline_of(curve, 4000)
+            (line,) = axes.plot(steps, values, marker=marker, linestyle=dashes, label=label)
+            if len(curves) <= _MOST_RANGES and not isinstance(curve, Band) and has_range(curve):
+                color = line.get_color()
+                axes.fill_between(steps, lows, highs, step="pre", color=color, alpha=0.2)
         bands = [curve for curve in curves.values() if isinstance(curve, Band)]
         if bands:
             _shade(axes, bands)
@@ -80,7 +77,7 @@ def figure(panels: Mapping[str, Mapping[str, Curve]], over: Sequence[str] = ()) 
     return drawn
 
 
-def _label(name: str, curve: Curve) -> str:
+def _label(name: str, curve: RangedCurve) -> str:
     return f"{name} ({curve.lacks})" if isinstance(curve, Band) and curve.lacks else name
 
 
@@ -97,7 +94,7 @@ def _shade(axes: Any, bands: Sequence[Band]) -> None:
         axes.set_ylim(min(extents) - margin, max(extents) + margin)
 
 
-def as_html(history: Mapping[str, Curve], config: Config) -> str:
+def as_html(history: Mapping[str, RangedCurve], config: Config) -> str:
     rows = [
         f"<tr><th>{html.escape(name)}</th><td>{_sparkline(curve)}</td>"
         f"<td>{curve.values[-1]:.6g}</td><td>{curve.steps[-1]:,}</td></tr>"
@@ -110,21 +107,8 @@ def as_html(history: Mapping[str, Curve], config: Config) -> str:
     return f"<p>{html.escape(settings[:2000])}</p><table>{head}{''.join(rows)}</table>"
 
 
-def _outline(curve: Curve, most: int) -> tuple[np.ndarray, np.ndarray]:
-    """Thins a curve to about `most` points, among them the ends and each stretch's extremes."""
-    steps = curve.steps
-    values = curve.values
-    if len(steps) <= most:
-        return steps, values
-    width = -(-2 * len(steps) // most)
-    rows = np.pad(values, (0, -len(steps) % width), "edge").reshape(-1, width)
-    extremes = np.arange(len(rows)) * width + [rows.argmin(1), rows.argmax(1)]
-    kept = np.unique(np.append(extremes, [0, len(steps) - 1]))
-    return steps[kept], values[kept]
-
-
-def _sparkline(curve: Curve) -> str:
-    steps, values = _outline(curve, _WIDTH)
+def _sparkline(curve: RangedCurve) -> str:
+    steps, values, _, _ = outline_of(curve, _WIDTH)
     finite = np.isfinite(values)
     xs = _scaled(steps[finite], _WIDTH)
     ys = _scaled(-values[finite], _HEIGHT)

@@ -1,5 +1,6 @@
 """Turns metrics of any shape and type into the curves and histograms that a writer takes."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -10,26 +11,52 @@ from jaxhooks.notices import notice
 from jaxhooks.population.groups import members_in_words
 from jaxhooks.population.members import split_curve_name
 from jaxhooks.summaries.fan_out import HistoryWriter
-from jaxhooks.summaries.writer import Writer, is_name
+from jaxhooks.summaries.writer import Ranges, RangeWriter, Writer, is_name
 
 MOST_CURVES = 64  # of one metric
 
 
-def write_metrics(writer: Writer, step: int, metrics: Mapping[str, Any]) -> None:
+def write_metrics(
+    writer: Writer,
+    step: int,
+    metrics: Mapping[str, Any],
+    lows: Mapping[str, Any] | None = None,
+    highs: Mapping[str, Any] | None = None,
+) -> None:
     """Writes each number as a curve, and each array as a histogram too.
 
     The values of an array are named `loss/0` or `confusion/0/1`, and the parts of a complex metric
     `z/real` and `z/imag`. A metric that cannot be written whole gets one notice, for all members.
+    `lows` and `highs` have the metrics' least and greatest values since their last points.
     """
     if type(writer) is Writer:  # off the chief, or with nowhere to write
         return
     series = _Series(dict(_flattened(metrics)))
-    writer.scalars(step, series.curves)
+    if lows and highs and isinstance(writer, RangeWriter):
+        writer.points(step, series.curves, _ranges(series.curves, lows, highs))
+    else:
+        writer.scalars(step, series.curves)
     if isinstance(writer, HistoryWriter):
         return
     if series.histograms:
         writer.histograms(step, series.histograms)
     _tell_of(series.problems)
+
+
+def _ranges(
+    curves: Mapping[str, float], lows: Mapping[str, Any], highs: Mapping[str, Any]
+) -> Ranges:
+    """Those that say more than their points. A sum, which lies outside its steps', has none."""
+    ranges = {}
+    greatest = _Series(dict(highs)).curves
+    for name, low in _Series(dict(lows)).curves.items():
+        value = curves.get(name)
+        high = greatest[name]
+        if value is None or math.isnan(low) or low == high == value:
+            continue
+        if math.isnan(value) or low <= value <= high:
+            ranges[name] = (low, high)
+    return ranges
 
 
 def _tell_of(problems: Mapping[str, str]) -> None:

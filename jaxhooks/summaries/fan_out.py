@@ -16,12 +16,12 @@ from jaxhooks.config import Config
 from jaxhooks.notices import notice
 from jaxhooks.population.members import MemberConfig
 from jaxhooks.summaries.buffers import FileWriter
-from jaxhooks.summaries.json_lines import JsonLinesWriter, prefix_of, scalars_at
+from jaxhooks.summaries.json_lines import JsonLinesWriter, RewindCause, prefix_of, scalars_at
 from jaxhooks.summaries.memory import MemoryWriter
 from jaxhooks.summaries.series import History
 from jaxhooks.summaries.tensorboard import TensorBoardWriter, write_hyperparameters
 from jaxhooks.summaries.tracker import LoggedJobInfo, can_read_logs
-from jaxhooks.summaries.writer import JobInfo, Writer, in_plain_form
+from jaxhooks.summaries.writer import JobInfo, Ranges, RangeWriter, Writer, in_plain_form
 from jaxhooks.workdir import files
 from jaxhooks.workdir.identity import Identity
 
@@ -56,7 +56,7 @@ class Summaries:
         self._writers: dict[str, Writer] = {}
         self._files: dict[str, list[FileWriter]] = {}  # by name
         self._thread: BackgroundWriter | None = None
-        self._earliest_rewind: int | None = None
+        self._earliest_rewind: tuple[int, RewindCause] | None = None
         self._failed: set[object] = set()
         self._unreported: list[str] = []
         self._on_trial: tuple[int, Config | None, Sequence[MemberConfig]] | None = None
@@ -112,7 +112,7 @@ class Summaries:
                 self._writers[name] = HistoryWriter(self, name) if self._memory else Writer()
         return self._writers[name]
 
-    def rewind(self, step: int) -> None:
+    def rewind(self, step: int, cause: RewindCause = "start") -> None:
         """Forgets what came after `step`, also in the logs that this job opens later.
 
         With -1 it forgets all. Trackers know no such step, and are told 0.
@@ -121,10 +121,10 @@ class Summaries:
         self._rewound_to = step
         self._at_rewind = {}
         self._held = [call for call in self._held if call[1] <= step]
-        if self._earliest_rewind is None or step < self._earliest_rewind:
-            self._earliest_rewind = step
+        if self._earliest_rewind is None or step < self._earliest_rewind[0]:
+            self._earliest_rewind = step, cause
         for file in self._all_files():
-            file.rewind(step)
+            file.go_back(step, cause)
         if self._memory:
             self._memory.rewind(step)
         self._tell_trackers("rewind", max(step, 0))
@@ -180,7 +180,9 @@ class Summaries:
         self._trackers = ()
         self._report()
 
-    def write(self, name: str, kind: str, step: int, values: dict[str, Any]) -> None:
+    def write(
+        self, name: str, kind: str, step: int, values: dict[str, Any], ranges: Ranges
+    ) -> None:
         """Passes checked values to the method `kind` of the files and of each tracker."""
         prefix = prefix_of(name)
         noted = self._noted
@@ -191,10 +193,14 @@ class Summaries:
             if not values:
                 return
         for file in self._files.get(name, ()):
-            getattr(file, kind)(step, values)
+            if kind == "scalars" and isinstance(file, RangeWriter):
+                file.points(step, values, ranges)
+            else:
+                getattr(file, kind)(step, values)
         self.furthest = max(self.furthest, step)
         if self._memory and kind == "scalars":
-            self._memory.scalars(step, {prefix + key: values[key] for key in values})
+            named = {prefix + key: values[key] for key in values}
+            self._memory.points(step, named, {prefix + key: ranges[key] for key in ranges})
         if self._trackers:
             named = {prefix + key: values[key] for key in values}
             if self._holder == threading.get_ident():
@@ -235,7 +241,7 @@ class Summaries:
         self._files[name] = [kind(logs / name) for kind in self._file_kinds]
         if self._earliest_rewind is not None:
             for file in self._files[name]:
-                file.rewind(self._earliest_rewind)
+                file.go_back(*self._earliest_rewind)
         if self._thread is None:
             self._thread = BackgroundWriter(
                 self._store,
@@ -312,15 +318,15 @@ def check_log_name(name: str) -> None:
         )
 
 
-class _NamedWriter(Writer):
+class _NamedWriter(RangeWriter):
     """What hooks write to. Rewinding and closing are left to the engine."""
 
     def __init__(self, summaries: Summaries, name: str) -> None:
         self._summaries = summaries
         self._name = name
 
-    def scalars(self, step: int, values: Mapping[str, Any]) -> None:
-        self._write("scalars", step, values)
+    def points(self, step: int, values: Mapping[str, Any], ranges: Ranges) -> None:
+        self._write("scalars", step, values, ranges)
 
     def histograms(self, step: int, values: Mapping[str, Any]) -> None:
         self._write("histograms", step, values)
@@ -334,15 +340,17 @@ class _NamedWriter(Writer):
     def flush(self) -> None:
         self._summaries.flush()
 
-    def _write(self, kind: str, step: int, values: Mapping[str, Any]) -> None:
+    def _write(
+        self, kind: str, step: int, values: Mapping[str, Any], ranges: Ranges | None = None
+    ) -> None:
         if type(step) is not int or step < 0:
             step = checks.whole_number(f"The step given to writer.{kind}", step, minimum=0)
         converted = in_plain_form(kind, values)
         if converted:
-            self._summaries.write(self._name, kind, step, converted)
+            self._summaries.write(self._name, kind, step, converted, ranges or {})
 
 
-class HistoryWriter(Writer):
+class HistoryWriter(RangeWriter):
     """The writer of a job with nowhere to write.
 
     Such a job must not pay or fail for what it does not keep.
@@ -352,9 +360,9 @@ class HistoryWriter(Writer):
         self._checking = _NamedWriter(summaries, name)
         self._name = name
 
-    def scalars(self, step: int, values: Mapping[str, Any]) -> None:
+    def points(self, step: int, values: Mapping[str, Any], ranges: Ranges) -> None:
         try:
-            self._checking.scalars(step, values)
+            self._checking.points(step, values, ranges)
         except (TypeError, ValueError) as error:
             notice(
                 "metric-left-out",

@@ -17,12 +17,15 @@ from etils import epath
 
 from jaxhooks.notices import notice
 from jaxhooks.summaries.buffers import FileWriter
+from jaxhooks.summaries.writer import Ranges, RangeWriter
 from jaxhooks.workdir import files
 from jaxhooks.workdir.documents import MOST_BYTES, DamagedDocument, Format
 
 FORMAT = Format(1, ValueError)
 FILE_NAME = "metrics.jsonl"
 LINE_BYTES = 32 << 20
+
+RewindCause = Literal["start", "rollback", "halt"]
 
 _PART_NAME = re.compile(r"metrics(?:\.(\d+))?\.jsonl")
 _RECENT_LINES = 1000
@@ -36,6 +39,13 @@ class Point(NamedTuple):
     value: float
 
 
+class Rewind(NamedTuple):
+    """The job has gone back to `step`. `cause` is a `RewindCause`, or empty in older logs."""
+
+    step: int
+    cause: str
+
+
 class LogPart(NamedTuple):
     """One file of a log, and its size when it was listed."""
 
@@ -44,32 +54,39 @@ class LogPart(NamedTuple):
     size: int
 
 
-class JsonLinesWriter(FileWriter):
+class JsonLinesWriter(FileWriter, RangeWriter):
     def __init__(self, folder: epath.Path) -> None:
         grows = files.system_of(folder).can_append
         super().__init__(folder, (lambda existing: FILE_NAME) if grows else _next_part_name)
 
-    def rewind(self, step: int) -> None:
-        self.buffer.add_rewind(
-            FORMAT.encode({"rewind": step, "time": round(time.time(), 3)}) + b"\n"
-        )
+    def go_back(self, step: int, cause: str) -> None:
+        fields = {"rewind": step, "time": round(time.time(), 3), "cause": cause}
+        self.buffer.add_rewind(FORMAT.encode(fields) + b"\n")
 
-    def scalars(self, step: int, values: Mapping[str, float]) -> None:
-        # JSON has no NaN or infinity, so they go in quotes. This is also faster than json.dumps.
-        pairs = ", ".join(
-            [
-                f"{_quote(name)}: {value if math.isfinite(value) else _quote(_quote(value))}"
-                for name, value in values.items()
-            ]
-        )
-        head = f'"format": {FORMAT.version}, "step": {step}, "time": {time.time():.3f}'
-        line = f'{{{head}, "metrics": {{{pairs}}}}}\n'.encode()
+    def points(self, step: int, values: Mapping[str, float], ranges: Ranges) -> None:
+        # This is faster than json.dumps.
+        pairs = [f"{_quote(name)}: {_number(value)}" for name, value in values.items()]
+        spans = [
+            f"{_quote(name)}: [{_number(low)}, {_number(high)}]"
+            for name, (low, high) in ranges.items()
+            if name in values
+        ]
+        text = f'"format": {FORMAT.version}, "step": {step}, "time": {time.time():.3f}'
+        text += f', "metrics": {{{", ".join(pairs)}}}'
+        if spans:
+            text += f', "ranges": {{{", ".join(spans)}}}'
+        line = f"{{{text}}}\n".encode()
         if len(line) <= LINE_BYTES or len(values) == 1:
             self.buffer.add(line)
         else:
             items = list(values.items())
             for half in (items[: len(items) // 2], items[len(items) // 2 :]):
-                self.scalars(step, dict(half))
+                self.points(step, dict(half), ranges)
+
+
+def _number(value: float) -> float | str:
+    """JSON has no NaN or infinity, so they go in quotes."""
+    return value if math.isfinite(value) else _quote(_quote(value))
 
 
 def _next_part_name(existing: Iterable[str]) -> str:
@@ -142,14 +159,25 @@ def scalars_at(folder: epath.Path, step: int) -> dict[str, float]:
 class LogLine(NamedTuple):
     step: int
     metrics: dict[str, float]
-    is_rewind: bool
+    ranges: dict[str, tuple[float, float]]
+    rewind: Rewind | None = None
+
+    @property
+    def is_rewind(self) -> bool:
+        return self.rewind is not None
 
     @classmethod
     def of(cls, fields: dict[str, Any]) -> Self:
         if "rewind" in fields:
-            return cls(_step_in(fields["rewind"]), {}, True)
+            step = _step_in(fields["rewind"])
+            return cls(step, {}, {}, Rewind(step, str(fields.get("cause", ""))))
         metrics = {name: float(value) for name, value in fields["metrics"].items()}
-        return cls(_step_in(fields["step"]), metrics, False)
+        spans = fields.get("ranges", {}).items()
+        ranges = {name: (float(low), float(high)) for name, (low, high) in spans}
+        return cls(_step_in(fields["step"]), metrics, ranges)
+
+
+_Number = float | Literal["NaN", "Infinity", "-Infinity"]
 
 
 class _UsualLine(msgspec.Struct, forbid_unknown_fields=True, gc=False):
@@ -158,8 +186,10 @@ class _UsualLine(msgspec.Struct, forbid_unknown_fields=True, gc=False):
     format: Literal[1]
     step: Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
     time: float
-    metrics: dict[str, float | Literal["NaN", "Infinity", "-Infinity"]]
+    metrics: dict[str, _Number]
+    ranges: dict[str, tuple[_Number, _Number]] | None = None
 
+    rewind = None
     is_rewind = False
 
 

@@ -26,12 +26,36 @@ from jaxhooks.population.members import (
 )
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, init=False)
 class Series:
-    """One curve: its `steps`, ascending and each once, and the float64 `values` there."""
+    """One curve, as float64 arrays with an element for each point.
+
+    Attributes:
+        steps: integers, ascending and each once.
+        values: those at these steps.
+        lows: the least value of any step since the previous point, NaN apart. It equals `values`
+            where the log does not say, as for scores, medians over members and older logs.
+        highs: likewise the greatest.
+    """
 
     steps: np.ndarray
     values: np.ndarray
+    lows: np.ndarray
+    highs: np.ndarray
+
+    def __init__(
+        self,
+        steps: np.ndarray,
+        values: np.ndarray,
+        lows: np.ndarray | None = None,
+        highs: np.ndarray | None = None,
+    ) -> None:
+        vars(self).update(
+            steps=steps,
+            values=values,
+            lows=values if lows is None else lows,
+            highs=values if highs is None else highs,
+        )
 
     def __len__(self) -> int:
         return len(self.steps)
@@ -41,17 +65,28 @@ class Series:
             isinstance(other, Series)
             and np.array_equal(self.steps, other.steps)
             and np.array_equal(self.values, other.values, equal_nan=True)
+            and np.array_equal(self.lows, other.lows, equal_nan=True)
+            and np.array_equal(self.highs, other.highs, equal_nan=True)
         )
 
 
-def series_of(steps: Any, values: Any) -> Series:
-    """Makes a curve of points in the order of their writing. At one step, the last counts."""
+def series_of(steps: Any, *numbers: Any) -> Series:
+    """Makes a curve of points in the order of their writing. At one step, the last counts.
+
+    `numbers` are their values, and perhaps their lows and highs.
+    """
     steps = np.asarray(steps, np.int64)
-    values = np.asarray(values, np.float64)
+    columns = [np.asarray(column, np.float64) for column in numbers]
     if (steps[:-1] < steps[1:]).all():
-        return Series(steps, values)
+        return Series(steps, *columns)
     unique, latest = np.unique(steps[::-1], return_index=True)
-    return Series(unique, values[::-1][latest])
+    return Series(unique, *(column[::-1][latest] for column in columns))
+
+
+def joined(first: Series, second: Series) -> Series:
+    """The points of both. At one step, that of the second counts."""
+    pairs = zip(vars(first).values(), vars(second).values(), strict=True)
+    return series_of(*map(np.concatenate, pairs))
 
 
 class History(Mapping[str, Series]):
@@ -114,8 +149,8 @@ class History(Mapping[str, Series]):
     def plot(self, *names: str, over: str | Iterable[str] | None = None) -> Any:
         """A Matplotlib figure of those curves, by default of all but the job's timings.
 
-        Curves such as "loss" and "eval/loss" share their axes. In a population a name stands for
-        the curves of all members.
+        A band runs from each curve's `lows` to its `highs`. Curves such as "loss" and "eval/loss"
+        share their axes. In a population a name stands for the curves of all members.
 
         With `over`, such as "seed", the members that differ only in those settings form a group,
         which is drawn as its median and its quartiles. A member that has ended keeps its last
@@ -131,9 +166,8 @@ class History(Mapping[str, Series]):
                 "separate jobs, run: jaxhooks compare WORKDIR... --over NAME --plot FILE"
             )
         if not self.members:
-            return charts.of_history(
-                self, names or [n for n in self if not is_timing(n)] or [*self]
-            )
+            chosen = names or [name for name in self if not is_timing(name)] or [*self]
+            return charts.limited_figure(panels_of(self, chosen))
         panels: dict[str, dict[str, Series]] = defaultdict(dict)
         for index, config in enumerate(self.members):
             for name, series in self._by_member[str(index)].items():
@@ -180,6 +214,16 @@ class History(Mapping[str, Series]):
         from jaxhooks.summaries import charts
 
         return charts.as_html(self, self.config)
+
+
+def panels_of(history: History, names: Sequence[str]) -> dict[str, dict[str, Series]]:
+    """By the title of a chart, those of the curves that belong in it."""
+    panels: dict[str, dict[str, Series]] = {}
+    for name in sorted(names, key=lambda name: "/" in name):
+        metric = name.rpartition("/")[2]  # "eval/loss" joins "loss", but a total has another scale
+        is_kin = metric in panels and not name.startswith("total/")
+        panels.setdefault(metric if is_kin else name, {})[name] = history[name]
+    return panels
 
 
 def ending_of(member: Mapping[str, Series]) -> dict[str, int | None]:

@@ -14,6 +14,9 @@ from jaxhooks.population.members import MemberConfig
 BUCKETS = 30  # as many as TensorBoard draws
 _EXACT_IN_A_FLOAT = 2**53
 
+# By a curve's name, its least and its greatest value since its last point.
+Ranges = Mapping[str, tuple[float, float]]
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Histogram:
@@ -83,6 +86,17 @@ class Writer:
 
     def close(self) -> None:
         """The job calls this once and last, however training ends."""
+
+
+class RangeWriter(Writer):
+    """One of jaxhooks' own writers, whose points may have ranges."""
+
+    def points(self, step: int, values: Mapping[str, Any], ranges: Ranges) -> None:
+        """As `scalars`, with the ranges of some of them."""
+        raise NotImplementedError
+
+    def scalars(self, step: int, values: Mapping[str, Any]) -> None:
+        self.points(step, values, {})
 
 
 def check_writers(writers: object) -> None:

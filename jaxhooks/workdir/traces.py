@@ -5,15 +5,19 @@ import gzip
 import os
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from etils import epath
 
 from jaxhooks.background import PeriodicThread
 from jaxhooks.workdir import files
+from jaxhooks.workdir.documents import Format
 
 EVERY_SECS = 1.0
 
+_FORMAT = Format(1)
 _REQUEST = "profile.request"  # the job deletes it to accept
 _PLANES = "xplane.pb"
 _CHROME = "trace.json.gz"
@@ -88,20 +92,54 @@ def publish(
     return limit if timeline.count(b'"ph":"X"') >= limit else None
 
 
-def write_table(workdir: epath.Path, step: int, text: str) -> None:
-    files.write(
-        workdir / "logs" / "train" / f"costs-{step}.txt", f"{text}\n".encode(errors="replace")
-    )
+@dataclass(frozen=True)
+class StoredTable:
+    """A trace's time or memory by source line. Its fields are stored.
+
+    Attributes:
+        cells: the names of the columns, and then the rows. The first column is the share.
+        missing: what could not be read and why, or an empty string.
+        text: the whole, as it is printed.
+    """
+
+    heading: str
+    cells: list[list[str]]
+    missing: str
+    text: str
 
 
-def table_beside(timeline: epath.Path) -> str | None:
-    """The times by line, which a job writes before the timeline of a trace that was asked for."""
-    path = timeline.with_name(timeline.stem.replace("timeline", "costs") + ".txt")
-    return files.read(path).decode() if files.exists(path) else None
+class StoredCosts(NamedTuple):
+    step: int
+    time: StoredTable
+    memory: StoredTable
+
+
+def write_costs(workdir: epath.Path, costs: StoredCosts) -> None:
+    """A job writes them before the trace's timeline."""
+    fields = {"time": asdict(costs.time), "memory": asdict(costs.memory)}
+    files.write(_costs_path(workdir, costs.step), _FORMAT.encode(fields))
+
+
+def read_costs(workdir: epath.Path, timeline: epath.Path) -> StoredCosts | None:
+    """Those of that trace, if it has any."""
+    step = step_of_timeline(timeline)
+
+    def build(fields: dict[str, Any]) -> StoredCosts:
+        return StoredCosts(step, StoredTable(**fields["time"]), StoredTable(**fields["memory"]))
+
+    return _FORMAT.read_if_intact(_costs_path(workdir, step), build)
+
+
+def step_of_timeline(timeline: epath.Path) -> int:
+    return int(timeline.stem.removeprefix("timeline-"))
+
+
+def _costs_path(workdir: epath.Path, step: int) -> epath.Path:
+    return workdir / "logs" / "train" / f"costs-{step}.json"
 
 
 def remove_drafts(workdir: epath.Path) -> None:
-    for pattern in ("timeline-*.json", "costs-*.txt", "plugins/profile/step-*/process-*"):
+    for pattern in ("timeline-*.json", "costs-*.json", "plugins/profile/step-*/process-*"):
         files.remove_drafts(workdir / "logs" / "train", pattern)
 
 

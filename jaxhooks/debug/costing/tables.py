@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from jaxhooks.debug.costing.sources import Source
 from jaxhooks.escaping import bytes_in_words, table
+from jaxhooks.workdir.traces import StoredTable
 
 NO_LINE = "no line"
 _MOST_ROWS = 12
@@ -89,13 +90,25 @@ class CostTable(list[Cost], abc.ABC):
         """The table, with the smaller rows as one."""
         if not self:
             return self.missing
-        parts = ", ".join(f"{name} {share:.0%}" for name, share in self.parts.items())
-        lines = [f"{self._title()}: {parts}", "", *self._lines(self, most_rows)]
+        lines = [self._heading(), "", *self._lines(self, most_rows)]
         if any(row.module for row in self.modules):
             lines += ["", *self._lines(self.modules, most_rows // 2, by_module=True)]
         return "\n".join([*lines, "", self.missing] if self.missing else lines)
 
+    def to_store(self) -> StoredTable:
+        cells = self._cells(self, _MOST_ROWS) if self else []
+        return StoredTable(self._heading() if self else "", cells, self.missing, str(self))
+
+    def _heading(self) -> str:
+        parts = ", ".join(f"{name} {share:.0%}" for name, share in self.parts.items())
+        return f"{self._title()}: {parts}"
+
     def _lines(self, rows: Sequence[Cost], most: int, *, by_module: bool = False) -> list[str]:
+        return table(self._cells(rows, most, by_module=by_module), right=range(4), indent="  ")
+
+    def _cells(
+        self, rows: Sequence[Cost], most: int, *, by_module: bool = False
+    ) -> list[list[str]]:
         def amount(value: float) -> str:
             return self._amount(value) if value else ""
 
@@ -117,7 +130,7 @@ class CostTable(list[Cost], abc.ABC):
             value, share = sum(row.value for row in rest), sum(row.share for row in rest)
             last = [*numbers(Cost(value=value, share=share)), f"{len(rest)} more"]
             cells.append(last + [""] * (len(head) - len(last)))
-        return table(cells, right=range(4), indent="  ")
+        return cells
 
     @abc.abstractmethod
     def _title(self) -> str: ...

@@ -38,7 +38,9 @@ class Blame:
             value=_NAMES[clue.kind],
             leaf=clue.value.name,
             rows=non_finite_rows(clue.value.array),
-            notes=tuple(f"It is first used by {use.name}{_at(use)}." for use in uses[:1]),
+            notes=tuple(
+                f"It is first used by {use.name}{_at(use)}.{_source(use)}" for use in uses[:1]
+            ),
         )
 
     def use(self, clue: Clue) -> Origin | None:
@@ -122,6 +124,14 @@ class Blame:
 def _at(operation: Operation) -> str:
     frames = operation.site.frames()
     return f" at {_place(frames[0])}" if frames else ""
+
+
+def _source(operation: Operation) -> str:
+    """The text of its line, to follow a sentence."""
+    texts = [
+        linecache.getline(x.file_name, x.line_num).strip() for x in operation.site.frames()[:1]
+    ]
+    return "".join(f"\n    {text}" for text in texts if text)
 
 
 def _place(frame: Any) -> str:

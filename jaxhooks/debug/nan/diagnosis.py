@@ -4,13 +4,14 @@ import contextlib
 import itertools
 import time
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import jax
 
 from jaxhooks.checkpointing.failed_steps import keep_failed_step, keep_report
 from jaxhooks.cluster.peers import Peers
+from jaxhooks.debug.dataset_rows import in_dataset
 from jaxhooks.debug.nan.blame import Blame
 from jaxhooks.debug.nan.culprits import Clue, non_finite_culprits, zero_culprits
 from jaxhooks.debug.nan.elements import NOT_FINITE, Kind, first_of_each_kind
@@ -108,6 +109,9 @@ def _search(
             lambda: ctx.stop_requested > was_stopping,
             watched.but_leaves,
         )
+        if origin.rows and (origin.leaf or "").startswith("batch"):
+            rows = in_dataset(ctx, call.step, origin.rows, ctx.halt.member)
+            origin = replace(origin, dataset_rows=rows)
     except _StaysFinite as error:
         reason = f"step {call.step} stays finite this time" if ctx.halt.mismatch else str(error)
     except NoOrigin as error:

@@ -6,13 +6,14 @@ from typing import Any
 from etils import epath
 
 from jaxhooks import checks
-from jaxhooks.checkpointing.failed_steps import FOLDER, FORMAT, kept_spikes, spike_folder
+from jaxhooks.checkpointing.failed_steps import FORMAT, kept_spikes, spike_folder
 from jaxhooks.checkpointing.folders import CheckpointFolders
 from jaxhooks.checkpointing.loading import load_checked
 from jaxhooks.checkpointing.manifest import RECORD, Manifest, addresses, fill, read_part
 from jaxhooks.checkpointing.reading import latest_checkpoint
 from jaxhooks.checkpointing.restoring import restore
 from jaxhooks.trees import PyTree, is_builder, with_weak_type
+from jaxhooks.workdir.failure_reports import NAN
 from jaxhooks.workdir.paths import PathLike, resolve_path
 
 
@@ -55,7 +56,7 @@ def load_failed_step(
 def _find(workdir: epath.Path, step: int | None) -> tuple[epath.Path, int]:
     step = None if step is None else checks.whole_number("step", step)
     kept = []
-    for name in (FOLDER, *map(spike_folder, kept_spikes(workdir)[::-1])):
+    for name in (NAN, *map(spike_folder, kept_spikes(workdir)[::-1])):
         if (found := latest_checkpoint(workdir / name)) is not None:
             if step in (None, found):
                 return workdir / name, found

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import jax.numpy as jnp
 
+from jaxhooks.debug.dataset_rows import dataset_sentence, rows_in_words
 from jaxhooks.debug.summary import NumericSummary
 
 _PHASES = {
@@ -38,6 +39,7 @@ class Origin:
         inputs: A summary of each input of the operation.
         leaf: The argument to blame, such as `batch['image']`. None if an operation is.
         rows: The leaf's indices on axis 0 that are not finite, counted over all processes.
+        dataset_rows: Where those are in the arrays of `jh.epochs`, if the job reads those.
         notes: Further sentences of the report.
 
     Examples:
@@ -62,12 +64,14 @@ class Origin:
     inputs: tuple[NumericSummary, ...] = ()
     leaf: str | None = None
     rows: tuple[int, ...] = ()
+    dataset_rows: tuple[int, ...] = ()
     notes: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         began = f"The {self.value} that spoiled {self.spoiled}"
         if self.phase is None:
             lines = [f"{began} was already in {self.leaf} at step {self.step}{self._in_rows()}."]
+            lines += [dataset_sentence(self.dataset_rows)] if self.dataset_rows else []
         else:
             lines = [f"{began} began at step {self.step}, {_PHASES[self.phase]}:", ""]
             if self.file:
@@ -79,11 +83,7 @@ class Origin:
         return "\n".join([*lines, *self.notes])
 
     def _in_rows(self) -> str:
-        if not self.rows:
-            return ""
-        listed = ", ".join(map(str, self.rows[:_MOST_LISTED]))
-        more = f" and {len(self.rows) - _MOST_LISTED} more" if self.rows[_MOST_LISTED:] else ""
-        return f", in row{'s' if self.rows[1:] else ''} {listed}{more}"
+        return f", in {rows_in_words(self.rows)}" if self.rows else ""
 
 
 def as_plain(origin: Origin) -> dict[str, Any]:

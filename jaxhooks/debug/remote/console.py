@@ -11,11 +11,17 @@ from typing import Any
 
 import numpy as np
 
+from jaxhooks.debug.remote.front import (
+    Front,
+    elements_in_words,
+    job_in_words,
+    take_steps,
+    value_in_words,
+    whole_number,
+)
 from jaxhooks.debug.remote.job import Event, Job, reached_by
-from jaxhooks.debug.remote.server import DebugServer
-from jaxhooks.debug.summary import NumericSummary
 from jaxhooks.debug.watch.choice import Watchable, matching
-from jaxhooks.debug.watch.packing import Value
+from jaxhooks.debug.watch.slices import index_in_words, shape_of_part
 from jaxhooks.escaping import printable, printable_lines, some_of, table
 from jaxhooks.trees import describe
 
@@ -25,21 +31,16 @@ _MOST_ROWS = 12
 readline: Any = importlib.util.find_spec("readline") and importlib.import_module("readline")
 
 
-class Console(cmd.Cmd):
-    """A prompt over a `DebugServer` with these settings. Each `do_` method is a command.
-
-    Attributes:
-        has_held: set once a job has been held. Each is, before the step `hold_before`.
-    """
+class Console(Front, cmd.Cmd):
+    """A prompt in a terminal. Each `do_` method is a command."""
 
     def __init__(self, hold_before: int | None = None, **settings: Any) -> None:
-        super().__init__()
-        self.has_held, self._hold_before = threading.Event(), hold_before
-        self.server = DebugServer(on_event=self._on_event, **settings)
+        cmd.Cmd.__init__(self)
+        Front.__init__(self, hold_before, **settings)
         self.prompt = "(debug) " if sys.stdin.isatty() and sys.stdout.isatty() else ""
         self._commands = [name[3:] for name in vars(Console) if name.startswith("do_")]
         self._chosen: Job | None = None
-        self._done = self._is_prompting = False
+        self._is_prompting = False
         self._quiet_until = 0.0
         self._printing = threading.Lock()
 
@@ -49,13 +50,13 @@ class Console(cmd.Cmd):
             readline.set_completer_delims(" ")  # names have slashes
             if "libedit" in readline.__doc__:  # which `cmd` knows of only from Python 3.13 on
                 readline.parse_and_bind("bind ^I rl_complete")
-        while not self._done:
+        while not self._is_closed:
             try:
                 self.cmdloop()
             except (ValueError, RuntimeError, ConnectionError) as error:
                 self.say(str(error))
             except KeyboardInterrupt:
-                self._done = self._confirm_quit()
+                self._is_closed = self._confirm_quit()
 
     def say(self, *lines: str) -> None:
         """Prints above the line that is being typed. Any thread may call it."""
@@ -81,8 +82,8 @@ class Console(cmd.Cmd):
         return f"{name} {rest}" if word else ""
 
     def postcmd(self, stop: bool, line: str) -> bool:
-        self._is_prompting = not self._done
-        return self._done
+        self._is_prompting = not self._is_closed
+        return self._is_closed
 
     def emptyline(self) -> bool:
         return False  # and not the last command again
@@ -109,7 +110,7 @@ class Console(cmd.Cmd):
         pattern, every = words, 1
         if " every " in words:
             pattern, _, number = words.rpartition(" every ")
-            every = _number(number)
+            every = whole_number(number)
         self._matching(pattern)
         names = self._job().watch(pattern, summary=True, every_steps=every)
         self.say(f"Watching {some_of(names)}.")
@@ -139,9 +140,8 @@ class Console(cmd.Cmd):
 
     def do_step(self, count: str) -> None:
         """step [N]: let the held job take one step, or N"""
-        steps, job = _number(count or "1"), self._held_job()
-        job.break_at((job.held_before or 0) + steps)
-        job.resume()
+        steps, job = whole_number(count or "1"), self._held_job()
+        take_steps(job, steps)
         _wait_for_hold(job)
 
     def do_continue(self, _: str) -> None:
@@ -149,16 +149,18 @@ class Console(cmd.Cmd):
         self._held_job().resume()
         self.say("Running.")
 
-    def do_print(self, pattern: str) -> None:
-        """print PATTERN: one value of the held step, or summaries of several"""
+    def do_print(self, text: str) -> None:
+        """print PATTERN[SLICE]: one value of the held step, or summaries of several"""
         job = self._held_job()
-        names = [item.name for item in self._matching(pattern)]
-        summaries = job.read(pattern, summary=True)
-        absent = dict.fromkeys(names, "not reached in this step")
-        self.say(*table([name, str(text)] for name, text in (absent | summaries).items()))
-        if len(names) == 1 and reached_by(pattern, job)[names[0]].shape:
-            for value in job.read(pattern).values():
-                self.say(_elements(np.asarray(value), most=200))
+        pattern, index = self._pattern_and_index(text)
+        items = self._matching(pattern)
+        summaries = job.read(pattern, summary=True, index=index)
+        absent = dict.fromkeys((item.name for item in items), "not reached in this step")
+        part = f"[{index}]" if index else ""
+        self.say(*table([name + part, str(each)] for name, each in (absent | summaries).items()))
+        if len(items) == 1 and shape_of_part(items[0].name, items[0].shape, index):
+            for value in job.read(pattern, index=index).values():
+                self.say(elements_in_words(np.asarray(value), most=200))
 
     def do_source(self, pattern: str) -> None:
         """source PATTERN: where a tap or an operation is in the code"""
@@ -177,13 +179,13 @@ class Console(cmd.Cmd):
         jobs = self.server.jobs
         if not jobs:
             raise ValueError(self._no_job())
-        if number and _number(number) > len(jobs):
+        if number and whole_number(number) > len(jobs):
             raise ValueError(f"There is no job {number}. The last is job {len(jobs)}.")
         if number:
             self._chosen = jobs[int(number) - 1]
         marks = ("*" if job is self._chosen else " " for job in jobs)
         rows = enumerate(zip(marks, jobs, strict=True), 1)
-        self.say(*table([f"{m} {n}", job.name, _status(job)] for n, (m, job) in rows))
+        self.say(*table([f"{m} {n}", job.name, job_in_words(job)] for n, (m, job) in rows))
 
     def do_help(self, _: str) -> None:
         """help: this list"""
@@ -192,12 +194,13 @@ class Console(cmd.Cmd):
             *table(rows),
             "A pattern is a regular expression for a whole name, or for all before a slash.",
             "One that begins with ops reaches the step's operations, as in: list ops/.*dot_general",
+            "A slice is written as for NumPy, as in: print state/w[0, :4]",
             "A command's first letters are enough, and Tab completes names.",
         )
 
     def do_quit(self, _: str) -> None:
         """quit: leave; jobs train on"""
-        self._done = True
+        self.close()
 
     def _no_job(self) -> str:
         return f"No job has connected to {self.server.address} yet."
@@ -214,26 +217,31 @@ class Console(cmd.Cmd):
             raise ValueError("The job has not listed its values yet. Try again in a moment.")
         return [watchables[name] for name in matching(pattern, watchables)]
 
+    def _pattern_and_index(self, text: str) -> tuple[str, str]:
+        """Brackets at the end hold a slice, unless they are part of a pattern that matches."""
+        pattern, bracket, rest = text.rpartition("[")
+        if not (bracket and rest.endswith("]")):
+            return text, ""
+        with contextlib.suppress(ValueError):
+            self._matching(text)
+            return text, ""
+        return pattern.rstrip(), index_in_words(bracket + rest)
+
     def _held_job(self) -> Job:
         job = self._job()
         if job.connected and job.held_before is None:
             raise ValueError("The job is running. Type break to hold it.")
         return job
 
-    def _on_event(self, event: Event) -> None:
+    def _show(self, event: Event) -> None:
         job = event.job
         label = f"Job {self.server.jobs.index(job) + 1}"
-        if self._done:
-            return
         if event.kind == "connected":
             if self._chosen is None or not self._chosen.connected:
                 self._chosen = job
-            if self._hold_before:
-                job.break_at(self._hold_before)
             self.say(f"{label} connected after step {event.step}: {printable(job.name)}")
         elif event.kind == "held":
             self.say(f"{label} is held before step {event.step}.", *_rows(event))
-            self.has_held.set()
         elif event.kind == "left":
             self.say(f"{label} left after step {event.step}.")
         elif event.values and job is self._chosen and time.monotonic() >= self._quiet_until:
@@ -247,25 +255,11 @@ def _wait_for_hold(job: Job) -> None:
 
 
 def _rows(event: Event) -> list[str]:
-    rows = [[f"step {event.step}", name, _brief(value)] for name, value in event.values.items()]
+    rows = [
+        [f"step {event.step}", name, value_in_words(value)] for name, value in event.values.items()
+    ]
     more = [f"and {len(rows) - _MOST_ROWS} more"] if len(rows) > _MOST_ROWS else []
     return table(rows[:_MOST_ROWS]) + more
-
-
-def _brief(value: Value) -> str:
-    if isinstance(value, NumericSummary):
-        return str(value)
-    return f"{describe(value)}: {_elements(value.ravel(), most=6)}"
-
-
-def _elements(array: np.ndarray, most: int) -> str:
-    return np.array2string(array, threshold=most, formatter={"float_kind": "{:.4g}".format})
-
-
-def _status(job: Job) -> str:
-    if job.held_before is not None:
-        return f"held before step {job.held_before}"
-    return f"{'running' if job.connected else 'left'}, {job.steps_done} steps done"
 
 
 def _source_lines(tap: Watchable, sources: Mapping[str, str]) -> list[str]:
@@ -276,9 +270,3 @@ def _source_lines(tap: Watchable, sources: Mapping[str, str]) -> list[str]:
     for number in range(max(frame.line - 3, 1), min(frame.line + 3, len(text)) + 1):
         lines.append(f"{'->' if number == frame.line else '  '} {number:4}  {text[number - 1]}")
     return lines
-
-
-def _number(text: str) -> int:
-    if not text.strip().isdecimal() or int(text) < 1:
-        raise ValueError(f"{text!r} is not a whole number of at least 1.")
-    return int(text)

@@ -283,12 +283,15 @@ class Debugger:
         forms |= {name: form for name, (form, every) in self._watches.items() if step % every == 0}
         return self._within_limit(forms, watchables)
 
-    def requested(self, watchables: Iterable[Watchable]) -> dict[str, Form]:
-        """What to send in answer to `asked`."""
+    def requested(self, watchables: Iterable[Watchable]) -> tuple[dict[str, Form], str]:
+        """What to send in answer to `asked`, and the index of the part of each."""
         if self.asked is None:
-            return {}
+            return {}, ""
         form: Form = "summary" if self.asked.summary else "value"
-        return self._within_limit(dict.fromkeys(self.asked.names, form), watchables)
+        forms = dict.fromkeys(self.asked.names, form)
+        if self.asked.index:  # the server has checked the part's size
+            return {x.name: form for x in watchables if x.name in forms}, self.asked.index
+        return self._within_limit(forms, watchables), ""
 
     def _within_limit(
         self, forms: Mapping[str, Form], watchables: Iterable[Watchable]
@@ -327,8 +330,9 @@ class Debugger:
     def answer(self, step: int, values: Mapping[str, Value], failure: str) -> None:
         """Sends what was `requested`."""
         if self.asked is not None:
+            delivery = pb.Delivery(step=step, answer=True, failure=failure, index=self.asked.index)
             self.asked = None
-            self._send_values(values, pb.Delivery(step=step, answer=True, failure=failure))
+            self._send_values(values, delivery)
 
     def _send_values(self, values: Mapping[str, Value], delivery: pb.Delivery) -> None:
         # A message each, so that the size limit is that of a value and not of a step.

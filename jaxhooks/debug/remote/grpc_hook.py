@@ -12,6 +12,7 @@ from jaxhooks.debug.remote.debugger import Debugger, Link, parse_addresses
 from jaxhooks.debug.remote.wire import token_bytes
 from jaxhooks.debug.watch.choice import Form, Selection, Watchable, WatchFn
 from jaxhooks.debug.watch.instrument import REDUCTIONS, Instrument
+from jaxhooks.debug.watch.slices import parse_index
 from jaxhooks.log import logger
 from jaxhooks.programs.tracing import StepCall
 from jaxhooks.protocol.hook import Context, Hook
@@ -130,16 +131,19 @@ class GrpcDebugHook(Hook):
             everyone = self._exchange(mine)
             if not everyone[0]["held"] or any(process["stop"] for process in everyone):
                 return
-            results = [self._read(call, forms) for forms in everyone[0]["requests"]]
+            results = [self._read(call, *request) for request in everyone[0]["requests"]]
             for debugger, result in zip(holders, results, strict=False):
                 debugger.answer(call.step, *result)
                 debugger.listen(_LISTEN_SECS)
 
-    def _read(self, call: StepCall, forms: Mapping[str, Form]) -> tuple[dict[str, Any], str]:
+    def _read(
+        self, call: StepCall, forms: Mapping[str, Form], index: str = ""
+    ) -> tuple[dict[str, Any], str]:
         """The values, or else why not: a look that runs out of memory must not end the job."""
-        choice = {name: REDUCTIONS[form] for name, form in forms.items()}
         try:
-            return self._instrument.read(call, choice), ""
+            if index:
+                return self._instrument.read_parts(call, forms, parse_index(index)), ""
+            return self._instrument.read(call, {x: REDUCTIONS[forms[x]] for x in forms}), ""
         except Exception as error:
             return {}, f"{type(error).__name__}: {error}"
 

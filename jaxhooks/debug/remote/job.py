@@ -1,15 +1,17 @@
 """A server's side of one job: what it knows of the job, and what it can ask of it."""
 
+import math
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from jaxhooks import checks
 from jaxhooks.debug.remote.wire import from_listing, pb
 from jaxhooks.debug.watch.choice import Watchable, check_pattern, matching, reaches_operations
 from jaxhooks.debug.watch.packing import Packed, Value, unpack
+from jaxhooks.debug.watch.slices import index_in_words, shape_of_part
 from jaxhooks.notices import notice
 
 _NEXT_STEP = 0  # as a breakpoint: any step that is past means the next one
@@ -54,6 +56,7 @@ class Job:
         changed: threading.Condition,
         max_bytes: int,
         hold: bool,
+        keep: Callable[["Job", int, Mapping[str, Value]], None],
     ) -> None:
         self.name, self.steps_done = hello.name, hello.steps_done
         self.connected = True
@@ -64,21 +67,28 @@ class Job:
         self.sources: dict[str, str] = {}
         self.latest: dict[str, tuple[int, Value]] = {}
         self._send, self._max_bytes = send, max_bytes
+        self._keep = keep  # gets all that arrives
         self._watches: dict[str, pb.Watch] = {}  # by pattern, the newest last
         self._break_steps = {_NEXT_STEP} if hold else set()
         self._break_patterns: set[str] = set()
-        self._reads: list[Future[dict[str, Value]]] = []  # unanswered, the oldest first
+        self._reads: list[tuple[str, Future[dict[str, Value]]]] = []  # unanswered, with indices
         self._arrived: dict[str, Value] = {}  # since the last delivery
         self._changed = changed  # the server's
 
     def __repr__(self) -> str:
         return f"<Job {self.name!r}, {self.steps_done} steps done>"
 
+    @property
+    def breakpoints(self) -> tuple[list[int], list[str]]:
+        """The steps and the patterns at which it will be held."""
+        with self._changed:
+            return sorted(self._break_steps - {_NEXT_STEP}), sorted(self._break_patterns)
+
     def watch(self, pattern: str, *, summary: bool = False, every_steps: int = 1) -> list[str]:
         """Streams the values that `pattern` matches, or their summaries. Returns their names."""
         every_steps = checks.whole_number("every_steps", every_steps)
         names = self._named(pattern)
-        self._check_sizes(() if summary else names)
+        self._check_sizes(names, "", is_summary=summary)
         self._set_watch(pb.Watch(pattern=pattern, summary=summary, every_steps=every_steps))
         return names
 
@@ -143,16 +153,23 @@ class Job:
             self.resume()
 
     def read(
-        self, pattern: str, *, summary: bool = False, timeout: float | None = None
+        self, pattern: str, *, summary: bool = False, timeout: float | None = None, index: Any = ()
     ) -> dict[str, Value]:
-        """The matching values of the step that the job is held before, watched or not."""
+        """The matching values of the step that the job is held before, watched or not.
+
+        With an `index`, such as `np.s_[0, :4]` or `"0, :4"`, the job sends only that part of each.
+        """
+        return self._read(self._named(pattern), summary, index_in_words(index), timeout)
+
+    def _read(
+        self, names: list[str], summary: bool, index: str, timeout: float | None = None
+    ) -> dict[str, Value]:
         with self._changed:
             self._require_held()
-            names = self._named(pattern)
-            self._check_sizes(() if summary else names)
+            self._check_sizes(names, index, is_summary=summary)
             answer: Future[dict[str, Value]] = Future()
-            self._reads.append(answer)
-            self._send(pb.Order(read=pb.Read(names=names, summary=summary)))
+            self._reads.append((index, answer))
+            self._send(pb.Order(read=pb.Read(names=names, summary=summary, index=index)))
             self._wait(answer.done, timeout, "did not answer")
             return answer.result()
 
@@ -189,6 +206,8 @@ class Job:
                 self._arrived[report.value.name] = self._unpack(report.value)
             case "delivery":
                 values, self._arrived = self._arrived, {}
+                part = f"[{report.delivery.index}]" if report.delivery.index else ""
+                self._keep(self, report.delivery.step, {x + part: values[x] for x in values})
                 if not report.delivery.answer:
                     return self._take_step(report.delivery, values)
                 self._take_answer(report.delivery, values)
@@ -205,11 +224,15 @@ class Job:
     def _take_answer(self, delivery: pb.Delivery, values: dict[str, Value]) -> None:
         if not self._reads:
             raise ValueError("it answers a question that was not asked")
+        index, answer = self._reads.pop(0)
         if delivery.failure:
-            error = RuntimeError(f"The job could not compute that. {delivery.failure}")
-            self._reads.pop(0).set_exception(error)
+            answer.set_exception(
+                RuntimeError(f"The job could not compute that. {delivery.failure}")
+            )
+        elif delivery.index != index:
+            answer.set_exception(RuntimeError("The job's jaxhooks reads no slices. Upgrade it."))
         else:
-            self._reads.pop(0).set_result(values)
+            answer.set_result(values)
         self._changed.notify_all()
 
     def _take_step(self, delivery: pb.Delivery, values: dict[str, Value]) -> Event:
@@ -232,14 +255,14 @@ class Job:
         check_pattern("The pattern", pattern)
         return matching(pattern, reached_by(pattern, self)) if self.watchables else []
 
-    def _check_sizes(self, names: Iterable[str]) -> None:
+    def _check_sizes(self, names: Iterable[str], index: str, *, is_summary: bool) -> None:
         for name in names:
-            if (
-                size := (self.watchables.get(name) or self.operations[name]).nbytes
-            ) > self._max_bytes:
+            item = self.watchables.get(name) or self.operations[name]
+            size = math.prod(shape_of_part(name, item.shape, index)) * item.dtype.itemsize
+            if size > self._max_bytes and not is_summary:
                 raise ValueError(
                     f"{name!r} has {size:,} bytes, and this server takes {self._max_bytes:,} at "
-                    "most. Ask for its summary, tap a slice, or raise max_bytes."
+                    "most. Ask for its summary or a slice, or raise max_bytes."
                 )
 
     def _set_watch(self, watch: pb.Watch) -> None:

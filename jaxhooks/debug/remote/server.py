@@ -2,7 +2,7 @@
 
 import queue
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
@@ -10,8 +10,11 @@ from jaxhooks import checks
 from jaxhooks.cluster.environments import is_loopback
 from jaxhooks.debug.remote.job import Event, Job
 from jaxhooks.debug.remote.proofs import ServerProofs
+from jaxhooks.debug.remote.received import ReceivedDumps
 from jaxhooks.debug.remote.wire import KEEPALIVE, METHOD, SERVICE, grpc, pb, token_bytes
+from jaxhooks.debug.watch.packing import Value
 from jaxhooks.log import logger
+from jaxhooks.workdir.paths import PathLike
 
 _MOST_JOBS = 64
 _LISTING_BYTES = 2**25  # room in a message for a listing, or for what surrounds a value
@@ -32,6 +35,8 @@ class DebugServer:
         max_bytes: the size of the largest value to accept.
         on_event: gets each `Event`, one at a time, on a thread of the server's. Reports wait for
             it, so it may steer a job but not wait for one, as `read` does.
+        dump: a folder with no dumps yet. All values that arrive are written there, for a
+            `DumpReader`. Further jobs get the folders `job-2`, `job-3` and so on within it.
 
     Attributes:
         jobs: all that have connected, the oldest first.
@@ -46,6 +51,7 @@ class DebugServer:
         hold: bool = False,
         max_bytes: int = 2**30,
         on_event: Callable[[Event], object] | None = None,
+        dump: PathLike | None = None,
     ) -> None:
         if not isinstance(host, str):
             raise TypeError(f"host must be a string, but is {host!r}.")
@@ -63,6 +69,7 @@ class DebugServer:
         max_bytes = checks.whole_number("max_bytes", max_bytes)
         self._max_bytes = _at_most("max_bytes", max_bytes, _MOST_BYTES)
         self._hold, self._on_event = hold, on_event
+        self._dumps = None if dump is None else ReceivedDumps(dump)
         self._server: Any = None
         self._stopped = False
         self._changed = threading.Condition()
@@ -82,6 +89,8 @@ class DebugServer:
                 raise RuntimeError("The server has stopped, and cannot restart. Make a new one.")
             if self._server:
                 raise RuntimeError(f"The server has already started, at {self.address}.")
+            if self._dumps:
+                self._dumps.prepare()
             attach = grpc.stream_stream_rpc_method_handler(
                 self._attach, pb.Report.FromString, pb.Order.SerializeToString
             )
@@ -162,8 +171,10 @@ class DebugServer:
             first = next(reports, pb.Report())
             if not first.HasField("hello"):
                 raise ValueError("it must start with a hello")
-            job = Job(first.hello, send, self._changed, self._max_bytes, self._hold)
+            job = Job(first.hello, send, self._changed, self._max_bytes, self._hold, self._keep)
             with self._changed:
+                if self._dumps:
+                    self._dumps.join(job)
                 self.jobs += (job,)
             job._follow(reports, self._announce)
         except ValueError as error:
@@ -172,6 +183,10 @@ class DebugServer:
             pass  # the job died, or this server stopped
         finally:
             send(fault)
+
+    def _keep(self, job: Job, step: int, values: Mapping[str, Value]) -> None:
+        if self._dumps:
+            self._dumps.add(job, step, values)
 
     def _announce(self, event: Event) -> None:
         if self._on_event:

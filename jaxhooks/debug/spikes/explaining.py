@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxhooks.debug.dataset_rows import dataset_sentence, in_dataset, rows_in_words
+from jaxhooks.debug.spikes.lines import LinePeaks
 from jaxhooks.debug.spikes.rows import Culprits, RowMixer, as_number, measure_of, search
 from jaxhooks.debug.watch.instrument import Instrument
 from jaxhooks.debug.watch.taps import tap
@@ -20,7 +22,7 @@ from jaxhooks.protocol.hook import Context
 from jaxhooks.trees import PyTree, Skeleton, slash_name, spec_of
 
 STEPS_BACK = 10
-_LEAST_JUMP = 3  # of a gradient's norm, over its median in the steps before
+_LEAST_JUMP = 3  # of a gradient's norm or a line's peak, over its median in the steps before
 _CALM = 0.25  # a value is normal while it is less than this share of the way up to the spike
 _LEAST_RUNS = 64  # that the search for rows may take. With many rows, a third as many as those.
 _MOST_LISTED = 8
@@ -35,6 +37,7 @@ class Explanation:
     rows: tuple[int, ...] = ()
     update: int | None = None
     layers: tuple[str, ...] = ()
+    dataset_rows: tuple[int, ...] = ()
 
 
 class Explainer:
@@ -65,7 +68,7 @@ class Explainer:
                 inquiry.follow(call, ctx.settings.batch_sharding, threshold)
 
         ctx.look_back([step, *range(max(1, step - STEPS_BACK), step + 1)], look, time_limit)
-        found = inquiry.conclusion(threshold)
+        found = inquiry.conclusion(threshold, functools.partial(in_dataset, ctx, step))
         return replace(found, text="\n".join(filter(None, [found.text, *kept])))
 
 
@@ -86,9 +89,11 @@ class _Inquiry:
         self._values: dict[int, float] = {}  # of the spike's batch, on the state that a step got
         self._norms: dict[int, dict[str, float]] = {}
         self._are_gradients = True
+        self._peaks = LinePeaks(instrument)
         self._earlier_batch: PyTree = None
         self._culprits: Culprits | None = None
         self._rows = 0
+        self._are_rows_of_dataset = False
         self._with_earlier_batch = math.nan
 
     def begin(self, call: StepCall) -> None:
@@ -98,17 +103,21 @@ class _Inquiry:
         assert self.spiked is not None
         self._values[call.step] = self._measure(replace(self.spiked, state=call.state))
         self._norms[call.step] = self._norms_of(call)
+        self._peaks.note(call)
         if call.step < self._step:
             self._earlier_batch = call.batch
         elif self._values[call.step] > threshold and self._update is None:
             mixer = RowMixer(self._instrument, call, batch_sharding)
             measure, self._rows = functools.partial(mixer.measure, self._metric), mixer.rows
+            self._are_rows_of_dataset = mixer.is_by_first_axis
             most_runs = max(_LEAST_RUNS, mixer.rows // 3)
             self._culprits = search(measure, mixer.rows, most_runs, self._calm)
             if not self._culprits.rows and len(self._values) > 1:
                 self._with_earlier_batch = self._measure(replace(call, batch=self._earlier_batch))
 
-    def conclusion(self, threshold: float) -> Explanation:
+    def conclusion(
+        self, threshold: float, in_dataset: Callable[[tuple[int, ...]], tuple[int, ...]]
+    ) -> Explanation:
         step, update, value = self._step, self._update, self._values[self._step]
         if value <= threshold:
             return Explanation(
@@ -116,16 +125,18 @@ class _Inquiry:
                 "or what hooks feed may have changed, or a device may be faulty."
             )
         rows, cause = self._blame_batch() if update is None else ((), self._blame_update(update))
-        at = update if update is not None and self._jumps(update, update) else step
-        jumps = self._jumps(at, update or step)
+        dataset_rows = in_dataset(rows) if rows and self._are_rows_of_dataset else ()
+        at = update if update is not None and _jumps(self._norms, update, update) else step
+        jumps = _jumps(self._norms, at, update or step)
         what = "gradients" if self._are_gradients else "changes of the state"
-        lines = [cause]
+        lines = [cause, dataset_sentence(dataset_rows)] if dataset_rows else [cause]
         if jumps:
             listed = _some(
                 f"{printable(name)} ({times:,.0f} times)" for name, times in jumps.items()
             )
             lines.append(f"The {what} that jumped at step {at}: {listed}.")
-        return Explanation("\n".join(lines), rows, update, (*jumps,))
+        lines += self._peaks.in_words(_jumps(self._peaks.by_step, step, update or step))
+        return Explanation("\n".join(lines), rows, update, (*jumps,), dataset_rows)
 
     @property
     def _calm(self) -> float:
@@ -150,7 +161,7 @@ class _Inquiry:
     def _blame_batch(self) -> tuple[tuple[int, ...], str]:
         found, before = self._culprits, self._with_earlier_batch
         if found and found.rows:
-            rows = f"row{'s' * (len(found.rows) > 1)} {_some(map(str, found.rows))}"
+            rows = rows_in_words(found.rows)
             more = "" if found.is_complete else ", and perhaps others"
             return found.rows, (
                 f"The batch has caused it: {rows} of its {self._rows}{more}. "
@@ -166,16 +177,6 @@ class _Inquiry:
             "caused it. Look at the step's key, at what hooks feed, and at earlier updates."
         )
 
-    def _jumps(self, step: int, before: int) -> dict[str, float]:
-        """By how many times each norm exceeds its usual, the most first."""
-        earlier = [norms for at, norms in self._norms.items() if at < before]
-        jumps = {}
-        for name, norm in self._norms[step].items():
-            usual = float(np.median([each[name] for each in earlier if name in each] or [np.inf]))
-            if norm > _LEAST_JUMP * usual:
-                jumps[name] = norm / usual if usual else math.inf
-        return dict(sorted(jumps.items(), key=lambda jump: -jump[1]))
-
     def _measure(self, call: StepCall) -> float:
         return measure_of(self._instrument, call, self._metric)
 
@@ -187,6 +188,17 @@ class _Inquiry:
             names = [w.name for w in self._instrument.watchables(call) if _CHANGES in w.name]
         norms = self._instrument.read(call, dict.fromkeys(names, _norm))
         return {name.partition("/")[2] or name: as_number(norm) for name, norm in norms.items()}
+
+
+def _jumps(sizes: Mapping[int, Mapping[str, float]], step: int, before: int) -> dict[str, float]:
+    """By how many times each of that step's sizes exceeds its usual, the most first."""
+    earlier = [each for at, each in sizes.items() if at < before]
+    jumps = {}
+    for name, size in sizes[step].items():
+        usual = float(np.median([each[name] for each in earlier if name in each] or [np.inf]))
+        if size > _LEAST_JUMP * usual:
+            jumps[name] = size / usual if usual else math.inf
+    return dict(sorted(jumps.items(), key=lambda jump: -jump[1]))
 
 
 def _with_changes(step_fn: Callable[..., Any]) -> Callable[..., Any]:

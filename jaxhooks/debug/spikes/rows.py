@@ -42,6 +42,7 @@ class RowMixer:
 
     Attributes:
         rows: how many most of its arrays have. The others are left as they are.
+        is_by_first_axis: whether the rows lie along the first axis of each array.
     """
 
     def __init__(self, instrument: Instrument, call: StepCall, batch_sharding: Any) -> None:
@@ -50,6 +51,7 @@ class RowMixer:
         self._leaves = [(leaf, split.dim or 0) for leaf, split in entries]
         counts = Counter(leaf.shape[dim] for leaf, dim in self._leaves if leaf.ndim)
         self.rows: int = max(counts, key=lambda rows: (counts[rows], rows), default=0)
+        self.is_by_first_axis = not any(dim for _, dim in self._leaves)
 
     def measure(self, metric: str, order: np.ndarray) -> float:
         with moving_data():

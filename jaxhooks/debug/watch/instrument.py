@@ -11,6 +11,7 @@ import numpy as np
 from jaxhooks.debug.summary import numeric_summary
 from jaxhooks.debug.watch.choice import OPS, Form, Frame, Watchable, matches
 from jaxhooks.debug.watch.extraction import extract_taps, find_operations, find_taps
+from jaxhooks.debug.watch.slices import Index
 from jaxhooks.debug.watch.taps import TapRecorder, leaf_name
 from jaxhooks.jaxprs.control_flow import Collected
 from jaxhooks.jaxprs.sites import Site, a_users_line, operations_in
@@ -48,16 +49,19 @@ class Instrument:
         taps = (item for item in self.watchables(call) if matches("grads", item.name))
         return [tap for tap in taps if jax.numpy.issubdtype(tap.dtype, jax.numpy.inexact)]
 
-    def read(self, call: StepCall, choice: Mapping[str, Reduction]) -> dict[str, Any]:
+    def read(
+        self, call: StepCall, choice: Mapping[str, Reduction], *, in_one_program: bool = False
+    ) -> dict[str, Any]:
         """The chosen values of this step, each reduced on the device, as host arrays by name.
 
         Taps that the step passes by are left out. All processes must make the same call.
+        `in_one_program` is for reductions that are quick to compile, even for many operations.
         """
         if not choice:
             return {}
         step, arrays = self._trace(call)
         results = {}
-        for copy in step.copies(tuple(choice.items())):
+        for copy in step.copies(tuple(choice.items()), in_one_program):
             with jax.set_mesh(call.mesh):
                 tapped, whole = copy(arrays)
                 for name in [*whole]:
@@ -70,6 +74,15 @@ class Instrument:
                 elif reached is None or reached.any():
                     results[name] = value
         return {name: results[name] for name in choice if name in results}
+
+    def read_parts(self, call: StepCall, forms: Mapping[str, Form], index: Index) -> dict[str, Any]:
+        """That part of each value. It is cut on the host, so that all parts share one program."""
+        parts = {}
+        for name, whole in self.read(call, dict.fromkeys(forms)).items():
+            with jax.set_mesh(call.mesh):
+                part = _reduced(np.array(whole[index]), REDUCTIONS[forms[name]])
+            parts[name] = jax.device_get(part)
+        return parts
 
     def _trace(self, call: StepCall) -> tuple["_TracedStep", list[Any]]:
         skeleton, arrays = Skeleton.split((call.state, call.batch, call.keywords))
@@ -145,13 +158,13 @@ class _TracedStep:
         self._sources[unique] = source
         return Watchable(name=unique, dtype=spec.dtype, shape=spec.shape, **facts)
 
-    def _copies(self, choice: tuple[tuple[str, Reduction], ...]) -> list[_Copy]:
+    def _copies(self, choice: tuple[tuple[str, Reduction], ...], is_one: bool) -> list[_Copy]:
         wanted = dict(choice)
         are_listed = wanted.keys() <= {item.name for item in self.watchables}
         many = [] if are_listed else [item for item in self.operations if wanted.get(item.name)]
         groups: list[dict[str, Reduction]] = []
         room = -1
-        for item in many if len(many) > _MOST_REDUCED_INSIDE else ():
+        for item in many if len(many) > _MOST_REDUCED_INSIDE and not is_one else ():
             if item.nbytes > room:
                 groups.append({})
                 room = _BYTES_AT_ONCE

@@ -1,14 +1,14 @@
-"""A replay under the debugger's console, which holds it before a step as it would a live job."""
+"""A replay under the debugger, which holds it before a step as it would a live job."""
 
 import secrets
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from jaxhooks.debug.past.replaying import Following
 from jaxhooks.debug.past.rerunning import ReplayedJob
-from jaxhooks.debug.remote.console import Console
+from jaxhooks.debug.remote.front import Front
 from jaxhooks.debug.remote.grpc_hook import GrpcDebugHook
 from jaxhooks.hooks.progress_bar import ProgressBarHook
 from jaxhooks.protocol.hook import Context, Hook
@@ -40,7 +40,7 @@ class _Doubter(Hook):
     def after_run(self, ctx: Context, run: Run) -> None:
         if self._following.differs and not self._has_told:
             self._has_told = True
-            if ctx.step >= self._at:  # else the console tells of it when it opens
+            if ctx.step >= self._at:  # else the debugger tells of it when it opens
                 self._following.doubt()
 
 
@@ -59,28 +59,28 @@ class _Replayer(threading.Thread):
             self.error = error
 
 
-def open_console(job: Mapping[str, Any], at: int) -> None:
+def open_debugger(job: Mapping[str, Any], at: int, make_front: Callable[..., Front]) -> None:
     """Returns when the user quits."""
     if job.get("members") is not None:
-        raise ValueError("The console shows one model. Use jh.debug.replay(..., member=i).")
+        raise ValueError("The debugger shows one model. Use jh.debug.replay(..., member=i).")
     following, token = Following(job, at, None), secrets.token_hex()
-    console = Console(token=token, hold_before=at)
-    with console.server as server:
+    front = make_front(token=token, hold_before=at)
+    with front.server as server:
         hook = GrpcDebugHook(server.address, token=token, name="the replay")
         replayer = _Replayer(following, [_ProgressUpTo(at), _Doubter(following, at), hook])
         replayer.start()
         try:
-            while replayer.is_alive() and not console.has_held.wait(_NAP_SECS):
+            while replayer.is_alive() and not front.has_held.wait(_NAP_SECS):
                 pass
-            if console.has_held.is_set():
+            if front.has_held.is_set():
                 if not following.doubt():
-                    console.say("So far it has matched what the job recorded.")
-                console.run()
+                    front.say("So far it has matched what the job recorded.")
+                front.run()
         finally:
-            console.do_quit("")
+            front.close()
             while replayer.is_alive():
                 if replayer.replayed:
                     replayer.replayed.stop()
                 replayer.join(_NAP_SECS)
-    if replayer.error or not console.has_held.is_set():
+    if replayer.error or not front.has_held.is_set():
         raise replayer.error or following.lack_of_batches()

@@ -1,0 +1,48 @@
+"""`jaxhooks report`: one HTML file with a job's story, or a comparison of jobs."""
+
+import click
+
+from jaxhooks.cli.workdirs import at_once, readers_of
+from jaxhooks.escaping import presentable, printable
+
+_DEFAULT_OUTPUT = "report.html"
+_HEAD_BYTES = 1000
+
+
+@click.command("report")
+@click.argument("workdirs", metavar="WORKDIR...", nargs=-1, required=True)
+@click.option(
+    "--output",
+    "-o",
+    metavar="FILE",
+    help=f"Where to write it, on a disk or in a bucket.  [default: {_DEFAULT_OUTPUT}]",
+)
+def command(workdirs: tuple[str, ...], output: str | None) -> None:
+    """Write a job's story as one HTML file.
+
+    It shows how the job in WORKDIR has ended or where it is, its curves, and what happened to it.
+    Several workdirs give a comparison. The page needs no server and makes no request, so it can be
+    mailed. It has lines of your source. The workdirs are only read, so jobs may be running.
+    """
+    from jaxhooks.reports.facts import Facts
+    from jaxhooks.reports.page import GENERATOR, page_of
+    from jaxhooks.workdir import files
+    from jaxhooks.workdir.paths import resolve_path
+
+    try:
+        path = resolve_path(_DEFAULT_OUTPUT if output is None else output, "--output")
+        if path.is_dir():
+            raise ValueError(f"{path} is a folder. Give --output a file, such as report.html.")
+        if output is None and files.exists(path):
+            with path.open("rb") as file:
+                if GENERATOR.encode() not in file.read(_HEAD_BYTES):
+                    raise ValueError(
+                        f"{path} exists, and is no report of jaxhooks'. Name the file to write "
+                        "with --output."
+                    )
+        readers = readers_of(workdirs)
+        jobs = at_once(lambda workdir: Facts.read(workdir, readers[workdir]), readers)
+        files.write(path, page_of(jobs).encode())
+    except (OSError, ValueError, ImportError, RuntimeError) as error:
+        raise click.ClickException(presentable(str(error))) from None
+    click.echo(printable(str(path)))

@@ -1,0 +1,1 @@
+"""The debugger in a browser."""

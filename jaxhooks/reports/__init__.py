@@ -1,0 +1,1 @@
+"""What is told of jobs from their records: comparisons, and the page. It loads no JAX."""
