@@ -3,6 +3,7 @@
 import ast
 import functools
 import graphlib
+import tomllib
 from pathlib import Path
 
 import jaxhooks as jh
@@ -13,8 +14,8 @@ SOURCE = ROOT / "jaxhooks"
 LAYERS = """errors extras checks patterns goal redaction config escaping log notices background
     ties trees narrowing modes refs exact_json population.members population.parentage
     population.groups jaxprs devices cluster workdir summaries checkpointing reader reports data
-    programs protocol population engine forks debug steps old_pickles evaluation serving hooks training loop
-    debug.past debug.questions jaxhooks cli __main__
+    programs protocol population engine forks debug steps old_pickles evaluation serving hooks
+    training loop debug.past debug.questions jaxhooks cli __main__
     """.split()  # noqa: SIM905
 
 
@@ -149,3 +150,8 @@ def test_only_jaxprs_walks_over_a_jaxpr():
         or any(name.rpartition(".")[2] in walks for name in imports(path))
     }
     assert walkers == {"jaxprs"}
+
+
+def test_a_wheel_gets_every_package():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    assert {*listed} - {"jaxhooks_tpu"} == {*map(module_of, SOURCE.rglob("__init__.py"))}

@@ -27,10 +27,10 @@ def command(workdirs: tuple[str, ...], output: str | None) -> None:
     from jaxhooks.reports.facts import Facts
     from jaxhooks.reports.page import GENERATOR, page_of
     from jaxhooks.workdir import files
-    from jaxhooks.workdir.paths import resolve_path
+    from jaxhooks.workdir.paths import resolve_file
 
     try:
-        path = resolve_path(_DEFAULT_OUTPUT if output is None else output, "--output")
+        path = resolve_file(_DEFAULT_OUTPUT if output is None else output, "--output")
         if path.is_dir():
             raise ValueError(f"{path} is a folder. Give --output a file, such as report.html.")
         if output is None and files.exists(path):

@@ -166,7 +166,8 @@ def _shade(axes: Any, line: Line, steps: np.ndarray, lows: np.ndarray, highs: np
     own = line.curve.steps
     first = max(0, 2 * int(own[0]) - int(own[1])) if len(own) > 1 else 0
     # An outline keeps the spike of a single step in sight.
-    style |= {"linewidth": 0.6 if len(steps) > 200 else 0}
+    if len(steps) > 200:
+        style |= {"linewidth": 0.8, "alpha": 0.4}
     edges = np.append(first, steps)
     axes.fill_between(
         edges, np.append(lows[0], lows), np.append(highs[0], highs), step="pre", **style

@@ -88,8 +88,11 @@ def _changes(facts: Facts) -> Iterator[Event]:
                 members[step, name].append(int(member or 0))
     sentences = defaultdict(list, {step: [f"Set {', '.join(x)}."] for step, x in values.items()})
     for (step, name), which in members.items():
-        what = "Replaced" if name == COPIED_CURVE else f"Set {name} in"
-        sentences[step].append(f"{what} {members_in_words(sorted(which), 5)}.")
+        others = set(which).difference(members.get((step, COPIED_CURVE), ()))
+        if name == COPIED_CURVE:
+            sentences[step].append(f"Copies replaced {members_in_words(sorted(which), 5)}.")
+        elif others:
+            sentences[step].append(f"Set {name} in {members_in_words(sorted(others), 5)}.")
     for step in (facts.record.get("course") or {}).get("replaced_at", ()):
         sentences.setdefault(step, ["A hook replaced the state."])
     for step, said in sentences.items():

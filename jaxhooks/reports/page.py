@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from jaxhooks.config import as_text, flattened
 from jaxhooks.goal import Goal
 from jaxhooks.notices import CODES
 from jaxhooks.population.groups import differing
-from jaxhooks.population.members import Change, population_in, settings_in_words
+from jaxhooks.population.members import Change, population_in, settings_in_words, split_curve_name
 from jaxhooks.reports import panels
 from jaxhooks.reports.comparison import Comparison, Row, RowGroup, common_goal, scores_of
 from jaxhooks.reports.endings import time_in_words
@@ -173,8 +173,9 @@ def _deciding_metric(jobs: Sequence[Facts]) -> str | None:
     """The score that the jobs keep their best checkpoints by, or else the likeliest."""
     names: dict[str, bool] = {}
     for job in jobs:
-        members = range(len(job.history.members))
-        curves = job.history.member(0) if members else job.history
+        curves: Iterable[str] = job.history
+        if job.history.members:
+            curves = {x: None for x, member in map(split_curve_name, job.history) if member}
         names |= {name: job.is_score(name) for name in curves}
     kept = [name for job in jobs for name in job.directions.kept]
     scores = [name for name, is_score in names.items() if is_score]

@@ -1,5 +1,6 @@
 """Chooses a page's charts: which curves share one, in which colours, and in what order."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ MOST_PANELS = 19
 _MOST_COMPARED = 7  # panels with many lines
 _MOST_GREY = 32  # lines in a panel
 _MOST_RANGES = 3  # in one panel. More would hide each other.
+_LONG_NUMBER = re.compile(r"(?<==)-?\d+\.\d{8,}(e-\d+)?")
 _COUNTS = ("nan/", "spikes/", "goodput/")  # which the page tells of in other ways
 
 
@@ -74,7 +76,9 @@ def of_groups(
     comparison: Comparison, ranked: Sequence[RowGroup], over: Sequence[str], reach: Sequence[int]
 ) -> tuple[list[Panel], int]:
     """A median and quartiles for each group. The first few of `ranked` get colours."""
-    labels = labels_of(ranked)
+    labels = [_LONG_NUMBER.sub(lambda x: f"{float(x[0]):.4g}", each) for each in labels_of(ranked)]
+    if len(ranked) == 1:
+        labels = [f"all {len(ranked[0].rows)}"]
     chosen = _colored(len(ranked))
 
     def lines_of(metric: str) -> list[Line]:
@@ -95,11 +99,11 @@ def of_lineages(population: Population, ranked: Sequence[int], reach: Sequence[i
     """Which member each has descended from over time, and each setting that has changed."""
     lineages = {member: population.lineages.get(member, ()) for member in ranked}
     changes = [change for lineage in lineages.values() for change in lineage]
+    numbers = [name for name, value in population.given[0].items() if not isinstance(value, str)]
     settings = [
         name
-        for name, value in population.given[0].items()
-        if not isinstance(value, str)
-        if any(each.config[name] != population.given[each.member][name] for each in changes)
+        for name in numbers
+        if any(np.ptp(_along(population, *each, name, reach).values) for each in lineages.items())
     ]
     chosen = {ranked[place]: color for place, color in _colored(len(ranked), 1).items()}
 

@@ -213,3 +213,41 @@ def test_bad_arguments_are_refused():
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             make()
+
+
+def scaled_step(count, batch):
+    scale = 2 * batch["gain"]
+    scaled = batch["x"] * scale
+    return count + 1, {"loss": (scaled**2).mean()}
+
+
+@pytest.mark.parametrize(
+    ("batch_size", "devices", "resumed_at"), [(8, 1, 0), ({0: 8, 60: 16}, 8, 55)], ids=str
+)
+def test_under_epochs_it_names_the_row_of_the_dataset_and_the_line(
+    batch_size, devices, resumed_at, tmp_path, mesh_of, caplog
+):
+    data = {"x": np.ones(1200, np.float32), "gain": np.ones(1200), "row": np.arange(1200)}
+    row = [*jh.epochs(data, batch_size, epochs=1, seed=3)][69]["row"][5]
+    data["x"][row] = 100
+    for steps in filter(None, (resumed_at, 80)):
+        job = {"hooks": [hook := jh.SpikeHook()], "workdir": tmp_path, "mesh": mesh_of(devices)}
+        jh.train(scaled_step, 0, jh.epochs(data, batch_size, seed=3), steps=steps, **job)
+    [spike] = hook.spikes
+    assert (spike.step, spike.rows, spike.dataset_rows) == (70, (5,), (row,))
+    assert f"In the dataset, that is row {row}." in caplog.text
+    first = (
+        f"(100 times their usual size) are at {__file__}:{scaled_step.__code__.co_firstlineno + 2}"
+    )
+    assert f'{first}:\n    scaled = batch["x"] * scale' in str(spike)
+
+
+@pytest.mark.parametrize("members", [None, jh.grid(seed=[1, 2])])
+def test_so_does_a_nan_in_the_batch(members, mesh_of):
+    data = {"x": np.ones(64, np.float32), "gain": np.ones(64)}
+    data["x"][41] = np.nan
+    batches = jh.epochs(data, 8, seed="member" if members else 1)
+    with pytest.raises(jh.NanLossDuringTrainingError) as raised:
+        jh.train(scaled_step, 0, batches, steps=8, members=members, mesh=mesh_of(1))
+    assert raised.value.origin.dataset_rows == (41,)
+    assert 'scaled = batch["x"] * scale' in str(raised.value)

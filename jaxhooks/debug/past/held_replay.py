@@ -34,14 +34,17 @@ class _ProgressUpTo(ProgressBarHook):
 class _Doubter(Hook):
     """The job's next record often lies after the step, so a difference may show only then."""
 
-    def __init__(self, following: Following, at: int) -> None:
-        self._following, self._at, self._has_told = following, at, False
+    def __init__(self, following: Following, at: int, front: Front) -> None:
+        self._following = following
+        self._at = at
+        self._front = front
+        self._has_told = False
 
     def after_run(self, ctx: Context, run: Run) -> None:
         if self._following.differs and not self._has_told:
             self._has_told = True
             if ctx.step >= self._at:  # else the debugger tells of it when it opens
-                self._following.doubt()
+                self._front.doubt = self._following.doubt()
 
 
 class _Replayer(threading.Thread):
@@ -67,13 +70,14 @@ def open_debugger(job: Mapping[str, Any], at: int, make_front: Callable[..., Fro
     front = make_front(token=token, hold_before=at)
     with front.server as server:
         hook = GrpcDebugHook(server.address, token=token, name="the replay")
-        replayer = _Replayer(following, [_ProgressUpTo(at), _Doubter(following, at), hook])
+        replayer = _Replayer(following, [_ProgressUpTo(at), _Doubter(following, at, front), hook])
         replayer.start()
         try:
             while replayer.is_alive() and not front.has_held.wait(_NAP_SECS):
                 pass
             if front.has_held.is_set():
-                if not following.doubt():
+                front.doubt = following.doubt()
+                if not front.doubt:
                     front.say("So far it has matched what the job recorded.")
                 front.run()
         finally:

@@ -18,10 +18,12 @@ class Front(abc.ABC):
 
     Attributes:
         has_held: set once a job has been held. Each is, before the step `hold_before`.
+        doubt: why a replay is not verified, if it is not. The log has told of it.
     """
 
     def __init__(self, hold_before: int | None = None, **settings: Any) -> None:
         self.has_held = threading.Event()
+        self.doubt = ""
         self.server = DebugServer(on_event=self._on_event, **settings)
         self._hold_before = hold_before
         self._is_closed = False

@@ -54,6 +54,7 @@ class DebuggerApp:
             return _text(refusal, 403)
         routes = {
             ("GET", ""): self._page,
+            ("GET", "index.html"): self._page,  # TensorBoard drops a slash at the end of a path
             ("GET", "state"): self._state,
             ("GET", "tree"): self._tree,
             ("GET", "value"): self._value,
@@ -127,7 +128,11 @@ class DebuggerApp:
         figure = Markup(tensors.heat_map_of(part))
         page = self._templates.get_template("heat_map.html").render(figure=figure)
         # The sandbox gives its scripts an origin of their own.
-        allowed = "sandbox allow-scripts", "script-src 'unsafe-inline' 'unsafe-eval'", "font-src data:"
+        allowed = (
+            "sandbox allow-scripts",
+            "script-src 'unsafe-inline' 'unsafe-eval'",
+            "font-src data:",
+        )
         return guarded(Response(page, mimetype="text/html"), *allowed)
 
     def _do(self, request: Request) -> Response:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:  # they import JAX, for which TensorBoard should not wait
 # TensorBoard runs this in the tab's frame. Its own URL has the token.
 _ENTRY = """export function render() {
   const token = new URLSearchParams(parent.location.search).get("token") ?? "";
-  location.replace(new URL(`page/?${new URLSearchParams({ token })}`, import.meta.url));
+  location.replace(new URL(`page/index.html?${new URLSearchParams({ token })}`, import.meta.url));
 }
 """
 
