@@ -5,7 +5,7 @@ from .checkpointing.reading import (
     latest_checkpoint as latest_checkpoint,
 )
 from .checkpointing.restoring import restore as restore
-from .checkpointing.safetensors_files import save_safetensors as save_safetensors
+from .checkpointing.safetensors_saving import save_safetensors as save_safetensors
 from .checkpointing.store import CheckpointInfo as CheckpointInfo
 from .cluster.joining import initialize as initialize
 from .data.epochs import epochs as epochs

@@ -1,44 +1,26 @@
-"""Reads and writes safetensors: one file, or a folder of shards with their index."""
+"""Reads safetensors: one file, or a folder of shards with their index."""
 
 import contextlib
-import os
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from etils import epath
-from jax.experimental import multihost_utils
 
-from jaxhooks import checks, extras
-from jaxhooks.checkpointing.filling import Rename, Request, Stored, renamed
+from jaxhooks import extras
+from jaxhooks.checkpointing.filling import Request, Stored
 from jaxhooks.checkpointing.manifest import Address
-from jaxhooks.checkpointing.safetensors_shards import (
-    SUFFIX,
-    files_of,
-    refuse_to_write_beside_shards,
-    require_all_shards,
-)
-from jaxhooks.cluster.peers import compile_alike, joined
+from jaxhooks.checkpointing.safetensors_drafts import CODES
+from jaxhooks.checkpointing.safetensors_shards import files_of, require_all_shards
 from jaxhooks.errors import CheckpointError
 from jaxhooks.escaping import some_of
-from jaxhooks.refs import values_of
-from jaxhooks.trees import PyTree, as_numbers, is_traced, leaf_names, slash_name, spec_of
 from jaxhooks.workdir import documents, files
-from jaxhooks.workdir.paths import PathLike, resolve_file
 from jaxhooks.workdir.scratch import scratch_folder
 
 _LFS_POINTER = b"version https://git-lfs"
-_DTYPES = {
-    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
-    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
-    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
-    "BF16": "bfloat16",
-    "BOOL": "bool",
-    "C64": "complex64",
-}
+_DTYPES = {code: name for name, code in CODES.items() if "float8" not in name}
 
 
 class _Tensor(NamedTuple):
@@ -160,93 +142,3 @@ def _on_this_machine(path: epath.Path) -> Iterator[Path]:
     with scratch_folder("safetensors") as folder:
         (folder / path.name).write_bytes(files.read(path))
         yield Path(folder / path.name)
-
-
-def save_safetensors(tree: PyTree, path: PathLike, rename: Rename | None = None) -> None:
-    """Writes the arrays of `tree` as one safetensors file, whole or not at all.
-
-    A tensor's name is its leaf's path joined with slashes. `rename` maps that to the name in the
-    file, or to None to leave the leaf out. Tied weights are written under each of their names.
-    With several processes all must call it, and the first writes. A folder that holds shards of the
-    same name is refused.
-
-    Examples:
-        >>> jh.save_safetensors({"head": {"w": jnp.ones(2)}}, "model.safetensors")
-        >>> jh.restore("model.safetensors", {"head": {"w": jnp.zeros(2)}})["head"]["w"].tolist()
-        [1.0, 1.0]
-    """
-    extras.require("safetensors", "safetensors", "save_safetensors")
-    target = resolve_file(path, "path")
-    if not target.name.endswith(SUFFIX):
-        raise ValueError(f"path is {str(target)!r}, but must end in {SUFFIX}, as readers expect.")
-    if rename is not None:
-        checks.function("rename", rename)
-    leaves = _by_name(values_of(tree), rename)
-    refuse_to_write_beside_shards(target)
-    compile_alike()
-    with joined() as peers:
-        # One by one, since only the chief keeps them.
-        arrays = ((name, _on_host(name, leaf)) for name, leaf in leaves.items())
-        tensors = {name: array for name, array in arrays if peers.is_chief}
-        if peers.is_chief:
-            _write(tensors, target)
-        peers.exchange(None)
-
-
-def _by_name(tree: PyTree, rename: Rename | None) -> dict[str, Any]:
-    leaves: dict[str, Any] = {}
-    owners: dict[str, str] = {}
-    firsts = leaf_names(tree)
-    for path, leaf in jax.tree.leaves_with_path(tree):
-        if not is_traced(leaf):
-            continue
-        ours = slash_name(path)
-        name = renamed(rename, ours)
-        if name is None:
-            continue
-        if name in ("", "__metadata__"):
-            raise ValueError(f"A tensor cannot be named {name!r}. Put it in a dict, or rename it.")
-        if name in leaves and (leaves[name] is not leaf or firsts[owners[name]] != firsts[ours]):
-            raise ValueError(
-                f"{owners[name]!r} and {ours!r} would both be the tensor {name!r}. "
-                "Have rename give each its own name, or None to leave one out."
-            )
-        leaves[name] = leaf
-        owners[name] = ours
-    if not leaves:
-        raise ValueError(f"There is no array to write in this {type(tree).__name__}.")
-    return leaves
-
-
-def _on_host(name: str, leaf: Any) -> np.ndarray:
-    if isinstance(leaf, jax.ShapeDtypeStruct):
-        raise TypeError(f"{name!r} has a shape but no values. Give arrays.")
-    dtype = spec_of(leaf).dtype if type(leaf) in (int, float) else None
-    leaf = as_numbers(leaf)
-    if isinstance(leaf, jax.Array) and not (leaf.is_fully_addressable or leaf.is_fully_replicated):
-        leaf = multihost_utils.process_allgather(leaf, tiled=True)
-    # The library writes an array's memory as it lies, whatever its strides.
-    array = np.asarray(jax.device_get(leaf), dtype, order="C")
-    if array.dtype.name not in _DTYPES.values() and "float8" not in array.dtype.name:
-        raise TypeError(f"{name!r} is {array.dtype}, which safetensors cannot hold. Cast it.")
-    return array
-
-
-def _write(tensors: dict[str, np.ndarray], target: epath.Path) -> None:
-    from safetensors import SafetensorError, numpy as library
-
-    metadata = {"format": "pt"}  # `transformers` asks for it
-    try:
-        if "://" in str(target):
-            files.write(target, library.save(tensors, metadata))
-            return
-        # The library's own temporary file would outlast a kill.
-        with scratch_folder("safetensors", target.parent) as folder:
-            draft = folder / "draft"
-            library.save_file(tensors, draft, metadata)
-            mode = os.stat(target.parent).st_mode & 0o664  # the library's is for its owner alone
-            os.chmod(draft, mode)
-            files.sync(draft)
-            files.move_file(draft, target)
-    except SafetensorError as error:
-        raise OSError(f"Could not write {target}: {error}") from None

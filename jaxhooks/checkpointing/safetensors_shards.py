@@ -36,7 +36,7 @@ def weights_at(path: PathLike) -> epath.Path | None:
         )
     weights = place / found[0]
     own = {weights.name, *(shard.name for shard in files_of(weights))}
-    others = [name for name in _files_of_model(weights.name, names) if name not in own]
+    others = [name for name in files_of_model(weights.name, names) if name not in own]
     if others:
         raise CheckpointError(
             f"{place} holds {weights.name!r} with its shards, and also {some_of(others, 4)}. One "
@@ -81,20 +81,11 @@ def require_all_shards(weights: epath.Path) -> None:
     raise CheckpointError(f"{found}. To read only some tensors, give a `like` with just those.")
 
 
-def refuse_to_write_beside_shards(target: epath.Path) -> None:
-    """A reader of the folder could not tell whether the file or the shards are the model."""
-    if _SHARD.fullmatch(target.name):
-        return
-    names = _files_of_model(target.name, files.file_names(target.parent))
-    others = [name for name in names if name != target.name]
-    if others:
-        raise FileExistsError(
-            f"{target.parent} holds {some_of(others, 4)} of an earlier save, which a reader could "
-            f"take in the place of {target.name!r}. Delete those, or write to another folder."
-        )
+def is_shard(name: str) -> bool:
+    return bool(_SHARD.fullmatch(name))
 
 
-def _files_of_model(name: str, names: Collection[str]) -> list[str]:
+def files_of_model(name: str, names: Collection[str]) -> list[str]:
     """The lone file, the shards and the index, among `names`, of the model that `name` is of."""
     return [other for other in names if _model_of(other) == _model_of(name)]
 

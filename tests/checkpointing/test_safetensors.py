@@ -292,7 +292,7 @@ def test_an_index_may_be_saved_by_an_editor(encoding, tmp_path):
         (lambda p: jh.save_safetensors({"z": np.ones(1, "c16")}, p), "'z' is complex128"),
         (lambda p: jh.save_safetensors({}, p), "no array to write"),
         (lambda p: jh.save_safetensors(np.ones(2), p), "Put it in a dict"),
-        (lambda p: jh.save_safetensors(THEIRS, p.parent), "must end in .safetensors"),
+        (lambda p: jh.save_safetensors(THEIRS, p.with_suffix(".pt")), "must end in .safetensors"),
     ],
 )
 def test_bad_arguments_are_refused_and_harm_no_file(call, words, tmp_path):
