@@ -79,7 +79,7 @@ def download():
 def load(folder):
     config = json.loads(Path(folder, "config.json").read_text())
     like = lambda: GPT2(config, nnx.Rngs(0))  # noqa: E731, and only traced
-    return jh.restore(Path(folder, "model.safetensors"), like, rename=name_in_file)
+    return jh.restore(folder, like, rename=name_in_file, transform=lambda _, x: x.astype("f4"))
 
 
 def new_adapters(base):
@@ -177,7 +177,9 @@ def main(workdir, text_file=None, steps=60, most_held_out=32):
     model = fine_tune(base, tokenizer, train, held_out, workdir, steps)
 
     for_transformers, export = Path(workdir, "transformers"), Path(workdir, "int8")
-    jh.save_safetensors(model, for_transformers / "model.safetensors", rename=name_in_file)
+    jh.save_safetensors(
+        model, for_transformers, name_in_file, dtype="float16", max_shard_bytes=100_000_000
+    )
     for name in FILES:
         shutil.copyfile(Path(folder, name), for_transformers / name)
     if not export.exists():

@@ -116,7 +116,9 @@ def test_distilgpt2_equals_pytorchs_learns_and_ships(tmp_path, capsys):
     ids = np.random.default_rng(0).integers(50_000, size=(2, 11), dtype=np.int32)
     losses = []
     for folder in gpt2.download(), tmp_path / "transformers":
-        theirs, found = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+        theirs, found = AutoModelForCausalLM.from_pretrained(
+            folder, dtype=torch.float32, output_loading_info=True
+        )
         assert not found["missing_keys"]
         with torch.no_grad():
             output = theirs(torch.tensor(ids), labels=torch.tensor(ids).long())
@@ -124,6 +126,7 @@ def test_distilgpt2_equals_pytorchs_learns_and_ships(tmp_path, capsys):
         np.testing.assert_allclose(ours, output.logits, rtol=0, atol=1e-3)
         losses.append(output.loss.item())
     assert losses[0] != losses[1]
+    assert len(list(tmp_path.glob("transformers/model-*-of-00002.safetensors"))) == 2
 
     shipped = jh.load_export(tmp_path / "int8").signatures
     assert shipped["score"](ids).mean() == pytest.approx(losses[1], rel=0.05)
