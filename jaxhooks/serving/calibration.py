@@ -18,7 +18,7 @@ from jaxhooks.devices.mesh import make_mesh
 from jaxhooks.trees import PyTree
 
 MOST_BATCHES = 1000
-_MASK = 9e3  # an unchanged output beyond it, such as -1e4 or -1e9, would swamp the norm
+MASK = 9e3  # an unchanged output beyond it, such as -1e4 or -1e9, would swamp the norm
 
 
 def batches_by_signature(calibration: Any, names: Collection[str]) -> dict[str, list[PyTree]]:
@@ -74,7 +74,7 @@ def movement(
                 sums[name, True] += (old != new).sum(), old.size
             else:
                 old, new = (x.astype(complex if x.dtype.kind == "c" else float) for x in (old, new))
-                is_masked = (old == new) & (abs(old) >= _MASK)
+                is_masked = (old == new) & (abs(old) >= MASK)
                 old, new = (x[np.isfinite(old) & ~is_masked] for x in (old, new))
                 sums[name, False] += np.sum(abs(old - new) ** 2), np.sum(abs(old) ** 2)
     return ", and ".join(

@@ -19,9 +19,9 @@ from jaxhooks.narrowing import refuse_overflows
 from jaxhooks.notices import notice
 from jaxhooks.serving.calibration import movement
 from jaxhooks.serving.cpu_form import CpuForm
-from jaxhooks.serving.export_files import ONLY_SIGNATURE
+from jaxhooks.serving.export_files import ONLY_SIGNATURE, plain
 from jaxhooks.serving.loading import Signature
-from jaxhooks.serving.platforms import LoweringError, local_platform, unstable_calls
+from jaxhooks.serving.platforms import LoweringError, local_platform, lowered_for, unstable_calls
 from jaxhooks.serving.portable import FlatFunction, Function
 from jaxhooks.serving.shapes import FreeShapes
 from jaxhooks.trees import PyTree, Skeleton, as_numbers, describe, is_key, slash_name, spec_of
@@ -37,6 +37,9 @@ class ExportBuilder:
         weights, names: what they take, on the host, and what those are called.
         unread: by signature, the positions of the batch's leaves that it ignores.
         cpu_form: what a CPU runs instead, if the export is in int8.
+        labels: by signature, what errors call its function.
+        examples: by signature, the arrays of its example batch, in the order of its program.
+        constraints: what the programs assume of free sizes.
     """
 
     def __init__(
@@ -50,6 +53,8 @@ class ExportBuilder:
     ) -> None:
         self._platforms = platforms
         labels = {name: "fn" if name == ONLY_SIGNATURE else f"fn[{name!r}]" for name in functions}
+        self.labels = labels
+        self.examples = {name: jax.tree.leaves(plain(batch)) for name, batch in batches.items()}
         for name, fn in functions.items():
             checks.function(labels[name], fn)
         _require_takers(constants, functions)
@@ -73,7 +78,8 @@ class ExportBuilder:
             for name, each in self._functions.items()
         }
         self.cpu_form: CpuForm | None = None
-        self._constraints = shapes.constraints
+        self._in_int8: dict[str, FlatFunction] = {}
+        self.constraints = shapes.constraints
         if jax.process_index() == 0:
             for name, function in self._functions.items():
                 _tell_of_closure(function)
@@ -97,6 +103,29 @@ class ExportBuilder:
                 self._quantise(name, int8, specs, ranges.get(name), batches)
         self.names += [f"{self.names[number]}#scale" for number in int8.rounded]
         self.weights = int8.stored
+
+    def run_in_jax(self, name: str, inputs: list[np.ndarray]) -> list[np.ndarray]:
+        """The arrays that a signature should give for a batch's, on the CPU if JAX may use it.
+
+        They come from the user's function, traced at those sizes, or else from its form in int8.
+        """
+        with (
+            jax.default_device(_cpu_if_any()),
+            jax.set_mesh(None),
+            jax.transfer_guard("allow"),
+            jax.debug_nans(False),
+        ):
+            function = self._functions[name]
+            specs = list(map(spec_of, self.weights))
+            with jax.numpy_dtype_promotion("standard"):  # which Qwix relies on
+                if name in self._in_int8:
+                    program = function.stand_in(self._in_int8[name], specs, local_platform())
+                else:
+                    run = functools.partial(self._evaluate, function.jaxpr_for(inputs, self._kept))
+                    arguments = [specs, list(map(spec_of, inputs))]
+                    program = lowered_for(local_platform(), run, arguments)
+            given, _ = jax.tree.unflatten(program.in_tree, [*self.weights, *inputs])
+            return list(map(np.asarray, jax.jit(program.call)(*given)))
 
     def _cpu_form(self, int8: Any, specs: list[Any], ranges: Mapping[str, list[float]]) -> CpuForm:
         """Call it while `programs` are those in floats, which will do if there are no `ranges`."""
@@ -131,6 +160,7 @@ class ExportBuilder:
             return int8.run(self._jaxprs[name], ranges, self._with_keys(stored), inputs, done)
 
         self.programs[name] = function.exported(run, specs, self._platforms)
+        self._in_int8[name] = run
         if batches:
             in_floats = function.with_outputs(functools.partial(self._in_floats, name))
             before = self._runnable(function, in_floats, self._specs, self.weights)
@@ -177,10 +207,12 @@ class ExportBuilder:
             ) from error
         x64 = jax.enable_x64.value
         placed = jax.device_put(weights)
-        return Signature(program, placed, x64, self._constraints, unread=function.unread)
+        return Signature(program, placed, x64, self.constraints, unread=function.unread)
 
     def _in_floats(self, name: str, weights: list[Any], inputs: list[Any]) -> list[Any]:
-        closed = self._jaxprs[name]
+        return self._evaluate(self._jaxprs[name], weights, inputs)
+
+    def _evaluate(self, closed: Any, weights: list[Any], inputs: list[Any]) -> list[Any]:
         return jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *self._with_keys(weights), *inputs)
 
     def _with_keys(self, stored: Sequence[Any]) -> list[Any]:
@@ -201,6 +233,14 @@ def _require_takers(constants: Mapping[str, PyTree], functions: Mapping[str, Any
             f"constants has {idle[0]!r}, but no function takes that keyword. Write "
             f"fn(state, batch, {idle[0]}), or leave it out."
         )
+
+
+def _cpu_if_any() -> Any:
+    """This process's CPU, or the default device where `JAX_PLATFORMS` leaves out the CPU."""
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError:
+        return jax.local_devices()[0]
 
 
 def _name_of(path: Any) -> str:

@@ -28,6 +28,7 @@ from jaxhooks.workdir.documents import DamagedDocument, Format
 
 FORMAT = Format(1, ValueError)
 MANIFEST = "export.json"
+SAVED_MODEL = "saved_model.pb"  # in an export of the other format
 ASSETS = "assets"
 ONLY_SIGNATURE = "default"
 _WEIGHTS = "weights.npz"
@@ -80,6 +81,11 @@ def write_contents(
 
 def read_contents(folder: epath.Path) -> Contents:
     if not files.exists(folder / MANIFEST):
+        if files.exists(folder / SAVED_MODEL):
+            raise ValueError(
+                f"{folder} holds a TensorFlow SavedModel, which load_export does not run. Load it "
+                "with tf.saved_model.load, or export the model again with format='jax'."
+            )
         raise FileNotFoundError(
             f"There is no export in {folder}: it has no {MANIFEST}. "
             "Name the directory that jh.export was given."

@@ -1,9 +1,9 @@
-"""Writes a model as a directory that `load_export` can run."""
+"""Writes a model as a directory that `load_export` can run, or as a SavedModel."""
 
 import contextlib
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,14 +11,18 @@ import jax
 from etils import epath
 
 from jaxhooks import checks, extras
+from jaxhooks.checkpointing import large_files
 from jaxhooks.data import foreign
+from jaxhooks.log import logger
 from jaxhooks.refs import Refs, values_of
+from jaxhooks.serving import saved_model
 from jaxhooks.serving.calibration import batches_by_signature
 from jaxhooks.serving.export_builder import ExportBuilder
 from jaxhooks.serving.export_files import (
     ASSETS,
     MANIFEST,
     ONLY_SIGNATURE,
+    SAVED_MODEL,
     Contents,
     plain,
     write_contents,
@@ -46,6 +50,7 @@ def export(
     quantize: Literal["int8"] | None = None,
     calibration: Any = None,
     platforms: str | Iterable[str] | None = None,
+    format: Literal["jax", "savedmodel"] = "jax",
 ) -> epath.Path:
     """Writes `fn(state, batch)` with the weights that it uses, and returns the directory.
 
@@ -69,6 +74,17 @@ def export(
             int8 too, on the ranges that their inputs have there.
         platforms: Where it is to run: some of "cpu", "cuda" (or "gpu"), "rocm" and "tpu". By
             default "cpu", "cuda" and "tpu". This machine need not have any of them.
+        format: "jax" is for `load_export`. "savedmodel" is for TensorFlow Serving and Vertex AI,
+            and needs the `tensorflow` extra.
+
+    A SavedModel is written and run by TensorFlow in another process, on the CPU, so `platforms`
+    must include that. It is kept only if it agrees with `fn` on the example and at another size of
+    each free dimension. Floats may differ by 0.1% of their array's largest, and 1% of integers may
+    differ, as near ties do. If the program has 16-bit floats or int8, the limits are 5% for 99% of
+    the floats, and 10% of integers. In int8 the comparison is with the rounded model in JAX, and
+    weights are expanded at each call. TensorFlow lacks JAX's own custom calls, such as those of
+    kernels and of `jnp.linalg`'s factorisations. The program is written in the oldest StableHLO
+    that holds it, for older servers. In a bucket `saved_model.pb` is uploaded last.
 
     Examples:
         >>> functions = {"sum": lambda w, x: (w * x).sum(1), "max": lambda w, x: (w * x).max(1)}
@@ -80,6 +96,9 @@ def export(
     platforms = platform_names(platforms)
     sources = _asset_sources(() if assets is None else assets)
     functions = _named(fn)
+    checks.one_of("format", format, ["jax", "savedmodel"])
+    if format == "savedmodel":
+        saved_model.check_arguments(functions, platforms)
     batches = _examples(functions, example_batch, examples or {})
     free = FreeShapes(shapes, constraints)
     free.require_arrays_in(list(map(plain, batches.values())))
@@ -96,21 +115,32 @@ def export(
         if quantize:
             builder.quantise(typical)
         with _staged(target) as folder:
-            x64 = jax.enable_x64.value
-            contents = Contents(
-                builder.programs,
-                builder.weights,
-                assets=[*sources],
-                x64=x64,
-                constraints=free.constraints,
-                unread=builder.unread,
-                cpu_form=builder.cpu_form,
-            )
             for name, source in sources.items():
                 (folder / ASSETS).mkdir(exist_ok=True)
                 shutil.copyfile(source, folder / ASSETS / name)
-            write_contents(folder, contents, builder.names, as_text=as_text)
+            write = saved_model.write_saved_model if format == "savedmodel" else _write_for_jax
+            write(folder, builder, sources, as_text=as_text)
+        if format == "savedmodel" and not target.name.isdecimal():
+            logger.info(
+                "TensorFlow Serving finds a model only in a numbered folder, such as %s.",
+                target / "1",
+            )
     return target
+
+
+def _write_for_jax(
+    folder: epath.Path, builder: ExportBuilder, assets: Collection[str], *, as_text: bool
+) -> None:
+    contents = Contents(
+        builder.programs,
+        builder.weights,
+        assets=[*assets],
+        x64=jax.enable_x64.value,
+        constraints=builder.constraints,
+        unread=builder.unread,
+        cpu_form=builder.cpu_form,
+    )
+    write_contents(folder, contents, builder.names, as_text=as_text)
 
 
 def _named(fn: Any) -> dict[str, Callable[..., Any]]:
@@ -190,6 +220,6 @@ def _refuse_to_overwrite(target: epath.Path) -> None:
 
 
 def _upload(folder: epath.Path, target: epath.Path) -> None:
-    """A bucket cannot rename a folder: the manifest goes last, and without it nothing loads."""
-    for name in sorted(files.sizes(folder), key=lambda name: name == MANIFEST):
-        files.write(target / name, files.read(folder / name))
+    """A bucket cannot rename a folder: the file without which nothing loads goes last."""
+    for name in sorted(files.sizes(folder), key=lambda name: name in (MANIFEST, SAVED_MODEL)):
+        large_files.put(folder / name, target / name)

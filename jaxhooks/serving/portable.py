@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 from jax.export import Exported
-from jax.sharding import AbstractMesh
+from jax.sharding import AbstractMesh, Mesh
 
 from jaxhooks import checks
 from jaxhooks.devices.mesh import ambient_mesh, mesh_of
@@ -19,7 +19,7 @@ from jaxhooks.narrowing import narrowed, overflows_in, refuse_those_read
 from jaxhooks.serving.export_files import plain
 from jaxhooks.serving.platforms import LoweringError, lowered_for
 from jaxhooks.serving.shapes import FreeShapes, fixed_shapes
-from jaxhooks.trees import PyTree, Skeleton, is_key, spec_of
+from jaxhooks.trees import PyTree, Skeleton, TreeDef, describe, is_key, spec_of
 
 FlatFunction = Callable[[list[Any], list[Any]], Any]  # of the weights and a batch's arrays
 
@@ -41,6 +41,7 @@ class Function:
         self._fn = fn
         self._skeleton, leaves = Skeleton.split(held)
         self._leaves = list(map(narrowed, leaves))
+        self._mesh = mesh_of(self._leaves) or ambient_mesh() or jax.sharding.get_abstract_mesh()
         overflows = overflows_in(jax.tree.leaves_with_path(plain(batch)), "example_batch")
         batch = jax.tree.map(narrowed, batch)
         self._structure = jax.tree.structure(batch)
@@ -61,13 +62,27 @@ class Function:
             ) from error
         _check_plain_numbers(name, self._specs, self._outputs)
         self.used = self._pruned([False] * len(self._leaves))[1][: len(self._leaves)]
-        is_read = used_inputs(self._traced)[len(self._leaves) :]
+        with jax.set_mesh(None):
+            is_read = used_inputs(self._traced)[len(self._leaves) :]
         refuse_those_read(overflows, is_read)
         self.unread = [index for index, read in enumerate(is_read) if not read]
 
     def jaxpr(self, kept: Sequence[bool]) -> Any:
         """The function's jaxpr, whose inputs are the `kept` leaves and a plain batch's arrays."""
         return SimpleNamespace(jaxpr=self._pruned(kept)[0], consts=self._traced.consts)
+
+    def jaxpr_for(self, inputs: Sequence[Any], kept: Sequence[bool]) -> Any:
+        """As `jaxpr`, but traced again at the fixed sizes of `inputs`, as `jax.jit` would."""
+        traced, outputs = self._trace(list(map(spec_of, inputs)))
+        jaxpr, remaining = pruned(traced, [*kept, *[True] * len(inputs)])
+        structure: TreeDef = jax.tree.structure(outputs)
+        if structure != jax.tree.structure(self._outputs) or remaining[: len(kept)] != list(kept):
+            raise ValueError(
+                f"On a batch of {', '.join(map(describe, inputs))}, {self.name} reads other "
+                "weights or returns other arrays than on one of any size. Do not branch on a free "
+                "size, as `if x.shape[0] == 1` does."
+            )
+        return SimpleNamespace(jaxpr=jaxpr, consts=traced.consts)
 
     def exported(
         self, run: FlatFunction, weights: Sequence[Any], platforms: Sequence[str]
@@ -174,13 +189,14 @@ class Function:
             state, constants = self._skeleton.fill(leaves)
             return plain(self._fn(state, batch, **checks.taken_by(self._fn, constants)))
 
-        with _on_one_device(self._leaves):
+        with _on_one_device(self._mesh):
             trace = jax.make_jaxpr(flat_fn, return_shape=True)
             traced, outputs = trace(list(map(spec_of, self._leaves)), specs)
             return without_read_only_refs(traced), outputs  # a ref would hide a weight
 
     def _pruned(self, kept: Sequence[bool]) -> tuple[Any, list[bool]]:
-        return pruned(self._traced, [*kept, *[True] * len(self._specs)])
+        with jax.set_mesh(None):  # or a shard_map on one device would clash with the user's mesh
+            return pruned(self._traced, [*kept, *[True] * len(self._specs)])
 
 
 def _of_a_batch(run: FlatFunction) -> Callable[[list[Any], PyTree], Any]:
@@ -191,9 +207,8 @@ def _of_a_batch(run: FlatFunction) -> Callable[[list[Any], PyTree], Any]:
 
 
 @contextlib.contextmanager
-def _on_one_device(leaves: list[Any]) -> Iterator[None]:
+def _on_one_device(mesh: Mesh | AbstractMesh) -> Iterator[None]:
     """Shrinks the mesh to one device but keeps its axes, which the model may name."""
-    mesh = mesh_of(leaves) or ambient_mesh() or jax.sharding.get_abstract_mesh()
     shrunk = AbstractMesh((1,) * len(mesh.axis_names), mesh.axis_names, mesh.axis_types)
     with jax.set_mesh(None), jax.sharding.use_abstract_mesh(shrunk):
         yield

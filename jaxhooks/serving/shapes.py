@@ -42,9 +42,9 @@ class FreeShapes:
             raise ValueError(f"shapes {what}. {fix}.")
 
     def require_constraints_on(self, batches: Collection[PyTree]) -> None:
-        free = [_dimensions_in(self._texts(batch)) for batch in batches]
+        free = [dimensions_in(self._texts(batch)) for batch in batches]
         for constraint in self.constraints:
-            named = _dimensions_in([constraint])
+            named = dimensions_in([constraint])
             if not any(named <= each for each in free):
                 unknown = named.difference(*free) or named
                 raise ValueError(
@@ -74,7 +74,7 @@ class FreeShapes:
                 f"A batch must hold an array with a row for each example, but is {batch!r:.60}."
             )
         texts = self._texts(batch)
-        own = [each for each in self.constraints if _dimensions_in([each]) <= _dimensions_in(texts)]
+        own = [each for each in self.constraints if dimensions_in([each]) <= dimensions_in(texts)]
         try:
             scope = jax.export.SymbolicScope(own)
         except ValueError as error:
@@ -95,9 +95,15 @@ def fixed_shapes(batch: PyTree) -> Shapes:
     return shapes.get("", shapes)
 
 
-def _dimensions_in(texts: Iterable[str]) -> set[str]:
-    """The names in them, but those of functions such as `max`."""
+def dimensions_in(texts: Iterable[str]) -> set[str]:
+    """The names in the texts of shapes or constraints, but those of functions such as `max`."""
     return {name for text in texts for name in re.findall(r"\b[^\W\d_]\w*\b(?!\s*\()", text)}
+
+
+def with_sizes(dimension: str, sizes: Mapping[str, int]) -> int:
+    """The size of a dimension such as "2*half + 1", given those of the names in it."""
+    text = re.sub(r"\w+", lambda word: str(sizes.get(word[0], word[0])), dimension)
+    return int(jax.export.symbolic_shape(text)[0])
 
 
 def _free(name: str, example: Any, text: str, scope: Any) -> jax.ShapeDtypeStruct:
