@@ -45,6 +45,39 @@ from jaxhooks.workdir.paths import PathLike, resolve_file
 class Fork:
     """For `start_from`: a step of another job, whose files are only read.
 
+    The fork's history begins where it was forked. It is refused if `steps` is below that, or if it
+    has other batches that end by the parent's place. With `data="restart"`, its epochs and the
+    number that a function of the batches done gets count from the fork. A rollback may return to a
+    recovery save that it began from, where its parent would go further back.
+
+    In the optimizer's state:
+
+    - A hyperparameter of `optax.inject_hyperparams` takes the fork's initial value, if that differs
+      from the parent's initial value.
+    - A new schedule's count starts at the number of updates done, without skipped and accumulating
+      steps, or at 0 if `reset` names it. A schedule that is already 0 for good is an error.
+    - Under Adam and its kin, `make_step` updates a new, unfrozen or reset weight as if its
+      optimizer had begun at the fork. Your own step gets an error with the `reset` to write, also
+      at a later start within about 3,300 updates. That age is not in the state, so go on from the
+      result, and not its `state`.
+    - Adam's count starts at 0 if all its moments are new. If it is reset, so are they.
+    - A new copy of the weights, such as `ema`, starts from the fork's weights. In a state of your
+      own that is a tree that starts equal to `params` or `model`, and if it is all zeros has a name
+      such as `ema`, `average` or `target`. Without such names, it is a new top-level part that
+      equals one inherited part.
+
+    A member gets its parent's state, scores and early-stopping record, and the fork's settings. A
+    failed parent is an error. A fresh member gets what the builder makes, with counts at 0, and the
+    batches of the fork's step. A parent's leaf replaces what the builder makes of a setting, unless
+    it is an injected hyperparameter or `reset` names it. A fork is refused if two members of one
+    parent differ and yet would train alike, if a member has counted fewer updates than when late
+    moments began, or if members change places and a hook of yours has saved an entry for each.
+
+    Without `members`, those with new settings take the parents that are left: by the settings that
+    are still the same, and then in order. A doubtful match, as of `rate=[1, 10, 100]` with `[0.1,
+    1, 10]`, is refused. Those that had failed or stopped stay so. A setting that is given as the
+    parent's was keeps what the parent has made of it.
+
     Args:
         source: that job's workdir, or its result. Or what another program has saved: a checkpoint
             of Orbax's, a file of `flax.serialization`, or a folder of steps of either.

@@ -5,6 +5,19 @@ Where a name leaves doubt, as `lang_token` does, the look of the value decides.
 Redacting twice changes nothing more, so what was stored with its secrets compares equal afterwards.
 
 The launcher imports no jaxhooks, and has this file through a link: use only the standard library.
+
+What counts as a secret:
+
+- Under a telling name, such as `token`, `apiKey` or `db_pw`, any string, and under `password` an
+  integer of three digits or more. A setting about one, such as `password_file` or `token_type`,
+  stays.
+- Under a doubtful name, such as `lang_token` or `pass`, a string that is neither markup nor a few
+  short words. A tokenizer's usual settings stay.
+- Under a name that only hints, such as `key`, a long string that looks random.
+- Anywhere, a URL's password, a private key, and a token with a prefix such as `hf_` or `ghp_`.
+
+A name also counts beside its value, as in a pair or `{"name": ..., "value": ...}`, and in a text,
+as in `?token=` or `--api-key`. A folder such as `runs/token=bpe/seed=1` stays.
 """
 
 import re

@@ -64,6 +64,23 @@ def train(
 ) -> Result:
     """Trains until `steps`, the end of `batches`, or a hook's request to stop.
 
+    Ints and floats of the state come back as weakly typed arrays, which are promoted as in
+    `lax.scan`. A `jax.Ref` is trained, sharded and saved as its value: the step, hooks and the
+    result each get new refs. An NNX variable in two places stays one, under the name of the first.
+    A step that changes a static leaf in place, or writes to a ref outside the state, is refused.
+    Leaves must have the device's default layout, and four-bit ones need a JAX newer than 0.10.2.
+
+    Without `jax_enable_x64`, a 64-bit value that narrowing would change beyond rounding is an
+    error, in the state or in any leaf that the step reads. The job stops before that step, and
+    saves. The same holds for `evaluate`, `predict` and exports. Keys count steps from 1, and repeat
+    after 2**32.
+
+    By default a run takes about 0.2 s, or up to 1 s on a CPU with many hundreds of leaves. A number
+    as `steps_per_run` counts from this start. A pause splits such a run, and so do 256 MB of
+    batches or 16 MB of metrics. A change of the batches' shape does if the metrics change with it,
+    if the step has a host callback, or if there are several processes. No length causes a
+    compilation.
+
     Args:
         step_fn: a pure function `(state, batch) -> (state, metrics)`. It is jitted, sharded and
             donated for you. The metrics are a dict of scalars or small arrays.

@@ -1,4 +1,8 @@
-"""One archive with all that a worker needs: the user's files, the command and the set-up."""
+"""One archive with all that a worker needs: the user's files, the command and the set-up.
+
+Outside a git repository all but hidden files and virtual environments is sent. Links to folders
+never are. Files that an earlier job wrote in the workers' folder stay.
+"""
 
 import dataclasses
 import hashlib

@@ -1,4 +1,10 @@
-"""Writes a checkpoint's arrays. The only importer of Orbax, which is slow to import."""
+"""Writes a checkpoint's arrays. The only importer of Orbax, which is slow to import.
+
+Plain Orbax gives None for static leaves and empty arrays, and `{"value": array}` for a bare array.
+If two names would collide there, dots are stored as `%2E` and each `%` as `%25`. A leaf over 32 MiB
+is stored in chunks, unless its sizes have a large prime factor, so that a restore onto another
+sharding reads little more than it needs.
+"""
 
 import base64
 import functools

@@ -1,4 +1,10 @@
-"""How the chief changes `checkpoints/`. A kill between any two operations loses nothing."""
+"""How the chief changes `checkpoints/`. A kill between any two operations loses nothing.
+
+In a bucket a save is written in place, and its manifest, uploaded last, commits it. A second save
+of a step lies beside the first, as `state.2/` and `record.2.json`. An interrupted one is deleted,
+and one that is set aside is copied, which needs a path without `*`, `?` or `[`. While a step's
+files are swapped, readers do not see it, and after a kill there the next start finishes the swap.
+"""
 
 import abc
 import os

@@ -172,6 +172,9 @@ def best_checkpoint(
     `member` has its own, from before any failure. That checkpoint may have been thinned, so give
     `restore` the same `member`.
 
+    A fork that resets, adds or drops a leaf outside `opt_state` holds another model, so its first
+    checkpoint does not take the parent's scores.
+
     Raises:
         ValueError: if the best step has no checkpoint here, if no step has the metric, or if its
             direction is in doubt.

@@ -62,6 +62,23 @@ def restore(
 
     A leaf's name is its path joined with slashes, such as `params/Dense_0/kernel`.
 
+    Without `like`, weakly typed scalars come back as Python numbers, and of the static leaves only
+    strings, bytes and bools. A bare part, as in `like=params`, takes the match nearest the root.
+    Two equally near are an error. So is another outside the optimizer's state, unless the nearest
+    is called `params`, `model` or `weights`. Processes that restore one sharded state beside a
+    running job must give the same `step`. A job's own `checkpoints/12` is refused: give its workdir
+    and the step.
+
+    In another program's checkpoint each item lies below its name, which for `v1.save` is `state`,
+    and a manager's only, unnamed item has none. Only arrays and numbers are read, and containers
+    come back as dicts. An NNX model, its `nnx.State` and its pure dict match, and a key's bits fit
+    a typed key.
+
+    Safetensors go straight to the shardings of `like`, and a file in a bucket is downloaded first.
+    They have no checksums, and 8-bit floats cannot be read. Refused are two saves of one name in a
+    folder, only some of the shards that `like` needs, and different tensors for two names that it
+    ties, of which `rename` may then give None for one.
+
     Args:
         workdir: a job's, or a `.safetensors` file, or a folder of such shards with their index. Or
             a checkpoint of Orbax's, a file of `flax.serialization`, or a folder of steps of either.

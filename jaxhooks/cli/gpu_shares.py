@@ -1,4 +1,8 @@
-"""Divides this machine's NVIDIA GPUs among the processes of `jaxhooks launch --gpus`."""
+"""Divides this machine's NVIDIA GPUs among the processes of `jaxhooks launch --gpus`.
+
+The number of processes must divide that of the GPUs, or be a multiple. Those that share one divide
+75% of its memory, or `XLA_CLIENT_MEM_FRACTION`.
+"""
 
 import subprocess
 

@@ -49,6 +49,19 @@ def initialize() -> None:
     Call it before anything else uses JAX. It does nothing on a lone machine. Elsewhere, set
     `JAX_COORDINATOR_ADDRESS`, `JAX_NUM_PROCESSES` and `JAX_PROCESS_ID`. Afterwards an uncaught
     exception or the death of any process ends all of them within a minute.
+
+    It waits 15 minutes for all hosts to start, and 10 for the last to finish. A silent host counts
+    as dead after 30 s, or 50 s beyond 32 processes. It turns off JAX's preemption service, which
+    would swallow SIGTERM. After your own `jax.distributed.initialize`, call it too, or the watch
+    for failures begins only with the first job.
+
+    It reads `TPU_PROCESS_ADDRESSES_PATH`, `TPU_PROCESS_ADDRESSES` or `TPU_WORKER_HOSTNAMES` on GKE,
+    and under XPK `NNODES` and `NODE_RANK`, or `JAX_PROCESS_COUNT` and the pod's indices. Without
+    `srun`, or in the shell of `srun --pty`, a script trains alone. If an Indexed Job's pods are
+    separate experiments, set `JAX_NUM_PROCESSES=1`. A loopback address keeps the cluster on
+    loopback, unless `JAX_COORDINATOR_BIND_ADDRESS` names another. Under Slurm and Open MPI a task
+    gets the GPUs that are bound to it, or an equal share, unless `JAX_LOCAL_DEVICE_IDS` names
+    others.
     """
     is_small = False
     if not jax.distributed.is_initialized():

@@ -393,6 +393,23 @@ def epochs(
     In one process, training keeps the arrays on the devices if they are there already, or if with
     the state and the constants they take at most 256 MiB a device. A job makes them read-only.
 
+    A list that you make of it beforehand is shuffled, and may lack rows. With `epochs=`, `len()`
+    counts its batches. The order depends on the seed, the epoch and the number of rows, and never
+    on the hosts or the batch size. Up to 4,194,304 rows are permuted at once, at 8 bytes a row for
+    each seed. The order of more is computed piece by piece.
+
+    A size of a schedule that the mesh cannot split, or that is more than the rows, is refused
+    before the first step, unless it is past. In a loop of your own, or through a generator or a
+    function, the keys count batches. `evaluate` and `predict` take the first size. A resume or a
+    fork may have another schedule. `every_epochs` follows the changes.
+
+    With `seed="member"` each member's batch lies on its own device, whatever `batch_sharding` says,
+    and hooks see a first axis for the members. Only `train` takes such batches, with nothing round
+    them.
+
+    A write through a tensor or another view cannot be stopped, so a job compares up to 256 rows at
+    its end, and raises if they have changed.
+
     Examples:
         >>> batches = jh.epochs(np.arange(6), batch_size=3, epochs=1, shuffle=False)
         >>> [batch.tolist() for batch in batches]

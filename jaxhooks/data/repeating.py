@@ -59,6 +59,17 @@ def repeat(loader: Any, epochs: int | None = None) -> Repeated | Epochs | Global
     A resumed job goes on in the same epoch, as exactly as the loader itself can. Before each
     epoch, `set_epoch` is called on the loader, its sampler and its dataset, where they have one.
 
+    With or without `repeat`, a PyTorch loader draws from its own copies of the global generators of
+    PyTorch, NumPy and `random`, and of its `generator=`. They are taken when `train` is called, and
+    checkpoints hold them. They also hold a sampler's generators, and those of its numbers, arrays,
+    lists, dicts, sets and deques that change as it is read. Not saved are a generator that a
+    dataset keeps for itself, the draws of a loader inside a generator or a function, and those of a
+    Hugging Face dataset outside a loader. A job with a workdir refuses `in_order=False`.
+
+    The loader waits while hooks run, so they may draw too. A hook waits at most 10 s for the batch
+    that is being made. Lists in a Hugging Face batch become arrays, and in any other are nodes of
+    the pytree.
+
     Examples:
         >>> loader = [np.ones(8), np.ones(8)]
         >>> jh.train(lambda count, batch: (count + 1, {"loss": 0.0}), 0, jh.repeat(loader, 3)).step

@@ -25,6 +25,10 @@ def lint(step_fn: StepFunction, state: PyTree, batches: Batches, **arguments: An
     of the first state. It writes nothing, and of the hooks it uses only what they feed. The list
     prints as a report, and its `passed_over` says what the checks could not follow.
 
+    It starts from `state` or `start_from`, even if the workdir has a checkpoint, and checks the
+    first shape of batch. A wrong index or sum is reported only if other values in its place change
+    a result. A bug that is an omission is reported at the operation that shows it.
+
     Raises:
         ValueError: if `batches` is an iterator, whose first batches training would then lack.
 

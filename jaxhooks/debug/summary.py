@@ -22,6 +22,9 @@ class NumericSummary:
 
     The six counts add up to `count`. With no finite element, `min` is inf, `max` is -inf, and
     `mean` and `variance` are NaN. It is a pytree whose `dtype` and `shape` are static.
+
+    The numbers match those of TensorFlow's debugger. They are computed in float32, scaled so that
+    the mean cannot overflow, or in float64 if x64 is on.
     """
 
     nan: Any

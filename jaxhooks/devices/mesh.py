@@ -22,6 +22,10 @@ def make_mesh(*, devices: Iterable[Device] | None = None, **axes: int) -> Mesh:
     One size may be -1, and takes the devices that are left. Unless it is named, a `data` axis
     comes first and is that one. Later axes get the faster links. All axes are Auto.
 
+    Of several meshes that a state is on, a job takes the one that splits the most. A mesh that
+    leaves out a process counts only as `mesh=`, or for a state that is evaluated, and each process
+    then works alone. With `sharding="fsdp"`, a mesh that does not come from `mesh=` gets Auto axes.
+
     Examples:
         >>> dict(jh.make_mesh(model=1, devices=jax.devices()[:1]).shape)
         {'data': 1, 'model': 1}

@@ -1,4 +1,10 @@
-"""Decides how each leaf of a state is split over a mesh."""
+"""Decides how each leaf of a state is split over a mesh.
+
+Flax's annotations are `nn.with_partitioning`, `nn.with_logical_partitioning` and NNX's
+`out_sharding`, under the axis rules that are active when `train` is called. One that cannot divide
+a leaf evenly is ignored with a notice. "fsdp" prefers a dimension that is not split yet, and tells
+of a leaf of 64 MiB or more that it cannot split.
+"""
 
 import math
 import re

@@ -108,7 +108,11 @@ class Result:
 
     @functools.cached_property
     def history(self) -> History:
-        """The job's curves, as `jh.history` gives them. With no workdir only the chief has any."""
+        """The job's curves, as `jh.history` gives them. With no workdir only the chief has any.
+
+        In memory, a curve is thinned evenly beyond 10,000 points, or 1,000 with more than 64
+        members.
+        """
         curves = History({}, {}) if self._curves is None else self._curves
         return curves if isinstance(curves, History) else history(curves)
 

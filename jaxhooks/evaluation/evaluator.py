@@ -75,6 +75,27 @@ def evaluate(
     A metric may be an object that is made from the batch: one of `nnx.metrics`, or any with
     `merge(other)` and `compute()`. Those of all batches are merged and computed on the host.
 
+    Floats are added up on the host in float64, and integers exactly. A `weight` is required if a
+    batch's arrays have unequal rows that vary in different proportions, as a graph's nodes and
+    edges do, unless all means are masked. Rows must divide over the mesh only if `eval_fn` uses
+    `jax.shard_map`. The rows with which a `DistributedSampler` pads a share are left out. A share
+    may be empty, but if batches hold other containers than dicts, lists and tuples, it must yield
+    one batch of no rows.
+
+    Keys depend only on a batch's place, and not on the job's seed. A default such as `key=None`
+    stands, and so does a key from `constants`, a partial or a decorator.
+
+    Metric objects are merged as 64-bit NumPy arrays, and each entry of a dict or a dataclass that
+    `compute` returns is a score. Of NNX's, an `Average`, an `Accuracy`, a `Welford` and a
+    `MultiMetric` of those can be merged, and any other needs a `merge`.
+
+    Models in the state and the constants are as after `model.eval()` or `eqx.nn.inference_mode`,
+    which `eval_fn` may undo. One that it closes over keeps its mode.
+
+    Each call traces `eval_fn` again, and reuses the program if that is the same. A function from
+    `jax.jit` is not traced again, here or in `predict`, so a change to what it closes over may go
+    unseen until its `clear_cache()`. Other wrappers count as plain functions.
+
     Args:
         steps: evaluate at most this many batches.
         reduce: "mean", "sum", "min" or "max"; a function from the dict of all metrics' sums to the

@@ -124,6 +124,13 @@ def evaluate_checkpoints(
     on where it was. `name` must differ from that of each `EvalHook` of the job. The other
     arguments are those of `evaluate`.
 
+    It waits for a job that has not started, or that a signal, a kill or an error has interrupted.
+    So to extend a finished job, start training first. Its record is `logs/<name>/evaluated.json`:
+    delete that folder to score all again. A checkpoint that is damaged, or deleted before it is
+    read, is skipped, though an evaluator of several processes may fail at one that is deleted
+    during the read. A step that is trained again to another result is scored again. It refuses a
+    population.
+
     Args:
         like: as for `restore`: the state, the part that `eval_fn` needs, or a function to build it.
         sharding: of the restored state, as for `train`.

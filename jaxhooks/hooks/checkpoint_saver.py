@@ -23,6 +23,14 @@ class CheckpointSaverHook(Hook):
 
     A checkpoint that none of the rules keeps is deleted once a newer one is durable.
 
+    Until a job has made a save, it guesses the wait from the state's size. No recovery save begins
+    while a save is being written, and a start that makes none deletes the old ones at its first
+    save.
+
+    If `keep_best` names a metric of the step, only the steps that are saved anyway compete. Until a
+    checkpoint has that metric, nothing is deleted. In a workdir that records no rules, the default
+    deletes none of the checkpoints that it finds.
+
     Args:
         every_secs: as in a `Schedule`, or "auto", which is the default if no schedule is given: a
             checkpoint every 600 s, and between them recovery saves, so that a kill costs little.

@@ -1,4 +1,8 @@
-"""Has a resumed job compile its step while a large checkpoint is read."""
+"""Has a resumed job compile its step while a large checkpoint is read.
+
+That is done if each process reads 512 MiB or more, and the step is then traced twice. It is not if
+hooks feed the step, if batches have classes of the user's, or on the GPUs of several processes.
+"""
 
 import contextlib
 

@@ -25,6 +25,9 @@ class CounterHook(IntervalHook):
     A total covers every step that counts, through resumes, rollbacks and forks. Integers are
     added exactly, and floats in float64. An array counts with its sum, and what is not finite
     as nothing. By default it writes every 100 steps and at the end.
+
+    `totals` holds the sums so far. In a population they are over all members. A rewind of over a
+    million steps may make them NaN.
     """
 
     def __init__(self, *metrics: str, **schedule: Unpack[ScheduleKeywords]) -> None:

@@ -43,6 +43,10 @@ class EarlyStoppingHook(ScoreFollower):
     In a population each member has its own patience, and stops by itself. If it is revived, by a
     copy or by a fork that names it in `members`, it has all of its patience.
 
+    An evaluation that happens only because of `at_end` does not count. Another metric or direction
+    restarts the count. With a `min_delta`, both `best_step` and the step of the best value are
+    kept.
+
     Args:
         best: "min" or "max", whichever is better. By default, `Context.direction`. NaN is never
             better.

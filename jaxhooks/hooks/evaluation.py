@@ -32,6 +32,11 @@ class EvalHook(ScoringHook):
     In a population it scores each member that is alive. `eval_fn` is one member's, and may take
     `member`. If it takes `key`, all members get the same. One in which it raises fails alone.
 
+    Each evaluation reads `batches` from the beginning. Of an iterator or a shuffled `DataLoader` it
+    keeps the first `steps` batches, up to 2 GiB, and scores those every time. Without `steps` it
+    refuses an iterator, unless it fires only at the end. An empty source is an error. With a list,
+    `jh.epochs` or None, that and any mistake in `eval_fn` are raised before the first step.
+
     Examples:
         >>> def step(count, batch):
         ...     return count + 1, {"loss": 1 / (count + 1)}

@@ -23,6 +23,10 @@ class GoodputHook(IntervalHook):
 
     With a workdir, the figures are sums over all starts, and `jaxhooks status` shows them.
     It logs once if the device mostly waits for data.
+
+    The sums are in `goodput.json`: delete that to count from zero. It is rewritten every 5 s, or 25
+    s in a bucket, so a kill leaves at most that much unrecorded. Time between starts does not
+    count.
     """
 
     def __init__(self, **schedule: Unpack[ScheduleKeywords]) -> None:

@@ -91,6 +91,10 @@ class HistogramHook(Hook):
 
     Both are computed on the devices, so a sharded state is never gathered.
 
+    A histogram has the finite values in 30 buckets, and a norm is NaN if any value is not finite.
+    Complex leaves are passed over. The first time that it is due, it compiles a reduction for each
+    shape.
+
     Args:
         leaves: a regular expression to search for in names such as `params/Dense_0/kernel`.
             The default takes every floating-point leaf, the optimizer's too.

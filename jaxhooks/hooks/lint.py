@@ -1,6 +1,9 @@
 """Checks the step at a job's first start, as `train(lint=)` asks.
 
 The checks are imported only then, so that a resume does not wait for them.
+
+With "raise", a `Loop` has only its first batch, and uses that for all of the steps. Other jobs wait
+at most ten seconds for more.
 """
 
 import functools

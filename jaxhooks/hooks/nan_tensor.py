@@ -30,6 +30,14 @@ class NanTensorHook(Hook):
     In a population that member is retired, and the origin is looked for in the first three.
     Those with the same origin share one report.
 
+    `metrics=()` watches only the state. With "stop" the replay has no time limit. Ctrl-C ends a
+    replay or a search. A replay compares the checksums of batches that it reads again, and the
+    metrics of the last three runs, and the report names the first difference.
+
+    A job that may roll back keeps its `every_secs` timers through a resume, or it might never reach
+    a save. A change of the state in a hook's `begin` is saved, and no rollback undoes it. With no
+    workdir it gets a temporary one, and saves there at the start and every 600 s.
+
     Args:
         metrics: The metrics to watch; `"loss"` if none are named.
         action: `"raise"` a `NanLossDuringTrainingError` that names the origin; `"stop"` with the

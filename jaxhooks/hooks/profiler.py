@@ -34,6 +34,10 @@ class ProfilerHook(Hook):
     Each trace opens in XProf, and is also `logs/train/timeline-<first step>.json`, a Chrome trace.
     `jaxhooks report` shows the newest one's time and memory by source line.
     Traced steps run one at a time, each under a marker. A trace that fails is only a warning.
+
+    A trace never has the step's first compilation. One that falls due during another does not
+    start. A stop cuts a trace short, and the resume traces the rest. A step that is traced again
+    replaces its trace. Each is written to TMPDIR first, and a thread copies it to the workdir.
     """
 
     needs_workdir = True

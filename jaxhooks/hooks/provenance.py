@@ -51,6 +51,11 @@ class ProvenanceHook(Hook):
     """Keeps each start's versions, devices, settings and StableHLO in `<workdir>/provenance`.
 
     It records no environment variable and no command line, and a failure is only logged.
+
+    A start's file has `started_at`, `first_step`, `versions`, `devices`, `settings`, `jax_options`,
+    and in `programs` the StableHLO's file for each shape of batch. That is named by its hash, omits
+    constants of over 64 elements, and is kept even if the compiler rejects it. Of many starts from
+    one step, the first and the latest ten stay. A start that takes no step leaves no record.
     """
 
     needs_workdir = True

@@ -196,6 +196,9 @@ class SummarySaverHook(_WindowHook):
     and `Series.highs`. In a population each member gets its own curves, such as `loss/member_3`,
     beside `loss/member_median`.
 
+    With a function as `reduce`, every step's value is held until the next point, also in
+    checkpoints. TensorBoard stores float32, and the other logs float64 and exact integers.
+
     Args:
         metrics: their names. By default, all.
         reduce: over the steps since the last point: "last", "mean", or a function of the rows.

@@ -68,6 +68,15 @@ class SpikeHook(Hook):
     to the log and to TensorBoard. The last three such steps are kept in the workdir, for
     `debug.load_failed_step`.
 
+    It needs five steps of history, which its rollback clears, and suits losses that stay away from
+    zero. A negative median must be exceeded by `factor - 1` times its magnitude. Of an array the
+    greatest element counts. A jump is three times the usual size.
+
+    It finds rows by calling the step on mixtures of the batch's own: 22 calls for one among 256. It
+    gives up after 64 calls, or a third of the rows if that is more. If the source gives other
+    batches when it is read again, it names no cause. Nor does it if a NaN ends the job within a run
+    or two: use `debug.replay` and `culprit_rows` then.
+
     Args:
         action: "report" leaves training as it is. "raise" raises a `SpikeError`. "stop" stops with
             the state that the step was given. "rollback" returns to the last checkpoint, and goes

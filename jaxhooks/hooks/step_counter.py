@@ -24,6 +24,16 @@ class StepCounterHook(IntervalHook):
     Its first run only starts the clock. It then reports at the first end of a run that is a full
     interval after its last report, and with `at_end` also on what is left at the stop.
 
+    It refuses `first_step`. The default count of FLOPs is the larger of two. Its own covers
+    products and convolutions, through loops and Pallas kernels. The compiler's adds other
+    operations and duplicated work, but counts a loop's body once and no cuBLAS call. With products
+    in a `while_loop` or in cuDNN's attention, or work that differs between batches of as many rows,
+    it asks for `flops_per_step`.
+
+    Peaks are known for TPU v4 to TPU7x, and NVIDIA's A10, A40, A100, L4, L40, L40S, H100, H200,
+    GH200, B200, B300, GB200, GB300, RTX A6000, RTX 6000 Ada, and GeForce RTX 3080, 3090, 4080, 4090
+    and 5090.
+
     Args:
         flops_per_step: of the whole step, over all devices. By default they are counted.
         peak_flops: a second, of one device. By default its dense bfloat16 peak, if that is known.

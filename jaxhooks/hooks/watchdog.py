@@ -30,6 +30,11 @@ class WatchdogHook(Hook):
     Each limit grows to ten times the longest such wait that has ended, so a job that is known to
     be slow is left alone. While the job runs, a native crash prints Python stacks too.
 
+    Each process watches itself, and reports a stall once. Time between calls of `Loop.advance` is
+    no stall, nor is time for which the process was suspended. It is a Python thread that begins
+    with the other hooks, so it sees no hang while the state is restored, or in native code that
+    holds the GIL. If you have enabled `faulthandler` yourself, your setting stays.
+
     Args:
         time_limit: the seconds that may pass with no step finished.
         pause_time_limit: the seconds that a compilation, the first step, a save or a hook at a

@@ -5,6 +5,12 @@ JOB.first       the key of the first program that a job compiled, which its next
 
 JAX's own cache would not do as a default. It is a setting of the whole process, it keeps a torn
 entry for good, only process 0 fills it, and it cannot load a program while that is being traced.
+
+A torn or changed entry costs one compilation, and is replaced. A folder that cannot be written
+costs one at each start, and the logger gives the cause at the level DEBUG. If one process lacks the
+step's program, all compile it, and a job of several keeps no other programs. Nothing is kept under
+XLA's `--xla_dump` flags. JAX's own cache is used with source lines in its key and with no least
+compilation time, for these programs only.
 """
 
 import contextlib

@@ -51,6 +51,10 @@ class StepCall:
     """The step that is about to run: `fn(state, batch, **keywords)`, traced under `mesh`.
 
     The arrays are on the devices, and valid until training goes on.
+
+    In a population they are as the devices have them: with spare rows, and with a live member in
+    the rows of those that have failed or stopped. A tap there has two leading axes: the devices,
+    and the rows on each.
     """
 
     step: int

@@ -48,6 +48,22 @@ class Hook:
 
     Override what you need. Only `at_pause` and `before_step` make the device wait.
 
+    With several processes, each has the same hooks and gets the same calls. A checkpoint holds the
+    chief's state of each hook, under its class's name and its place among the hooks of that class,
+    so the list may change between starts. An object that is used for a second job is first reset to
+    the state that it had before its first. A hook that wraps another must forward every call.
+
+    Training halts, and `on_halt` is called, when a metric in `halt_on` is not finite, when a save
+    or the stop finds such a leaf, or after `ctx.request_halt`. If the leaves are still not finite
+    afterwards, the job raises. When training goes back, the stops and pauses that were asked for
+    during the undone steps are cancelled, but not those from `begin`, `on_halt` or another thread.
+
+    In a population, metrics and `ctx.state` have an axis of members, which in `run.metrics` is the
+    second. After a member's last step its metrics are NaN, or 0 for integers, and a failed member's
+    state is zeros. A metric that a hook adds with a value for each member gets a curve for each.
+    `on_halt` is called for each member that fails, which is retired whatever the hook does.
+    `ctx.replace_state` also replaces the states of stopped members, but not their scores.
+
     Attributes:
         schedule: when the hook is due. Read once, after `begin`.
         halt_on: metrics that halt training at the first step where one is not finite. In a
@@ -91,7 +107,11 @@ class Hook:
         """
 
     def feed(self, step: int) -> Mapping[str, PyTree] | None:
-        """Keyword arrays for that step, always of one shape. May be asked early or again."""
+        """Keyword arrays for that step, always of one shape. May be asked early or again.
+
+        A replay asks too, so the result may depend only on the step and on what the hook changes at
+        its own pauses.
+        """
         return None
 
     def before_step(self, ctx: Context, call: StepCall) -> None:
@@ -135,7 +155,11 @@ class Hook:
         """Always called last, even if `begin` was not."""
 
     def get_state(self) -> Any:
-        """What to keep in the checkpoint, as JSON."""
+        """What to keep in the checkpoint, as JSON.
+
+        It may hold dicts, lists, tuples, strings, bytes, numbers, None, arrays and random keys.
+        Nothing is pickled.
+        """
         return None
 
     def set_state(self, saved: Any) -> None:
@@ -372,6 +396,10 @@ class Context:
         as `learning_rate`. In a population it sets `member`, or else all that are alive. All
         processes must make the same call. If a value is refused, none is set.
 
+        A scalar leaf that the builder makes of a setting follows it, if it is an injected
+        hyperparameter or still has the builder's value. A setting that has only shaped the initial
+        state is refused.
+
         Examples:
             >>> def step(state, batch):
             ...     return state | {"x": state["x"] + state["speed"]}, {"loss": 0.0}
@@ -391,6 +419,10 @@ class Context:
         """At a pause, gives `target` the state, the settings and the last scores of `source`.
 
         A target that has failed or stopped trains again. All processes must make the same call.
+
+        The target gets the source's keys and lineage, and keeps its own order of the data. The
+        scores count for `keep_best`, but are not in its curves. Those show the copy as
+        `copied_from` and `set/NAME`, and a revival as NaN in `failed_at` or `stopped_at`.
         """
         self._require_change("ctx.copy_member()")
         self._job.copy_members({self._checked(target): self._checked(source)})

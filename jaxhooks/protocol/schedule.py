@@ -27,6 +27,9 @@ class ScheduleKeywords(UntimedKeywords, total=False):
 class Schedule:
     """When a hook fires. Give one of the `every_` keywords, or `at_end` alone.
 
+    Batches that a rollback skips do not move the steps of `every_epochs`. The time of a hook's own
+    pause does not count for `every_secs`.
+
     Attributes:
         every_steps: fire at steps N, 2N, 3N, whatever the run length and wherever a job resumes.
         every_epochs: fire at the step that takes the last row of every Nth epoch. The batches must

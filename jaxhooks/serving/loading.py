@@ -166,6 +166,11 @@ class ExportedModel(Signature):
 def load_export(directory: PathLike) -> ExportedModel:
     """The model that `export` wrote to `directory`, as a function of a batch.
 
+    It runs on the device that is JAX's default now, and imports neither Flax nor Orbax. Named
+    tuples and dataclasses become dicts, and keys strings. 64-bit input is narrowed, and a value
+    that this would change is an error if the function reads it. On a CPU, int8 weights without
+    calibration are expanded once, here. On other devices they are at each call.
+
     Examples:
         >>> folder = jh.export(lambda w, x: x @ w, jnp.ones(2), jnp.ones((1, 2)), "model")
         >>> jh.load_export(folder)([[1.0, 2.0], [3.0, 4.0]]).tolist()

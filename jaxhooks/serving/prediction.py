@@ -56,6 +56,10 @@ def predict(
     The results may have any one number of rows if the batch's arrays differ in theirs, as a
     graph's do, or if `batch_sharding` leaves it whole.
 
+    It reads one batch ahead, or in a long stream of tiny ones up to 64. A function that needs equal
+    shares, as a `jax.shard_map` does, gets a short batch with two different paddings, and it is an
+    error if their results differ. Each process must take all of its results.
+
     Args:
         mesh: as for `train`.
         batch_sharding: as for `train`.

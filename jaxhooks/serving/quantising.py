@@ -1,4 +1,16 @@
-"""Rounds the weights of products to int8 with Qwix, and can do the products in it too."""
+"""Rounds the weights of products to int8 with Qwix, and can do the products in it too.
+
+A weight is rounded if a product or a convolution takes it whole, sliced, transposed, reshaped or
+joined to others, and gets a scale for each output channel. These stay in floats: biases, tables
+that are only looked up, the weights of outer products, those that are computed with first, as in `w
+* mask`, and those of a `ragged_dot`, in a `shard_map`, or in a `while_loop` with a mapped
+condition.
+
+Calibration takes up to 1,000 batches, and interprets other platforms' Pallas kernels. A product
+stays in floats if calibration reaches it never or only with zeros, if its input is integers or a
+weight, if it sums over 131,071 terms or across joined weights, or if its weight is in a mapped
+`cond`. So do convolutions on CUDA. The layers of a `scan` share one range.
+"""
 
 import functools
 import math

@@ -46,6 +46,35 @@ def make_step(
 
     It also reports `learning_rate`, if the optimizer was made with `optax.inject_hyperparams`.
 
+    Several rates are reported as `learning_rate/<label>`. An optimizer that needs `value`, `grad`
+    or `value_fn`, as `optax.lbfgs` does, gets them. For `optax.lookahead`, give `make_state`
+    `optax.LookaheadParams.init_synced(params)`, and use `params.fast` in the loss.
+
+    Linen statistics that the loss computes and does not return are an error, and a collection that
+    is only read gets a notice unless it is `frozen`. Of an NNX model the step keeps new values of
+    existing variables, and drops added ones and changes of mode. A write to a `Param` is an error,
+    except by `nnx.WeightNorm` and `nnx.SpectralNorm`. Tied weights get the sum of their gradients.
+    An NNX model in `constants` cannot advance its streams, so call its `eval()`, or in the loss
+    `nnx.clone` it and `nnx.reseed` the clone with the step's key.
+
+    Micro-batch `i` of `n` takes the rows `i`, `i + n` and so on, so none leaves its device if `n`
+    divides each device's rows. Arrays that `batch_sharding` does not split stay whole. One that
+    counts nothing is left out. A sum over rows is added up, also if it is divided by a fixed number
+    or a scalar of the batch. A loss that fits only one micro-batch's size counts as a mean. Without
+    a `weight`, these losses are refused:
+
+    - a masked mean added to one over another count, or a root or the like of one;
+    - a masked mean inside a loop or a `shard_map`, which could return its two sums;
+    - a division by a sum that depends on the parameters;
+    - one that grows with the rows, but not in proportion.
+
+    Under `compute_dtype`, an array that is both input and target is rounded only where it meets the
+    model, or enters a loop or a custom derivative. If a loop or a `lax` function needs an unrounded
+    leaf in a product's dtype, no leaf is rounded and only the products are. The gradients of
+    look-ups, of broadcast parameters and of weights that a `scan` reuses are added up in float32.
+    Constants and batch statistics are not cast, so give an NNX `BatchNorm` or `Embed` its own
+    `dtype=`. float16 is refused, since it needs loss scaling.
+
     Args:
         loss_fn: `loss_fn(params, batch)` returns the batch's mean loss, `(loss, metrics)` or
             `(loss, metrics, updates)`. `updates` holds new values for what is not a parameter,

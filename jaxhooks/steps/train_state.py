@@ -188,6 +188,18 @@ def make_state(
 ) -> TrainState:
     """The state for `make_step(loss_fn, optimizer)`. It may be made in a state builder.
 
+    The optimizer sees `None` in the place of a frozen parameter. Batch statistics of a frozen layer
+    still change in training mode.
+
+    `state.ema` starts as the weights, and averages 16-bit ones in float32. It stands still at a
+    step that `NanTensorHook` skips, or Optax's `MultiSteps`, `apply_if_finite`, `apply_every` or
+    `conditionally_mask`. For NNX it is a model of its own, with its own mode. Its leaves have names
+    such as `ema/w`, so `jh.restore(workdir, {"ema": params})` reads it alone.
+
+    To start warm with the new job's sharding, and need the old workdir only at step 0, have a
+    hook's `begin` restore the weights with `like={"params": ctx.state.params}` if `ctx.step` is 0,
+    and give `ctx.replace_state` the state that is made of them.
+
     Args:
         params: What `loss_fn` gets: a pytree of arrays, Linen variables, or an NNX or Equinox
             model. Floating-point leaves are trained. Of a dict with the key "params" only that

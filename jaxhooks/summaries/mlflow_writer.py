@@ -23,6 +23,11 @@ _SINCE = re.compile(r" from step \d+\.*$")
 class MlflowWriter(TrackerWriter):
     """Makes a job one MLflow run through all its starts. MLflow has no histograms.
 
+    A failed job ends as FAILED, and one with a signal as KILLED. A setting that changes adds a
+    parameter such as "rate from step 500". Images and text are artifacts. `_` replaces what MLflow
+    refuses in a name, and of two that then clash the later gets a checksum. On a file store `loss`
+    also clashes with `loss/aux`, and an interrupted request can give points twice.
+
     Args:
         experiment: its name. It is made if there is none. By default MLflow's own, as
             `mlflow.set_experiment` or `MLFLOW_EXPERIMENT_NAME` sets it.

@@ -3,6 +3,12 @@
 The logs are the queue of a job's scalars. The thread reads them on from the place that a note in
 the workdir gives, so a backlog takes no memory and a kill loses none of it. All else waits in a
 `Spool`: the config, media, and the scalars of a job that has no logs.
+
+Scalars are sent 1,000 at a time, and while the logs cannot be written there are no new ones. Other
+summaries, and the scalars of a job with no workdir, wait in a queue that overflows into a temporary
+file, and what is there at the end is lost. A value that is refused for good is left out. The end of
+a job waits for as long as the tracker takes something every 20 s, or after a signal about 20 s in
+all. Values that repeat one of the last 2,000 writes are not sent again.
 """
 
 import abc

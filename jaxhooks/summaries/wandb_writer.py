@@ -34,6 +34,11 @@ class WandbWriter(TrackerWriter):
     """Makes a job one W&B run through all its starts, with curves over `global_step`.
 
     The other keywords are those of `wandb.init`, such as `entity`, `name`, `tags` and `mode`.
+
+    The axis is `global_step` because W&B drops a point whose own step goes back. Names of W&B's own
+    get " (metric)" added. A failed job ends with exit code 1, and one with a signal as preempted or
+    killed. After a kill it asks W&B how many rows it has, and sends the rest. If the command line
+    has a secret, W&B records no metadata.
     """
 
     def __init__(self, project: str | None = None, **options: Any) -> None:

@@ -71,6 +71,11 @@ def diff(
     then bisects the stride in which they part. Neither job reads or writes its workdir, and of
     the hooks only what they feed and guard is used.
 
+    The strides double up to 16,384 steps, so it misses a difference that reaches no metric and is
+    gone by the end of one. The line that it blames is that of the first operation whose result the
+    other job never computes and that leads to the difference, so a reordering or a renaming is not
+    blamed.
+
     Args:
         job_a: a dict of `train`'s arguments.
         job_b: the same for the other job.

@@ -28,6 +28,11 @@ class GrpcDebugHook(Hook):
 
     While nothing is watched and no breakpoint is set, the job runs as it would without the hook.
 
+    Each server has its own watches and breakpoints, which survive a rollback. No value is dropped,
+    so a slow server slows the job, and one that stops answering is given up after about 30 s. A
+    value that is too large is sent as its summary, and one that cannot be computed leaves the job
+    unwatched. A held job still responds to Ctrl-C and SIGTERM.
+
     Args:
         addresses: `host:port` or `grpc://host:port`, or a list of them. A server may start later.
         watch: what to stream to each server without being asked; by default nothing. It is as for

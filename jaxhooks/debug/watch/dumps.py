@@ -103,6 +103,9 @@ class DumpReader:
 class DumpHook(Hook):
     """Writes chosen values of the scheduled steps to a folder, for a `DumpReader`.
 
+    Each hook needs its own folder, and a step that runs again replaces its dump. `at_end` works
+    only if the job stops at its `steps`, since a step is watched before it runs.
+
     Args:
         folder: local, or in a bucket. By default `dumps` in the workdir.
         watch: a regular expression for the names. By default all but operations are dumped,

@@ -1,4 +1,11 @@
-"""Tells a resumed job what has changed, and refuses a finished one with another program."""
+"""Tells a resumed job what has changed, and refuses a finished one with another program.
+
+The notice gives up to 50 settings of a config, and the first four scalars. Of an array over 4 MiB,
+256 sampled pieces are read. Weights that are drawn anew for each start are reported once. Other
+values in the data do not make a checkpoint one to keep. A checkpoint with no description gives no
+notice, and a finished job's program is not compared if a loader gives it batches of the user's
+class.
+"""
 
 import contextlib
 from collections.abc import Iterable, Iterator
