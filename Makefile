@@ -40,11 +40,11 @@ test-strategies: $(VENV)/.has-dev
 	  JAXHOOKS_TEST_STRATEGY=$$strategy $(BIN)/pytest -m '$(STRATEGY_MARKS)' -n 2 --dist loadfile $(ENGINE_TESTS) || exit 1; \
 	done
 
-test-slow: $(VENV)/.has-dev $(VENV)/.has-neighbours
+test-slow: $(addprefix $(VENV)/.has-,dev neighbours tensorflow-cpu)
 	$(BIN)/pytest -m slow -rs -n 2 --dist loadfile
 
 # libtpu allows one process at a time, so its tests are not spread over cores.
-test-heavy: $(addprefix $(VENV)/.has-,dev tools neighbours libtpu cuda)
+test-heavy: $(addprefix $(VENV)/.has-,dev tools neighbours tensorflow-cpu libtpu cuda)
 	PATH="$$PATH:$(TOOLS)/bin" $(BIN)/pytest -m heavy -rs -n 2 --dist loadgroup
 	$(BIN)/pytest -m alone -rs
 
@@ -82,6 +82,12 @@ $(VENV)/.has-cuda: $(VENV)/.has-dev
 	version="$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)')"; \
 	$(BIN)/pip install --quiet --upgrade --no-deps --target $(VENV)/cuda \
 	  "jax-cuda12-plugin==$$version" "jax-cuda12-pjrt==$$version" nvidia-cuda-nvcc-cu12
+	@touch $@
+
+# In a folder of its own, since other libraries behave differently where they find TensorFlow.
+$(VENV)/.has-tensorflow-cpu: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --upgrade --no-compile --target $(VENV)/tensorflow \
+	  "tensorflow-cpu>=2.22" "numpy<2.6"
 	@touch $@
 
 # Pinned, so that pip takes a CPU build of that version where the machine offers one.

@@ -1,6 +1,7 @@
 """Headless Chromium, for the tests of the two pages. It is kept off the network."""
 
 import contextlib
+import os
 import shutil
 
 import pytest
@@ -23,7 +24,8 @@ def browser_page(color_scheme="light"):
     if path is None:
         pytest.skip("needs Chromium")
     with sync_api.sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=path, args=_OFFLINE)
+        env = os.environ | {"TMPDIR": "/tmp"}  # it makes a socket there, whose path must be short
+        browser = playwright.chromium.launch(executable_path=path, args=_OFFLINE, env=env)
         page = browser.new_page(viewport={"width": 1280, "height": 800}, color_scheme=color_scheme)
         page.set_default_timeout(120_000)
         page.errors = []

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 
 from etils import epath
 
-from jaxhooks.checkpointing import large_files
 from jaxhooks.checkpointing.safetensors_drafts import Drafts, is_ours
 from jaxhooks.checkpointing.safetensors_shards import INDEX, SUFFIX, files_of_model, is_shard
 from jaxhooks.escaping import some_of
@@ -64,7 +63,7 @@ def commit(drafts: Drafts, target: epath.Path, *, is_named: bool) -> None:
                 _remove(folder / name)
         for draft, name in places.items():
             files.sync(folder)  # a power cut must not change the order
-            large_files.put(draft, folder / name)
+            files.put(folder / name, draft)
         files.sync(folder)
 
 

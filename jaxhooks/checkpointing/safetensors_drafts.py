@@ -14,7 +14,7 @@ from typing import IO, Any
 import numpy as np
 from etils import epath
 
-from jaxhooks.checkpointing import large_files
+from jaxhooks.workdir import files
 
 CODES = {
     **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
@@ -88,7 +88,7 @@ class Drafts:
 def is_ours(path: epath.Path) -> bool:
     """Whether `save_safetensors` has written that safetensors file or index."""
     try:
-        start = large_files.first_bytes(path, _LENGTH_BYTES + len(_INDEX_START))
+        start = files.first_bytes(path, _LENGTH_BYTES + len(_INDEX_START))
     except FileNotFoundError:  # another save has just removed it, or it is a link to nowhere
         return not os.path.islink(path)
     return start.startswith(_INDEX_START) or start.startswith(_HEADER_START, _LENGTH_BYTES)

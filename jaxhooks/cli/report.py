@@ -33,13 +33,11 @@ def command(workdirs: tuple[str, ...], output: str | None) -> None:
         path = resolve_file(_DEFAULT_OUTPUT if output is None else output, "--output")
         if path.is_dir():
             raise ValueError(f"{path} is a folder. Give --output a file, such as report.html.")
-        if output is None and files.exists(path):
-            with path.open("rb") as file:
-                if GENERATOR.encode() not in file.read(_HEAD_BYTES):
-                    raise ValueError(
-                        f"{path} exists, and is no report of jaxhooks'. Name the file to write "
-                        "with --output."
-                    )
+        is_taken = output is None and files.exists(path)
+        if is_taken and GENERATOR.encode() not in files.first_bytes(path, _HEAD_BYTES):
+            raise ValueError(
+                f"{path} exists, and is no report of jaxhooks'. Name a file with --output."
+            )
         readers = readers_of(workdirs)
         jobs = at_once(lambda workdir: Facts.read(workdir, readers[workdir]), readers)
         files.write(path, page_of(jobs).encode())

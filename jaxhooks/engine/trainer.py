@@ -422,6 +422,8 @@ class Trainer:
         has_gone_back = timeline.step < furthest
         if has_gone_back and not (control.decision.failure or halts.is_rolled_back):
             self._summaries.rewind(timeline.step, "halt")
+        elif control.decision.failure and stops_whole_job and served[0].step < furthest:
+            self._summaries.rewind(served[0].step, "halt")  # the point of that step tells of it
         self._summaries.release()
         if control.decision.failure and stops_whole_job:
             self.phase = Phase.BROKEN

@@ -9,6 +9,7 @@ import numpy as np
 from etils import epath
 
 from jaxhooks import checks
+from jaxhooks.engine.job import job_of
 from jaxhooks.escaping import printable
 from jaxhooks.hooks.windows import Extremes, Window, WindowReduce
 from jaxhooks.log import VERBATIM, logger
@@ -101,7 +102,8 @@ class _WindowHook(IntervalHook):
     def after_run(self, ctx: Context, run: Run) -> None:
         last = ctx.step
         if last - len(run.steps) != self._seen:  # a window's steps are consecutive, across resumes
-            self._clear()
+            self._restart_after(last - len(run.steps))
+        self._before_adding(run)
         metrics = self._chosen(run.metrics)
         for rows, due in intervals_in(run):
             self._add(metrics, rows)
@@ -118,13 +120,20 @@ class _WindowHook(IntervalHook):
     def _clear(self) -> None:
         self._window.clear()
 
+    def _restart_after(self, step: int) -> None:
+        """The window ends at another step than that, as when training has gone back."""
+        self._window.clear()
+
+    def _before_adding(self, run: Run) -> None:
+        pass
+
     def _report_at_end(self, ctx: Context) -> None:
         if not ctx.is_chief:
             return
         if self._seen == ctx.step:
             values = self._window.result()
         else:
-            self._clear()  # it has other steps
+            self._restart_after(ctx.step)
             own = self._own or ctx.metrics
             values = {name: value for name, value in ctx.metrics.items() if name in own}
         values = self._chosen(values)
@@ -234,14 +243,16 @@ class SummarySaverHook(_WindowHook):
                 self._keep_last_steps(ctx, ctx.workdir)
 
     def _keep_last_steps(self, ctx: Context, workdir: epath.Path) -> None:
-        values = self._window.result()
+        """Up to the step that has halted the job, which may have gone back before that."""
+        step = min(self._seen, max([ctx.step, *job_of(ctx).timeline.halted_at[-1:]]))
+        values = self._chosen(self._extremes.go_back(step))
         curves = {
             name: (float(values[name]), float(rows[0]), float(rows[1]))
             for name, rows in self._extremes.get_state().items()
-            if rows.ndim == 1
+            if name in values and rows.ndim == 1
         }
-        if curves and self._seen > self._started_at and ctx.owns_workdir:
-            write_last_steps(workdir, LastSteps(self._seen, curves))
+        if curves and ctx.owns_workdir:
+            write_last_steps(workdir, LastSteps(step, curves))
 
     def get_state(self) -> Any:
         own = {_CURVES: self._window.kind, "extremes": self._extremes.get_state()}
@@ -263,6 +274,13 @@ class SummarySaverHook(_WindowHook):
     def _clear(self) -> None:
         super()._clear()
         self._extremes.clear()
+
+    def _restart_after(self, step: int) -> None:
+        super()._restart_after(step)
+        self._extremes.go_back(step)
+
+    def _before_adding(self, run: Run) -> None:
+        self._extremes.note(run)
 
     def _report(self, ctx: Context, step: int, values: dict[str, Any]) -> None:
         population = ctx.population

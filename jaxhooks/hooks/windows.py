@@ -1,11 +1,16 @@
 """The metrics of the steps since a hook's last report, reduced to one value and to a range."""
 
-from collections.abc import Callable, Mapping
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
 
+from jaxhooks.protocol.views import Run
+
 WindowReduce = Literal["last", "mean"] | Callable[[np.ndarray], Any]
+_Rows = dict[str, tuple[np.ndarray, ...]]
+_RECENT_RUNS = 2
 _MOST_WAITING = 64  # runs, whose rows are then reduced together
 
 
@@ -85,32 +90,58 @@ class Extremes:
 
     def __init__(self, most_values: int) -> None:
         self.most_values = most_values
-        self.clear()
+        self._rows: _Rows = {}
+        self._recent: deque[tuple[Run, _Rows]] = deque(maxlen=_RECENT_RUNS)  # and what came before
 
     def clear(self) -> None:
-        self._rows: dict[str, list[np.ndarray]] = {}
+        self._rows = {}
+
+    def note(self, run: Run) -> None:
+        """Call it before that run's steps are added, so that `go_back` can undo them."""
+        self._recent.append((run, dict(self._rows)))
 
     def add(self, metrics: Mapping[str, np.ndarray], steps: slice) -> None:
         """Takes in that slice of each metric's rows."""
         for name, values in metrics.items():
             if values.size > self.most_values * len(values) or values.dtype.kind == "c":
                 continue
-            waiting = self._rows.get(name)
-            if not waiting or waiting[0].shape[1:] != values.shape[1:]:
-                waiting = []
-                self._rows[name] = waiting
-            waiting.append(values[steps].astype(np.float64))
-            if len(waiting) > _MOST_WAITING:
-                waiting[:] = [_extremes_of(waiting)]
+            waiting = self._rows.get(name, ())
+            if waiting and waiting[0].shape[1:] != values.shape[1:]:
+                waiting = ()
+            elif len(waiting) >= _MOST_WAITING:
+                waiting = (_extremes_of(waiting),)
+            self._rows[name] = (*waiting, values[steps].astype(np.float64))
+
+    def go_back(self, step: int) -> dict[str, np.ndarray]:
+        """Leaves those from the last due step up to that one, and returns that step's metrics.
+
+        Both are empty unless it is a step of the last few runs.
+        """
+        recent = [
+            (run, rows) for run, rows in self._recent if run.steps[0] <= step <= run.steps[-1]
+        ]
+        self._recent.clear()
+        self.clear()
+        if not recent:
+            return {}
+        run, before = recent[-1]
+        first = int(run.steps[0])
+        reported = run.due[run.due <= step]
+        self._rows = {} if len(reported) else before
+        start = int(reported[-1]) + 1 if len(reported) else first
+        if start <= step:
+            self.add(run.metrics, slice(start - first, step + 1 - first))
+        return {name: values[step - first] for name, values in run.metrics.items()}
 
     def get_state(self) -> dict[str, np.ndarray]:
         """For each metric, an array of two rows: the least values and the greatest."""
         return {name: _extremes_of(waiting) for name, waiting in self._rows.items()}
 
     def set_state(self, saved: Mapping[str, np.ndarray]) -> None:
-        self._rows = {name: [rows] for name, rows in saved.items()}
+        self._rows = {name: (rows,) for name, rows in saved.items()}
+        self._recent.clear()
 
 
-def _extremes_of(parts: list[np.ndarray]) -> np.ndarray:
+def _extremes_of(parts: Sequence[np.ndarray]) -> np.ndarray:
     rows = np.concatenate(parts)
     return np.array([np.fmin.reduce(rows), np.fmax.reduce(rows)])

@@ -192,6 +192,11 @@ def _is_model_code(file: str) -> bool:
     return is_layer or _owner(file) in (None, _INSTALLED)
 
 
+def is_users_file(file: str) -> bool:
+    """Whether it is the user's own, or of an installed package that is not JAX's kin or ours."""
+    return _owner(file) in (None, _INSTALLED)
+
+
 @functools.cache
 def _owner(file: str) -> str | None:
     """The library that a file belongs to, "python" for the standard one, None for the user."""

@@ -54,7 +54,8 @@ class Line(NamedTuple):
     Attributes:
         band: what its range is, if it is drawn: of the "steps" up to each point, or of "members".
         is_stepped: each value holds until the next.
-        may_leave: it need not fit the axes, as when it has diverged.
+        may_leave: only its least value need fit the axes, as when it has diverged.
+        origin: the step after which the steps of its first point begin.
     """
 
     label: str
@@ -63,6 +64,7 @@ class Line(NamedTuple):
     band: str | None = None
     is_stepped: bool = False
     may_leave: bool = False
+    origin: int = 0
 
 
 @dataclass(frozen=True)
@@ -121,7 +123,7 @@ def draw_curves(
             if line.band and has_range(line.curve):
                 ends.append(_shade(axes, line, steps, lows, highs))
                 drawn += [lows, highs]
-            shown += [] if line.may_leave else drawn
+            shown += [np.fmin.reduce(values, keepdims=True)] if line.may_leave else drawn
         is_logarithmic = _scale(axes, np.concatenate([[], *shown]), is_whole=is_whole)
         first = min(ends, default=0)
         last = max(ends, default=1)
@@ -163,8 +165,7 @@ def _shade(axes: Any, line: Line, steps: np.ndarray, lows: np.ndarray, highs: np
     if line.band == "members":
         axes.fill_between(steps, lows, highs, **style)
         return int(steps[0])
-    own = line.curve.steps
-    first = max(0, 2 * int(own[0]) - int(own[1])) if len(own) > 1 else 0
+    first = min(line.origin, int(steps[0]))
     # An outline keeps the spike of a single step in sight.
     if len(steps) > 200:
         style |= {"linewidth": 0.8, "alpha": 0.4}
@@ -189,7 +190,7 @@ def _scale(axes: Any, values: np.ndarray, *, is_whole: bool) -> bool:
     high = values.max()
     usual = np.quantile(abs(values), 0.75)
     is_logarithmic = not is_whole
-    if is_logarithmic and low > 1 / _LARGEST and high > _WIDE_SPREAD * low:
+    if is_logarithmic and low > 1 / _LARGEST and high > _WIDE_SPREAD * np.quantile(values, 0.1):
         axes.set_yscale("log")
         axes.yaxis.set_major_locator(ticker.LogLocator(numticks=6))
     elif is_logarithmic and usual > 1 / _LARGEST and max(high, -low) > _WIDE_SPREAD * usual:

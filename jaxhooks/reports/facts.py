@@ -11,7 +11,7 @@ from jaxhooks.notices import Notice
 from jaxhooks.reader import WorkdirReader
 from jaxhooks.reports.endings import start_in_words
 from jaxhooks.summaries.json_lines import Rewind, log_names
-from jaxhooks.summaries.series import History, joined, series_of
+from jaxhooks.summaries.series import History, is_event, is_timing, joined, series_of
 from jaxhooks.workdir.goodput import Goodput
 from jaxhooks.workdir.last_steps import LastSteps
 from jaxhooks.workdir.lock import Start
@@ -68,6 +68,20 @@ class Facts:
     @functools.cached_property
     def directions(self) -> Directions:
         return Directions.of(self.record)
+
+    @property
+    def first_step(self) -> int:
+        """That of its fork, or else 0."""
+        return int((self.record.get("course") or {}).get("forked_at") or 0)
+
+    @property
+    def main_curve(self) -> str | None:
+        """The loss, by that or a longer name, or else the likeliest to matter."""
+        names = [name for name in self.history if not (is_timing(name) or is_event(name))]
+        losses = [
+            name for name in names if name.lower().endswith("loss") and not self.is_score(name)
+        ]
+        return next(iter([*losses, *filter(self.is_score, names), *names]), None)
 
     def hook_states(self, *keys: str) -> list[dict[str, Any]]:
         """Those saved states that have the keys, still encoded. A subclass's count too."""

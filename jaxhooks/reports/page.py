@@ -19,7 +19,6 @@ from jaxhooks.reports.facts import Facts
 from jaxhooks.reports.panels import Panel
 from jaxhooks.reports.rankings import cells_of_groups, cells_of_rows
 from jaxhooks.reports.templating import environment
-from jaxhooks.summaries.series import is_timing
 from jaxhooks.workdir import goodput
 
 GENERATOR = '<meta name="generator" content="jaxhooks report">'
@@ -81,9 +80,8 @@ def _of_one(facts: Facts) -> Overview:
     history = facts.history
     events = events_of(facts)
     tiles = [Tile("steps", f"{_last_step(facts):,}")]
-    scores = [name for name in history if facts.is_score(name) and name != "loss"]
-    own = [name for name in history if not is_timing(name)][:1]
-    for name in [*(x for x in own if x not in scores), *scores][:_MOST_SCORES]:
+    shown = dict.fromkeys(filter(None, [facts.main_curve, *filter(facts.is_score, history)]))
+    for name in [*shown][:_MOST_SCORES]:
         note = f"at step {history[name].steps[-1]:,}"
         goal = _goal(name, [facts]) if facts.is_score(name) else None
         found = goal and scores_of(history, goal)
@@ -121,7 +119,7 @@ def _of_many(jobs: Sequence[Facts]) -> Overview:
         drawn = panels.of_groups(comparison, ranked, over, reach)
         overview.tables.append(_table(f"Over {', '.join(over)}", cells_of_groups(of_groups), jobs))
     else:
-        drawn = panels.of_rows(comparison, rows, reach)
+        drawn = panels.of_rows(comparison, rows, by_name, reach)
     overview.panels, overview.panels_left_out = drawn
     title = "Members" if is_one_job else "Jobs"
     overview.tables.append(_table(title, cells_of_rows(ranking), jobs))
@@ -210,8 +208,5 @@ def _reach(facts: Facts, events: Sequence[Event]) -> list[int]:
 def _goodput_tiles(facts: Facts) -> list[Tile]:
     if facts.goodput is None:
         return []
-    starts = facts.goodput.starts
-    note = (
-        f"of {sum(facts.goodput.seconds.values()):,.0f} s, in {starts} start{'s' * (starts != 1)}"
-    )
+    note = f"of {sum(facts.goodput.seconds.values()):,.1f} s"
     return [Tile("goodput", f"{facts.goodput.fraction:.0%}", note)]

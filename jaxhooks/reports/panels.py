@@ -1,7 +1,7 @@
 """Chooses a page's charts: which curves share one, in which colours, and in what order."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +16,6 @@ from jaxhooks.summaries.series import Series, is_event, is_timing, panels_of
 MOST_PANELS = 19
 _MOST_COMPARED = 7  # panels with many lines
 _MOST_GREY = 32  # lines in a panel
-_MOST_RANGES = 3  # in one panel. More would hide each other.
 _LONG_NUMBER = re.compile(r"(?<==)-?\d+\.\d{8,}(e-\d+)?")
 _COUNTS = ("nan/", "spikes/", "goodput/")  # which the page tells of in other ways
 
@@ -36,13 +35,21 @@ def of_job(facts: Facts, reach: Sequence[int]) -> tuple[list[Panel], int]:
     names = [name for name in history if not name.startswith(_COUNTS)]
     names = [x for x in names if not (is_event(x) and x.removeprefix(SET_CURVES) in history)]
     by_title = panels_of(history, names)
-    titles = _in_order([*by_title], lambda title: any(map(facts.is_score, by_title[title])))
+    main = facts.main_curve
+
+    def rank(title: str) -> tuple[bool, ...]:
+        has_score = any(map(facts.is_score, by_title[title]))
+        return main not in by_title[title], is_timing(title), not has_score, is_event(title)
+
+    titles = sorted(by_title, key=rank)
     panels: list[Panel] = []
     for title in titles[:MOST_PANELS]:
         curves = [*by_title[title].items()][: len(COLORS)]
         is_stepped = title.startswith(SET_CURVES)
         lines = [
-            Line(name, _held(curve, reach) if is_stepped else curve, color, "steps", is_stepped)
+            Line(name, _held(curve, reach), color, is_stepped=True)
+            if is_stepped
+            else Line(name, curve, color, "steps", origin=facts.first_step)
             for (name, curve), color in zip(curves, COLORS, strict=False)
         ]
         note = "" if panels else _of_bands(lines)
@@ -52,11 +59,11 @@ def of_job(facts: Facts, reach: Sequence[int]) -> tuple[list[Panel], int]:
 
 
 def of_rows(
-    comparison: Comparison, ranked: Sequence[Row], reach: Sequence[int]
+    comparison: Comparison, ranked: Sequence[Row], jobs: Mapping[str, Facts], reach: Sequence[int]
 ) -> tuple[list[Panel], int]:
     """A line for each job or member. The first few of `ranked` get colours."""
     is_one_job = len({row.workdir for row in ranked}) == 1
-    band = "steps" if len(ranked) <= _MOST_RANGES else None
+    band = "steps" if len(ranked) <= len(COLORS) else None
     chosen = _colored(len(ranked))
 
     def lines_of(metric: str) -> list[Line]:
@@ -65,8 +72,11 @@ def of_rows(
             row = ranked[place]
             curve = comparison.histories[row].get(metric)
             label = f"member {row.member}" if is_one_job else str(row)
+            has_failed = comparison.has_failed(row)
+            origin = jobs[row.workdir].first_step
             if curve is not None:
-                lines.append(Line(label, curve, color, band, may_leave=comparison.has_failed(row)))
+                label += " (failed)" * has_failed
+                lines.append(Line(label, curve, color, band, may_leave=has_failed, origin=origin))
         return lines
 
     return _compared(comparison, lines_of, _left_out(len(ranked), len(chosen)), reach)
@@ -175,7 +185,3 @@ def _left_out(count: int, drawn: int) -> str:
         return ""
     sample = f"{drawn - len(COLORS)} of " if drawn < count else ""
     return f"the first {len(COLORS)} of the table in colour, and {sample}the others in grey"
-
-
-def _in_order(titles: list[str], is_score: Callable[[str], bool]) -> list[str]:
-    return sorted(titles, key=lambda x: (x != "loss", is_timing(x), not is_score(x), is_event(x)))

@@ -11,7 +11,6 @@ import jax
 from etils import epath
 
 from jaxhooks import checks, extras
-from jaxhooks.checkpointing import large_files
 from jaxhooks.data import foreign
 from jaxhooks.log import logger
 from jaxhooks.refs import Refs, values_of
@@ -227,4 +226,4 @@ def _refuse_to_overwrite(target: epath.Path) -> None:
 def _upload(folder: epath.Path, target: epath.Path) -> None:
     """A bucket cannot rename a folder: the file without which nothing loads goes last."""
     for name in sorted(files.sizes(folder), key=lambda name: name in (MANIFEST, SAVED_MODEL)):
-        large_files.put(folder / name, target / name)
+        files.put(target / name, folder / name)

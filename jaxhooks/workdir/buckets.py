@@ -1,5 +1,6 @@
 """Cloud Storage and S3, through fsspec."""
 
+import importlib.util
 import io
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -77,6 +78,12 @@ class Bucket(FileSystem):
 
     def write(self, path: epath.Path, content: bytes) -> None:
         self.client().pipe_file(os.fspath(path), content)
+
+    def first_bytes(self, path: epath.Path, count: int) -> bytes:
+        return bytes(self.client().cat_file(os.fspath(path), start=0, end=count))
+
+    def put(self, target: epath.Path, draft: epath.Path) -> None:
+        self.client().put_file(os.fspath(draft), os.fspath(target))
 
     def read_version(self, path: epath.Path) -> tuple[bytes, Version]:
         version = self.client().info(os.fspath(path))[self.version_field]
@@ -173,6 +180,11 @@ class S3(Bucket):
 
 
 BUCKETS: dict[str, Bucket] = {"gs": CloudStorage(), "s3": S3()}  # by the scheme of an address
+
+# Where TensorFlow is installed, `epath` and so Orbax would reach buckets through that, with other
+# credentials and no conditional writes. `epath` reads this once, at its first use.
+if any(importlib.util.find_spec(bucket.package) for bucket in BUCKETS.values()):
+    os.environ.setdefault("EPATH_USE_TF", "0")
 
 
 def _key(path: epath.Path) -> str:

@@ -54,6 +54,15 @@ class FileSystem(Protocol):
     def write(self, path: epath.Path, content: bytes) -> None:
         """Writes `path` whole or not at all."""
 
+    def first_bytes(self, path: epath.Path, count: int) -> bytes:
+        """The first `count` bytes of a file, or all of a shorter one."""
+        with self.open(path) as file:
+            return file.read(count)
+
+    def put(self, target: epath.Path, draft: epath.Path) -> None:
+        """Makes the local file `draft` appear as `target`, whole or not at all. It may be moved."""
+        self.move_file(draft, target)
+
     def read_version(self, path: epath.Path) -> tuple[bytes, Version]:
         """A small file, and what `write_over` needs to replace just this one."""
 

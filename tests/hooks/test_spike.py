@@ -251,3 +251,14 @@ def test_so_does_a_nan_in_the_batch(members, mesh_of):
         jh.train(scaled_step, 0, batches, steps=8, members=members, mesh=mesh_of(1))
     assert raised.value.origin.dataset_rows == (41,)
     assert 'scaled = batch["x"] * scale' in str(raised.value)
+
+
+def test_luck_in_the_state_does_not_shift_the_blame_from_a_row_to_an_update(mesh_of):
+    def step(count, batch):
+        luck = jax.numpy.where(count == 68, 0.02, 1)  # as when dropout hides most of an outlier
+        return count + 1, {"loss": (1 + luck * batch).mean()}
+
+    data = np.zeros((80, 8), np.float32)
+    data[69, 5] = 1e4
+    jh.train(step, 0, list(data), hooks=[hook := jh.SpikeHook()], mesh=mesh_of(1))
+    assert [(spike.rows, spike.update) for spike in hook.spikes] == [((5,), None)]

@@ -66,7 +66,11 @@ def test_it_tells_a_jobs_story_in_order(eventful, tmp_path):
     assert {kind: page.steps_of(kind) for kind in marked} == {k: [x] for k, x in marked.items()}
     in_order = [
         *("failed", "a metric was not finite", "best 0 at step 40", "lowest to highest step"),
-        *("In the dataset, that is row 557", 'size = jnp.sqrt(batch["x"])', "Rolled back to step 120"),
+        *(
+            "In the dataset, that is row 557",
+            'size = jnp.sqrt(batch["x"])',
+            "Rolled back to step 120",
+        ),
         *("sqrt(-1) gave NaN", "Findings of lint", "constant-key", "Time by line"),
         *("Memory by line", "state['gain']", "Goodput", "Config", "width 32"),
     ]
@@ -258,3 +262,8 @@ def test_a_notebook_shows_a_result_once(workdir, tmp_path):
     assert "it reached its last step" in page.text and page.steps_of("change") == [200]
     assert ("Goodput" in page.text) == (workdir == "kept")
     assert "html" not in dict(page.tags) and "body {" not in page.markup
+
+
+def test_a_loss_by_another_name_comes_first(tmp_path):
+    job = write_job(tmp_path / "job", [(1, {"accuracy": 0.5, "train_loss": 2})])
+    assert "steps 1 train_loss 2 at step 1 train_loss" in report_of(job, folder=tmp_path).text

@@ -41,7 +41,6 @@ def installed(folder):
 
     with (
         mock.patch.object(sys, "path", [str(folder), *sys.path]),
-        mock.patch.dict(os.environ, EPATH_USE_TF="0"),  # or etils would use it for buckets
     ):
         yield
     assert "tensorflow" not in sys.modules

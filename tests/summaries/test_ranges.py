@@ -11,6 +11,7 @@ from matplotlib import pyplot
 import jaxhooks as jh
 from jaxhooks.summaries import memory
 from jaxhooks.summaries.outlines import outline_of
+from tests.reports.pages import report_of
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -105,3 +106,26 @@ def test_stored_ranges_open():
     loss = jh.history(FIXTURES / "reported-1")["loss"]
     assert (loss.steps.tolist(), loss.highs.tolist()) == ([4, 8], [4, 600])
     assert loss.lows.tolist() == pytest.approx([1, 5])
+
+
+@pytest.mark.parametrize("length", ["auto", 1, 7])
+@pytest.mark.parametrize(
+    ("guard", "bad"), [(jh.SpikeHook, 1e4), (jh.NanTensorHook, np.inf)], ids=["spike", "inf"]
+)
+def test_a_job_that_stops_before_a_bad_step_has_those_up_to_there(guard, bad, length, mesh_of):
+    values = np.random.default_rng(0).uniform(1, 2, 300)
+    values[132] = bad
+    hooks = [guard(action="stop", time_limit=0)]
+    loss = train(values, mesh_of, hooks=hooks, steps_per_run=length).history["loss"]
+    assert loss.steps.tolist() == [100, 132]
+    assert_ranges(loss, values[:132])
+
+
+def test_a_job_that_raises_at_a_spike_logs_no_later_step(tmp_path, mesh_of):
+    values = np.ones(300)
+    values[132] = 1e4
+    with pytest.raises(jh.SpikeError):
+        hooks = [jh.SpikeHook(action="raise", time_limit=0)]
+        train(values, mesh_of, hooks=hooks, workdir=tmp_path, steps_per_run=300)
+    assert jh.history(tmp_path)["loss"].steps.tolist() == [100]
+    assert "loss 10000 at step 133" in report_of(tmp_path, folder=tmp_path).text

@@ -106,7 +106,7 @@ class _Inquiry:
         self._peaks.note(call)
         if call.step < self._step:
             self._earlier_batch = call.batch
-        elif self._values[call.step] > threshold and self._update is None:
+        elif self._values[call.step] > threshold and self._update(threshold) is None:
             mixer = RowMixer(self._instrument, call, batch_sharding)
             measure, self._rows = functools.partial(mixer.measure, self._metric), mixer.rows
             self._are_rows_of_dataset = mixer.is_by_first_axis
@@ -118,7 +118,7 @@ class _Inquiry:
     def conclusion(
         self, threshold: float, in_dataset: Callable[[tuple[int, ...]], tuple[int, ...]]
     ) -> Explanation:
-        step, update, value = self._step, self._update, self._values[self._step]
+        step, update, value = self._step, self._update(threshold), self._values[self._step]
         if value <= threshold:
             return Explanation(
                 f"Replayed, the step gives {value:g}, so training is not reproducible: the batches "
@@ -142,15 +142,17 @@ class _Inquiry:
     def _calm(self) -> float:
         return self._median + _CALM * (self._values[self._step] - self._median)
 
-    @property
-    def _update(self) -> int | None:
+    def _update(self, threshold: float) -> int | None:
         """The step after which the spike's batch has risen most, if it was normal before."""
         calm = [step for step, value in self._values.items() if value < self._calm]
         if not calm or self._values[self._step] <= self._median:
             return None
         floor = abs(self._median)  # so that what is as good as normal counts as that
         above = {at: max(value - self._median, floor) for at, value in self._values.items()}
-        return max(range(min(calm), self._step), key=lambda at: above[at + 1] / above[at])
+        update = max(range(min(calm), self._step), key=lambda at: above[at + 1] / above[at])
+        # Keys in the state, as of dropout, can make a bad batch seem far better at one step.
+        before = [value for at, value in self._values.items() if at <= update]
+        return update if np.median(before) <= threshold else None
 
     def _blame_update(self, update: int) -> str:
         return (

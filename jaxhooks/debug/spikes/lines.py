@@ -16,6 +16,7 @@ from jaxhooks.debug.spikes.rows import as_number
 from jaxhooks.debug.watch.choice import OPS, Watchable
 from jaxhooks.debug.watch.instrument import Instrument
 from jaxhooks.escaping import printable
+from jaxhooks.jaxprs.sites import is_users_file
 from jaxhooks.programs.tracing import StepCall
 
 _MOST_RESULTS = 128  # each adds a reduction to compile
@@ -63,7 +64,7 @@ def _results_of_lines(watchables: list[Watchable]) -> dict[str, Watchable]:
         item
         for item in watchables
         if item.phase == "forward" and item.traceback and 0 < item.nbytes <= _MOST_BYTES
-        if jnp.issubdtype(item.dtype, jnp.floating)
+        if jnp.issubdtype(item.dtype, jnp.floating) and is_users_file(item.traceback[-1].file)
     ]
     visits = itertools.groupby(candidates, key=lambda item: item.traceback)
     lasts = [[*operations][-1] for _, operations in visits]

@@ -18,7 +18,8 @@ _MOST_UNASKED = 1 << 22  # elements, which are fetched with no slice
 _MOST_ROWS = 100
 _MOST_COLUMNS = 64
 _MOST_CELLS = 100_000  # of a heat map
-_MAP_PIXELS = 440
+_MOST_ALONG_AN_AXIS = 1024
+_MAP_PIXELS = 420
 
 
 class Part(NamedTuple):
@@ -74,22 +75,41 @@ def histogram_of(part: Part) -> Drawing | None:
 def heat_map_of(part: Part) -> str:
     """Treescope's HTML, with its scripts. It holds numbers, and no name."""
     array = np.atleast_1d(real_numbers(part.array))
-    axes = part.axes or [(0, range(1))]
+    widths = _widths_of_cells(array.shape)
+    labels = {}
+    for place, (axis, places) in enumerate(part.axes or [(0, range(1))]):
+        array = _pooled(array, place, widths[place])
+        pooling = f", {widths[place]} to a cell" if widths[place] > 1 else ""
+        labels[place] = f"axis {axis}: {len(places)}{pooling}"
     last = array.ndim - 1
-    columns = range(last, -1, -2)
-    width = math.prod(array.shape[axis] for axis in columns)
     figure = treescope.render_array(
         array,
-        columns=[*columns],
-        rows=[*range(last - 1, -1, -2)],
+        columns=[last],
+        rows=[*reversed(range(last))],
         continuous=True,
         trim_outliers=False,
-        truncate=True,
-        maximum_size=_MOST_CELLS,
-        axis_labels={i: f"axis {axis}: {len(places)}" for i, (axis, places) in enumerate(axes)},
-        pixels_per_cell=min(21, max(2, _MAP_PIXELS // max(width, 1))),
+        axis_labels=labels,
+        pixels_per_cell=min(21, max(2, _MAP_PIXELS // array.shape[last])),
     )
     return str(figure._repr_html_())
+
+
+def _widths_of_cells(shape: Sequence[int]) -> list[int]:
+    """How many elements along each axis share a cell."""
+    widths = [1] * len(shape)
+    while True:
+        cells = [-(-size // width) for size, width in zip(shape, widths, strict=True)]
+        if math.prod(cells) <= _MOST_CELLS and max(cells) <= _MOST_ALONG_AN_AXIS:
+            return widths
+        widths[cells.index(max(cells))] *= 2
+
+
+def _pooled(array: np.ndarray, axis: int, width: int) -> np.ndarray:
+    """Each cell has its element of the greatest magnitude, or a NaN."""
+    starts = np.arange(0, array.shape[axis], width)
+    lows = np.minimum.reduceat(array, starts, axis)
+    highs = np.maximum.reduceat(array, starts, axis)
+    return np.where(-lows > highs, lows, highs)
 
 
 def _in_digits(element: np.generic) -> str:

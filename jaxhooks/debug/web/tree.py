@@ -43,7 +43,8 @@ def search(watchables: Mapping[str, Watchable], text: str) -> Level:
         about = " ".join([item.name, item.phase or "", *places]).lower()
         return all(word in about for word in words)
 
-    return _limited([(item.name, item) for item in watchables.values() if fits(item)])
+    found = sorted(filter(fits, watchables.values()), key=lambda item: item.name != text)
+    return _limited([(item.name, item) for item in found])
 
 
 def _limited(entries: list[tuple[str, Watchable | tuple[str, int]]]) -> Level:

@@ -2,11 +2,14 @@
 
 import socket
 
+import numpy as np
 import pytest
+import treescope
 from click.testing import CliRunner
 from werkzeug.test import Client
 
 from jaxhooks.cli import main
+from jaxhooks.debug.web import tensors
 from jaxhooks.debug.web.app import DebuggerApp
 from jaxhooks.debug.web.workbench import Workbench
 from tests.debug.web import jobs
@@ -97,3 +100,14 @@ def test_a_taken_port_is_one_line():
         port = str(taken.getsockname()[1])
         result = CliRunner().invoke(main, ["debug", "serve", "--port", "0", "--web-port", port])
     assert result.exit_code == 1 and "Give another --web-port" in result.stderr
+
+
+def test_a_large_heat_map_keeps_each_nan_and_each_peak(monkeypatch):
+    drawn = []
+    render = treescope.render_array
+    monkeypatch.setattr(treescope, "render_array", lambda x, **y: drawn.append(x) or render(x, **y))
+    array = np.ones((513, 512))
+    array[250, 250] = np.nan
+    array[512, 7] = -9
+    tensors.heat_map_of(tensors.Part.of(array, array.shape, ""))
+    assert drawn[0].size < 100_000 and np.isnan(drawn[0]).sum() == (drawn[0] == -9).sum() == 1

@@ -35,6 +35,9 @@ async function fill(element, path, query) {
   try {
     const markup = await ask(path, query);
     if (tickets.get(element) === ticket) element.innerHTML = markup;
+  } catch (error) {
+    if (tickets.get(element) === ticket) element.replaceChildren(); // it may be another job's
+    throw error;
   } finally {
     if (tickets.get(element) === ticket) element.ariaBusy = "false";
   }
