@@ -241,6 +241,7 @@ class SummarySaverHook(_WindowHook):
         if ctx and ctx.is_chief and ctx.workdir and not ctx.population:
             with contextlib.suppress(Exception):  # failing storage is reported by saves
                 self._keep_last_steps(ctx, ctx.workdir)
+        self._extremes.set_state(self._extremes.get_state())  # which lets go of the runs
 
     def _keep_last_steps(self, ctx: Context, workdir: epath.Path) -> None:
         """Up to the step that has halted the job, which may have gone back before that."""
@@ -296,8 +297,9 @@ class SummarySaverHook(_WindowHook):
     ) -> None:
         """Writes the points with their ranges. `members` says which have one, if there are any."""
         extremes = self._extremes.get_state()
-        lows = {name: rows[0] for name, rows in extremes.items()}
-        highs = {name: rows[1] for name, rows in extremes.items()}
+        pairs = {name: rows.tolist() if rows.ndim == 1 else rows for name, rows in extremes.items()}
+        lows = {name: pair[0] for name, pair in pairs.items()}
+        highs = {name: pair[1] for name, pair in pairs.items()}
         if members is not None:
             lows = by_member(lows, members, with_median=False)
             highs = by_member(highs, members, with_median=False)

@@ -1,17 +1,17 @@
 """The metrics of the steps since a hook's last report, reduced to one value and to a range."""
 
-from collections import deque
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+from collections import defaultdict, deque
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from jaxhooks.protocol.views import Run
 
 WindowReduce = Literal["last", "mean"] | Callable[[np.ndarray], Any]
-_Rows = dict[str, tuple[np.ndarray, ...]]
 _RECENT_RUNS = 2
-_MOST_WAITING = 64  # runs, whose rows are then reduced together
+_MOST_PARTS = 128
+_MOST_BYTES = 4 << 20
 
 
 class Window:
@@ -82,44 +82,49 @@ class Window:
         self._counts[name] += len(terms)
 
 
+class _Part(NamedTuple):
+    """Some rows of each metric."""
+
+    metrics: Mapping[str, np.ndarray]
+    rows: slice
+
+
 class Extremes:
     """The least and the greatest of each real number in the metrics. NaN is neither.
 
-    A metric with more than `most_values` numbers a step is passed over.
+    A metric with more than `most_values` numbers a step is passed over. Rows are reduced late and
+    many at a time, since a call of NumPy for each metric of each run would cost more than a step.
     """
 
     def __init__(self, most_values: int) -> None:
         self.most_values = most_values
-        self._rows: _Rows = {}
-        self._recent: deque[tuple[Run, _Rows]] = deque(maxlen=_RECENT_RUNS)  # and what came before
+        self._parts: tuple[_Part, ...] = ()
+        self._bytes = 0  # of the runs that those keep alive
+        # The last runs, each with the parts that came before it.
+        self._recent: deque[tuple[Run, tuple[_Part, ...]]] = deque(maxlen=_RECENT_RUNS)
 
     def clear(self) -> None:
-        self._rows = {}
+        self._parts = ()
 
     def note(self, run: Run) -> None:
         """Call it before that run's steps are added, so that `go_back` can undo them."""
-        self._recent.append((run, dict(self._rows)))
+        if len(self._parts) >= _MOST_PARTS or self._bytes > _MOST_BYTES:
+            self._parts = (_Part(self.get_state(), slice(None)),)
+        if len(self._parts) <= 1:
+            self._bytes = 0
+        self._bytes += sum([values.nbytes for values in run.metrics.values()])
+        self._recent.append((run, self._parts))
 
     def add(self, metrics: Mapping[str, np.ndarray], steps: slice) -> None:
         """Takes in that slice of each metric's rows."""
-        for name, values in metrics.items():
-            if values.size > self.most_values * len(values) or values.dtype.kind == "c":
-                continue
-            waiting = self._rows.get(name, ())
-            if waiting and waiting[0].shape[1:] != values.shape[1:]:
-                waiting = ()
-            elif len(waiting) >= _MOST_WAITING:
-                waiting = (_extremes_of(waiting),)
-            self._rows[name] = (*waiting, values[steps].astype(np.float64))
+        self._parts += (_Part(metrics, steps),)
 
     def go_back(self, step: int) -> dict[str, np.ndarray]:
         """Leaves those from the last due step up to that one, and returns that step's metrics.
 
         Both are empty unless it is a step of the last few runs.
         """
-        recent = [
-            (run, rows) for run, rows in self._recent if run.steps[0] <= step <= run.steps[-1]
-        ]
+        recent = [each for each in self._recent if each[0].steps[0] <= step <= each[0].steps[-1]]
         self._recent.clear()
         self.clear()
         if not recent:
@@ -127,7 +132,7 @@ class Extremes:
         run, before = recent[-1]
         first = int(run.steps[0])
         reported = run.due[run.due <= step]
-        self._rows = {} if len(reported) else before
+        self._parts = () if len(reported) else before
         start = int(reported[-1]) + 1 if len(reported) else first
         if start <= step:
             self.add(run.metrics, slice(start - first, step + 1 - first))
@@ -135,13 +140,31 @@ class Extremes:
 
     def get_state(self) -> dict[str, np.ndarray]:
         """For each metric, an array of two rows: the least values and the greatest."""
-        return {name: _extremes_of(waiting) for name, waiting in self._rows.items()}
+        pieces = defaultdict(list)
+        for metrics, rows in self._parts:
+            for name, values in metrics.items():
+                pieces[name].append(values[rows])
+        alike: dict[tuple[int, ...], dict[str, np.ndarray]] = defaultdict(dict)  # by shape
+        for name, own in pieces.items():
+            last = own[-1]
+            if last.size <= self.most_values * len(last) and last.dtype.kind != "c":
+                joined = last if len(own) == 1 else _joined(own)
+                alike[joined.shape][name] = joined
+        extremes: dict[str, np.ndarray] = {}
+        for group in alike.values():
+            table = np.array([*group.values()], np.float64)
+            pairs = np.stack([np.fmin.reduce(table, 1), np.fmax.reduce(table, 1)], 1)
+            extremes |= dict(zip(group, pairs, strict=True))
+        return {name: extremes[name] for name in pieces if name in extremes}
 
     def set_state(self, saved: Mapping[str, np.ndarray]) -> None:
-        self._rows = {name: (rows,) for name, rows in saved.items()}
+        self._parts = (_Part(saved, slice(None)),)
         self._recent.clear()
 
 
-def _extremes_of(parts: Sequence[np.ndarray]) -> np.ndarray:
-    rows = np.concatenate(parts)
-    return np.array([np.fmin.reduce(rows), np.fmax.reduce(rows)])
+def _joined(pieces: list[np.ndarray]) -> np.ndarray:
+    """A batch of another shape may give a metric another. Then only the last one's rows count."""
+    try:
+        return np.concatenate(pieces, dtype=np.float64, casting="unsafe")
+    except ValueError:
+        return _joined([rows for rows in pieces if rows.shape[1:] == pieces[-1].shape[1:]])

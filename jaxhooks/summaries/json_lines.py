@@ -66,15 +66,11 @@ class JsonLinesWriter(FileWriter, RangeWriter):
     def points(self, step: int, values: Mapping[str, float], ranges: Ranges) -> None:
         # This is faster than json.dumps.
         pairs = [f"{_quote(name)}: {_number(value)}" for name, value in values.items()]
-        spans = [
-            f"{_quote(name)}: [{_number(low)}, {_number(high)}]"
-            for name, (low, high) in ranges.items()
-            if name in values
-        ]
+        spans = {name: span for name, span in ranges.items() if name in values}
         text = f'"format": {FORMAT.version}, "step": {step}, "time": {time.time():.3f}'
         text += f', "metrics": {{{", ".join(pairs)}}}'
         if spans:
-            text += f', "ranges": {{{", ".join(spans)}}}'
+            text += f', "ranges": {_spans_in_json(spans)}'
         line = f"{{{text}}}\n".encode()
         if len(line) <= LINE_BYTES or len(values) == 1:
             self.buffer.add(line)
@@ -87,6 +83,15 @@ class JsonLinesWriter(FileWriter, RangeWriter):
 def _number(value: float) -> float | str:
     """JSON has no NaN or infinity, so they go in quotes."""
     return value if math.isfinite(value) else _quote(_quote(value))
+
+
+def _spans_in_json(spans: Ranges) -> str:
+    """msgspec writes floats ten times as fast as Python, but an infinity as null."""
+    text = msgspec.json.encode(spans).decode()
+    if text.isascii() and "null" not in text:
+        return text
+    pairs = (f"{_quote(x)}: [{_number(low)}, {_number(high)}]" for x, (low, high) in spans.items())
+    return f"{{{', '.join(pairs)}}}"
 
 
 def _next_part_name(existing: Iterable[str]) -> str:
