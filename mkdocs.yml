@@ -43,12 +43,13 @@ nav:
   - Start:
       - index.md
       - tour.md
-      - choosing.md
-      - migrating.md
-  - Train:
       - training.md
       - steps.md
       - hooks.md
+      - choosing.md
+      - migrating.md
+  - Train:
+      - batches.md
       - evaluation.md
       - checkpoints.md
       - restarts.md
@@ -58,6 +59,7 @@ nav:
       - populations.md
       - serving.md
   - Watch and debug:
+      - report.md
       - summaries.md
       - monitoring.md
       - notices.md

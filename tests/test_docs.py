@@ -48,3 +48,12 @@ def test_links_lead_to_a_file_and_a_heading(page):
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             slugs = [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]
             assert anchor in slugs, name
+
+
+def test_the_manual_stays_short():
+    def words(*pages):
+        return sum(len(page.read_text().split()) for page in pages)
+
+    first = [ROOT / f"docs/{name}.md" for name in ("tour", "training", "steps", "hooks")]
+    assert words(PAGES[0], *(ROOT / "docs").glob("*.md")) < 36_000
+    assert words(PAGES[0], *first) < 5_000  # half an hour, with its code
