@@ -55,16 +55,17 @@ class Fork:
     - A hyperparameter of `optax.inject_hyperparams` takes the fork's initial value, if that differs
       from the parent's initial value.
     - A new schedule's count starts at the number of updates done, without skipped and accumulating
-      steps, or at 0 if `reset` names it. A schedule that is already 0 for good is an error.
+      steps, or at 0 if `reset` names it. A learning rate schedule that is already 0 for good is an
+      error.
     - Under Adam and its kin, `make_step` updates a new, unfrozen or reset weight as if its
       optimizer had begun at the fork. Your own step gets an error with the `reset` to write, also
-      at a later start within about 3,300 updates. That age is not in the state, so go on from the
-      result, and not its `state`.
+      at a later start within about 3,300 updates. The age of such late moments is not in the state,
+      so go on from the result, and not its `state`.
     - Adam's count starts at 0 if all its moments are new. If it is reset, so are they.
     - A new copy of the weights, such as `ema`, starts from the fork's weights. In a state of your
       own that is a tree that starts equal to `params` or `model`, and if it is all zeros has a name
       such as `ema`, `average` or `target`. Without such names, it is a new top-level part that
-      equals one inherited part.
+      equals one inherited part, and holds more than scalars, zeros and ones.
 
     A member gets its parent's state, scores and early-stopping record, and the fork's settings. A
     failed parent is an error. A fresh member gets what the builder makes, with counts at 0, and the

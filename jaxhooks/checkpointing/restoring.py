@@ -63,16 +63,16 @@ def restore(
     A leaf's name is its path joined with slashes, such as `params/Dense_0/kernel`.
 
     Without `like`, weakly typed scalars come back as Python numbers, and of the static leaves only
-    strings, bytes and bools. A bare part, as in `like=params`, takes the match nearest the root.
-    Two equally near are an error. So is another outside the optimizer's state, unless the nearest
-    is called `params`, `model` or `weights`. Processes that restore one sharded state beside a
-    running job must give the same `step`. A job's own `checkpoints/12` is refused: give its workdir
-    and the step.
+    strings, bytes and bools: the others become None. A bare part, as in `like=params`, takes the
+    match nearest the root. Two equally near are an error. So is another outside the optimizer's
+    state, unless the nearest is called `params`, `model` or `weights`. Processes that restore one
+    sharded state beside a running job must give the same `step`. A job's own `checkpoints/12` is
+    refused: give its workdir and the step.
 
     In another program's checkpoint each item lies below its name, which for `v1.save` is `state`,
-    and a manager's only, unnamed item has none. Only arrays and numbers are read, and containers
-    come back as dicts. An NNX model, its `nnx.State` and its pure dict match, and a key's bits fit
-    a typed key.
+    and a manager's only, unnamed item has none. Only arrays and numbers are read, and without
+    `like` containers come back as dicts. An NNX model, its `nnx.State` and its pure dict match, and
+    a key's bits fit a typed key.
 
     Safetensors go straight to the shardings of `like`, and a file in a bucket is downloaded first.
     They have no checksums, and 8-bit floats cannot be read. Refused are two saves of one name in a

@@ -23,9 +23,9 @@ class CheckpointSaverHook(Hook):
 
     A checkpoint that none of the rules keeps is deleted once a newer one is durable.
 
-    Until a job has made a save, it guesses the wait from the state's size. No recovery save begins
-    while a save is being written, and a start that makes none deletes the old ones at its first
-    save.
+    Until a job has made a save, it guesses from the state's size how long one holds up training. No
+    recovery save begins while a save is being written, and a start that makes none deletes the old
+    ones at its first save.
 
     If `keep_best` names a metric of the step, only the steps that are saved anyway compete. Until a
     checkpoint has that metric, nothing is deleted. In a workdir that records no rules, the default

@@ -26,8 +26,8 @@ class EvolutionHook(ScoreFollower):
     other metric, give it a schedule. A member that has failed counts as the worst, and the copy
     revives it. Nothing is copied after the job's last step, unless a later start trains on.
 
-    One that has stopped is ranked by its last score. A name in `perturb` that cannot change the
-    training is refused before step 1.
+    A member that has stopped is ranked by its last score. A name in `perturb` that cannot change
+    the training is refused before step 1.
 
     Args:
         perturb: by the name of a setting, or of a scalar leaf as for `Context.set`, the factors of

@@ -70,7 +70,8 @@ class SpikeHook(Hook):
 
     It needs five steps of history, which its rollback clears, and suits losses that stay away from
     zero. A negative median must be exceeded by `factor - 1` times its magnitude. Of an array the
-    greatest element counts. A jump is three times the usual size.
+    greatest element counts. A gradient or a line's result has jumped if it is over three times its
+    usual size.
 
     It finds rows by calling the step on mixtures of the batch's own: 22 calls for one among 256. It
     gives up after 64 calls, or a third of the rows if that is more. If the source gives other

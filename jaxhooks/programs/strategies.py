@@ -1,10 +1,11 @@
 """The ways in which steps become a program, and the choice among them.
 
+They round differently, so the choice depends on the step and the platform, and never on a clock.
 
 The limits of a small step estimate what takes a device about 0.2 ms. No masked step fits a CUDA
 graph on ROCm, or if `XLA_FLAGS` takes CONDITIONAL out of `xla_gpu_enable_command_buffer`. For the
 masked count, `xla_gpu_graph_min_graph_size` is 1 unless the user sets it.
-They round differently, so the choice depends on the step and the platform, and never on a clock."""
+"""
 
 import abc
 import functools

@@ -74,7 +74,7 @@ class Hook:
             "or_writers" says that it writes only summaries, for which the job's `writers` will do.
         may_roll_back: its `on_halt`, if it has one, may call `ctx.roll_back`. The job then keeps
             the checkpoint to return to, whatever `keep` says.
-        looks_back: it may call `ctx.look_back`. The job then keeps earlier rewind points too.
+        looks_back: it may call `ctx.look_back`. The job then keeps earlier copies of the state.
 
     Examples:
         >>> class PrintState(jh.Hook):
@@ -458,8 +458,9 @@ class Context:
     ) -> None:
         """At a pause or in `on_halt`, replays to each of these steps, and calls `look` with it.
 
-        Afterwards the job is where it was. Steps from before the oldest rewind point are left out.
-        Raises `ReplayError`, with the reason, if that is all of them or the time runs out.
+        Afterwards the job is where it was. Steps from before the oldest state that the job keeps
+        are left out. Raises `ReplayError`, with the reason, if that is all of them or the time runs
+        out.
         """
         self._require_pause("ctx.look_back()")
         listed = [checks.whole_number("Each of the steps", step) for step in steps]

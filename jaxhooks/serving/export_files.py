@@ -7,7 +7,8 @@ program.tpu.jax       where a signature has a program for each platform, those a
 program.cpu-form.jax  in an int8 export, the signature as its `CpuForm` has it
 weights.npz           entry "i" is weight i
 assets/               copies of the user's files
-program.mlir          if asked for, each program as text"""
+program.mlir          if asked for, each program as text
+"""
 
 import functools
 import hashlib

@@ -57,10 +57,11 @@ def export(
     and Equinox models are in evaluation mode. With several processes, all of them call this, and
     the chief writes.
 
-    Unless `shapes` says otherwise, axis 0 of each array is the number of rows. The machine needs
-    none of the `platforms`, except that JAX traces cuDNN's attention only where cuDNN is installed.
-    Without a GPU, Pallas kernels are lowered as for an H100. `jaxhooks.serving.quantising` says
-    what int8 leaves in floats, and `jaxhooks.serving.export_files` what the files are.
+    The other processes do not wait for the chief. Unless `shapes` says otherwise, axis 0 of each
+    array is the number of rows. The machine needs none of the `platforms`, except that JAX traces
+    cuDNN's attention only where cuDNN is installed. Without a GPU, Pallas kernels are lowered as
+    for an H100. `jaxhooks.serving.quantising` says what int8 leaves in floats, and
+    `jaxhooks.serving.export_files` what the files are.
 
     Args:
         fn: Or a dict of several, called signatures, which share one copy of the weights.

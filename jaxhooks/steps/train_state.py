@@ -191,10 +191,11 @@ def make_state(
     The optimizer sees `None` in the place of a frozen parameter. Batch statistics of a frozen layer
     still change in training mode.
 
-    `state.ema` starts as the weights, and averages 16-bit ones in float32. It stands still at a
-    step that `NanTensorHook` skips, or Optax's `MultiSteps`, `apply_if_finite`, `apply_every` or
-    `conditionally_mask`. For NNX it is a model of its own, with its own mode. Its leaves have names
-    such as `ema/w`, so `jh.restore(workdir, {"ema": params})` reads it alone.
+    Unlike `optax.ema`, which averages updates, `state.ema` starts as the weights, and averages
+    16-bit ones in float32. It stands still at a step that `NanTensorHook` skips, or Optax's
+    `MultiSteps`, `apply_if_finite`, `apply_every` or `conditionally_mask`. For NNX it is a model of
+    its own, with its own mode. Its leaves have names such as `ema/w`, so `jh.restore(workdir,
+    {"ema": params})` reads it alone.
 
     To start warm with the new job's sharding, and need the old workdir only at step 0, have a
     hook's `begin` restore the weights with `like={"params": ctx.state.params}` if `ctx.step` is 0,

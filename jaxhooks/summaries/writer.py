@@ -51,6 +51,9 @@ class Writer:
 
     Each method does nothing until it is overridden. `values` maps names to values. Hooks may give
     any kind of array; a tracker gets each value in one plain form, named below, on the chief only.
+
+    Names from a log other than `train` have its prefix, as in `eval/loss`. Steps never decrease
+    without a `rewind`.
     """
 
     def begin(self, info: JobInfo) -> None:

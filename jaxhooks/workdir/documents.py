@@ -1,8 +1,8 @@
 """JSON documents that carry the number of their format, and the limits on their size and depth.
 
-A document that is too large is refused unread, and each check takes linear time. A manifest or a
-record past a limit counts as damaged, a record that a job can do without is ignored with a notice,
-and for any other an error names the limit. Nothing is written beyond the limits.
+A document that is too large is refused unread, and each check takes linear time. A checkpoint with
+one past a limit counts as damaged, one that a job can do without is ignored with a notice, and for
+any other an error names the limit. Nothing is written beyond the limits.
 """
 
 import json

@@ -54,11 +54,11 @@ def replay(
     Give it the arguments that `train` was given, `workdir` among them. Of the hooks, only what they
     feed and guard is used. In a population, `member` is the one to look at.
 
-    It goes on to that record unless it is both over 1,000 steps away and further than it has come.
-    Prints and callbacks run again. It follows the last 256 changes: sets, copies, a
-    `ctx.replace_state` of up to 64 finite numbers, and up to a kilobyte of state of the hooks that
-    feed. For any other, or one in a population of which a member has stopped, `doubt` names the
-    step.
+    It goes on past `at` to the job's next record unless it is both over 1,000 steps away and
+    further than it has come. Prints and callbacks run again. It follows the last 256 changes: sets,
+    copies, a `ctx.replace_state` of up to 64 finite numbers, and up to a kilobyte of state of the
+    hooks that feed. For any other, or one in a population of which a member has stopped, `doubt`
+    names the step.
 
     Examples:
         >>> def step(x, batch):
