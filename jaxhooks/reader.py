@@ -140,8 +140,7 @@ class WorkdirReader:
         if self.identity:
             return History(series, self.identity.config, self.identity.members)
         if not (series or self.start):
-            why = "No job has run in" if files.exists(self.path) else "There is no folder"
-            raise FileNotFoundError(f"{why} {self.path}. Give the workdir of a job.")
+            raise no_job_error(self.path)
         return History(series, {})
 
     @_ReadOnce
@@ -246,3 +245,21 @@ class WorkdirReader:
 
 def _size(folder: epath.Path) -> int:
     return sum(files.sizes(folder).values())
+
+
+def no_job_error(folder: epath.Path) -> FileNotFoundError:
+    """For a folder that is no workdir. It names one that the user may have meant."""
+    if not files.exists(folder):
+        return FileNotFoundError(f"There is no folder {folder}. Give the workdir of a job.")
+    near = _workdir_near(folder) if files.system_of(folder).reads_are_cheap else None
+    example = f", such as {near}" if near else ""
+    return FileNotFoundError(f"No job has run in {folder}. Give the workdir of a job{example}.")
+
+
+def _workdir_near(folder: epath.Path) -> epath.Path | None:
+    """The workdir that holds `folder`, or else the first that it holds, if any."""
+    for other in (folder.parent, *sorted(folder.iterdir())):
+        with suppress(OSError):  # a file, or another user's folder
+            if last_start(other):
+                return other
+    return None

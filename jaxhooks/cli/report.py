@@ -1,11 +1,12 @@
 """`jaxhooks report`: one HTML file with a job's story, or a comparison of jobs."""
 
+import os
+
 import click
 
 from jaxhooks.cli.workdirs import at_once, readers_of
 from jaxhooks.escaping import presentable, printable
 
-_DEFAULT_OUTPUT = "report.html"
 _HEAD_BYTES = 1000
 
 
@@ -15,9 +16,11 @@ _HEAD_BYTES = 1000
     "--output",
     "-o",
     metavar="FILE",
-    help=f"Where to write it, on a disk or in a bucket.  [default: {_DEFAULT_OUTPUT}]",
+    default="report.html",
+    show_default=True,
+    help="Where to write it, on a disk or in a bucket. Only an earlier report is replaced.",
 )
-def command(workdirs: tuple[str, ...], output: str | None) -> None:
+def command(workdirs: tuple[str, ...], output: str) -> None:
     """Write a job's story as one HTML file.
 
     It shows how the job in WORKDIR has ended or where it is, its curves, and what happened to it.
@@ -30,13 +33,18 @@ def command(workdirs: tuple[str, ...], output: str | None) -> None:
     from jaxhooks.workdir.paths import resolve_file
 
     try:
-        path = resolve_file(_DEFAULT_OUTPUT if output is None else output, "--output")
+        path = resolve_file(output, "--output")
         if path.is_dir():
             raise ValueError(f"{path} is a folder. Give --output a file, such as report.html.")
-        is_taken = output is None and files.exists(path)
+        if os.path.islink(path) or (os.path.exists(path) and not os.path.isfile(path)):
+            raise ValueError(
+                f"{path} is a link, a pipe or a device, which the page would replace. Give "
+                "--output a file, such as report.html."
+            )
+        is_taken = files.exists(path) and path.stat().length > 0
         if is_taken and GENERATOR.encode() not in files.first_bytes(path, _HEAD_BYTES):
             raise ValueError(
-                f"{path} exists, and is no report of jaxhooks'. Name a file with --output."
+                f"{path} exists, and is no report of jaxhooks'. Name another file with --output."
             )
         readers = readers_of(workdirs)
         jobs = at_once(lambda workdir: Facts.read(workdir, readers[workdir]), readers)

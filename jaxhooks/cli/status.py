@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
@@ -50,7 +49,7 @@ def command(workdir: str, verify: bool, as_json: bool) -> None:
 
 def _gather(path: str, verify: bool) -> dict[str, Any]:
     from jaxhooks.population.members import MEDIAN, split_curve_name
-    from jaxhooks.reader import WorkdirReader
+    from jaxhooks.reader import WorkdirReader, no_job_error
     from jaxhooks.workdir import files
     from jaxhooks.workdir.paths import resolve_path
 
@@ -68,9 +67,7 @@ def _gather(path: str, verify: bool) -> dict[str, Any]:
     if not (start or findings or running or any(metrics.values())):
         if files.is_full(workdir):
             raise OSError(f"No job is on record in {workdir}. {_FULL}")
-        near = _workdir_near(workdir) if files.system_of(workdir).reads_are_cheap else None
-        example = f", such as {near}" if near else ""
-        raise FileNotFoundError(f"No job has run in {workdir}. Give the workdir of a job{example}.")
+        raise no_job_error(workdir)
     members = _members(reader)
     return {
         "workdir": str(workdir),
@@ -122,17 +119,6 @@ def _members(reader: WorkdirReader) -> list[dict[str, Any]]:
         config = {name: own.config[name] for name in given}
         members.append({"member": index, "config": config, **ending_of(own), "metrics": last})
     return members
-
-
-def _workdir_near(folder: Any) -> Any:
-    """The workdir that holds `folder`, or else the first that it holds, if any."""
-    from jaxhooks.workdir.lock import last_start
-
-    for other in (folder.parent, *sorted(folder.iterdir())):
-        with contextlib.suppress(OSError):  # a file, or another user's folder
-            if last_start(other):
-                return other
-    return None
 
 
 def _describe(report: dict[str, Any]) -> list[str]:

@@ -1,6 +1,7 @@
 """`jaxhooks report`, and a result in a notebook."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -240,11 +241,21 @@ def test_it_replaces_its_own_page_and_no_other(tmp_path, monkeypatch):
     Path("report.html").write_text("mine")
     assert "--output" in run_report(FIXTURES / "metrics-1").stderr
     assert Path("report.html").read_text() == "mine"
+    Path("train.py").write_text("mine")
+    assert "is no report" in run_report(FIXTURES / "metrics-1", "-o", "train.py").stderr
+    assert Path("train.py").read_text() == "mine"
+    os.mkfifo("pipe")
+    assert "a pipe or a device" in run_report(FIXTURES / "metrics-1", "-o", "pipe").stderr
+    assert Path("pipe").is_fifo()
+    Path("empty").touch()
+    assert run_report(FIXTURES / "metrics-1", "-o", "empty").exit_code == 0
 
 
 def test_the_commonest_mistakes_are_one_line(tmp_path):
     assert "There is no folder" in run_report(tmp_path / "typo").stderr
     assert "No job has run in" in run_report(tmp_path).stderr
+    probe.train(steps=1, workdir=tmp_path / "a")
+    assert f"such as {tmp_path / 'a'}." in run_report(tmp_path).stderr
     assert "is a folder" in run_report(FIXTURES / "metrics-1", "--output", tmp_path).stderr
 
 
