@@ -9,6 +9,7 @@ _REASONS = {
     "nan": "a metric was not finite",
     "command": "`jaxhooks stop` asked it to",
     "spike": "a metric spiked",
+    "early_stopping": "a metric had stopped improving",
     "error": "it raised an error",
     "SIGTERM": "it was sent SIGTERM",
     "SIGUSR1": "Slurm warned of its time limit",
