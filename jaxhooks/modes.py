@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,9 +11,14 @@ from jax.tree_util import GetAttrKey
 
 from jaxhooks.checks import takes
 from jaxhooks.extras import loaded
+from jaxhooks.jaxprs.primitives import DRAWS
+from jaxhooks.jaxprs.sites import operations_in
 from jaxhooks.ties import KeyPath, tied, ties_in
 
 _NNX_FLAGS = ("deterministic", "use_running_average")  # those that `Module.eval` sets
+# Flax's functions that draw a mask, and the two that together take a batch's statistics.
+_DROPPING = {"Dropout.__call__", "dot_product_attention_weights"}
+_TAKING_STATISTICS = {"BatchNorm.__call__", "_compute_stats"}
 
 
 def in_evaluation_mode(tree: Any) -> Any:
@@ -40,6 +46,36 @@ def in_evaluation_mode(tree: Any) -> Any:
         _set_views(model)
         _call_eval(model)
     return view
+
+
+def refuse_training_mode(tree: Any, call: Callable[[Any], Any]) -> None:
+    """Raises if `call(tree)` merges NNX variables into a model that is in training mode.
+
+    The mode is then in a `GraphDef` that the function closes over, where no view reaches.
+    """
+    module = loaded("flax.nnx", "Module")
+    nodes = _outermost(tree, module + loaded("flax.nnx", "Variable"))
+    has_bare_variables = not all(isinstance(node, module) for node in nodes)
+    if not has_bare_variables or _outermost(tree, loaded("flax.nnx", "GraphDef")):
+        return
+
+    def on_a_copy() -> None:
+        call(tied(jax.tree.map(lambda leaf: leaf, tree), ties_in(tree)))  # NNX mutates it
+
+    for _, site in operations_in(jax.make_jaxpr(on_a_copy)()):
+        functions = site.functions_of_layers()
+        if site.eqn.primitive.name in DRAWS and functions & _DROPPING:
+            fault = "drops out"
+        elif functions >= _TAKING_STATISTICS:
+            fault = "takes a batch norm's statistics from the batch"
+        else:
+            continue
+        where = "".join(f" at {frame.file_name}:{frame.line_num}" for frame in site.frames()[:1])
+        raise ValueError(
+            f"The model {fault}{where}, though it is being scored or served: the function closes "
+            "over the GraphDef of a model in training mode. Call model.eval() after nnx.merge. To "
+            "keep training mode, pass the GraphDef in constants, and call model.train()."
+        )
 
 
 def _outermost(tree: Any, classes: tuple[type, ...]) -> list[Any]:

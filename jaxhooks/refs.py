@@ -12,7 +12,7 @@ from typing import Any, Self
 import jax
 from jax.extend.core import ClosedJaxpr
 
-from jaxhooks.modes import in_evaluation_mode
+from jaxhooks.modes import in_evaluation_mode, refuse_training_mode
 from jaxhooks.ties import KeyPath, tied, ties_in
 
 
@@ -78,8 +78,13 @@ class Refs:
 
         @functools.wraps(fn, updated=())
         def with_values(state: Any, batch: Any, /, **keywords: Any) -> Any:
-            state, keywords = in_evaluation_mode((state, keywords))
-            return fn(self.state.with_refs(state), batch, **self.constants.with_refs(keywords))
+            def call(held: tuple[Any, Any]) -> Any:
+                state, keywords = held
+                return fn(self.state.with_refs(state), batch, **self.constants.with_refs(keywords))
+
+            view = in_evaluation_mode((state, keywords))
+            refuse_training_mode(view, call)
+            return call(view)
 
         return with_values
 

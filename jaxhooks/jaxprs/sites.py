@@ -99,6 +99,10 @@ class Site(_Located):
     def is_in_dropout(self) -> bool:
         return any("dropout" in frame.function_name.lower() for frame in self._all_frames())
 
+    def functions_of_layers(self) -> set[str]:
+        """The names of NNX's and Equinox's layer functions that the equation was made within."""
+        return {frame.function_name for frame in self._all_frames() if _is_layer(frame.file_name)}
+
     def expression(self) -> Hashable:
         """The same for all equations that one operator or one call of a JAX function makes."""
         for eqn in self.outwards():
@@ -187,9 +191,12 @@ def _is_jax(frame: Any, function: str) -> bool:
 
 
 @functools.cache
+def _is_layer(file: str) -> bool:
+    return any(folder in Path(file).as_posix() for folder in _LAYERS)
+
+
 def _is_model_code(file: str) -> bool:
-    is_layer = any(folder in Path(file).as_posix() for folder in _LAYERS)
-    return is_layer or _owner(file) in (None, _INSTALLED)
+    return _is_layer(file) or is_users_file(file)
 
 
 def is_users_file(file: str) -> bool:

@@ -83,6 +83,64 @@ def test_an_nnx_model_is_in_evaluation_mode_wherever_it_lies(make, fn):
     assert repr(state) == before
 
 
+@pytest.mark.parametrize(
+    ("make", "fault"),
+    [
+        (lambda rngs: nnx.Dropout(0.5, rngs=rngs), "drops out"),
+        (lambda rngs: nnx.BatchNorm(4, rngs=rngs), "statistics from the batch"),
+        (
+            lambda rngs: nnx.MultiHeadAttention(
+                1, 4, dropout_rate=0.5, deterministic=False, decode=False, rngs=rngs
+            ),
+            "drops out",
+        ),
+    ],
+)
+def test_a_graphdef_in_training_mode_that_is_closed_over_is_refused(make, fault, tmp_path):
+    model = make(nnx.Rngs(0))
+    graphdef, state = nnx.split(model)
+
+    def forgetful(state, x):
+        return nnx.merge(graphdef, state)(x)
+
+    def careful(state, x):
+        model = nnx.merge(graphdef, state)
+        model.eval()
+        return model(x)
+
+    def sampling(state, x, graphdef):
+        model = nnx.merge(graphdef, state)
+        model.train()
+        return model(x)
+
+    with pytest.raises(ValueError, match=rf"{fault} at .*test_modes.py:\d+.*model.eval\(\)"):
+        predicted(jax.jit(forgetful), state)
+    with pytest.raises(ValueError, match=fault):
+        jh.evaluate(lambda state, x: {"mean": forgetful(state, x).mean()}, state, [X])
+    with pytest.raises(ValueError, match=fault):
+        jh.export(forgetful, state, X, tmp_path)
+    expected = careful(nnx.clone(state), X)
+    np.testing.assert_allclose(predicted(careful, state), expected, rtol=1e-4)
+    served = jh.load_export(jh.export(careful, state, X, tmp_path))
+    np.testing.assert_allclose(served(X), expected, rtol=1e-4)
+    assert not np.allclose(predicted(sampling, state, constants={"graphdef": graphdef}), expected)
+
+
+def test_a_split_model_may_sample_and_normalise_its_layers():
+    class Noisy(nnx.Module):
+        def __init__(self, rngs):
+            self.norm = nnx.LayerNorm(4, rngs=rngs)
+            self.rngs = rngs
+
+        def __call__(self, x):
+            return self.norm(x) * jax.random.bernoulli(self.rngs(), 0.5, x.shape)
+
+    model = Noisy(nnx.Rngs(0))
+    graphdef, state = nnx.split(model)
+    found = predicted(lambda state, x: nnx.merge(graphdef, state)(x), state)
+    np.testing.assert_allclose(found, model(X), rtol=1e-4)
+
+
 def test_an_equinox_model_is_in_inference_mode():
     model = Attending(eqx.nn.MultiheadAttention(1, 4, dropout_p=0.5, key=jax.random.key(0)))
     expected = eqx.nn.inference_mode(model.attention)(X, X, X)
