@@ -88,7 +88,11 @@ class Options:
 
 
 def renamed(rename: Rename | None, name: str) -> str | None:
-    new = name if rename is None else rename(name)
+    try:
+        new = name if rename is None else rename(name)
+    except Exception as error:
+        error.add_note(f"rename raised this for {name!r}.")
+        raise
     if not isinstance(new, str | None):
         raise TypeError(f"rename gives {new!r} for {name!r}, but must give a name, or None.")
     return new

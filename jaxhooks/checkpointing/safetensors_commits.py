@@ -27,7 +27,7 @@ def earlier_files(target: epath.Path, *, may_replace_target: bool) -> list[str]:
         raise FileExistsError(
             f"{target.parent} holds {some_of(others, 4)} of an earlier save, which a reader could "
             "take in the place of this one. save_safetensors removes only files that it has "
-            "marked as its own. Delete those, or write to another folder."
+            "marked as its own. Delete that save, or write to another folder."
         )
     return names
 

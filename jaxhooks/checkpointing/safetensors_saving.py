@@ -19,6 +19,7 @@ from jaxhooks.checkpointing.safetensors_commits import commit, earlier_files
 from jaxhooks.checkpointing.safetensors_drafts import CODES, Drafts
 from jaxhooks.checkpointing.safetensors_shards import SUFFIX, is_shard
 from jaxhooks.cluster.peers import compile_alike, joined
+from jaxhooks.escaping import some_of
 from jaxhooks.refs import values_of
 from jaxhooks.trees import PyTree, as_numbers, is_traced, leaf_names, slash_name, spec_of
 from jaxhooks.workdir.paths import PathLike, resolve_file
@@ -48,7 +49,7 @@ def save_safetensors(
         rename: A function from a leaf's name to its tensor's, or to None to leave the leaf out.
         dtype: What every float is cast to, after `transform`. A value beyond its range is an error.
         transform: `transform(name, array)` is applied to a NumPy copy of each array, as for a
-            transpose. `name` is the leaf's, as in `restore`.
+            transpose. `name` is the leaf's, as in `restore`. It is an error if it touches none.
         max_shard_bytes: If the tensors take more, they are written as shards of at most that, such
             as `model-00001-of-00003.safetensors`, with an index. A larger tensor has its own shard.
 
@@ -74,6 +75,7 @@ def save_safetensors(
     float_dtype = None if dtype is None else _float_dtype(dtype)
     most_bytes = _most_bytes(max_shard_bytes, target)
     leaves = _by_name(values_of(tree), rename)
+    is_idle = transform is not None
     compile_alike()
     with joined() as peers, contextlib.ExitStack() as stack:
         with peers.raising_together(Exception):
@@ -88,13 +90,20 @@ def save_safetensors(
             with peers.raising_together(Exception):
                 if peers.is_chief:
                     if transform is not None:
-                        array = array.copy()  # since it may work in place
-                        array = options.transformed(own_name, array)
+                        array, has_acted = _transformed(options, own_name, array)
+                        is_idle = is_idle and not has_acted
                     drafts.add(name, _cast(own_name, array, float_dtype))
             del array
             gc.collect(0)  # JAX 0.12 frees a host copy only at a collection, of any generation
         with peers.raising_together(Exception):
             if peers.is_chief:
+                if is_idle:
+                    raise ValueError(
+                        "transform gave back every array as it came, so it may be looking for "
+                        "other names. It gets those of the leaves: "
+                        f"{some_of([own for own, _ in leaves.values()], 4)}. Match those, or leave "
+                        "transform out."
+                    )
                 drafts.finish()
                 commit(drafts, target, is_named=is_named)
 
@@ -117,8 +126,8 @@ def _float_dtype(dtype: Any) -> np.dtype[Any]:
         found = None
     if found is None or found.name not in CODES or not jnp.issubdtype(found, jnp.floating):
         raise ValueError(
-            f"dtype is {dtype!r}, but must be a float that safetensors holds, such as 'bfloat16'. "
-            "To make integers, round them in transform=."
+            f"dtype is {dtype!r}, but must be a float that safetensors holds, such as 'bfloat16' "
+            "or 'float16'. To make integers, round them in transform=."
         )
     return found
 
@@ -131,6 +140,8 @@ def _most_bytes(max_shard_bytes: int | None, target: epath.Path) -> float:
             f"path names the shard {target.name!r}, but with max_shard_bytes the shards are named "
             "for you. Give their folder."
         )
+    if isinstance(max_shard_bytes, str):
+        raise TypeError(f"max_shard_bytes is {max_shard_bytes!r}. Give a number, as in 5 * 10**9.")
     return checks.whole_number("max_shard_bytes", max_shard_bytes)
 
 
@@ -156,7 +167,10 @@ def _by_name(tree: PyTree, rename: Rename | None) -> dict[str, tuple[str, Any]]:
                 "Have rename give each its own name, or None to leave one out."
             )
     if not leaves:
-        raise ValueError(f"There is no array to write in this {type(tree).__name__}.")
+        fix = "Give the weights first, as in save_safetensors(result.state.params, path)"
+        if any(map(is_traced, jax.tree.leaves(tree))):
+            fix = "rename gives None for each. Have it return the tensor's name"
+        raise ValueError(f"There is no array to write in this {type(tree).__name__}. {fix}.")
     return leaves
 
 
@@ -170,6 +184,13 @@ def _on_host(leaf: Any) -> np.ndarray:
     shards = [shard.data for shard in leaf.addressable_shards]
     alias = jax.make_array_from_single_device_arrays(leaf.shape, leaf.sharding, shards)
     return np.asarray(jax.device_get(alias))
+
+
+def _transformed(options: Options, name: str, array: np.ndarray) -> tuple[np.ndarray, bool]:
+    """What `transform` makes of the array, and whether it has done anything."""
+    copy = array.copy()  # since it may work in place
+    result = options.transformed(name, copy)
+    return result, result is not copy or not np.array_equal(copy, array)
 
 
 def _cast(name: str, array: np.ndarray, dtype: np.dtype[Any] | None) -> np.ndarray:

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 from jax.export import Exported
 from jax.sharding import AbstractMesh, Mesh
+from jax.tree_util import keystr
 
 from jaxhooks import checks
 from jaxhooks.devices.mesh import ambient_mesh, mesh_of
@@ -56,8 +57,10 @@ class Function:
             self._trace(jax.tree.leaves(self._example))  # raises if size is not why
             raise ValueError(
                 f"{name} works on the example batch, but not on a batch of any size: "
-                f"{str(error).splitlines()[0]} Write x.shape[0] for len(x), and do not branch on a "
-                "free size or assume one. If it has a bound, give constraints=['length <= 1024']. "
+                f"{str(error).splitlines()[0].rstrip('.')}. It was traced on {self._free_batch()}; "
+                "shapes sets those sizes, and arrays that share one need the same name for it. "
+                "Write x.shape[0] for len(x), and do not branch on a free size or assume one. If "
+                "one has a bound, such as a table's rows, give constraints=['NAME <= BOUND']. "
                 f"For a kernel that needs fixed sizes, {self._how_to_fix_sizes()}"
             ) from error
         _check_plain_numbers(name, self._specs, self._outputs)
@@ -171,6 +174,11 @@ class Function:
         except Exception:
             return False
         return True
+
+    def _free_batch(self) -> str:
+        paths = [path for path, _ in jax.tree.leaves_with_path(self._example)]
+        arrays = zip(paths, self._specs, strict=True)
+        return ", ".join(f"batch{keystr(path)} as {describe(spec)}" for path, spec in arrays)
 
     def _how_to_fix_sizes(self) -> str:
         return (

@@ -27,6 +27,11 @@ class FreeShapes:
                 "shapes must be a dict from the names of the batch's arrays to their dimensions, "
                 f"such as {{'ids': 'batch, length'}}, but is {shapes!r}."
             )
+        if "None" in dimensions_in(self._shapes.values()):
+            raise ValueError(
+                f"shapes is {shapes!r}, but a free dimension needs a name in the place of None, as "
+                "in 'batch, length'."
+            )
         self.constraints = checks.names("constraints", constraints)
 
     def require_arrays_in(self, batches: Collection[PyTree]) -> None:
@@ -63,6 +68,11 @@ class FreeShapes:
         """The spec of each array of a batch in plain form. One that is not named has free rows."""
         entries = jax.tree.leaves_with_path(batch)
         for path, leaf in entries:
+            if not path and isinstance(leaf, Iterable) and not is_traced(leaf):
+                raise TypeError(
+                    f"The example is {leaf!r:.60}, but must be one batch of arrays. Of a source, "
+                    "give next(iter(batches))."
+                )
             if not is_traced(leaf):
                 raise TypeError(
                     f"batch{keystr(path)} is {leaf!r:.60}, but must be an array of numbers. "
@@ -110,7 +120,7 @@ def _free(name: str, example: Any, text: str, scope: Any) -> jax.ShapeDtypeStruc
     try:
         shape = jax.export.symbolic_shape(text, like=example.shape, scope=scope)
         if len(shape) != example.ndim:
-            raise ValueError(f"that has {len(shape)} dimensions")
+            raise ValueError(f"the array has {example.ndim} dimensions, and the text {len(shape)}")
     except ValueError as error:
         raise ValueError(
             f"shapes gives {text!r} to {name}, a {describe(example)}: {str(error).rstrip('.')}. "

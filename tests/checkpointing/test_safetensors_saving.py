@@ -208,7 +208,9 @@ def test_saves_side_by_side_never_mix_their_shards(tmp_path):
     [
         ("", {"dtype": "int8"}, "dtype is 'int8', but must be a float"),
         ("", {"dtype": "bf16"}, "dtype is 'bf16', .* such as 'bfloat16'"),
-        ("", {"max_shard_bytes": "5GB"}, "max_shard_bytes must be a whole number"),
+        ("", {"max_shard_bytes": "5GB"}, "is .5GB.. Give a number"),
+        ("", {"rename": lambda name: None}, "rename gives None for each"),
+        ("", {"transform": lambda name, x: x.T if "kernel" in name else x}, "leaves: 'a', 'b'"),
         ("", {"max_shard_bytes": 5e9}, "Write 5000000000"),
         ("", {"transform": {}}, "transform must be a function"),
         ("", {"transform": lambda name, x: None if name == "d" else x}, "gives None for 'd'"),

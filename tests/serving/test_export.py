@@ -217,6 +217,8 @@ def tied_to_a_mesh(w, x):
     [
         (lambda w, x: x / len(x), X, (), "works on the example batch, but not on a batch of any"),
         (lambda w, x: x @ x, X, (), "dot_general requires contracting dimensions"),
+        (lambda w, x: x / len(x), X, (), "traced on batch as float32[batch,"),
+        (linear, jh.epochs({"x": X}, batch_size=2), (), "Of a source, give next(iter(batches))"),
         (lambda w, x: None, X, (), "fn returns None, so there is nothing to export"),
         (lambda w, x: jax.random.key(0), X, (), "holds a random key"),
         pytest.param(

@@ -114,6 +114,7 @@ def test_a_graph_has_free_sizes_and_no_rows(tmp_path):
         ({"shapes": {"ids": "batch, 4"}, "constraints": ()}, r"gives 'batch, 4' to batch\['ids'\]"),
         ({"shapes": {"ids": "n, n"}, "constraints": ()}, "the same n"),
         ({"shapes": {"ids": (None, None)}}, "shapes must be a dict"),
+        ({"shapes": {"ids": "None, None"}}, "needs a name in the place of None"),
         ({"constraints": ()}, r"fn\['score'\] works on the example batch.*give constraints="),
         ({"constraints": "lenght <= 9"}, "speaks of 'lenght'"),
         ({"constraints": "length < 9"}, "constraints cannot be read"),
