@@ -12,8 +12,8 @@ ROOT = Path(__file__).parents[1]
 SOURCE = ROOT / "jaxhooks"
 # Each module or folder imports only from those before it. `jaxhooks` stands for the public names.
 LAYERS = """errors extras checks patterns goal redaction config escaping log notices background
-    ties trees narrowing modes refs exact_json population.members population.parentage
-    population.groups jaxprs devices cluster workdir summaries checkpointing reader reports data
+    ties trees narrowing exact_json population.members population.parentage population.groups
+    jaxprs modes refs devices cluster workdir summaries checkpointing reader reports data
     programs protocol population engine forks debug steps old_pickles evaluation serving hooks
     training loop debug.past debug.questions jaxhooks cli __main__
     """.split()  # noqa: SIM905
