@@ -28,7 +28,7 @@ def test_the_exported_digit_classifier_gets_97_percent_and_loses_at_most_a_point
     assert sizes["int8"] <= 0.35 * sizes["float32"]
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_the_language_model_learns_with_its_state_split_over_the_devices(tmp_path):
     result = language_model.main(tmp_path, steps=30, layers=1)
     assert result.metrics["loss"] < 0.7 * np.log(256)

@@ -116,6 +116,7 @@ def test_keys_numbers_and_64_bits_come_back(tmp_path):
     assert path.stat().st_mode & 0o777 == tmp_path.stat().st_mode & 0o664
 
 
+@pytest.mark.slow
 def test_a_tied_weight_is_written_under_both_names_and_read_under_either(tmp_path):
     model, path = Tied(seed=1), tmp_path / "a.safetensors"
     jh.save_safetensors(model, path)

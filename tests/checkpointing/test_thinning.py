@@ -126,7 +126,7 @@ def test_early_stopping_takes_room_for_one_best_state_a_member(tmp_path):
     assert len(jh.checkpoints(tmp_path)) <= 3
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 @pytest.mark.parametrize("seed", range(2))
 def test_random_scores_through_restarts_leave_each_best_and_no_other_member(tmp_path, seed):
     random = np.random.default_rng(seed)

@@ -39,6 +39,7 @@ class Diary(jh.Hook):
         self.steps = saved
 
 
+@pytest.mark.slow
 def test_each_checkpoint_of_a_large_donated_state_holds_its_own_step(tmp_path):
     job = {
         "state": lambda: jnp.zeros(12_500_000),

@@ -100,6 +100,7 @@ def test_an_error_in_the_step_keeps_its_traceback(bench):
     assert isinstance(bench("faulty").exception, ValueError)
 
 
+@pytest.mark.slow
 def test_a_loader_gets_no_head_start_while_the_step_compiles(bench):
     _, *timed = re.findall(r"read while compiling: (\d+)", bench("counted").output)
     assert timed == ["1", "1"]

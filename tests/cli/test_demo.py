@@ -13,7 +13,7 @@ from jaxhooks.cli.demo.corpus import Corpus
 TEXT = "Über den Fluß läuft der Bär, während die Möwe schön grüßt.\nDann ist Ruhe.\n" * 40
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_the_demo_learns_a_text_resumes_and_refuses_another(tmp_path):
     text, workdir = tmp_path / "my text.txt", tmp_path / "a run"
     text.write_text(TEXT, encoding="utf-8")

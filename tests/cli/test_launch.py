@@ -58,6 +58,7 @@ print("did", result.step, hashlib.sha1(seen.program.compiled.as_text().encode())
 """
 
 
+@pytest.mark.slow
 def test_processes_with_the_code_in_different_places_run_one_program(tmp_path):
     probe.train(steps=1, workdir=tmp_path / "earlier")
     launcher = launch(JOB_IN_A_FOLDER_OF_ITS_OWN, tmp_path / "earlier", tmp_path / "new")

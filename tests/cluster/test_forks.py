@@ -47,7 +47,7 @@ def fork(folder):
         note(**{name: [weights, int(result.metrics["ids"])]})
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_a_fork_equals_a_job_that_never_stopped_and_resumes(tmp_path):
     outcomes = run_cluster(fork, tmp_path)
     for outcome in outcomes:

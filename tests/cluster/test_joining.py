@@ -183,6 +183,7 @@ def pod(monkeypatch, tmp_path):
     jax.config.update("jax_enable_preemption_service", True)
 
 
+@pytest.mark.slow
 def test_a_pod_of_an_indexed_job_has_jax_find_the_others_if_there_are_any(pod):
     assert pod(pods=1) == []
     (settings,) = pod(pods=4)

@@ -7,7 +7,7 @@ import pytest
 import jaxhooks as jh
 from tests.cluster.processes import note, run_cluster
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.heavy
 
 
 def step(state, batch, rate=0.5):

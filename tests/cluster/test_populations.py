@@ -8,7 +8,7 @@ import jaxhooks as jh
 from tests import members
 from tests.cluster.processes import note, run_cluster
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.heavy
 
 CONFIGS = members.configs(7, m0=4, m6=13)
 

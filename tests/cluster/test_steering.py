@@ -10,7 +10,7 @@ from tests.cluster.processes import note, run_cluster
 from tests.engine import test_any_vmapped_step as raising
 from tests.hooks import test_evolution as evolution
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.heavy
 
 
 def evolved(**settings):

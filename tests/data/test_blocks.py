@@ -62,7 +62,7 @@ PLACES = {
 
 
 @pytest.mark.devices(8)
-@pytest.mark.slow
+@pytest.mark.heavy
 @settings(max_examples=30)
 @given(
     rows=st.sampled_from([8, 24, 72]),
@@ -176,6 +176,7 @@ def test_empty_and_narrow_arrays_are_gathered_beside_large_ones():
     assert probe.train(data, **job).state == probe.train(iter(data), **job).state
 
 
+@pytest.mark.slow
 def test_a_hook_that_keeps_its_context_keeps_neither_the_arrays_nor_their_block(mesh_of):
     def count():
         gc.collect()

@@ -67,6 +67,7 @@ class Slots(jh.Hook):
         assert set(run.batch_sizes) <= {*SIZES.values()}
 
 
+@pytest.mark.slow
 def test_each_member_has_its_order_through_a_resume_on_other_devices(tmp_path, mesh_of):
     slots = Slots()
     first = train(steps=6, workdir=tmp_path, mesh=mesh_of(2), hooks=[slots])

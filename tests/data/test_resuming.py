@@ -69,6 +69,7 @@ def test_another_batch_size_gives_each_row_once_in_the_same_order(size, tmp_path
 STARTS = st.lists(st.tuples(st.sampled_from([2, 4, 6]), st.integers(0, 9)), min_size=2, max_size=4)
 
 
+@pytest.mark.slow
 @settings(max_examples=8)
 @given(st.integers(6, 25), STARTS, st.booleans(), st.sampled_from([1, 2]))
 def test_any_changes_of_batch_size_go_on_at_the_same_row(

@@ -112,7 +112,7 @@ def on_two_processes(folder):
         train(grain_dataset(own), folder / "unread", [FailsAfterSave()], start_from=fork, mesh=mesh)
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_the_parent_may_have_had_another_number_of_processes(tmp_path):
     train(grain_dataset(BATCHES[::-1]), tmp_path / "one", [], steps=FORKED_AT)
     for outcome in run_cluster(on_two_processes, tmp_path):

@@ -116,7 +116,7 @@ def test_a_member_whose_own_batch_raises_fails_alone(mesh):
     assert [member.failed_at for member in result.members] == expected and any(expected)
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 @pytest.mark.devices(2)
 def test_diffrax_trains_with_its_default_adjoint_and_a_solve_that_fails_takes_one_member(mesh_of):
     diffrax = pytest.importorskip("diffrax")

@@ -88,6 +88,7 @@ def workdir(trained, tmp_path):
     return shutil.copytree(trained, tmp_path / "job")
 
 
+@pytest.mark.slow
 def test_one_notice_names_all_that_differs_and_what_wins(workdir, mesh_of):
     changed = {"rate": 0.001, "activation": jnp.tanh, "base": -BASE, "key": 1, "seed": 7}
     program, *others = lines(flax_job(workdir, 5, mesh=mesh_of(1), **changed))
@@ -300,7 +301,7 @@ def test_a_program_that_depends_on_the_mesh_is_not_refused_on_another(start, mes
     assert "takes no step" in start(step, mesh=mesh_of(2), more=0)
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_the_order_of_a_set_neither_refuses_a_job_nor_keeps_its_checkpoints(tmp_path, monkeypatch):
     orders = set()
     for hash_seed in ("1", "2", "3"):

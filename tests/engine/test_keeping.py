@@ -417,7 +417,7 @@ def starts_in_a_bucket():
     return found | {"gone": error_of(probe.train, steps=10, **options)}
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_a_bucket_keeps_and_refuses_as_a_disk_does(tmp_path):
     found = run_with_bucket(starts_in_a_bucket, tmp_path)
     assert (found["kept"], found["best"]) == ([2, 3, 5, 6, 7, 8, 9], 2)

@@ -35,6 +35,7 @@ def stopper(stops):
     return jh.CallbackHook(stop, every_steps=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("count", "devices"), [(3, 1), (5, 4), (8, 8), (1, 2)])
 def test_each_member_agrees_with_its_config_trained_alone(count, devices, mesh_of):
     result = train(configs(count), steps=20, mesh=mesh_of(devices))
@@ -50,6 +51,7 @@ def test_each_member_agrees_with_its_config_trained_alone(count, devices, mesh_o
         assert (member.failed_at, member.stopped_at, member.origin) == (None, None, None)
 
 
+@pytest.mark.slow
 @pytest.mark.devices(8)
 def test_members_spread_over_the_devices_and_never_communicate():
     class Spy(jh.Hook):
@@ -65,6 +67,7 @@ def test_members_spread_over_the_devices_and_never_communicate():
     assert_close(result.members[10].state, alone(configs(11)[10], steps=3).state)
 
 
+@pytest.mark.slow
 def test_without_seeds_of_their_own_members_get_the_jobs_keys_and_one_state():
     own = [{"rate": rate, "last": members.NEVER} for rate in (0.1, 0.2)]
     result = train(own, state=members.init(7), steps=5, seed=7)
@@ -84,6 +87,7 @@ def test_settings_promote_as_python_numbers_and_large_seeds_keep_their_keys():
     assert result.metrics["drawn"].tolist() == [0, drawn]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_seekable", [True, False])
 def test_a_member_that_diverges_is_retired_and_traced_and_the_others_do_not_notice(
     is_seekable, mesh, tmp_path, caplog
@@ -120,6 +124,7 @@ def test_only_the_first_three_get_an_origin_and_keep_it_through_a_resume(tmp_pat
     assert str(second.members[3].origin) == str(first.members[3].origin)
 
 
+@pytest.mark.slow
 def test_the_job_raises_only_when_no_member_is_left(tmp_path):
     with pytest.raises(jh.NanLossDuringTrainingError, match=r"member 1 \(seed=11") as caught:
         train(configs(2, m0=3, m1=25), steps=99, workdir=tmp_path)
@@ -206,6 +211,7 @@ def test_a_stopped_member_keeps_its_state_and_the_job_stops_with_the_last(tmp_pa
     assert "members=[...]), as all have stopped" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_resume_with_other_members_lists_the_difference_and_harms_nothing(tmp_path):
     own = jh.grid(seed=[1, 2], rate=[0.1], last=[99])
     train(own, steps=2, workdir=tmp_path / "many")

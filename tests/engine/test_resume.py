@@ -130,6 +130,7 @@ class Net(nnx.Module):
         return self.dropout(self.norm(self.linear(x)))
 
 
+@pytest.mark.slow
 def test_an_nnx_job_with_dropout_batch_norm_and_a_warm_up_resumes_bit_for_bit(mesh, tmp_path):
     optimizer = optax.adam(optax.linear_schedule(0, 0.1, 10))
 

@@ -107,6 +107,7 @@ def steps_picked(schedule, last):
     return list(range(first, last + 1, schedule["every_steps"]))
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(
     schedules=st.lists(schedules, max_size=3),

@@ -284,6 +284,7 @@ def solving_in_train(data, *hooks, **settings):
     return jobs.train(data, *hooks, step_fn=solving, **settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("run", "steps_per_run", "loss"),
     [(solving_in_train, 13, []), (solving_in_train, 50, [13]), (solving_in_a_loop, "auto", [])],

@@ -98,6 +98,7 @@ def test_epochs_gives_every_row(size):
     assert_exact(jh.evaluate(eval_fn, STATE, jh.epochs(X, size, epochs=1)))
 
 
+@pytest.mark.slow
 def test_every_form_of_batches_works(mesh_of):
     Batch = collections.namedtuple("Batch", "x")
 

@@ -28,6 +28,7 @@ def assert_scores(found, wanted):
         np.testing.assert_allclose(found[name], wanted[name], 1e-5, 1e-6, err_msg=name)
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 @settings(max_examples=3)
 @given(seed=st.integers(0, 1000))

@@ -159,6 +159,7 @@ def test_the_function_may_go_back_to_training_mode():
         assert set(np.round(result[1:] / X[1:], 3).flat) == {0, 2}
 
 
+@pytest.mark.slow
 def test_every_interface_uses_evaluation_mode_and_training_does_not(tmp_path):
     def fn(state, x, base):
         return state["model"].drop(x) + base(x)

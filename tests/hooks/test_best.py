@@ -189,6 +189,7 @@ def test_a_fork_takes_over_a_stored_direction_that_a_hook_gave():
     assert (result.step, result.stop_reason) == (7, "early_stopping")
 
 
+@pytest.mark.slow
 def test_a_members_best_step_is_not_the_one_at_which_its_state_failed(tmp_path):
     def step(state, batch, member):
         count = state["count"] + 1

@@ -90,6 +90,7 @@ def test_steps_that_are_rolled_back_are_lost(tmp_path):
     assert seconds(tmp_path) == {"stepping": 9, "lost": 3}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wait", [10, 0.5])
 def test_a_device_that_mostly_waits_for_data_is_remarked_on_once(wait, caplog):
     clock, curves = Timeline(), Curves()

@@ -259,7 +259,7 @@ def test_evaluation_weighs_and_merges_for_each_member_as_for_one(mesh):
     assert np.isnan(result.metrics["eval/hits"][0])
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 @pytest.mark.parametrize("library", ["linen", "nnx"])
 def test_make_step_trains_members_with_their_rates_dropout_and_histograms(
     library, mesh_of, tmp_path

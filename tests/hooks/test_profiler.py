@@ -189,6 +189,7 @@ def test_a_job_with_the_default_hooks_traces_when_asked(tmp_path, monkeypatch):
     assert int(result.state["hash"]) == probe.hash_after(result.step)
 
 
+@pytest.mark.slow
 def test_the_command_prints_the_lines_of_a_running_job(tmp_path):
     job, asker = planted.job(), Asker()
     job["batches"] = jh.repeat(job["batches"])

@@ -160,6 +160,7 @@ def test_a_loop_gets_its_own_metrics_while_a_spike_is_explained():
     assert (seen, hook.spikes[0].rows) == ([*range(1, 41)], (2,))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps_per_run", [1, 16])
 def test_it_raises_stops_or_rolls_back(steps_per_run, tmp_path):
     data = flat(40, at13=5, at27=6)

@@ -69,6 +69,7 @@ def test_an_export_describes_itself(model, exported):
     assert exported.stat().st_mode == (exported / "assets").stat().st_mode
 
 
+@pytest.mark.slow
 def test_nnx_runs_without_its_code_or_the_weights_that_only_training_needs(tmp_path):
     class Net(nnx.Module):
         def __init__(self, rngs):
@@ -94,6 +95,7 @@ assert not {{"flax", "orbax", "optax"}} & sys.modules.keys()
     close(json.loads(printed), X @ state.model.layer.kernel[...], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_every_kind_of_leaf_survives(tmp_path):
     def fn(state, x):
         assert state["name"] == "net" and state["flag"]

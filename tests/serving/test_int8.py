@@ -69,7 +69,7 @@ def distance(found, wanted):
     return np.linalg.norm(found - wanted) / np.linalg.norm(wanted)
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 @pytest.mark.parametrize("make", [linen_model, nnx_model, equinox_model, plain_model])
 def test_weights_are_rounded_and_with_calibration_products_are_int8(make, tmp_path, caplog):
     fn, state, x, (convolutions, products) = make()
@@ -90,7 +90,7 @@ def test_weights_are_rounded_and_with_calibration_products_are_int8(make, tmp_pa
     assert logged == pytest.approx(100 * distance(model(x), wanted), rel=0.3)
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 @settings(max_examples=8)
 @given(order=st.permutations(range(3)), rows=st.sampled_from([2, 4, 6, 8, 12]), flips=st.booleans())
 def test_a_weight_may_be_rearranged_on_its_way(order, rows, flips, tmp_path_factory):

@@ -67,6 +67,7 @@ def test_masked_parts_give_what_one_part_gives_even_if_all_are_masked(loss):
         assert_close(parts(state, masked), whole(state, masked))
 
 
+@pytest.mark.slow
 def test_a_batch_without_a_label_stops_the_job_as_it_does_with_one_part():
     params, batch = problem()
     batches = [batch | {"mask": np.arange(16) < count} for count in (5, 0, 5)]

@@ -16,6 +16,7 @@ from tests.steps.linear import assert_close, descend, loss_and_grads, loss_fn, p
 from tests.steps.test_models import DECAYED, NnxNet, X, nnx_loss
 
 
+@pytest.mark.slow
 def test_an_interrupted_nnx_job_equals_an_uninterrupted_one(tmp_path):
     def train(steps, workdir):
         def build():
@@ -29,6 +30,7 @@ def test_an_interrupted_nnx_job_equals_an_uninterrupted_one(tmp_path):
     jax.tree.map(np.testing.assert_array_equal, train(5, tmp_path), train(5, None))
 
 
+@pytest.mark.slow
 def test_equinox_keeps_its_settings_and_gets_a_new_key_each_step():
     def loss_fn(model, x, key):
         return jnp.mean(model(x[0], key=key) ** 2), {"draw": jax.random.uniform(key)}

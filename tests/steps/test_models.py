@@ -127,6 +127,7 @@ def test_a_write_to_a_trained_ref_is_refused():
         jh.make_step(loss_fn, DECAYED)(jh.make_state({"w": jax.new_ref(X[0])}, DECAYED), X)
 
 
+@pytest.mark.slow
 def test_transforms_and_wrappers_of_nnx_write_to_no_parameter():
     class Net(nnx.Module):
         def __init__(self, rngs):

@@ -107,6 +107,7 @@ def test_gradients_that_are_sums_of_many_terms_are_near_those_of_float32(loss):
     assert max(error(grads[name], wanted[name]) for name in wanted) < 0.01
 
 
+@pytest.mark.slow
 def test_products_run_in_bfloat16_and_take_the_memory_that_they_do_if_all_is_cast():
     def loss(params, batch):
         x = params["table"][batch["tokens"]]

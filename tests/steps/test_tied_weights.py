@@ -93,6 +93,7 @@ def test_make_steps_step_keeps_them_equal_under_a_bare_jit(by_flax):
     assert_close([model.dense.kernel[...], model.embed.embedding[...]], [by_flax] * 2, 1e-4)
 
 
+@pytest.mark.slow
 def test_they_are_sharded_evaluated_and_predicted_with_as_one(mesh_of):
     def eval_fn(state, ids):
         table_of(state.model)

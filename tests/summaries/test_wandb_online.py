@@ -16,7 +16,7 @@ import jaxhooks as jh
 from tests import probe
 from tests.summaries.readers import wait_until
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.heavy
 
 PROJECT = {"id": "1", "name": "p", "entity": {"id": "1", "name": "me"}}
 

@@ -53,6 +53,7 @@ def test_a_writers_folder_stays_while_it_lives_and_goes_once_it_is_killed(kind, 
     assert sorted(path.stem for path in tmp_path.iterdir()) == ["a", "b"]
 
 
+@pytest.mark.slow
 def test_writers_side_by_side_never_remove_each_others_files(tmp_path):
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(WRITERS["safetensors"], [tmp_path / str(n) for n in range(200)]))

@@ -93,6 +93,7 @@ def test_auto_takes_the_fewest_that_fit_and_a_resume_and_a_replay_keep_that(
     assert chosen(caplog) == [1]
 
 
+@pytest.mark.slow
 def test_auto_keeps_to_the_rows_of_a_device_and_takes_a_shorter_batch(mesh_of, memory, caplog):
     memory(10 * MIB)
     job = wide_job(256, micro_batches="auto") | {"mesh": mesh_of(2), "fuse": False}

@@ -179,6 +179,7 @@ def test_a_convolution_that_ran_past_its_nan_is_taken_back(mesh_of):
     assert (result.step, result.state["kernel"].max()) == (4, 4)
 
 
+@pytest.mark.slow
 @pytest.mark.devices(8)
 def test_the_failed_step_of_a_sharded_model_runs_alone(tmp_path):
     def build():

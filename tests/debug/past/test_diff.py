@@ -102,7 +102,7 @@ def test_a_metric_that_differs_at_one_step_is_found_and_can_be_ignored():
     assert jh.debug.diff(job(), job(loud), steps=50, ignore="metrics/loss") is None
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_rtol_compares_one_device_with_eight_and_float32_with_bfloat16(mesh_of):
     own = jobs.job(jobs.batches(12), "linen")
     exact = jh.debug.diff(own, own | {"mesh": mesh_of(8)})

@@ -311,7 +311,7 @@ def test_a_mislabelled_row_is_found_among_256(library):
     assert jh.debug.replay(**own, at=2).culprit_rows()[0] == 200  # which hardly shows so early
 
 
-@pytest.mark.slow
+@pytest.mark.heavy
 def test_the_console_opens_at_a_past_step_and_steps_on(tmp_path):
     script = "from tests.debug.past.test_replay import job as _job\ndef job(): return _job(None)"
     (tmp_path / "train.py").write_text(script)

@@ -110,6 +110,7 @@ def test_a_failing_callback_is_logged_and_the_job_stays(caplog):
     assert list(server.jobs[0].watchables) == ["x"]
 
 
+@pytest.mark.slow
 def test_only_the_grpc_names_need_the_extra():
     script = """
 import sys; sys.modules["grpc"] = None

@@ -43,6 +43,7 @@ def by_hand(layers):
     return np.stack([first, second])
 
 
+@pytest.mark.slow
 def test_operations_equal_values_that_are_computed_independently(mesh):
     past = jh.debug.replay(**job(mesh=mesh), at=3)
     products = by_hand(np.asarray(past.state))
