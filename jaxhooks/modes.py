@@ -13,7 +13,7 @@ from jaxhooks.checks import takes
 from jaxhooks.extras import loaded
 from jaxhooks.jaxprs.primitives import DRAWS
 from jaxhooks.jaxprs.sites import operations_in
-from jaxhooks.ties import KeyPath, tied, ties_in
+from jaxhooks.ties import KeyPath, tied, ties_in, with_own_nodes
 
 _NNX_FLAGS = ("deterministic", "use_running_average")  # those that `Module.eval` sets
 # Flax's functions that draw a mask, and the two that together take a batch's statistics.
@@ -60,7 +60,7 @@ def refuse_training_mode(tree: Any, call: Callable[[Any], Any]) -> None:
         return
 
     def on_a_copy() -> None:
-        call(tied(jax.tree.map(lambda leaf: leaf, tree), ties_in(tree)))  # NNX mutates it
+        call(with_own_nodes(tree))
 
     for _, site in operations_in(jax.make_jaxpr(on_a_copy)()):
         functions = site.functions_of_layers()

@@ -13,7 +13,7 @@ import jax
 from jax.extend.core import ClosedJaxpr
 
 from jaxhooks.modes import in_evaluation_mode, refuse_training_mode
-from jaxhooks.ties import KeyPath, tied, ties_in
+from jaxhooks.ties import KeyPath, tied, ties_in, with_own_nodes
 
 
 @dataclass(frozen=True)
@@ -107,8 +107,7 @@ class Refs:
         self, step_fn: Callable[..., Any], state: Any, batch: Any, keywords: Mapping[str, Any]
     ) -> None:
         def take_step() -> None:
-            own = tied(jax.tree.map(lambda leaf: leaf, state), ties_in(state))  # NNX mutates it
-            step_fn(self.state.with_refs(own), batch, **keywords)
+            step_fn(self.state.with_refs(with_own_nodes(state)), batch, **keywords)
 
         refuse_outside_writes(jax.make_jaxpr(take_step)())
 

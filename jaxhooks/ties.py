@@ -51,6 +51,11 @@ def tied(tree: Any, ties: Ties) -> Any:
     return _with(tree, {path: variables[first] for path, first in ties})
 
 
+def with_own_nodes(tree: Any) -> Any:
+    """`tree` with the same arrays and ties, in new nodes, which NNX may mutate."""
+    return tied(jax.tree.map(lambda leaf: leaf, tree), ties_in(tree))
+
+
 def _with(tree: Any, nodes: dict[KeyPath, Any]) -> Any:
     return jax.tree.map_with_path(nodes.get, tree, is_leaf=_is_variable)
 
